@@ -1,0 +1,63 @@
+"""Celery chains that save each link's result and resume where they stopped."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from celery_ckpt.errors import (
+    CheckpointError,
+    InvalidAction,
+    InvalidChain,
+    InvalidRunId,
+    InvalidSetting,
+    LinkFailed,
+    NotSupported,
+    RunConflict,
+    RunParked,
+    RunStopped,
+    StoreUnavailable,
+    UnknownRun,
+    UnreadableValue,
+    UnstorableValue,
+)
+
+if TYPE_CHECKING:
+    from celery_ckpt.canvas.chain import chain
+    from celery_ckpt.canvas.task import CheckpointTask
+    from celery_ckpt.ops.run import Run
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointTask",
+    "InvalidAction",
+    "InvalidChain",
+    "InvalidRunId",
+    "InvalidSetting",
+    "LinkFailed",
+    "NotSupported",
+    "Run",
+    "RunConflict",
+    "RunParked",
+    "RunStopped",
+    "StoreUnavailable",
+    "UnknownRun",
+    "UnreadableValue",
+    "UnstorableValue",
+    "chain",
+]
+
+# Every `celery` command imports this package, so the heavy names load on first use.
+_LAZY = {
+    "CheckpointTask": "celery_ckpt.canvas.task",
+    "Run": "celery_ckpt.ops.run",
+    "chain": "celery_ckpt.canvas.chain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,64 @@
+"""Every error that celery_ckpt raises. Each says what happened and what to do next."""
+
+
+class CheckpointError(Exception):
+    """The base class. `run_id` and `link` are set where they are known."""
+
+    def __init__(self, message: str, *, run_id: str | None = None, link: str | None = None) -> None:
+        where = [f"{label} {name!r}" for label, name in (("run", run_id), ("link", link)) if name]
+        # The whole text is the one argument, so pickle and result backends rebuild it unchanged.
+        super().__init__(f"{', '.join(where)}: {message}" if where else message)
+        self.run_id = run_id
+        self.link = link
+
+
+class InvalidSetting(CheckpointError, ValueError):
+    """A `ckpt_` setting or task option has a wrong name or value."""
+
+
+class InvalidRunId(CheckpointError, ValueError):
+    """A run id is not usable, or is missing where one is required."""
+
+
+class InvalidChain(CheckpointError, ValueError):
+    """A chain cannot be run as written. Nothing was stored or sent."""
+
+
+class NotSupported(CheckpointError):
+    """The named feature is not part of this version."""
+
+
+class UnknownRun(CheckpointError, LookupError):
+    """The store holds no run with this id."""
+
+
+class RunConflict(CheckpointError):
+    """The run id is taken by a run with other tasks or arguments."""
+
+
+class InvalidAction(CheckpointError):
+    """The action cannot apply to the run as it stands."""
+
+
+class RunParked(CheckpointError):
+    """Going on would be a guess, so the run waits for a person."""
+
+
+class RunStopped(CheckpointError):
+    """A link raised `Ignore`."""
+
+
+class LinkFailed(CheckpointError):
+    """A link crashed too often, or failed with an exception that this process cannot rebuild."""
+
+
+class UnstorableValue(CheckpointError):
+    """A result or an argument cannot be serialized, or is too large."""
+
+
+class UnreadableValue(CheckpointError):
+    """This process cannot decode a stored value."""
+
+
+class StoreUnavailable(CheckpointError):
+    """The store did not answer, or refused a request. A write may or may not have happened."""

@@ -1,0 +1,42 @@
+"""Run ids, link names and idempotency keys."""
+
+import json
+import re
+import uuid
+
+from celery_ckpt.errors import InvalidRunId
+
+MAX_NAME = 200
+MAX_NOTE = 2000
+KEY_NAMESPACE = uuid.UUID("5b1f6c0e-6f0d-4c43-9a57-0c3d8e2b7a91")
+
+# PostgreSQL cannot hold NUL, and UTF-8 cannot hold a lone surrogate.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def is_name(name: object, limit: int = MAX_NAME) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= limit and not _NOT_TEXT.search(name)
+
+
+def checked_run_id(run_id: object) -> str:
+    if not isinstance(run_id, str):
+        raise InvalidRunId(f"A run id is text, not {type(run_id).__name__}. Pass str(...) of it.")
+    if len(run_id) > MAX_NAME:
+        raise InvalidRunId(
+            f"The run id {run_id[:40]!r}... has {len(run_id)} characters and the limit is {MAX_NAME}. "
+            "Shorten it, or use a hash of it."
+        )
+    if not is_name(run_id):
+        raise InvalidRunId(f"The run id {run_id!r} is empty or holds a NUL or a surrogate. Use plain text.")
+    return run_id
+
+
+def note(text: str) -> str:
+    """Free text, made fit for any store."""
+    return _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text[:MAX_NOTE])
+
+
+def idempotency_key(namespace: str, run_id: str, link: str) -> str:
+    # The last two places are for an effect's name and generation.
+    parts = [namespace, run_id, link, None, 0]
+    return str(uuid.uuid5(KEY_NAMESPACE, json.dumps(parts, separators=(",", ":"), ensure_ascii=False)))

@@ -1,0 +1,118 @@
+"""What the engine asks of a store, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from celery_ckpt.model.records import Event, Link, ParkCause, RunRecord, ValueKind
+from celery_ckpt.model.states import LinkState
+from celery_ckpt.model.ticket import Ticket
+
+# Arguments up to this many bytes also ride in the message.
+INLINE_LIMIT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    links: tuple[Link, ...]
+    calls: Mapping[str, bytes]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submission:
+    run_id: str
+    plan: Plan
+    root_id: str
+    reply_to: str | None
+    event: Event
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    ticket: Ticket
+    token: str
+    holder: str
+    worker: str
+    lease: float
+    crash_limit: int
+    park_on_crash: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """A link's own arguments, and the results that go before them."""
+
+    call: bytes
+    results: tuple[bytes, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Claimed:
+    link: Link
+    inputs: Inputs
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """How an attempt ended."""
+
+    state: LinkState
+    event: Event  # its `error` becomes the link's
+    result: bytes | None = None
+    ends_run: bool = False
+    parked_by: ParkCause | None = None
+    retried: bool = False
+    crashed: bool = False
+    # For a link that is queued again.
+    delay: float = 0.0
+    not_before: float | None = None
+    retry_call: bytes | None = None
+    retry_options: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Amendment:
+    """An operator's change, which applies only if the run is still as `seen`."""
+
+    seen: RunRecord
+    event: Event
+    cancelled: bool = False
+    ended_by: str | None = None
+    links: tuple[Link, ...] = ()
+    values: Mapping[tuple[str, ValueKind], bytes | None] = field(default_factory=dict)  # None deletes
+    # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel.
+    any_revision: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dispatch:
+    """A queued link that its receiver must publish."""
+
+    run_id: str
+    link: Link
+    inputs: Inputs | None  # None above INLINE_LIMIT
+    root_id: str
+    parent_id: str | None
+    stamp: float
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    run: RunRecord
+    dispatches: tuple[Dispatch, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """A message went to the broker."""
+
+    ticket: Ticket
+    resend_after: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Heartbeat:
+    holders: Mapping[str, Ticket]  # renew the lease of each that has one
+    waiting: tuple[Ticket, ...]  # messages that wait in the worker, and are not lost
+    marks: Mapping[str, float]  # for each lane, the latest stamp received since the last heartbeat
+    lease: float
+    probe_after: float

@@ -1,0 +1,37 @@
+"""The states of links and runs, and the one table of legal moves."""
+
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+LinkState = Literal["PENDING", "QUEUED", "STARTED", "WAITING", "PARKED", "FAILURE", "IGNORED", "SUCCESS"]
+RunState = Literal["SUCCESS", "STARTED", "PARKED", "REVOKED", "FAILURE", "IGNORED", "WAITING"]
+
+LINK_STATES: tuple[LinkState, ...] = get_args(LinkState)
+RUN_STATES: tuple[RunState, ...] = get_args(RunState)
+LIVE_STATES: tuple[RunState, ...] = ("STARTED", "WAITING")
+
+MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {
+    "PENDING": ("PENDING", "QUEUED"),
+    "QUEUED": ("STARTED", "QUEUED", "PENDING"),
+    "STARTED": ("SUCCESS", "FAILURE", "PARKED", "IGNORED", "WAITING", "QUEUED"),
+    "WAITING": ("QUEUED", "PENDING"),
+    "PARKED": ("QUEUED", "PENDING", "SUCCESS"),
+    "FAILURE": ("QUEUED", "PENDING", "SUCCESS"),
+    "IGNORED": ("QUEUED", "PENDING"),
+    "SUCCESS": ("QUEUED", "PENDING"),
+}
+
+
+def run_state(tally: Mapping[LinkState, int], *, cancelled: bool, ended: bool) -> RunState:
+    """A run's state follows from how many of its links are in each state."""
+    if ended or tally["SUCCESS"] == sum(tally.values()):
+        return "SUCCESS"
+    if tally["STARTED"] or (tally["QUEUED"] and not cancelled):
+        return "STARTED"
+    if tally["PARKED"]:
+        return "PARKED"
+    if cancelled:
+        return "REVOKED"
+    if tally["FAILURE"]:
+        return "FAILURE"
+    return "IGNORED" if tally["IGNORED"] else "WAITING"

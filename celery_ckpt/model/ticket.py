@@ -1,0 +1,52 @@
+"""The header that ties a message to a link. Messages in flight are a stored format."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+
+from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.names import is_name
+
+HEADER = "ckpt"
+FORMAT = 1
+MAX_LANE = 1000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ticket:
+    store: str
+    namespace: str
+    run: str
+    link: str
+    epoch: int
+    task_id: str
+    lane: str
+    stamp: float  # the store's time just before the message was published
+
+    def encode(self) -> str:
+        # Text, because not every broker keeps nested headers.
+        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, header: str) -> "Ticket":
+        try:
+            found = json.loads(header)
+            if found["format"] != FORMAT:
+                raise UnreadableValue(
+                    f"The message has format {found['format']!r} and this worker reads format {FORMAT}. "
+                    "Upgrade celery_ckpt on this worker."
+                )
+            ticket = cls(**{field.name: found[field.name] for field in fields(cls)})
+        except (ValueError, TypeError, KeyError):
+            ticket = None
+        if ticket is None or not ticket._well_formed():
+            raise UnreadableValue(f"The message's {HEADER!r} header is damaged. Find what rewrites it.")
+        return ticket
+
+    def _well_formed(self) -> bool:
+        # A value that the store rejects would fail the heartbeat for every link on the worker.
+        return (
+            all(map(is_name, (self.store, self.namespace, self.run, self.link, self.task_id)))
+            and is_name(self.lane, MAX_LANE)
+            and isinstance(self.epoch, int)
+            and isinstance(self.stamp, float)
+        )

@@ -1,0 +1,102 @@
+"""The `ckpt_` settings of an app and the `ckpt_` options of a task, validated."""
+
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from celery_ckpt.errors import InvalidSetting, NotSupported
+
+PREFIX = "ckpt_"
+MIB = 1024 * 1024
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("give a number, not True or False")
+    return value
+
+
+def _seconds(value: object) -> object:
+    return value.total_seconds() if isinstance(value, timedelta) else _number(value)
+
+
+Duration = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False), BeforeValidator(_seconds)]
+CrashLimit = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    # Names that are set aside, so that using one is refused and not reported as a typo.
+    reserved: ClassVar[tuple[str, ...]]
+
+
+class Settings(_Options):
+    reserved = ("retention", "task_retention", "blob_url", "encryption_keys")
+
+    store_url: str = Field(repr=False, min_length=1)
+    store_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    namespace: str = Field(default="default", pattern=r"^[A-Za-z0-9_.:-]{1,64}$")
+    auto_migrate: bool = True
+    lease: Duration = 30.0
+    sweep_interval: Duration = 2.0
+    resend_after: Duration = 30.0
+    max_crashes: CrashLimit = 3
+    max_result_size: Annotated[int, Field(ge=1, le=256 * MIB), BeforeValidator(_number)] = 64 * MIB
+
+    @property
+    def beat(self) -> float:
+        """Seconds between a worker's heartbeats."""
+        return min(self.lease / 4, self.sweep_interval)
+
+    @property
+    def grace(self) -> float:
+        """Seconds that a process gets to publish what it queued, before a sweeper does."""
+        return min(self.lease, self.resend_after)
+
+
+class TaskOptions(_Options):
+    reserved = ("atomic", "version", "migrations", "inputs", "ttl", "keep_result")
+
+    enabled: bool = True
+    on_crash: Literal["retry", "park"] = "retry"
+    max_crashes: CrashLimit | None = None
+
+
+OptionsT = TypeVar("OptionsT", bound=_Options)
+
+
+def names_of(model: type[_Options]) -> list[str]:
+    return [PREFIX + name for name in model.model_fields]
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The choices are {', '.join(known)}."
+
+
+def validated(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> OptionsT:
+    """Build `model` from values keyed by their `ckpt_` names. `owner` says where they were found."""
+    for name, value in values.items():
+        if name.removeprefix(PREFIX) in model.reserved:
+            if value is not None:
+                raise NotSupported(f"{name} in {owner} is not supported in this version. Remove it.")
+        elif name not in names_of(model):
+            raise InvalidSetting(f"Unknown name {name!r} in {owner}. {suggestion(name, names_of(model))}")
+    try:
+        return model(**{name.removeprefix(PREFIX): v for name, v in values.items() if v is not None})
+    except ValidationError as error:
+        problems = " ".join(_describe(problem, owner) for problem in error.errors())
+    # Raised out here so that pydantic's error, which quotes the store's URL, is not chained to it.
+    raise InvalidSetting(problems)
+
+
+def _describe(problem: Mapping[str, Any], owner: str) -> str:
+    name = f"{PREFIX}{problem['loc'][0]}"
+    if problem["type"] == "missing":
+        return f"{name} is not set in {owner}. Set it to a database URL, such as 'sqlite:///ckpt.db'."
+    shown = "" if name.startswith("ckpt_store") else f" {problem['input']!r}"
+    return f"Bad value{shown} for {name} in {owner}: {problem['msg']}."
