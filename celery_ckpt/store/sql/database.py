@@ -1,0 +1,93 @@
+"""Connections and transactions. A subclass holds all that is particular to one database."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+import sqlalchemy as sa
+
+from celery_ckpt.errors import InvalidSetting, NotSupported, StoreUnavailable
+from celery_ckpt.settings import Settings
+
+_databases: "WeakSet[Database]" = WeakSet()
+
+
+class Database(ABC):
+    clock: ClassVar[sa.TextClause]
+    install_hint: ClassVar[str]
+
+    def __init__(self, url: sa.URL, settings: Settings, defaults: Mapping[str, Any]) -> None:
+        # A query string may hold a password too.
+        self.label = url.set(query={}).render_as_string(hide_password=True)
+        given = settings.store_options
+        if "schema" in given:
+            raise NotSupported("The store option 'schema' is not supported in this version. Remove it.")
+        try:
+            connect_args = {**defaults["connect_args"], **given.get("connect_args", {})}
+            options = {**defaults, **given, "connect_args": connect_args, "hide_parameters": True}
+            self.engine = sa.create_engine(url, **options)
+        except ImportError as error:
+            raise InvalidSetting(f"{self.label} needs the module {error.name}. {self.install_hint}") from None
+        except (TypeError, ValueError, sa.exc.ArgumentError) as error:
+            raise InvalidSetting(f"Bad ckpt_store_url or ckpt_store_options: {error}") from None
+        if self.engine.dialect.is_async:
+            raise InvalidSetting(f"ckpt_store_url names an asyncio driver, {url.drivername}. Use a blocking one.")
+        _databases.add(self)
+
+    @abstractmethod
+    def begin(self, connection: sa.Connection, *, write: bool) -> None:
+        """Open a transaction. One that only reads sees a single point in time."""
+
+    @abstractmethod
+    def lock_schema(self, connection: sa.Connection) -> None:
+        """Keep other migrations out until this transaction ends."""
+
+    @abstractmethod
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
+
+    def advice(self, error: str) -> str:
+        return "Check that the database is up and that ckpt_store_url is right."
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
+        try:
+            with self._begun(write) as connection:
+                try:
+                    yield connection
+                    connection.commit()
+                except LookupError:
+                    raise
+                except BaseException:
+                    # A signal handler may have raised in the middle of a round trip.
+                    connection.invalidate()
+                    raise
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            cause = " ".join(str(getattr(error, "orig", error)).split())
+            raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
+
+    def _begun(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
+        connection = self.engine.connect()
+        try:
+            self.begin(connection, write=write)
+        except BaseException as error:
+            connection.invalidate()
+            connection.close()
+            # The server cut a pooled connection while it was idle. Nothing has been written yet.
+            if reconnect and isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
+                return self._begun(write, reconnect=False)
+            raise
+        return connection
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def _leave_connections_to_the_parent() -> None:
+    for database in _databases:
+        database.engine.dispose(close=False)
+
+
+os.register_at_fork(after_in_child=_leave_connections_to_the_parent)

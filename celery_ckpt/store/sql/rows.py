@@ -1,0 +1,57 @@
+"""Records to rows and back."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from itertools import islice
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.model.states import LINK_STATES
+
+T = TypeVar("T")
+
+_TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
+_RUN = [field.name for field in fields(RunRecord) if field.name != "tally"]
+_LINK = [field.name for field in fields(Link)]
+_EVENT = [field.name for field in fields(Event)]
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Lists short enough for any database's limit on parameters."""
+    rest = iter(items)
+    while batch := list(islice(rest, 500)):
+        yield batch
+
+
+def run_row(run: RunRecord) -> dict[str, Any]:
+    tally = {column: run.tally[state] for state, column in _TALLY.items()}
+    return {name: getattr(run, name) for name in _RUN} | tally
+
+
+def run_of(row: sa.RowMapping) -> RunRecord:
+    tally = {state: row[column] for state, column in _TALLY.items()}
+    return RunRecord(tally=tally, **{name: row[name] for name in _RUN})
+
+
+def link_row(link: Link) -> dict[str, Any]:
+    return {name: getattr(link, name) for name in _LINK}
+
+
+def link_of(row: sa.RowMapping) -> Link:
+    found = {name: row[name] for name in _LINK}
+    found.update(after=tuple(row["after"]), successors=tuple(row["successors"]))
+    return Link(**found)
+
+
+def event_row(event: Event) -> dict[str, Any]:
+    return {name: getattr(event, name) for name in _EVENT}
+
+
+def event_of(row: sa.RowMapping) -> Event:
+    return Event(**{name: row[name] for name in _EVENT})
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in after.items() if before[name] != value}

@@ -1,0 +1,93 @@
+"""SQLite: one file, shared by the processes of one machine."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite import insert
+
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.sql.database import Database
+
+_BUSY_TIMEOUT = 30.0
+
+# SQLite tracks its file locks in process memory. A child that inherits an open connection believes that
+# it holds locks which it does not, even on new connections. So a fork waits here, and finds none open.
+_gate = threading.RLock()
+_files: "WeakSet[Sqlite]" = WeakSet()
+
+
+class Sqlite(Database):
+    clock = sa.text("SELECT (julianday('now') - 2440587.5) * 86400.0")
+    install_hint = "Use a plain sqlite:/// URL."
+
+    def __init__(self, url: sa.URL, settings: Settings) -> None:
+        path = url.database
+        if not path or path == ":memory:" or path.startswith("file:"):
+            raise InvalidSetting(
+                "ckpt_store_url must give the path of a SQLite file, such as 'sqlite:///ckpt.db'. "
+                "A database in memory would not survive a crash."
+            )
+        # A task may change the working directory.
+        url = url.set(database=os.path.abspath(path))
+        super().__init__(url, settings, {"connect_args": {"timeout": _BUSY_TIMEOUT, "check_same_thread": False}})
+        sa.event.listen(self.engine, "connect", _configure)
+        with _gate:
+            _files.add(self)
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
+        with _gate, super().transaction(write=write) as connection:
+            yield connection
+
+    def begin(self, connection: sa.Connection, *, write: bool) -> None:
+        # A transaction that reads first cannot wait for the write lock later.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def lock_schema(self, connection: sa.Connection) -> None:
+        """A write transaction already excludes all others."""
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        return insert(table).on_conflict_do_nothing()
+
+    def advice(self, error: str) -> str:
+        if "locked" in error:
+            return "Another process holds SQLite's one write lock. If it is frozen, continue it or end it."
+        return "Check that the folder exists, is writable and has room, and that ckpt_store_url is right."
+
+
+def _configure(connection: sqlite3.Connection, _record: object) -> None:
+    connection.isolation_level = None
+    deadline = time.monotonic() + _BUSY_TIMEOUT
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # The switch to WAL does not wait for other processes that are making it too.
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _close_before_fork() -> None:
+    _gate.acquire()
+    for file in _files:
+        file.close()
+
+
+def _open_gate_in_child() -> None:
+    global _gate
+    _gate = threading.RLock()
+
+
+os.register_at_fork(
+    before=_close_before_fork, after_in_parent=lambda: _gate.release(), after_in_child=_open_gate_in_child
+)
