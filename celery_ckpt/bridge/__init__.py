@@ -1,0 +1,1 @@
+"""Binds the engine to one Celery app."""

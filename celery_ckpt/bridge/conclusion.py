@@ -1,0 +1,59 @@
+"""What a run has come to, as a value or as the exception that Celery users expect."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from celery.exceptions import TaskRevokedError
+
+from celery_ckpt.errors import RunStopped, UnreadableValue
+from celery_ckpt.model.records import Link, RunRecord, Snapshot
+from celery_ckpt.model.states import LIVE_STATES
+from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.failures import Failure
+from celery_ckpt.store.protocol import Store
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    run: RunRecord
+    value: Any = None
+    error: Exception | None = None
+    traceback: str | None = None
+
+
+def conclusion(store: Store, codec: Codec, run_id: str) -> Conclusion:
+    while True:
+        run = store.read(run_id, ()).run
+        if run.state in LIVE_STATES:
+            return Conclusion(run)
+        if run.state == "SUCCESS":
+            name = run.ended_by or run.last_link
+            stored = store.values(run_id, "result", [name]).get(name)
+            # A rewind may have come between the two reads.
+            if stored is not None or store.read(run_id, ()).run.revision == run.revision:
+                return _success(codec, run, name, stored or b"")
+        elif (seen := store.read(run_id)).run.state == run.state:
+            return _stop(seen)
+
+
+def culprit(seen: Snapshot) -> Link | None:
+    """The first link that is in the run's own state."""
+    return next((link for link in seen.links if link.state == seen.run.state), None)
+
+
+def _success(codec: Codec, run: RunRecord, link: str, stored: bytes) -> Conclusion:
+    try:
+        return Conclusion(run, value=codec.decode(stored))
+    except UnreadableValue as error:
+        return Conclusion(run, error=UnreadableValue(f"The result cannot be read: {error}", run_id=run.id, link=link))
+
+
+def _stop(seen: Snapshot) -> Conclusion:
+    run, link = seen.run, culprit(seen)
+    if link is None:
+        return Conclusion(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
+    if link.state == "IGNORED":
+        stopped = RunStopped("It raised Ignore. To run it again, rewind to it.", run_id=run.id, link=link.name)
+        return Conclusion(run, error=stopped)
+    failure = Failure.decode(link.error or b"")
+    return Conclusion(run, error=failure.rebuilt(run.id, link.name), traceback=failure.traceback or None)

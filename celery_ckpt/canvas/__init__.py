@@ -1,0 +1,1 @@
+"""The task base and the chain that users write with."""

@@ -1,0 +1,1 @@
+"""Claim, run, commit and recover. It reaches Celery only through a `Courier`."""

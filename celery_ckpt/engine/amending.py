@@ -1,0 +1,43 @@
+"""Applies an operator's action to a run that others may be changing."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.transitions import Moment
+
+Decision = Callable[[Snapshot, Moment, Event], Amendment | None]
+
+MAX_TRIES = 100
+
+
+def amend(
+    engine: Engine,
+    run_id: str,
+    decide: Decision,
+    event: Event,
+    *,
+    dry_run: bool = False,
+    if_revision: int | None = None,
+) -> tuple[Snapshot, Amendment | None]:
+    """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done."""
+    grace = engine.settings.grace
+    for _ in range(MAX_TRIES):
+        seen = engine.store.read(run_id)
+        if if_revision is not None and seen.run.revision != if_revision:
+            raise InvalidAction(
+                f"It has moved on to revision {seen.run.revision} since {if_revision}. Look at it again.",
+                run_id=run_id,
+            )
+        amendment = decide(seen, Moment(seen.now, grace), event)
+        if amendment is None or dry_run:
+            return seen, amendment
+        exact = amendment if if_revision is None else replace(amendment, any_revision=False)
+        if change := engine.store.amend(exact, grace):
+            outbox.deliver(engine, change)
+            return seen, amendment
+    raise InvalidAction("It keeps changing. Cancel it first, then try again.", run_id=run_id)

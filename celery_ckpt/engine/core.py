@@ -1,0 +1,58 @@
+"""What every part of the engine works with."""
+
+import getpass
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from celery_ckpt.model.names import note
+from celery_ckpt.model.requests import Dispatch, Inputs
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.payload.codec import Codec
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.protocol import Store
+
+log = logging.getLogger("celery_ckpt")
+
+
+class BrokerUnavailable(Exception):
+    """No message can be published for now."""
+
+
+class Courier(Protocol):
+    # What a signal handler may raise in the middle of any call, such as a soft time limit.
+    interruptions: tuple[type[Exception], ...]
+
+    def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+        """Send a link's message. Returns the ticket as sent, with its lane."""
+
+    def announce(self, run_id: str) -> int:
+        """Tell the result backend how a run stands. Returns the `state_revision` that it was told."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    settings: Settings
+    store: Store
+    codec: Codec
+    courier: Courier
+
+
+def arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = codec.decode(inputs.call)
+    return [*map(codec.decode, inputs.results), *args], kwargs
+
+
+def encoded_call(codec: Codec, args: Sequence[Any], kwargs: dict[str, Any], serializer: str) -> bytes:
+    return codec.encode([list(args), kwargs], serializer)[0]
+
+
+def this_user() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = str(os.getuid())
+    return note(f"{user}@{socket.gethostname()}")

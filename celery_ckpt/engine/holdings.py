@@ -1,0 +1,56 @@
+"""The messages that one worker has, as its main process knows them.
+
+The consumer writes and the heartbeat thread reads, with no lock that a forked child could inherit:
+each step is one atomic operation on a dict or a deque.
+"""
+
+import uuid
+from collections import deque
+from dataclasses import dataclass
+
+from celery_ckpt.model.ticket import Ticket
+
+
+@dataclass
+class Holding:
+    holder: str
+    ticket: Ticket
+    waiting: bool = True
+    pid: int | None = None  # the child that runs it
+
+
+@dataclass(frozen=True)
+class Report:
+    """Something that the main process saw happen to a request. With neither field set, it crashed."""
+
+    holding: Holding
+    cause: str
+    timeout: BaseException | None = None
+    revoked: bool = False
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self._held: dict[str, Holding] = {}
+        self._received: deque[Ticket] = deque(maxlen=10_000)
+        self.reports: deque[Report] = deque()
+
+    def add(self, ticket: Ticket) -> Holding:
+        holding = Holding(uuid.uuid4().hex, ticket)
+        self._held[holding.holder] = holding
+        self._received.append(ticket)
+        return holding
+
+    def release(self, holder: str) -> None:
+        self._held.pop(holder, None)
+
+    def disown_waiting(self) -> None:
+        """The consumer stopped. What it had prefetched will not run here, so others may resend it."""
+        for holding in self.held():
+            holding.waiting = False
+
+    def held(self) -> list[Holding]:
+        return list(self._held.copy().values())
+
+    def take_received(self) -> list[Ticket]:
+        return [self._received.popleft() for _ in range(len(self._received))]

@@ -1,0 +1,116 @@
+"""A worker's heartbeat: it renews its own leases and ends those that others let lapse.
+
+It talks only to the store, so a blocked broker cannot cost a lease.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from celery_ckpt.engine import outcomes
+from celery_ckpt.engine.core import Engine, log
+from celery_ckpt.engine.holdings import Holdings, Report
+from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.model import actions
+from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.requests import Heartbeat, Outcome
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.transitions import Moment
+
+BATCH = 50
+
+
+class LeaseKeeper:
+    def __init__(self, engine: Engine, holdings: Holdings, wake_sweeper: Callable[[], None]) -> None:
+        self._engine = engine
+        self._holdings = holdings
+        self._wake_sweeper = wake_sweeper
+        self._last_contact: float | None = None
+        self._in_touch_since = 0.0
+
+    def beat(self) -> bool:
+        """Returns whether more work is waiting."""
+        last_contact, self._last_contact = self._last_contact, None
+        lease = self._engine.settings.lease
+        now = self._engine.store.heartbeat(self._heartbeat())
+        # After a silence, every worker may have been cut off. Each gets one lease to renew.
+        if last_contact is None or now - last_contact > lease / 2:
+            self._in_touch_since = now
+        # The rest must leave time for the next renewal.
+        deadline = time.monotonic() + self._engine.settings.beat
+        more = self._act_on_reports(deadline)
+        if now - self._in_touch_since >= lease:
+            more |= self._reap(deadline)
+        self._last_contact = now
+        return more
+
+    def _heartbeat(self) -> Heartbeat:
+        # Marks first: a mark must never be reported ahead of a message that came before it.
+        marks: dict[str, float] = {}
+        for ticket in filter(self._is_ours, self._holdings.take_received()):
+            marks[ticket.lane] = max(ticket.stamp, marks.get(ticket.lane, 0.0))
+        reported = [report.holding for report in self._holdings.reports.copy()]
+        held = [holding for holding in self._holdings.held() + reported if self._is_ours(holding.ticket)]
+        return Heartbeat(
+            holders={holding.holder: holding.ticket for holding in held},
+            waiting=tuple(holding.ticket for holding in held if holding.waiting),
+            marks=marks,
+            lease=self._engine.settings.lease,
+            probe_after=self._engine.settings.resend_after,
+        )
+
+    def _is_ours(self, ticket: Ticket) -> bool:
+        return (ticket.store, ticket.namespace) == (
+            self._engine.store.identity(),
+            self._engine.settings.namespace,
+        )
+
+    def _act_on_reports(self, deadline: float) -> bool:
+        reports = self._holdings.reports
+        while reports and time.monotonic() < deadline:
+            if self._is_ours(reports[0].holding.ticket):
+                with suppress(UnknownRun):
+                    self._act_on(reports[0])
+            reports.popleft()
+        return bool(reports)
+
+    def _act_on(self, report: Report) -> None:
+        ticket = report.holding.ticket
+        if report.revoked:
+            self._cancel(ticket, report.cause)
+            return
+        for link in self._engine.store.read(ticket.run, [ticket.link]).links:
+            if link.holder != report.holding.holder:
+                continue
+            if report.timeout is not None:
+                self._end(ticket.run, link, outcomes.with_error("FAILURE", "timed_out", link, report.timeout))
+            else:
+                self._end(ticket.run, link, outcomes.crash(ticket.run, link, report.cause))
+
+    def _cancel(self, ticket: Ticket, worker: str) -> None:
+        while True:
+            seen = self._engine.store.read(ticket.run, [ticket.link])
+            if not any(link.task_id == ticket.task_id and link.state != "SUCCESS" for link in seen.links):
+                return
+            event = Event("cancel", worker, "its task was revoked or expired", link=ticket.link)
+            try:
+                amendment = actions.cancel(seen, Moment(seen.now, 0.0), event)
+            except InvalidAction:
+                return
+            if amendment is None or self._engine.store.amend(amendment, 0.0):
+                return
+
+    def _reap(self, deadline: float) -> bool:
+        lapsed = self._engine.store.lapsed(BATCH)
+        for run_id, link in lapsed:
+            cause = f"worker {link.worker} let its lease lapse"
+            self._end(run_id, link, outcomes.crash(run_id, link, cause), if_lapsed=True)
+            if time.monotonic() > deadline:
+                return True
+        return len(lapsed) == BATCH
+
+    def _end(self, run_id: str, link: Link, outcome: Outcome, *, if_lapsed: bool = False) -> None:
+        # No grace: what this queues is due at once, and the sweeper publishes it.
+        if self._engine.store.finish(run_id, link.name, link.token or "", outcome, 0.0, if_lapsed=if_lapsed):
+            log.warning("Run %r, link %r is now %s: %r", run_id, link.name, outcome.state, outcome.event.why)
+            self._wake_sweeper()

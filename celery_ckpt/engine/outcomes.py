@@ -1,0 +1,37 @@
+"""The ways in which an attempt ends badly."""
+
+from typing import Any
+
+from celery_ckpt.errors import LinkFailed, RunParked
+from celery_ckpt.model.names import note
+from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.requests import Outcome
+from celery_ckpt.model.states import LinkState
+from celery_ckpt.payload.failures import Failure
+
+
+def with_error(state: LinkState, action: str, link: Link, error: BaseException | None, **rest: Any) -> Outcome:
+    failure = None if error is None else Failure.of(error)
+    why, stored = (note(failure.summary), failure.encode()) if failure else (None, None)
+    return Outcome(state=state, event=Event(action, link.worker or "", why, error=stored), **rest)
+
+
+def crash(run_id: str, link: Link, cause: str) -> Outcome:
+    """What becomes of a link whose attempt vanished, by the policy that it was claimed under."""
+    if link.park_on_crash:
+        parked = RunParked(
+            f"An attempt vanished ({cause}) and ckpt_on_crash is 'park'. Check whether its work was done. "
+            f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}).",
+            run_id=run_id,
+            link=link.name,
+        )
+        return with_error("PARKED", "crashed", link, parked, parked_by="crash", crashed=True)
+    if link.crashes + 1 >= link.crash_limit:
+        failed = LinkFailed(
+            f"It crashed {link.crashes + 1} time(s), which is its limit (last: {cause}). "
+            "Fix the cause, then resume the run.",
+            run_id=run_id,
+            link=link.name,
+        )
+        return with_error("FAILURE", "crashed", link, failed, crashed=True)
+    return Outcome(state="QUEUED", event=Event("crashed", link.worker or "", note(cause)), crashed=True)

@@ -1,0 +1,1 @@
+"""Reading runs and acting on them: all that a front end may call."""

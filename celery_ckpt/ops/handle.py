@@ -1,0 +1,110 @@
+"""The reading half of `Run`, which works as an `AsyncResult` does."""
+
+import math
+import time
+from typing import Any
+
+from celery import current_app
+from celery.exceptions import TimeoutError as CeleryTimeoutError
+from celery.result import assert_will_not_block
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.conclusion import Conclusion, conclusion
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.states import LIVE_STATES, RunState
+from celery_ckpt.ops.views import HistoryEntry, RunStatus, entry_of, status_of
+
+
+class RunHandle:
+    def __init__(self, id: str, app: Any = None) -> None:
+        self.id = checked_run_id(id)
+        self.app = app or current_app
+
+    @property
+    def state(self) -> RunState:
+        return self._engine.store.read(self.id, ()).run.state
+
+    @property
+    def result(self) -> Any:
+        """The last link's result, or the exception that `get()` would raise. None while the run is going."""
+        found = self._conclusion()
+        return found.value if found.error is None else found.error
+
+    @property
+    def traceback(self) -> str | None:
+        return self._conclusion().traceback
+
+    def ready(self) -> bool:
+        """Whether `get()` would not wait."""
+        return self.state not in LIVE_STATES
+
+    def successful(self) -> bool:
+        return self.state == "SUCCESS"
+
+    def failed(self) -> bool:
+        return self.state == "FAILURE"
+
+    def get(
+        self,
+        timeout: float | None = None,
+        propagate: bool = True,
+        interval: float = 0.25,
+        *,
+        disable_sync_subtasks: bool = True,
+    ) -> Any:
+        """Wait for the run to end or stop. With `propagate=False` an exception is returned, not raised."""
+        if disable_sync_subtasks:
+            assert_will_not_block()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        pause = 0.005
+        found = self._conclusion()
+        while found.run.state in LIVE_STATES:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
+            pause = min(pause * 1.5, interval)
+            time.sleep(min(pause, left))
+            try:
+                found = self._conclusion()
+            except StoreUnavailable:
+                # The store answered at first, so this is an outage, which the run outlasts too.
+                if time.monotonic() >= deadline:
+                    raise
+        if found.error is None:
+            return found.value
+        if propagate:
+            raise found.error
+        return found.error
+
+    def status(self) -> RunStatus:
+        """The run and all its links, at one moment."""
+        return status_of(self._engine.store.read(self.id))
+
+    def history(self) -> list[HistoryEntry]:
+        """Every attempt's start and end and every operator action, oldest first."""
+        return [entry_of(event) for event in self._engine.store.history(self.id)]
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_of(self.app)
+
+    def _conclusion(self) -> Conclusion:
+        engine = self._engine
+        return conclusion(engine.store, engine.codec, self.id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunHandle) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[type["RunHandle"], tuple[str]]:
+        return type(self), (self.id,)
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<Run: {self.id!r}>"

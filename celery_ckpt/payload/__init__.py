@@ -1,0 +1,1 @@
+"""Values and errors as the bytes that a store keeps."""

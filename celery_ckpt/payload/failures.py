@@ -1,0 +1,121 @@
+"""A stored error: its type, arguments and traceback as data. Never a pickle."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from celery_ckpt.errors import CheckpointError, LinkFailed, UnreadableValue
+from celery_ckpt.payload.codec import RECORDS
+
+_MAX_MESSAGE = 2000
+_MAX_TRACEBACK = 12_000
+_MAX_DETAIL = 16_000
+
+
+class RemoteTraceback(Exception):
+    """Shows where a stored error was raised."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    module: str
+    type: str
+    message: str
+    traceback: str
+    # Encoded on their own, so that an argument which a reader cannot decode does not hide the rest.
+    args: bytes | None = None
+    attributes: bytes | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        kind = type(error)
+        text = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+        simple = {name: value for name, value in vars(error).items() if _encoded(value) is not None}
+        return cls(
+            module=kind.__module__,
+            type=kind.__qualname__,
+            message=_message(error) or "",
+            traceback=text[-_MAX_TRACEBACK:],
+            args=_encoded(_arguments(error)),
+            attributes=_encoded(simple),
+        )
+
+    @classmethod
+    def decode(cls, stored: bytes) -> "Failure":
+        try:
+            return cls(**RECORDS.decode(stored))
+        except (UnreadableValue, TypeError) as error:
+            return cls.of(UnreadableValue(f"The stored error cannot be read: {error}"))
+
+    def encode(self) -> bytes:
+        return RECORDS.encode(asdict(self), "json")[0]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+    def rebuilt(self, run_id: str, link: str) -> Exception:
+        """The exception again, if its class is already imported. Stored text never imports a module."""
+        error = self._instance() or LinkFailed(
+            f"It raised {self.module}.{self.summary}. Fix the cause, then resume the run.",
+            run_id=run_id,
+            link=link,
+        )
+        if self.traceback:
+            error.__cause__ = RemoteTraceback(f"in link {link!r}\n{self.traceback}")
+        return error
+
+    def _instance(self) -> Exception | None:
+        kind: Any = sys.modules.get(self.module)
+        for name in self.type.split("."):
+            kind = getattr(kind, "__dict__", {}).get(name)
+        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+            return None
+        args = _decoded(self.args)
+        # A constructor may build its message from its arguments, so try without it too.
+        makers: list[Callable[[], Exception]] = [
+            lambda: kind(*args),
+            lambda: kind.__new__(kind, *args),
+            lambda: kind.__new__(kind, self.message),
+        ]
+        made: dict[str | None, Exception] = {}
+        for make in makers:
+            with suppress(Exception):
+                error = make()
+                vars(error).update(_decoded(self.attributes) or {})
+                made.setdefault(_message(error), error)
+        return made.get(self.message, next(iter(made.values()), None))
+
+
+def _message(error: BaseException) -> str | None:
+    try:
+        return str(error)[:_MAX_MESSAGE]
+    except Exception:
+        return None
+
+
+def _arguments(error: BaseException) -> Any:
+    # Some keep more than `args`, as OSError does its file name.
+    with suppress(Exception):
+        recipe = error.__reduce__()
+        if recipe[0] is type(error):
+            return recipe[1]
+    return error.args
+
+
+def _encoded(value: Any) -> bytes | None:
+    try:
+        stored = RECORDS.encode(value, "json")[0]
+    except CheckpointError:
+        return None
+    return stored if len(stored) <= _MAX_DETAIL else None
+
+
+def _decoded(stored: bytes | None) -> Any:
+    try:
+        return stored and RECORDS.decode(stored)
+    except UnreadableValue:
+        return None

@@ -1,0 +1,125 @@
+"""Runs a link's body and turns how it ended, in Celery's terms, into one outcome."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from celery.exceptions import Ignore, Reject, Retry
+
+from celery_ckpt.bridge.options import LinkOptions, storable, timing
+from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.engine.core import encoded_call
+from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.errors import LinkFailed, UnstorableValue
+from celery_ckpt.model.records import Event
+from celery_ckpt.model.requests import Outcome
+
+current_execution: ContextVar["Execution | None"] = ContextVar("celery_ckpt.execution", default=None)
+# Those of every thread in this process.
+executions: set["Execution"] = set()
+
+
+class Execution:
+    def __init__(self, task: Any, attempt: Attempt, options: LinkOptions) -> None:
+        self.task = task
+        self.attempt = attempt
+        self.entered = False
+        self._options = options
+        self._serializer: str = options.given.get("serializer") or task.serializer
+        self._retry: tuple[Retry, Outcome] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        previous = current_execution.set(self)
+        executions.add(self)
+        try:
+            yield
+        finally:
+            executions.discard(self)
+            current_execution.reset(previous)
+
+    def run(self, body: Callable[[], Any]) -> Any:
+        """Returns or raises to the tracer only once the store has the outcome, so hooks never run ahead of it."""
+        self.entered = True
+        try:
+            value, outcome = self._commit_of(body)
+        except Exception as error:
+            raised, outcome = self._retry or self._failure(error)
+            self._record(outcome)
+            if raised is error:
+                raise
+            raise raised from error
+        self._record(outcome)
+        return value
+
+    def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_arguments: bool) -> None:
+        """The retry is recorded when the body ends, however it ends: until then this attempt holds the link."""
+        given = storable(self.task.app, options)
+        delay, not_before = timing(signal.sig.options)
+        call = None
+        if new_arguments:
+            with self._storing("The retry's arguments"):
+                call = encoded_call(self.attempt.engine.codec, signal.sig.args, signal.sig.kwargs, self._serializer)
+        changed = LinkOptions(self._options.given | given, self._options.defaults)
+        outcome = with_error(
+            "QUEUED",
+            "retried",
+            self.attempt.link,
+            signal.exc,
+            retried=True,
+            delay=delay,
+            not_before=not_before,
+            retry_call=call,
+            retry_options=changed.encode() if given else None,
+        )
+        self._retry = (signal, outcome)
+
+    def failed_outside_body(self, error: Any) -> None:
+        """`before_start` raised, or the result backend did under `track_started`."""
+        if not self.attempt.ended:
+            cause = error if isinstance(error, Exception) else self._problem("Celery did not run its body.")
+            self.attempt.finish((self._retry or self._failure(cause))[1])
+
+    def _commit_of(self, body: Callable[[], Any]) -> tuple[Any, Outcome]:
+        request, link = self.task.request, self.attempt.link
+        # Something for the body to clear, which is how Celery users end a chain early.
+        request.chain = [{"task": "celery_ckpt.rest_of_chain", "options": {}}] if link.successors else None
+        try:
+            value = body()
+            ends_run = bool(link.successors) and not request.chain
+        finally:
+            request.chain = None
+        if self._retry:
+            raise self._retry[0]
+        self.attempt.reach("after_body")
+        with self._storing("Its body finished, but the result"):
+            stored, value = self.attempt.engine.codec.encode(value, self._serializer)
+        event = Event("committed", link.worker or "")
+        return value, Outcome(state="SUCCESS", event=event, result=stored, ends_run=ends_run)
+
+    def _failure(self, error: Exception) -> tuple[Exception, Outcome]:
+        link = self.attempt.link
+        if isinstance(error, Ignore):
+            return error, with_error("IGNORED", "ignored", link, None)
+        if isinstance(error, Reject) and error.requeue:
+            return error, with_error("QUEUED", "requeued", link, error)
+        if isinstance(error, Retry):
+            error = self._problem("It raised Retry without calling its own retry(). Call self.retry() instead.")
+        return error, with_error("FAILURE", "failed", link, error)
+
+    def _record(self, outcome: Outcome) -> None:
+        if not self.attempt.finish(outcome):
+            # The link is another attempt's now. This one reaches no hook and no result backend.
+            raise Ignore()
+
+    def _problem(self, message: str) -> LinkFailed:
+        return LinkFailed(message, run_id=self.attempt.run_id, link=self.attempt.link.name)
+
+    @contextmanager
+    def _storing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except UnstorableValue as error:
+            message = f"{what} cannot be stored: {error} Then resume the run, or skip the link if its work is done."
+            raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.attempt.link.name) from error

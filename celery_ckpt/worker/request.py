@@ -1,0 +1,89 @@
+"""A link's message in the worker's main process, which outlives the child that runs it."""
+
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.worker.request import Request
+
+from celery_ckpt.bridge import compat
+from celery_ckpt.engine.holdings import Holding, Holdings, Report
+from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.ticket import HEADER, Ticket
+
+HOLDER = "ckpt_holder"
+
+_holdings: "weakref.WeakKeyDictionary[Any, Holdings]" = weakref.WeakKeyDictionary()
+
+
+def holdings_of(app: Any) -> Holdings:
+    return _holdings.setdefault(app, Holdings())
+
+
+class LinkRequest(Request):  # type: ignore[misc]
+    """These methods run on the event loop, so they leave all writing to the heartbeat thread."""
+
+    _holding: Holding | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._holdings = holdings_of(self.app)
+        with suppress(UnreadableValue):  # the tracer reports it
+            if HEADER in self.request_dict:
+                self._holding = self._holdings.add(Ticket.decode(self.request_dict[HEADER]))
+                self.request_dict[HOLDER] = self._holding.holder
+                # For a request that Celery discards with no call to any method.
+                self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # The worker's own subclass replaces `on_success` without calling ours.
+        on_success = cls.on_success
+
+        def released_on_success(self: LinkRequest, *args: Any, **kwargs: Any) -> Any:
+            if self._holding:
+                self._release()
+            return on_success(self, *args, **kwargs)
+
+        cls.on_success = released_on_success
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        if self._holding:
+            self._holding.waiting = False
+            self._holding.pid = pid
+        super().on_accepted(pid, time_accepted)
+
+    def revoked(self) -> bool:
+        revoked = bool(super().revoked())
+        if revoked:
+            self._report(self.hostname, revoked=True)
+        return revoked
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        if self._holding:
+            self._holdings.reports.append(Report(self._holding, self.hostname, revoked=True))
+        super().terminate(pool, signal)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            self._report("its hard time limit passed", timeout=TimeLimitExceeded(timeout))
+        super().on_timeout(soft, timeout)
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+        error = compat.error_of(exc_info)
+        if self._holding and not return_ok:
+            if isinstance(error, TimeLimitExceeded):
+                self._report("its hard time limit passed", timeout=error)
+            else:
+                self._report("its task was terminated" if isinstance(error, Terminated) else repr(error))
+            if isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt):
+                # The link is recovered from the store. Celery would mark it failed, or send it again.
+                exc_info = compat.ignored()
+        return super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
+
+    def _report(self, cause: str, **details: Any) -> None:
+        if self._holding and self._release.alive:
+            self._holding.waiting = False
+            self._holdings.reports.append(Report(self._holding, cause, **details))
+            self._release()
