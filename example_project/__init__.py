@@ -1,0 +1,1 @@
+"""A nightly bank reconciliation on celery_ckpt. Start with tasks.py."""

@@ -1,0 +1,6 @@
+"""The Celery app: `celery -A example_project.app worker`."""
+
+from celery import Celery
+
+app = Celery("example_project", include=["example_project.tasks"])
+app.config_from_object("example_project.config")

@@ -1,0 +1,27 @@
+"""Kombu's filesystem transport, made safe for several workers.
+
+As shipped, it writes a message in the folder that workers poll. One that reads it half written exits.
+"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from kombu.transport import filesystem
+
+
+class Channel(filesystem.Channel):
+    def _put(self, *args: Any, **kwargs: Any) -> None:
+        inbox = Path(self.data_folder_in)
+        with TemporaryDirectory(dir=inbox.parent) as drafts:
+            self.data_folder_out = drafts
+            filesystem.Channel._put(self, *args, **kwargs)
+            for message in Path(drafts).iterdir():
+                message.rename(inbox / message.name)
+
+    def _queue_bind(self, *args: Any) -> None:
+        """Tasks go straight to their queue. The file of bindings is not needed, and has the same race."""
+
+
+class Transport(filesystem.Transport):
+    Channel = Channel
