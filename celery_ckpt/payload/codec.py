@@ -21,7 +21,8 @@ class Codec:
         """The bytes to store, and the value as every reader will see it."""
         try:
             content_type, encoding, body = serialization.dumps(value, serializer)
-            body = body.encode(encoding) if isinstance(body, str) else bytes(body)
+            text = isinstance(body, str)
+            body = body.encode() if text else bytes(body)
         except Exception as error:
             raise UnstorableValue(
                 f"the {serializer} serializer refuses it ({error}). Use values that it knows, "
@@ -32,7 +33,7 @@ class Codec:
                 f"it takes {len(body)} bytes and ckpt_max_result_size is {self.max_size}. "
                 "Pass a reference to the data instead, or raise the limit."
             )
-        header = json.dumps({"format": FORMAT, "type": content_type, "encoding": encoding})
+        header = json.dumps({"format": FORMAT, "type": content_type, "encoding": encoding, "text": text})
         stored = b"%b\n%b" % (header.encode(), body)
         try:
             return stored, self.decode(stored)
@@ -45,13 +46,13 @@ class Codec:
             header = json.loads(line)
             version = header["format"]
             if version == FORMAT:
-                content_type, encoding = header["type"], header["encoding"]
+                content_type, encoding, text = header["type"], header["encoding"], header["text"]
         except (ValueError, TypeError, KeyError):
             raise UnreadableValue("it is missing or damaged. Rewind to the link that made it.") from None
         if version != FORMAT:
             raise UnreadableValue(f"it has format {version!r} and this process reads {FORMAT}. Upgrade celery_ckpt.")
         try:
-            data = body if encoding in serialization.SKIP_DECODE else body.decode(encoding)
+            data = body.decode() if text else body
             accept = serialization.prepare_accept_content(self.accept)
             return serialization.loads(data, content_type, encoding, accept=accept)
         except Exception as error:

@@ -32,7 +32,9 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         kind = type(error)
-        text = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+        parts = traceback.format_exception(error) if error.__traceback__ else []
+        # Cut part by part, or one long message would push out every frame.
+        text = "".join(part if len(part) <= _MAX_MESSAGE else f"{part[:_MAX_MESSAGE]}...\n" for part in parts)
         simple = {name: value for name, value in vars(error).items() if _encoded(value) is not None}
         return cls(
             module=kind.__module__,

@@ -1,0 +1,66 @@
+"""`python -m example_project`, with its real workers and its real kill."""
+
+import codecs
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.example.test_statement import OWN
+from tests.support.site import ROOT
+
+PUBLIC = ROOT.parent / "shared" / "statements" / "sepa_mt9401.sta"
+
+
+def example(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, "-m", "example_project", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, encoding="utf-8")
+
+
+@pytest.mark.skipif(not PUBLIC.exists(), reason="the public sample statement is not beside the checkout")
+@pytest.mark.parametrize("windows", [False, True], ids=["as published", "bom and crlf"])
+def test_a_public_statement(tmp_path, windows):
+    data = PUBLIC.read_bytes()
+    (tmp_path / "in.sta").write_bytes(codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") if windows else data)
+    done = example("--statement", "in.sta", "--json", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout) == {"entries": 97, "net": "-9269135.90", "kills": 1, "duplicates": 0}
+    assert [path.name for path in tmp_path.iterdir()] == ["in.sta"]
+
+
+def test_it_shows_what_was_reused_and_reads_latin_1(tmp_path):
+    (tmp_path / "in.sta").write_bytes(
+        OWN.replace("Transfer with no reference", "Überweisung à Genève").encode("latin-1")
+    )
+    done = example("--statement", tmp_path / "in.sta", PYTHONIOENCODING="utf-8")
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert [line.split()[0] for line in lines if "1 reused" in line] == ["read", "match", "post"]
+    assert "pay 2 cut short, ran again" in lines
+    assert "15 entries, net 8280.79, 5 payouts." in lines
+    assert "75.00 Überweisung à Genève" in lines
+
+
+def test_a_statement_with_no_entries(tmp_path):
+    (tmp_path / "in.sta").write_text(":20:QUIET\n:25:1\n:28C:1\n:60F:C261222EUR5,\n:62F:C261223EUR5,\n")
+    done = example("--statement", tmp_path / "in.sta", "--json")
+    assert json.loads(done.stdout) == {"entries": 0, "net": "0.00", "kills": 1, "duplicates": 0}
+
+
+@pytest.mark.parametrize(("name", "cause"), [("README.md", "not an MT940 statement"), ("nothing", "No such file")])
+def test_a_file_that_is_no_statement(name, cause):
+    done = example("--statement", name, "--json")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert cause in done.stderr
+
+
+def test_the_destination_counts_a_payment_made_under_a_second_key(tmp_path):
+    code = """
+from example_project import bank, books, database
+books.make_up_ledger("night", [])
+for key in ("one", "one", "two"):
+    bank.transfer("night", "INV-0001", "5.00", key=key)
+print(database.duplicates("night"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "1\n"

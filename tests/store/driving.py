@@ -1,0 +1,108 @@
+"""Short ways to drive a store through its protocol. Durations are 0, for at once, or LONG, for never."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+from celery_ckpt.model.graph import wired
+from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.requests import Claim, Heartbeat, Outcome, Plan, Receipt, Submission
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.transitions import Moment
+
+LONG = 3600.0
+CHAIN = {"a": "", "b": "a", "c": "b"}
+DIAMOND = {"a": "", "b": "a", "c": "a", "d": "bc"}
+
+
+def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, **fields):
+    """`graph` maps each link's name to the names that it comes after."""
+    links = wired(
+        [
+            Link(name=name, task="task", task_id=f"id-{name}", after=tuple(after), **fields.get(name, {}))
+            for name, after in graph.items()
+        ]
+    )
+    plan = Plan(links, {name: f"call {name}".encode() for name in graph})
+    event = Event("submitted", "tester")
+    return store.create(Submission(run_id=run_id, plan=plan, root_id="root", reply_to=reply_to, event=event), grace)
+
+
+def link(store, name, run_id="run"):
+    return store.read(run_id, [name]).links[0]
+
+
+def states(store, run_id="run"):
+    return {link.name: link.state for link in store.read(run_id).links}
+
+
+def ticket(store, name, run_id="run", lane="lane"):
+    found = link(store, name, run_id)
+    return Ticket(
+        store="", namespace="", run=run_id, link=name, epoch=found.epoch, task_id=found.task_id, lane=lane, stamp=0.0
+    )
+
+
+def claim_for(ticket, lease=LONG, holder="holder"):
+    return Claim(
+        ticket=ticket,
+        token=uuid.uuid4().hex,
+        holder=holder,
+        worker="worker",
+        lease=lease,
+        crash_limit=3,
+        park_on_crash=False,
+    )
+
+
+def start(store, name, run_id="run", **options):
+    return store.claim(claim_for(ticket(store, name, run_id), **options))
+
+
+def outcome(state="SUCCESS", action=None, **fields):
+    if state == "SUCCESS":
+        fields.setdefault("result", b"result")
+    return Outcome(state=state, event=Event(action or state.lower(), "worker"), **fields)
+
+
+def run_link(store, name, state="SUCCESS", run_id="run", grace=LONG, **fields):
+    return store.finish(run_id, name, start(store, name, run_id).link.token, outcome(state, **fields), grace)
+
+
+def decide(store, action, *arguments, run_id="run"):
+    seen = store.read(run_id)
+    return action(*arguments, seen, Moment(seen.now, LONG), Event(action.__name__, "operator"))
+
+
+def act(store, action, *arguments, run_id="run"):
+    return store.amend(decide(store, action, *arguments, run_id=run_id), LONG)
+
+
+def beat(store, holders=None, waiting=(), marks=None, lease=LONG, probe_after=LONG):
+    holders = {**(holders or {}), **{f"waiting {number}": ticket for number, ticket in enumerate(waiting)}}
+    return store.heartbeat(
+        Heartbeat(holders=holders, waiting=tuple(waiting), marks=marks or {}, lease=lease, probe_after=probe_after)
+    )
+
+
+def mark_sent(store, name, run_id="run", resend_after=0.0, lane="lane"):
+    store.sent([Receipt(ticket(store, name, run_id, lane), resend_after)])
+
+
+def names(dispatches):
+    return [dispatch.link.name for dispatch in dispatches]
+
+
+def due_runs(store):
+    return sorted(dispatch.run_id for dispatch in store.take_due(1000, LONG))
+
+
+def at_once(*functions):
+    together = Barrier(len(functions))
+
+    def call(function):
+        together.wait()
+        return function()
+
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return list(pool.map(call, functions))

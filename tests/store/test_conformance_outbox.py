@@ -1,0 +1,145 @@
+"""What every store must do with messages that are due, sent, held or lost."""
+
+from functools import partial
+
+from celery_ckpt.model import actions
+from celery_ckpt.model.requests import Receipt
+from tests.store.driving import (
+    LONG,
+    act,
+    at_once,
+    beat,
+    create,
+    due_runs,
+    link,
+    mark_sent,
+    run_link,
+    start,
+    ticket,
+)
+from tests.support.waiting import until
+
+
+def test_a_link_is_due_when_its_sender_has_had_its_grace(store):
+    create(store, "in grace")
+    create(store, "overdue", grace=0)
+    create(store, "sent", grace=0)
+    mark_sent(store, "a", "sent", LONG)
+    assert due_runs(store) == ["overdue"]
+    assert due_runs(store) == []
+
+
+def test_a_delayed_link_is_sent_by_the_sweeper_when_its_time_comes(store):
+    assert create(store, "later", grace=0, a={"delay": LONG}).dispatches == ()
+    assert create(store, "far", grace=0, a={"not_before": 4e9}).dispatches == ()
+    assert create(store, "soon", a={"delay": 0.2}).dispatches == ()
+    [dispatch] = until(lambda: store.take_due(10, LONG))
+    assert dispatch.run_id == "soon"
+    assert dispatch.stamp >= dispatch.link.due_at
+
+
+def test_sweepers_share_what_is_due(make_store):
+    store = make_store()
+    for number in range(30):
+        create(store, str(number), grace=0)
+    taken = at_once(*[partial(make_store().take_due, 12, LONG) for _ in range(4)])
+    ids = [dispatch.run_id for some in taken for dispatch in some] + due_runs(store)
+    assert max(map(len, taken)) <= 12
+    assert sorted(ids) == sorted(map(str, range(30)))
+
+
+def test_a_late_receipt_changes_nothing(store):
+    create(store)
+    old = Receipt(ticket(store, "a"), 0)
+    run_link(store, "a", "QUEUED", grace=0)
+    store.sent([old])
+    assert (store.overdue_lanes(), due_runs(store)) == ([], ["run"])
+    current = Receipt(ticket(store, "a"), 0)
+    start(store, "a")
+    store.sent([current])
+    assert store.overdue_lanes() == []
+
+
+def test_a_cancelled_link_stays_out_of_the_outbox(store):
+    create(store)
+    mark_sent(store, "a")
+    act(store, actions.cancel)
+    mark_sent(store, "a")
+    beat(store, waiting=[ticket(store, "a")], lease=0)
+    assert (store.overdue_lanes(), due_runs(store)) == ([], [])
+
+
+def test_a_held_message_is_due_only_when_its_worker_falls_silent(store):
+    create(store)
+    mark_sent(store, "a")
+    beat(store, waiting=[ticket(store, "a")])
+    assert (store.overdue_lanes(), due_runs(store)) == ([], [])
+    beat(store, waiting=[ticket(store, "a")], lease=0)
+    assert due_runs(store) == ["run"]
+
+
+def test_holding_a_stale_message_holds_nothing(store):
+    create(store)
+    stale = ticket(store, "a")
+    run_link(store, "a", "QUEUED", grace=0)
+    beat(store, waiting=[stale])
+    assert due_runs(store) == ["run"]
+
+
+def test_only_overdue_links_sent_before_the_mark_are_resent(store):
+    for run_id, resend_after, lane in [("lost", 0, "lane"), ("young", LONG, "lane"), ("elsewhere", 0, "other")]:
+        create(store, run_id)
+        mark_sent(store, "a", run_id, resend_after, lane)
+    until(lambda: store.read("lost").now > link(store, "a", "elsewhere").sent_at)
+    create(store, "behind")
+    mark_sent(store, "a", "behind")
+    mark = link(store, "a", "behind").sent_at
+    beat(store, marks={"lane": mark})
+    beat(store, marks={"lane": mark - 100})
+    assert {lane.name: lane.mark for lane in store.overdue_lanes()} == {"lane": mark, "other": 0}
+    assert store.resend_overtaken("lane", mark, 10) == 1
+    [dispatch] = store.take_due(10, LONG)
+    assert (dispatch.run_id, dispatch.link.sends, dispatch.link.lane) == ("lost", 1, "lane")
+
+
+def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):
+    for run_id in "xyz":
+        create(store, run_id)
+        mark_sent(store, "a", run_id)
+    probed = []
+    for _ in range(3):
+        assert store.resend_probe("lane", 0)
+        probed += due_runs(store)
+        mark_sent(store, "a", probed[-1], resend_after=0.01)
+    assert sorted(probed) == ["x", "y", "z"]
+    assert [(lane.probes, lane.probe_due) for lane in until(store.overdue_lanes)] == [(3, True)]
+
+    beat(store, marks={"lane": 1.0})
+    assert [(lane.probes, lane.probe_due) for lane in store.overdue_lanes()] == [(0, False)]
+    assert not store.resend_probe("lane", 0)
+
+
+def test_sweepers_share_one_probe(make_store):
+    store = make_store()
+    for run_id in "xyz":
+        create(store, run_id)
+        mark_sent(store, "a", run_id)
+    assert sum(at_once(*[partial(make_store().resend_probe, "lane", LONG) for _ in range(4)])) == 1
+
+
+def test_a_change_of_state_is_announced_until_the_latest_was_told(store):
+    create(store, "silent")
+    run_link(store, "a", "FAILURE", "silent", grace=0)
+    create(store, reply_to="someone")
+    run_link(store, "a", grace=0)
+    assert store.take_unannounced(10, 0) == []
+
+    failed = run_link(store, "b", "FAILURE", grace=0).run
+    assert store.take_unannounced(10, LONG) == ["run"]
+    assert store.take_unannounced(10, LONG) == []
+    resumed = act(store, actions.resume).run
+    store.announced("run", resumed.state_revision)
+    store.announced("run", failed.state_revision)
+    assert store.take_unannounced(10, 0) == ["run"]
+    store.announced("run", resumed.state_revision)
+    assert store.take_unannounced(10, 0) == []

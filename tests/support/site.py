@@ -1,0 +1,114 @@
+"""One test's deployment: an app, its servers and its workers."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from pytest_celery import CeleryTestWorker
+
+from celery_ckpt import Run, chain
+from celery_ckpt.bridge.apps import engine_of
+from tests.support.destination import Destination
+from tests.support.process import LocalProcess
+from tests.support.tasks import make_app
+from tests.support.waiting import PATIENCE, until
+
+ROOT = Path(__file__).parents[2]
+LEASE = 2.0
+SWEEP = 0.25
+
+
+class Site:
+    def __init__(self, folder, broker, conf):
+        self.folder = folder
+        self.broker = broker
+        self.out = Destination(folder)
+        self.conf = {
+            "broker_url": broker.url(),
+            "result_backend": broker.url(1),
+            "ckpt_lease": LEASE,
+            "ckpt_sweep_interval": SWEEP,
+            "ckpt_resend_after": LEASE,
+            **conf,
+        }
+        self.app, self.tasks = make_app(self.conf, self.out)
+        self.store = engine_of(self.app).store
+        self.workers = []
+
+    def environment(self, **conf):
+        return {**os.environ, "TEST_FOLDER": str(self.folder), "TEST_CONF": json.dumps(self.conf | conf)}
+
+    def celery(self, *arguments):
+        return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
+
+    def launch(self, *options, pool="prefork", concurrency=1, **conf):
+        name = f"w{len(self.workers)}@test"
+        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
+        process = LocalProcess(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
+        self.workers.append(CeleryTestWorker(process.start(), self.app))
+        return self.workers[-1]
+
+    def worker(self, *options, **more):
+        return self.ready(self.launch(*options, **more))
+
+    def two_workers(self, *options, **more):
+        return [self.ready(worker) for worker in [self.launch(*options, **more) for _ in range(2)]]
+
+    def ready(self, worker):
+        def is_up():
+            up = f"{worker.name()} ready." in worker.logs()
+            assert up or worker.container.status == "running", worker.logs()
+            return up
+
+        until(is_up)
+        return worker
+
+    def worker_of(self, run, link):
+        return next(worker for worker in self.workers if worker.name() == link_of(run, link).worker)
+
+    def chain(self, names, task="work", **behaviours):
+        """A link for each name. `behaviours` gives some of them keyword arguments, and perhaps another `task`."""
+        links = []
+        for name in names:
+            kwargs = dict(behaviours.get(name, {}))
+            made = getattr(self.tasks, kwargs.pop("task", task))
+            options = kwargs.pop("options", {})
+            links.append(made.s(*([] if links else [[]]), name, **kwargs).set(ckpt_name=name, **options))
+        return chain(links)
+
+    @contextmanager
+    def frozen(self, pid):
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def run(self, run_id):
+        return Run(run_id, self.app)
+
+    def close(self):
+        for worker in self.workers:
+            worker.teardown()
+            print(f"--- {worker.name()}\n{worker.logs()[-6000:]}")
+        self.store.close()
+        self.app.close()
+
+
+def link_of(run, name):
+    return next(link for link in run.status().links if link.name == name)
+
+
+def result(run):
+    return run.get(timeout=PATIENCE)
+
+
+def stopped(run):
+    """The exception that a run stops with."""
+    error = run.get(timeout=PATIENCE, propagate=False)
+    assert isinstance(error, Exception), error
+    return error

@@ -1,0 +1,132 @@
+"""`chain` as a signature, and what it stores."""
+
+import copy
+import pickle
+from datetime import datetime, timezone
+
+import celery
+import pytest
+from kombu.utils import json
+
+from celery_ckpt import InvalidChain, NotSupported, Run, UnknownRun, UnstorableValue, chain
+from celery_ckpt.canvas import compile as compiling
+
+THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
+
+
+def test_every_way_of_building_it_gives_the_same_run(local):
+    first, second, third = local.tasks.count.s(1), local.tasks.show.s(), local.tasks.count.s()
+    whole = chain(first, second, third)
+    for steps in [
+        whole,
+        chain([first, second, third]),
+        chain(iter([first, second, third])),
+        chain(first) | second | third,
+        first | chain(second, third),
+        chain(first) | (second | third),
+        chain(first | second, chain(chain(), third)),
+        whole.clone(),
+        celery.signature(json.loads(json.dumps(whole)), app=local.app),
+        celery.signature(copy.deepcopy(whole), app=local.app),
+    ]:
+        assert type(steps) is chain
+        assert local.stored(steps.delay()) == THREE
+    assert type(pickle.loads(pickle.dumps(whole))) is chain
+    assert len(whole.tasks) == 3
+
+
+def test_partial_arguments_go_to_the_first_link(local):
+    steps = chain(local.tasks.work.s("a"), local.tasks.work.si([], "b"))
+    expected = [("work", [[1], "a"], {"gate": "g"}), ("work#2", [[], "b"], {})]
+    assert local.stored(steps([1], gate="g")) == expected
+    partial = steps.clone(([1],), {"gate": "g"})
+    assert local.stored(celery.signature(json.loads(json.dumps(partial)), app=local.app).delay()) == expected
+    assert local.stored(chain(local.tasks.count.si(1)).delay(2)) == [("count", [1], {})]
+    assert steps.args == ()
+
+
+def test_a_clone_is_independent(local):
+    steps = chain(local.tasks.count.s(1))
+    clone = steps.clone().set(run_id="clone")
+    clone.tasks[0].set(ckpt_name="renamed")
+    assert (steps.options, steps.tasks[0].options) == ({}, {})
+
+
+def test_freezing_fixes_the_run_id(local):
+    steps = chain(local.tasks.count.s(1))
+    run = steps.freeze()
+    with pytest.raises(UnknownRun):
+        run.status()
+    assert steps.freeze() == steps.delay() == steps.delay() == run
+    assert (local.tasks.count.si(0) | chain(local.tasks.count.s()).set(run_id="kept")).delay().id == "kept"
+    assert pickle.loads(pickle.dumps(run)) == Run(run.id)
+
+
+def test_link_names(local):
+    count = local.tasks.count
+    run = chain(count.s(1), count.s().set(ckpt_name="count#2"), count.s(), count.s().set(ckpt_name="x")).delay()
+    assert [link.name for link in run.status().links] == ["count", "count#2", "count#3", "x"]
+    with pytest.raises(InvalidChain, match=r"link 'count'.*Two links"):
+        chain(count.s(1), count.s().set(ckpt_name="count")).delay()
+
+
+def test_an_eta_is_kept_in_the_store(local):
+    when = datetime(2100, 1, 1, tzinfo=timezone.utc)
+    assert chain(local.tasks.count.s(1)).apply_async(eta=when).status().links[0].due_at == when
+
+
+def nested(signature, depth):
+    return nested(chain(signature), depth - 1) if depth else signature
+
+
+REFUSED = [
+    (lambda t: chain(t.count.s(1), celery.group(t.count.s(), t.count.s())), NotSupported, "group"),
+    (lambda t: chain(celery.chord([t.count.s(1)], t.show.s())), NotSupported, "chord"),
+    (lambda t: chain(t.count.map([1])), NotSupported, "map"),
+    (lambda t: chain(t.plain.s(1)), NotSupported, "tests.plain is not checkpointed"),
+    (lambda t: chain(t.disabled.s(1)), NotSupported, "allow_plain"),
+    (lambda t: chain(t.count.s(1), celery.signature("far.away")), NotSupported, "far.away"),
+    (lambda t: chain(t.count.s(1), fuse=True), NotSupported, "fuse"),
+    (lambda t: chain(t.count.s(1), allow_plain=True), NotSupported, "allow_plain"),
+    (lambda t: chain(t.count.s(1), retention=5), NotSupported, "retention"),
+    (lambda t: chain(t.count.s(1)).on_error(t.show.s()), NotSupported, "link_error"),
+    (lambda t: chain(t.count.s(1).set(link=t.show.s())), NotSupported, "'link'"),
+    (lambda t: chain(t.count.s(1).set(expires=5)), NotSupported, "expires"),
+    (lambda t: celery.chain(t.plain.s(1), t.plain.s(), chain(t.count.s())), NotSupported, "stock chain"),
+    (lambda t: celery.group([chain(t.count.s(1)), chain(t.count.s(2))]), NotSupported, "group"),
+    (lambda t: t.count.s(1) | t.count.s(), NotSupported, "lone task"),
+    (lambda t: t.count.s(1), NotSupported, "lone task"),
+    (lambda t: chain(t.count.s(1), chain(app=t.count.app).set(x=1), t.count), InvalidChain, r"task\.s\(\)"),
+    (lambda t: chain(app=t.count.app), InvalidChain, "empty"),
+    (lambda t: chain(t.count.s(1), runid="x"), InvalidChain, "Did you mean 'run_id'"),
+    (lambda t: chain(t.count.s(1).set(run_id="x")), InvalidChain, "outermost"),
+    (lambda t: chain(t.count.s(1).set(ckpt_name="")), InvalidChain, "name"),
+    (lambda t: chain(t.count.s(1).set(countdown="soon")), InvalidChain, "countdown"),
+    (lambda t: chain(t.count.s(1).set(eta="soon")), InvalidChain, "eta"),
+    (lambda t: chain(t.count.s(1).set(headers={"a": {1}})), InvalidChain, "JSON"),
+    (lambda t: nested(t.count.s(1), 51), InvalidChain, "50 deep"),
+    (lambda t: chain([t.count.si(1)] * (compiling.MAX_LINKS + 1)), InvalidChain, "at most 50000"),
+    (lambda t: chain(t.count.s(1), t.count.s(2)), TypeError, r"link 'count#2'.*\.si\(\)"),
+    (lambda t: chain(t.count.s(1), t.count.si({1})), UnstorableValue, "link 'count#2'.*arguments"),
+]
+
+
+@pytest.mark.parametrize(("build", "error", "message"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_what_cannot_be_honoured_is_refused_by_name_and_nothing_is_stored(local, build, error, message):
+    with pytest.raises(error, match=message):
+        build(local.tasks).apply_async()
+    assert local.store.runs(None, 1) == []
+
+
+def test_eager_mode_is_refused(local):
+    with pytest.raises(NotSupported, match="Eager"):
+        local.tasks.count.apply((1,))
+    local.app.conf.task_always_eager = True
+    with pytest.raises(NotSupported, match="Eager"):
+        chain(local.tasks.count.s(1)).delay()
+
+
+def test_called_as_a_function_a_task_is_just_that(local):
+    assert local.tasks.work([], "a") == local.tasks.work.run([], "a") == ["a"]
+    assert len({effect["key"] for effect in local.out.effects()}) == 2
+    assert local.store.runs(None, 1) == []

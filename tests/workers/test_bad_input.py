@@ -1,0 +1,122 @@
+"""Mistakes lose nothing, and say what to do."""
+
+import pytest
+
+from celery_ckpt import CheckpointError, InvalidRunId, NotSupported, RunParked, UnstorableValue, chain
+from tests.support.site import link_of, result, stopped
+from tests.support.tasks import Declined
+from tests.support.waiting import until
+
+
+def test_a_result_that_cannot_be_stored_fails_the_link_once(make_site):
+    site = make_site(ckpt_max_result_size=100_000)
+    site.worker()
+    causes = {"set": "set is not JSON serializable", "undecodable": "would not read back", "large": "max_result_size"}
+    for number, (kind, cause) in enumerate(causes.items(), 1):
+        run = chain(site.tasks.count.s(0), site.tasks.produce.si(kind), site.tasks.show.s()).delay()
+        with pytest.raises(UnstorableValue, match=f"link 'produce'.*{cause}.*skip"):
+            result(run)
+        assert link_of(run, "count").state == "SUCCESS"
+        run.skip("produce", value=1)
+        assert result(run) == "1"
+        assert len(site.out.effects("produce")) == number
+
+
+def test_an_exception_that_cannot_be_stored_keeps_its_type_text_and_traceback(site):
+    site.worker()
+    run = site.chain("ab", b={"fail_until": "fixed", "error": "awkward"}).delay()
+    with pytest.raises(Declined, match=r"^declined with <unlocked _thread\.lock"):
+        result(run)
+    assert "in work" in run.traceback
+    site.out.set("fixed")
+    run.resume()
+    assert result(run) == ["a", "b"]
+
+
+def test_an_input_that_the_worker_may_not_decode_parks_the_run(make_site):
+    site = make_site(accept_content=["json", "literal"])
+    site.worker()
+    strict = site.worker("-Q", "strict", accept_content=["json"])
+    run = chain(site.tasks.literal.s("set"), site.tasks.show.s().set(queue="strict")).delay()
+    with pytest.raises(RunParked, match="accept_content"):
+        result(run)
+    assert run.resume().changed
+    assert isinstance(stopped(run), RunParked)
+    strict.kill()
+    site.worker("-Q", "strict")
+    run.resume()
+    assert result(run) == "{1, 2}"
+    assert site.out.names() == ["produce", "show"]
+
+
+def test_a_worker_with_a_bad_setting_does_not_start(site):
+    worker = site.launch(ckpt_leese=5)
+    assert worker.container.wait() != 0
+    assert "Did you mean 'ckpt_lease'?" in worker.logs()
+    assert "Traceback" not in worker.logs()
+
+
+def test_a_worker_on_another_store_runs_nothing_and_loses_nothing(site):
+    wrong = site.worker(ckpt_store_url=f"sqlite:///{site.folder / 'other.db'}")
+    run = site.chain("ab").apply_async(run_id="night")
+    wrong.assert_log_exists("Run 'night', link 'a' belongs to another store")
+    assert "the same ckpt_store_url" in wrong.logs()
+    assert not site.out.effects()
+    wrong.kill()
+    site.worker()
+    assert result(run) == ["a", "b"]
+
+
+def test_a_worker_waits_for_a_store_that_is_not_there_yet(make_site, tmp_path):
+    site = make_site(ckpt_store_url=f"sqlite:///{tmp_path / 'later' / 'ckpt.db'}")
+    site.worker().assert_log_exists("will wait for the store")
+    (tmp_path / "later").mkdir()
+    assert result(site.chain("a").delay()) == ["a"]
+
+
+def test_a_damaged_or_missing_header_never_runs_the_body(site):
+    worker = site.worker()
+    site.app.send_task("tests.work", ([], "a"), headers={"ckpt": '{"format": 2}'})
+    worker.assert_log_exists("Upgrade celery_ckpt on this worker")
+    with pytest.raises(NotSupported, match="lone task"):
+        site.app.send_task("tests.work", ([], "a")).get(timeout=60)
+    assert not site.out.effects()
+
+
+def test_inside_a_link(site):
+    site.worker()
+
+    def attempt(how):
+        return chain(site.tasks.misuse.s(how)).delay()
+
+    for how, error, advice in [
+        ("no run id", InvalidRunId, r"self\.ckpt\.key"),
+        ("replace", NotSupported, r"self\.replace\(\)"),
+        ("step", NotSupported, r"self\.ckpt\.step"),
+        ("key in a thread", CheckpointError, "pass it on"),
+    ]:
+        with pytest.raises(error, match=advice):
+            result(attempt(how))
+
+    parent = attempt("child run")
+    child = site.run(result(parent))
+    parent.rewind("misuse")
+    assert result(parent) == child.id
+    assert result(child) == ["child"]
+    assert len(site.out.effects("child")) == 1
+
+    before, called, after = result(attempt("call another"))
+    assert called == ["called"]
+    assert before == after != site.out.effects("called")[0]["key"]
+    assert site.tasks.disabled.delay(1).get(timeout=60) == 2
+
+
+@pytest.mark.parametrize("where", ["before_start", "__call__"])
+def test_an_error_in_a_users_base_class_fails_the_link(site, where):
+    site.worker()
+    site.out.set(f"fail in {where}")
+    run = site.chain("ab", a={"task": "hooked"}).delay()
+    assert str(stopped(run)) == f"declined with in {where}"
+    until(lambda: site.out.effects("on_failure"))
+    run.resume()
+    assert result(run) == ["a", "b"]

@@ -1,0 +1,147 @@
+"""SIGKILL and SIGSTOP, with effects counted where they land."""
+
+from collections import Counter
+from typing import get_args
+
+import pytest
+
+from celery_ckpt import LinkFailed, RunParked
+from celery_ckpt.engine.faults import Point
+from tests.support.site import LEASE, link_of, result, stopped
+from tests.support.waiting import holds, until
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("victim", ["child", "worker"])
+@pytest.mark.parametrize("point", get_args(Point))
+def test_a_kill_at_each_fault_point(make_site, store, victim, point):
+    lease, sweep = 2, 1
+    site = make_site(store, ckpt_lease=lease, ckpt_sweep_interval=sweep, ckpt_resend_after=lease)
+    site.two_workers()
+    site.out.set(f"kill {victim} {point} b")
+    run = site.chain("abc").delay()
+
+    assert result(run) == ["a", "b", "c"]
+    # Only a body that ended and was not committed runs twice.
+    assert Counter(site.out.names()) == {"a": 1, "b": 2 if point == "after_body" else 1, "c": 1, "killed": 1}
+    assert [worker.container.status for worker in site.workers].count("exited") == (victim == "worker")
+    [kill] = site.out.effects("killed")
+    going_on = site.out.effects("b" if point in ("after_claim", "after_body") else "c")[-1]
+    assert going_on["at"] - kill["at"] <= lease + 2 * sweep
+
+
+def test_a_kill_after_the_last_commit_still_reaches_the_result_backend(site):
+    site.worker()
+    site.out.set("kill child after_commit a")
+    run = site.chain("a").delay()
+    assert site.app.AsyncResult(run.id).get(timeout=60) == ["a"]
+    assert site.out.names() == ["a", "killed"]
+
+
+def test_a_dead_child_is_recovered_without_waiting_for_its_lease(make_site):
+    site = make_site(ckpt_lease=3600)
+    site.worker()
+    site.out.set("kill child after_body a")
+    run = site.chain("a", task="late").delay()
+    assert result(run) == ["a"]
+    assert site.out.names() == ["a", "killed", "a"]
+    assert [effect["retries"] for effect in site.out.effects("a")] == [0, 0]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_body_that_exits_counts_as_a_crash(site, pool):
+    site.worker(pool=pool)
+    site.out.set("exit")
+    run = site.chain("a", a={"do": "exit once"}).delay()
+    assert result(run) == ["a"]
+    assert link_of(run, "a").crashes == 1
+
+
+def test_a_new_worker_recovers_when_none_is_left(site):
+    worker = site.worker()
+    run = site.chain("abc", b={"gate": "go"}).delay()
+    until(lambda: site.out.effects("b"))
+    worker.kill()
+    site.out.set("go")
+    site.worker()
+    assert result(run) == ["a", "b", "c"]
+    assert site.out.names() == ["a", "b", "b", "c"]
+
+
+def test_a_frozen_worker_that_thaws_changes_nothing(make_site):
+    site = make_site("postgres")
+    site.two_workers()
+    run = site.chain("ab", a={"task": "hooked", "gate": "go", "do": "sign"}, b={"gate": "go on"}).delay()
+    until(lambda: site.out.effects("a"))
+    frozen = site.worker_of(run, "a")
+    frozen.kill("SIGSTOP")
+    site.out.set("go")
+    until(lambda: site.out.effects("b"))
+    revision = run.status().revision
+
+    frozen.kill("SIGCONT")
+    frozen.assert_log_exists("lost its lease")
+    assert run.status().revision == revision
+    site.out.set("go on")
+    loser, winner = (effect["pid"] for effect in site.out.effects("a"))
+    assert loser != winner
+    assert result(run) == [winner, "b"]
+    assert [effect["trail"] for effect in site.out.effects("b")] == [[winner]]
+    assert len(site.out.effects("on_success")) == 1
+
+
+def test_a_thawed_worker_cannot_commit_while_its_successor_runs(make_site):
+    site = make_site("postgres")
+    site.two_workers()
+    run = site.chain("a", a={"gate": "go", "do": "sign"}).delay()
+    until(lambda: site.out.effects("a"))
+    frozen = site.worker_of(run, "a")
+    frozen.kill("SIGSTOP")
+    winner = until(lambda: site.out.effects("a")[1:])[0]["pid"]
+    with site.frozen(winner):
+        site.out.set("go")
+        frozen.kill("SIGCONT")
+        until(lambda: "lost its lease" in frozen.logs() or run.ready())
+    assert result(run) == [winner]
+
+
+def test_a_link_that_always_kills_its_process_fails_at_the_cap_and_resumes(site):
+    site.worker()
+    run = site.chain("abc", b={"die_until": "fixed"}).delay()
+    with pytest.raises(LinkFailed, match=r"link 'b'.*crashed 3 time.*resume"):
+        result(run)
+    holds(lambda: site.out.names() == ["a", "b", "b", "b"], LEASE)
+
+    run.resume()
+    stopped(run)
+    assert len(site.out.effects("b")) == 6
+    site.out.set("fixed")
+    run.resume()
+    assert result(run) == ["a", "b", "c"]
+    assert len(site.out.effects("a")) == 1
+
+
+def test_a_sweeper_applies_the_tasks_own_cap(site):
+    site.two_workers()
+    site.out.set("kill worker after_claim a")
+    run = site.chain("a", task="fragile").delay()
+    assert "crashed 1 time" in str(stopped(run))
+    until(lambda: site.app.AsyncResult(run.id).state == "FAILURE")
+
+
+@pytest.mark.parametrize(("victim", "decision"), [("child", "rerun"), ("worker", "skip")])
+def test_a_link_that_parks_on_a_crash_waits_for_a_person(site, victim, decision):
+    site.two_workers()
+    site.out.set(f"kill {victim} after_body b")
+    run = site.chain("abc", b={"task": "careful"}).delay()
+    with pytest.raises(RunParked, match=r"skip\('b'.*rerun\('b'\)"):
+        result(run)
+    assert not run.resume().changed
+    holds(lambda: run.state == "PARKED", LEASE)
+
+    if decision == "rerun":
+        run.rerun("b")
+    else:
+        run.skip("b", value=["a", "b"])
+    assert result(run) == ["a", "b", "c"]
+    assert len(site.out.effects("b")) == (2 if decision == "rerun" else 1)
