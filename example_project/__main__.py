@@ -15,7 +15,8 @@ except ModuleNotFoundError as error:
 
 
 def _printable(text: object) -> str:
-    return "".join(char if char.isprintable() else "?" for char in str(text))
+    shown = "".join(char if char.isprintable() else "?" for char in str(text))
+    return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
 
 
 def _print(report: demo.Report) -> None:
