@@ -3,7 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers
+from tests.support.proxy import Proxy
+from tests.support.servers import rabbitmq, redis, sql
 from tests.support.site import Site
 
 settings.register_profile(
@@ -15,39 +16,73 @@ settings.load_profile("seeded")
 for _name in [name for name in os.environ if name.startswith("CELERY_")]:
     del os.environ[_name]
 
+SERVERS = {
+    "postgres": sql.Postgres,
+    "mariadb": sql.MariaDb,
+    "mysql": sql.MySql,
+    "redis": redis.DurableRedis,
+    "redis-tls": redis.TlsRedis,
+    "redis-sentinel": redis.Replicated,
+    "redis-cluster": redis.Cluster,
+    "rabbitmq": rabbitmq.RabbitMq,
+}
+
 
 @pytest.fixture(scope="session")
-def postgres():
-    with servers.Postgres() as server:
-        yield server
+def shared_server(request):
+    """Starts a server on first use. A test that stops one starts it again before it ends."""
+    started = {}
+
+    def get(kind):
+        if kind not in started:
+            server = sql.PgBouncer(get("postgres")) if kind == "pgbouncer" else SERVERS[kind]()
+            started[kind] = server.__enter__()
+            request.addfinalizer(server.close)
+        return started[kind]
+
+    return get
 
 
 @pytest.fixture
-def store_url_of(request, tmp_path):
-    """Makes an empty store of the given kind."""
+def own(request):
+    """Starts a server for this test alone."""
+
+    def start(server):
+        request.addfinalizer(server.close)
+        server.start()
+        return server
+
+    return start
+
+
+@pytest.fixture
+def new_store(shared_server, tmp_path):
+    """The settings of an empty store of the given kind."""
 
     def make(kind):
         if kind == "sqlite":
-            return f"sqlite:///{tmp_path / 'ckpt.db'}"
-        return request.getfixturevalue(kind).new_database()
+            return {"ckpt_store_url": f"sqlite:///{tmp_path / 'ckpt.db'}"}
+        if kind == "pgbouncer-psycopg2":
+            return shared_server("pgbouncer").new_store("psycopg2")
+        return shared_server(kind).new_store()
 
     return make
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def store_url(request, store_url_of):
-    return store_url_of(request.param)
-
-
 @pytest.fixture
-def make_site(request, tmp_path, store_url_of):
-    """Makes an app with a store, a Redis broker and result backend, and no worker yet."""
+def make_site(request, tmp_path_factory, new_store, shared_server, own):
+    """Makes an app with a store and a broker, and no worker yet. A Redis broker is the result backend too."""
 
-    def make(store="sqlite", **conf):
-        broker = servers.Redis()
-        request.addfinalizer(broker.close)
-        broker.start()
-        site = Site(tmp_path, broker, {"ckpt_store_url": store_url_of(store), **conf})
+    def make(store="sqlite", broker="redis", **conf):
+        if broker == "redis":
+            server = own(redis.Redis())
+            brokering = server.conf()
+        else:
+            server = shared_server("rabbitmq")
+            brokering = server.conf(queue_type=broker)
+        site = Site(
+            tmp_path_factory.mktemp("site"), server, {**brokering, **(new_store(store) if store else {}), **conf}
+        )
         request.addfinalizer(site.close)
         return site
 
@@ -57,3 +92,13 @@ def make_site(request, tmp_path, store_url_of):
 @pytest.fixture
 def site(make_site):
     return make_site()
+
+
+@pytest.fixture
+def proxy_for(request):
+    def make(site):
+        proxy = Proxy(site.conf["ckpt_store_url"])
+        request.addfinalizer(proxy.close)
+        return proxy
+
+    return make

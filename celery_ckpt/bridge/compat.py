@@ -1,15 +1,21 @@
 """Every use of a name that Celery does not document. Check this file when Celery changes."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import Task
+from celery.app import utils as app_utils
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore
+from celery.worker import state as worker_state
 
 # Runs one message: task id, args, kwargs and the request's fields.
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+
+# `celery report` and `inspect conf` show every setting whose name does not match this.
+app_utils.HIDDEN_SETTINGS = re.compile(f"{app_utils.HIDDEN_SETTINGS.pattern}|CKPT_STORE_URL", re.IGNORECASE)
 
 
 class TracedTask(Task):  # type: ignore[misc]
@@ -47,6 +53,11 @@ def error_of_trace(trace: Any) -> Any:
 def error_of(exc_info: Any) -> Any:
     error = exc_info.exception
     return error.exc if isinstance(error, ExceptionWithTraceback) else error
+
+
+def is_revoked(task_id: str) -> bool:
+    """Whether this worker has been told to revoke the id."""
+    return task_id in worker_state.revoked
 
 
 def task_defaults(task: Any) -> dict[str, Any]:

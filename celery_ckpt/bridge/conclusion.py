@@ -10,7 +10,7 @@ from celery_ckpt.model.records import Link, RunRecord, Snapshot
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.failures import Failure
-from celery_ckpt.store.protocol import Store
+from celery_ckpt.store.store import Store
 
 
 @dataclass(frozen=True)

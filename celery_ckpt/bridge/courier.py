@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from celery.app.routes import MapRoute
 from celery.app.task import Context
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu import serialization
@@ -13,12 +14,20 @@ from kombu.exceptions import EncodeError, OperationalError
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.conclusion import conclusion
 from celery_ckpt.bridge.options import ROUTING, LinkOptions
-from celery_ckpt.engine.core import BrokerUnavailable, arguments
-from celery_ckpt.errors import UnreadableValue, UnstorableValue
+from celery_ckpt.engine.core import BrokerUnavailable, Unsendable, arguments
+from celery_ckpt.errors import StoreUnavailable, UnreadableValue, UnstorableValue
 from celery_ckpt.model.requests import Dispatch
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import Codec
-from celery_ckpt.store.protocol import Store
+from celery_ckpt.store.store import Store
+
+
+class _Routed:
+    """Stands in for the app's router, which has been asked already."""
+
+    @staticmethod
+    def route(options: dict[str, Any], *_: Any) -> dict[str, Any]:
+        return options
 
 
 class CeleryCourier:
@@ -30,45 +39,64 @@ class CeleryCourier:
         self._codec = codec
 
     def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+        try:
+            ticket, message = self._message(dispatch, ticket)
+        except (StoreUnavailable, SoftTimeLimitExceeded):
+            raise
+        except Exception as error:
+            raise Unsendable from error
+        try:
+            self._app.send_task(dispatch.link.task, router=_Routed, ignore_result=True, add_to_parent=False, **message)
+        except (EncodeError, TypeError, ValueError, LookupError) as error:
+            raise Unsendable from error
+        except OperationalError as error:
+            # Kombu also raises this when the broker refuses one message, which must not hold up the rest.
+            if not self._broker_answers():
+                raise BrokerUnavailable(str(error)) from error
+            raise
+        return ticket
+
+    def _message(self, dispatch: Dispatch, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
         link = dispatch.link
         task = self._app.tasks.get(link.task)
         stored = LinkOptions.of(link)
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
         args, kwargs = self._small_arguments(dispatch, options)
-        if task and "shadow" not in options and dispatch.inputs:
+        if task and "shadow" not in options and "argsrepr" not in options:
             options["shadow"] = task.shadow_name(args, kwargs, options)
 
-        options = self._app.amqp.router.route(options, link.task, args, kwargs, task)
+        router, routed_by = self._app.amqp.router, (args, kwargs)
+        if "argsrepr" in options and not all(isinstance(route, MapRoute) for route in router.routes):
+            routed_by = arguments(self._codec, self._store.inputs(dispatch.run_id, link))
+        options = router.route(options, link.task, *routed_by, task)
         if link.lane and link.lane != _lane(options):
             # It goes where its first message went, though this process would route it elsewhere.
-            options |= dict(zip(ROUTING, json.loads(link.lane), strict=True))
+            options = router.expand_destination(options | dict(zip(ROUTING, json.loads(link.lane), strict=True)))
         ticket = replace(ticket, lane=_lane(options))
+        Ticket.decode(ticket.encode())  # what a worker would drop is not sent
 
-        # Sent as ignored, or this process would subscribe to a result that it never reads.
+        # It is sent as ignored, or this process would subscribe to a result that it never reads.
         # The header then puts the link's own wish back for the worker.
         ignore_result = options.pop("ignore_result", task.ignore_result if task else None)
-        headers = options.pop("headers", {}) | {HEADER: ticket.encode(), "ignore_result": ignore_result}
-        try:
-            self._app.send_task(
-                link.task,
-                args,
-                kwargs,
-                task_id=link.task_id,
-                root_id=dispatch.root_id,
-                parent_id=dispatch.parent_id,
-                retries=link.retries,
-                headers=headers,
-                ignore_result=True,
-                add_to_parent=False,
-                task_type=task,
-                **options,
-            )
-        except OperationalError as error:
-            raise BrokerUnavailable(str(error)) from error
-        return ticket
+        return ticket, options | {
+            "args": args,
+            "kwargs": kwargs,
+            "headers": options.get("headers", {}) | {HEADER: ticket.encode(), "ignore_result": ignore_result},
+            "task_id": link.task_id,
+            "root_id": dispatch.root_id,
+            "parent_id": dispatch.parent_id,
+            "retries": link.retries,
+            "task_type": task,
+        }
+
+    def _broker_answers(self) -> bool:
+        with suppress(Exception), self._app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            return True
+        return False
 
     def _small_arguments(self, dispatch: Dispatch, options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """A copy for routers and monitors. The worker takes the real ones from the store."""
+        """A copy for monitors. The worker takes the real ones from the store."""
         if dispatch.inputs is not None:
             with suppress(UnreadableValue, EncodeError):
                 found = arguments(self._codec, dispatch.inputs)

@@ -24,6 +24,7 @@ _UNSUPPORTED = (
     *("link", "link_error", "expires", "stamped_headers", "task_id", "reply_to"),
     *("chain", "chord", "group_id", "group_index", "fuse", "allow_plain", "retention"),
 )
+_CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
 MAX_DELAY = 100 * 365 * 86_400
 
 
@@ -48,7 +49,7 @@ def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that travel with the link's message. Refuses one that would not be honoured."""
     kept = {}
     for name, value in options.items():
-        if name in _UNSUPPORTED and value:
+        if name in _UNSUPPORTED and value is not None and value is not False and value != []:
             raise NotSupported(f"The option {name!r} is not supported in this version. Remove it.")
         if value is None or name in _UNSUPPORTED or name in ("countdown", "eta"):
             continue
@@ -68,6 +69,12 @@ def _check(app: Any, options: Mapping[str, Any]) -> None:
     for name, kind in (("queue", str), ("exchange", str), ("routing_key", str), ("headers", dict)):
         if not isinstance(options.get(name, kind()), kind):
             raise InvalidChain(f"The option {name!r} must be a {kind.__name__}, not {options[name]!r}.")
+    if options.get("soft_time_limit", 0) > (options.get("time_limit") or math.inf):
+        raise InvalidChain("soft_time_limit is greater than time_limit. Lower it.")
+    if options.get("delivery_mode", 2) not in (1, 2, "transient", "persistent"):
+        raise InvalidChain("The option 'delivery_mode' must be 'transient' or 'persistent'.")
+    if taken := _CELERYS_HEADERS.intersection(options.get("headers", ())):
+        raise InvalidChain(f"The header {min(taken)!r} is Celery's own. Give yours another name.")
     try:
         if "queue" in options:
             app.amqp.queues[options["queue"]]

@@ -10,7 +10,7 @@ from celery.canvas import Signature, maybe_signature
 from celery_ckpt.bridge import compat
 from celery_ckpt.canvas.compile import CHAIN_TYPE
 from celery_ckpt.canvas.sending import RUN_OPTIONS, run_id_for, send
-from celery_ckpt.errors import NotSupported
+from celery_ckpt.errors import InvalidRunId, NotSupported
 from celery_ckpt.ops.run import Run
 
 
@@ -63,6 +63,10 @@ class chain(Signature):  # type: ignore[misc]
 
     def apply_async(self, args: Any = None, kwargs: Any = None, route_name: Any = None, **options: Any) -> Run:
         """Store the run and send its first link. See the docs for what a repeated `run_id` does."""
+        if "run_id" in (kwargs or ()) and options.get("run_id", self.id) is None:
+            raise InvalidRunId(
+                "run_id was given as an argument of the first task, and the run has no id. Use apply_async(run_id=...)."
+            )
         if self.app.conf.task_always_eager:
             self.apply()
         return send(self.app, self._with(args, kwargs, options))

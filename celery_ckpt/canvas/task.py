@@ -35,7 +35,8 @@ class CheckpointTask(compat.TracedTask):
     @classmethod
     def bind(cls, app: Any) -> Any:
         bound = super().bind(app)
-        if cls.name and is_checkpointed(cls):
+        # A class-based task may get its name later, on the instance.
+        if cls.ckpt_enabled and not (cls.name or "").startswith("celery."):
             steps.install(app)
         return bound
 
@@ -102,7 +103,7 @@ class CheckpointTask(compat.TracedTask):
         return super().start_strategy(app, consumer, **kwargs)
 
     def _around_tracer(self, tracer: compat.Tracer) -> compat.Tracer:
-        return tracing.around(self, tracer) if is_checkpointed(self) else tracer
+        return tracing.around(self, tracer) if is_checkpointed(self) else tracing.refusing_links(self, tracer)
 
     @property
     def _execution(self) -> Execution | None:

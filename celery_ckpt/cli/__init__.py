@@ -79,3 +79,20 @@ def resume(context: click.Context, run_id: str, reason: str | None, dry_run: boo
     click.echo(f"{'Would resume' if dry_run else 'Resumed'} {plain(run_id)}.")
     for label, names in (("Reuses", done.reuses), ("Runs", done.runs)):
         click.echo(f"{label}: {plain(', '.join(names)) or 'nothing'}")
+
+
+@ckpt.group()
+def db() -> None:
+    """Manage the store's schema."""
+
+
+@db.command()
+@click.option("--sql", is_flag=True, help="Print the SQL, and change nothing.")
+@click.pass_context
+def upgrade(context: click.Context, sql: bool) -> None:
+    """Create or upgrade the store's tables."""
+    from celery_ckpt.ops import schema
+
+    app = context.obj.app
+    with _no_traceback():
+        click.echo(schema.upgrade_script(app) if sql else f"The store is at version {schema.upgrade(app)}.")

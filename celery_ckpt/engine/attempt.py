@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-from celery_ckpt.engine import faults, outbox
+from celery_ckpt.engine import faults, outbox, revoking
 from celery_ckpt.engine.core import Engine, arguments, log
 from celery_ckpt.engine.outcomes import with_error
 from celery_ckpt.errors import RunParked, StoreUnavailable, UnknownRun, UnreadableValue
@@ -30,7 +30,9 @@ class Attempt:
         self._token = token
 
     @classmethod
-    def begin(cls, engine: Engine, ticket: Ticket, holder: str, worker: str, options: TaskOptions) -> "Attempt | None":
+    def begin(
+        cls, engine: Engine, ticket: Ticket, holder: str, worker: str, options: TaskOptions, *, revoked: bool
+    ) -> "Attempt | None":
         """Claim the ticket's link and load its arguments. None if the body must not run."""
         claim = Claim(
             ticket=ticket,
@@ -42,7 +44,7 @@ class Attempt:
             crash_limit=options.max_crashes or engine.settings.max_crashes,
             park_on_crash=options.on_crash == "park",
         )
-        claimed = _claim(engine, claim)
+        claimed = _claim(engine, claim, revoked)
         if claimed is None:
             return None
         attempt = cls(engine, ticket.run, claim.token, claimed)
@@ -90,7 +92,7 @@ class Attempt:
         return True
 
 
-def _claim(engine: Engine, claim: Claim) -> Claimed | None:
+def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
     ticket = claim.ticket
     mine = (_until_answered(engine, engine.store.identity), engine.settings.namespace)
     if (ticket.store, ticket.namespace) != mine:
@@ -102,6 +104,8 @@ def _claim(engine: Engine, claim: Claim) -> Claimed | None:
         )
         return None
     try:
+        if revoked:
+            _until_answered(engine, lambda: revoking.run_id_revoked(engine, ticket, claim.worker))
         claimed = _until_answered(engine, lambda: engine.store.claim(claim))
     except UnknownRun as error:
         log.error("A message is dropped: %s", error)

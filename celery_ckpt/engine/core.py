@@ -13,13 +13,17 @@ from celery_ckpt.model.requests import Dispatch, Inputs
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.protocol import Store
+from celery_ckpt.store.store import Store
 
 log = logging.getLogger("celery_ckpt")
 
 
 class BrokerUnavailable(Exception):
     """No message can be published for now."""
+
+
+class Unsendable(Exception):
+    """The fault lies with the link or the app's code, not with the broker. The cause is chained."""
 
 
 class Courier(Protocol):

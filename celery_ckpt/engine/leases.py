@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from celery_ckpt.engine import outcomes
+from celery_ckpt.engine import outcomes, revoking
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.holdings import Holdings, Report
-from celery_ckpt.errors import InvalidAction, UnknownRun
-from celery_ckpt.model import actions
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import Heartbeat, Outcome
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import Moment
 
 BATCH = 50
 
@@ -40,7 +38,7 @@ class LeaseKeeper:
         deadline = time.monotonic() + self._engine.settings.beat
         more = self._act_on_reports(deadline)
         if now - self._in_touch_since >= lease:
-            more |= self._reap(deadline)
+            more |= self._reap(now, deadline)
         self._last_contact = now
         return more
 
@@ -77,31 +75,19 @@ class LeaseKeeper:
     def _act_on(self, report: Report) -> None:
         ticket = report.holding.ticket
         if report.revoked:
-            self._cancel(ticket, report.cause)
+            revoking.task_revoked(self._engine, ticket, report.cause)
             return
         for link in self._engine.store.read(ticket.run, [ticket.link]).links:
             if link.holder != report.holding.holder:
                 continue
             if report.timeout is not None:
-                self._end(ticket.run, link, outcomes.with_error("FAILURE", "timed_out", link, report.timeout))
+                self._end(ticket.run, link, outcomes.unrecorded(ticket.run, link, "timed_out", report.timeout))
             else:
                 self._end(ticket.run, link, outcomes.crash(ticket.run, link, report.cause))
 
-    def _cancel(self, ticket: Ticket, worker: str) -> None:
-        while True:
-            seen = self._engine.store.read(ticket.run, [ticket.link])
-            if not any(link.task_id == ticket.task_id and link.state != "SUCCESS" for link in seen.links):
-                return
-            event = Event("cancel", worker, "its task was revoked or expired", link=ticket.link)
-            try:
-                amendment = actions.cancel(seen, Moment(seen.now, 0.0), event)
-            except InvalidAction:
-                return
-            if amendment is None or self._engine.store.amend(amendment, 0.0):
-                return
-
-    def _reap(self, deadline: float) -> bool:
-        lapsed = self._engine.store.lapsed(BATCH)
+    def _reap(self, now: float, deadline: float) -> bool:
+        # Only what had lapsed by `now`. The store may have stalled since, and then nobody could renew.
+        lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease_until or 0) <= now]
         for run_id, link in lapsed:
             cause = f"worker {link.worker} let its lease lapse"
             self._end(run_id, link, outcomes.crash(run_id, link, cause), if_lapsed=True)

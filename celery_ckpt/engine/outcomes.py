@@ -16,16 +16,27 @@ def with_error(state: LinkState, action: str, link: Link, error: BaseException |
     return Outcome(state=state, event=Event(action, link.worker or "", why, error=stored), **rest)
 
 
+def unrecorded(run_id: str, link: Link, action: str, error: BaseException) -> Outcome:
+    """The body did not fail, yet left no result. A failed run is resumed by sending it again; a parked one is not."""
+    if link.park_on_crash:
+        return _parked(run_id, link, action, Failure.of(error).summary)
+    return with_error("FAILURE", action, link, error)
+
+
+def _parked(run_id: str, link: Link, action: str, cause: str, *, crashed: bool = False) -> Outcome:
+    parked = RunParked(
+        f"An attempt left no result ({cause[:1000]}) and ckpt_on_crash is 'park'. Check whether its work was done. "
+        f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}).",
+        run_id=run_id,
+        link=link.name,
+    )
+    return with_error("PARKED", action, link, parked, parked_by="crash", crashed=crashed)
+
+
 def crash(run_id: str, link: Link, cause: str) -> Outcome:
     """What becomes of a link whose attempt vanished, by the policy that it was claimed under."""
     if link.park_on_crash:
-        parked = RunParked(
-            f"An attempt vanished ({cause}) and ckpt_on_crash is 'park'. Check whether its work was done. "
-            f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}).",
-            run_id=run_id,
-            link=link.name,
-        )
-        return with_error("PARKED", "crashed", link, parked, parked_by="crash", crashed=True)
+        return _parked(run_id, link, "crashed", cause, crashed=True)
     if link.crashes + 1 >= link.crash_limit:
         failed = LinkFailed(
             f"It crashed {link.crashes + 1} time(s), which is its limit (last: {cause}). "

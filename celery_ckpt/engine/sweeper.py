@@ -39,7 +39,7 @@ class Sweeper:
             lost = engine.store.resend_overtaken(lane.name, mark, BATCH)
         if lost:
             log.warning("Resending %d lost messages to %s.", lost, lane.name)
-        elif lane.probe_due and engine.store.resend_probe(lane.name, outbox.backoff(engine, lane.probes)):
+        elif engine.store.resend_probe(lane.name, outbox.backoff(engine, lane.probes)):
             log.info("Nothing was taken from %s lately. Resending one message as a probe.", lane.name)
         if now >= trusted_at and lost < BATCH:
             self._marks[lane.name] = fresh

@@ -106,7 +106,7 @@ def _going_on(
 ) -> Amendment:
     links = {link.name: link for link in changed}
     if seen.run.cancelled:
-        # Cancelling took these out of the outbox, and workers have dropped their messages.
+        # Workers have dropped their messages, and sweepers may have taken them out of the outbox.
         for link in seen.links:
             if link.state == "QUEUED" and link.name not in links:
                 links[link.name] = _again(link, at)

@@ -8,7 +8,7 @@ from celery_ckpt.model.states import LinkState, RunState
 
 # A link's large values: its arguments as submitted, its arguments as `retry()` changed them, its result.
 ValueKind = Literal["call", "retry", "result"]
-ParkCause = Literal["crash", "unreadable"]
+ParkCause = Literal["crash", "unreadable", "unsendable"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,11 +50,12 @@ class Link:
     crash_limit: int = 0
     park_on_crash: bool = False
 
-    # The outbox, while it is QUEUED and the run is not cancelled: `send_at`, or else the next two.
+    # The outbox, while it is QUEUED: `send_at`, or else the next two. A cancelled run's may have none.
     send_at: float | None = None  # no message is known to be in the broker; publish one then
     sent_at: float | None = None
     resend_at: float | None = None  # the message may count as lost from then on
     sends: int = 0
+    send_failures: int = 0
     lane: str | None = None  # where its message went
 
 
@@ -100,6 +101,6 @@ class Lane:
     """One queue at one priority: a broker hands out its messages in the order that they were sent."""
 
     name: str
-    mark: float  # the stamp of the latest message that a worker received
-    probes: int  # probes sent since then
-    probe_due: bool
+    mark: float = 0.0  # the stamp of the latest message that a worker received
+    probes: int = 0  # probes sent since then
+    probe_at: float = 0.0

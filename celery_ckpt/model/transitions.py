@@ -16,7 +16,6 @@ _NO_LEASE: dict[str, Any] = {"token": None, "holder": None, "lease_until": None}
 class Moment:
     now: float
     grace: float  # how long the caller has to publish what it queues
-    cancelled: bool = False
 
 
 def moved(link: Link, state: LinkState, **changes: Any) -> Link:
@@ -34,14 +33,19 @@ def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None 
         epoch=link.epoch + 1,
         queued_at=at.now,
         due_at=due_at,
-        send_at=None if at.cancelled else send_at,
+        send_at=send_at,
         sends=0,
+        send_failures=0,
     )
 
 
 def released(link: Link, at: Moment) -> Link:
     """Queue a link if nothing blocks it any more."""
     return link if link.blockers else queued(link, at, link.delay, link.not_before)
+
+
+def send_later(link: Link, send_at: float) -> Link:
+    return replace(link, send_at=send_at, sent_at=None, resend_at=None)
 
 
 def is_due(link: Link, now: float) -> bool:
@@ -93,10 +97,11 @@ def may_amend(run: RunRecord, amendment: Amendment) -> bool:
     return run.revision == seen.revision
 
 
-def created(submission: Submission, at: Moment) -> tuple[RunRecord, list[Link]]:
-    links = [released(link, at) for link in submission.plan.links]
-    tally = {state: sum(link.state == state for link in links) for state in LINK_STATES}
-    run = RunRecord(
+def created(submission: Submission, now: float) -> RunRecord:
+    links = submission.plan.links
+    blocked = sum(bool(link.blockers) for link in links)
+    tally: dict[LinkState, int] = {**dict.fromkeys(LINK_STATES, 0), "PENDING": blocked, "QUEUED": len(links) - blocked}
+    return RunRecord(
         id=submission.run_id,
         state=run_state(tally, cancelled=False, ended=False),
         tally=tally,
@@ -108,10 +113,9 @@ def created(submission: Submission, at: Moment) -> tuple[RunRecord, list[Link]]:
         root_id=submission.root_id,
         reply_to=submission.reply_to,
         announce_at=None,
-        created_at=at.now,
-        updated_at=at.now,
+        created_at=now,
+        updated_at=now,
     )
-    return run, links
 
 
 def revised(run: RunRecord, moves: Iterable[tuple[Link, Link]], at: Moment) -> RunRecord:

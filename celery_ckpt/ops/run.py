@@ -37,6 +37,10 @@ class Run(RunHandle):
         """Start no further link. One that is running commits if it finishes."""
         return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
 
+    def revoke(self) -> ActionResult:
+        """`cancel()`, under the name that `AsyncResult` has for it."""
+        return self.cancel()
+
     def rewind(
         self,
         link: str,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Any
 
 from celery_ckpt.bridge.conclusion import culprit
 from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot
@@ -26,6 +27,7 @@ class LinkStatus:
     due_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
+    progress: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +139,8 @@ def _reason(seen: Snapshot) -> str | None:
 def _awaits(link: Link, now: float) -> str:
     if link.due_at is not None and link.due_at > now:
         return f"link {link.name!r} is due at {_time(link.due_at).isoformat(timespec='seconds')}"
+    if link.send_failures:
+        return f"link {link.name!r} could not be sent: {Failure.decode(link.error or b'').summary}"
     return f"link {link.name!r} waits for a worker"
 
 

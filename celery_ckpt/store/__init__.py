@@ -1,1 +1,1 @@
-"""Where runs are kept: one protocol and its implementations."""
+"""Where runs are kept. `Store` holds the rules, once; a `Backend` holds the records."""

@@ -10,10 +10,12 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import encoded_call
-from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.engine.outcomes import unrecorded, with_error
 from celery_ckpt.errors import LinkFailed, UnstorableValue
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
+
+LARGE_RESULT = 1024 * 1024
 
 current_execution: ContextVar["Execution | None"] = ContextVar("celery_ckpt.execution", default=None)
 # Those of every thread in this process.
@@ -25,6 +27,7 @@ class Execution:
         self.task = task
         self.attempt = attempt
         self.entered = False
+        self._body_returned = False
         self._options = options
         self._serializer: str = options.given.get("serializer") or task.serializer
         self._retry: tuple[Retry, Outcome] | None = None
@@ -55,6 +58,8 @@ class Execution:
 
     def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_arguments: bool) -> None:
         """The retry is recorded when the body ends, however it ends: until then this attempt holds the link."""
+        if self.attempt.ended:
+            raise self._problem("retry() came from a hook, after the outcome was recorded. Retry from the body.")
         given = storable(self.task.app, options)
         delay, not_before = timing(signal.sig.options)
         call = None
@@ -92,9 +97,12 @@ class Execution:
             request.chain = None
         if self._retry:
             raise self._retry[0]
+        self._body_returned = True
         self.attempt.reach("after_body")
         with self._storing("Its body finished, but the result"):
             stored, value = self.attempt.engine.codec.encode(value, self._serializer)
+        if len(stored) > LARGE_RESULT:
+            request.ignore_result = True  # the store has it, and a result backend is no place for it
         event = Event("committed", link.worker or "")
         return value, Outcome(state="SUCCESS", event=event, result=stored, ends_run=ends_run)
 
@@ -104,6 +112,8 @@ class Execution:
             return error, with_error("IGNORED", "ignored", link, None)
         if isinstance(error, Reject) and error.requeue:
             return error, with_error("QUEUED", "requeued", link, error)
+        if self._body_returned:
+            return error, unrecorded(self.attempt.run_id, link, "failed", error)
         if isinstance(error, Retry):
             error = self._problem("It raised Retry without calling its own retry(). Call self.retry() instead.")
         return error, with_error("FAILURE", "failed", link, error)

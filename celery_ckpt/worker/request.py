@@ -1,5 +1,6 @@
 """A link's message in the worker's main process, which outlives the child that runs it."""
 
+import time
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -13,8 +14,11 @@ from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
 
 HOLDER = "ckpt_holder"
+RUN_REVOKED = "ckpt_run_revoked"
 
 _holdings: "weakref.WeakKeyDictionary[Any, Holdings]" = weakref.WeakKeyDictionary()
+# Only for the consumer's own thread.
+requests: "weakref.WeakSet[LinkRequest]" = weakref.WeakSet()
 
 
 def holdings_of(app: Any) -> Holdings:
@@ -29,10 +33,12 @@ class LinkRequest(Request):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._holdings = holdings_of(self.app)
+        self._received_at = time.monotonic()
         with suppress(UnreadableValue):  # the tracer reports it
             if HEADER in self.request_dict:
                 self._holding = self._holdings.add(Ticket.decode(self.request_dict[HEADER]))
                 self.request_dict[HOLDER] = self._holding.holder
+                requests.add(self)
                 # For a request that Celery discards with no call to any method.
                 self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
 
@@ -48,6 +54,11 @@ class LinkRequest(Request):  # type: ignore[misc]
 
         cls.on_success = released_on_success
 
+    def waited_for(self) -> float:
+        """How long it has been waiting for a slot, with the broker waiting for its acknowledgement."""
+        waiting = self._holding and self._holding.waiting and not self.acknowledged
+        return time.monotonic() - self._received_at if waiting else 0.0
+
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         if self._holding:
             self._holding.waiting = False
@@ -55,6 +66,9 @@ class LinkRequest(Request):  # type: ignore[misc]
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:
+        if self._holding and compat.is_revoked(self._holding.ticket.run):
+            # By `AsyncResult(run.id).revoke()`. No task has that id, so Celery would run them all.
+            self.request_dict[RUN_REVOKED] = True
         revoked = bool(super().revoked())
         if revoked:
             self._report(self.hostname, revoked=True)

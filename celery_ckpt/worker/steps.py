@@ -1,5 +1,6 @@
 """The bootsteps that switch recovery on in every worker of an app that has a `CheckpointTask`."""
 
+from dataclasses import replace
 from typing import Any
 
 from celery import bootsteps
@@ -11,9 +12,12 @@ from celery_ckpt.engine.core import log
 from celery_ckpt.engine.leases import LeaseKeeper
 from celery_ckpt.engine.sweeper import Sweeper
 from celery_ckpt.errors import CheckpointError, StoreUnavailable
+from celery_ckpt.store.opening import open_store
 from celery_ckpt.worker import children
 from celery_ckpt.worker.loop import Loop
-from celery_ckpt.worker.request import holdings_of
+from celery_ckpt.worker.request import holdings_of, requests
+
+PREFETCH_LEASES = 4
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -37,7 +41,8 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = worker.blueprint.shutdown_complete
         sweeper = Loop("sweeper", Sweeper(self._engine).sweep, settings.sweep_interval, done)
-        keeper = LeaseKeeper(self._engine, holdings, sweeper.wake)
+        # On connections of its own: under threads or gevent, the bodies may hold all of the others.
+        keeper = LeaseKeeper(replace(self._engine, store=open_store(settings)), holdings, sweeper.wake)
         has_children = isinstance(worker.pool, PreforkPool)
 
         def beat() -> bool:
@@ -49,13 +54,34 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         sweeper.start()
 
 
-class Disowning(bootsteps.StartStopStep):  # type: ignore[misc]
-    """The consumer's steps stop when it loses the broker, and at shutdown."""
+class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Looks after messages that wait in this worker for a slot."""
+
+    requires = ("celery.worker.consumer.connection:Connection",)
+    _timer: Any = None
+
+    def start(self, consumer: Any) -> None:
+        # RabbitMQ closes the channel over a message that waits out `consumer_timeout` behind a long link.
+        if consumer.connection.transport.driver_type == "amqp":
+            lease = engine_of(consumer.app).settings.lease
+            self._timer = consumer.timer.call_repeatedly(lease, _give_back, (PREFETCH_LEASES * lease,))
 
     def stop(self, consumer: Any) -> None:
+        """The broker was lost, or the worker is shutting down."""
+        if self._timer is not None:
+            self._timer.cancel()
         holdings_of(consumer.app).disown_waiting()
+
+    shutdown = stop
+
+
+def _give_back(patience: float) -> None:
+    """The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim."""
+    for request in list(requests):
+        if request.waited_for() > patience:
+            request.reject(requeue=True)
 
 
 def install(app: Any) -> None:
     app.steps["worker"].add(Recovery)
-    app.steps["consumer"].add(Disowning)
+    app.steps["consumer"].add(Prefetched)

@@ -10,7 +10,7 @@ from celery_ckpt.engine.core import log
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.worker.execution import Execution, current_execution
-from celery_ckpt.worker.request import HOLDER, holdings_of
+from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, holdings_of
 
 
 def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
@@ -21,7 +21,7 @@ def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
         request = dict(request)
         header, holder = request.pop(HEADER), request.pop(HOLDER, "")
         try:
-            execution = _begin(task, task_id, header, holder, request["hostname"])
+            execution = _begin(task, task_id, header, holder, request["hostname"], request.pop(RUN_REVOKED, False))
             return compat.dropped_trace() if execution is None else _run(execution, tracer, task_id, request)
         finally:
             # Pools that share this process do not report every way out of a body.
@@ -30,13 +30,29 @@ def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
     return trace
 
 
-def _begin(task: Any, task_id: str, header: str, holder: str, worker: str) -> Execution | None:
+def refusing_links(task: Any, tracer: compat.Tracer) -> compat.Tracer:
+    """For a task that is not checkpointed. Run as a plain task, a link would record nothing and be sent for ever."""
+
+    def trace(task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+        if HEADER not in request:
+            return tracer(task_id, args, kwargs, request)
+        log.error(
+            "Task %s[%s] is a link of a run, but has ckpt_enabled=False here. The message is dropped, and will be "
+            "sent again. Enable the task until its runs have ended, or cancel them.",
+            *(task.name, task_id),
+        )
+        return compat.dropped_trace()
+
+    return trace
+
+
+def _begin(task: Any, task_id: str, header: str, holder: str, worker: str, revoked: bool) -> Execution | None:
     try:
         ticket = Ticket.decode(header)
     except UnreadableValue as error:
         log.error("Task %s[%s] is dropped; a sweeper will send it again. %s", task.name, task_id, error)
         return None
-    attempt = Attempt.begin(engine_of(task.app), ticket, holder, worker, options_of(task))
+    attempt = Attempt.begin(engine_of(task.app), ticket, holder, worker, options_of(task), revoked=revoked)
     if attempt is None:
         return None
     try:

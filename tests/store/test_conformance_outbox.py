@@ -60,10 +60,13 @@ def test_a_late_receipt_changes_nothing(store):
     assert store.overdue_lanes() == []
 
 
-def test_a_cancelled_link_stays_out_of_the_outbox(store):
+def test_a_cancelled_link_leaves_the_outbox_unsent(store):
     create(store)
     mark_sent(store, "a")
     act(store, actions.cancel)
+    assert store.resend_probe("lane", 0)
+    assert due_runs(store) == []
+    assert (link(store, "a").send_at, link(store, "a").resend_at) == (None, None)
     mark_sent(store, "a")
     beat(store, waiting=[ticket(store, "a")], lease=0)
     assert (store.overdue_lanes(), due_runs(store)) == ([], [])
@@ -112,10 +115,10 @@ def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):
         probed += due_runs(store)
         mark_sent(store, "a", probed[-1], resend_after=0.01)
     assert sorted(probed) == ["x", "y", "z"]
-    assert [(lane.probes, lane.probe_due) for lane in until(store.overdue_lanes)] == [(3, True)]
+    assert [lane.probes for lane in until(store.overdue_lanes)] == [3]
 
     beat(store, marks={"lane": 1.0})
-    assert [(lane.probes, lane.probe_due) for lane in store.overdue_lanes()] == [(0, False)]
+    assert [lane.probes for lane in store.overdue_lanes()] == [0]
     assert not store.resend_probe("lane", 0)
 
 

@@ -82,7 +82,7 @@ def test_runs_are_listed_newest_first(store):
 
 
 def test_namespaces_share_a_store_and_nothing_else(make_store):
-    ours, theirs = make_store(namespace="ours"), make_store(namespace="Ours")
+    ours, theirs = make_store(ckpt_namespace="ours"), make_store(ckpt_namespace="Ours")
     create(ours, grace=0)
     create(ours, "running")
     start(ours, "a", "running", lease=0)

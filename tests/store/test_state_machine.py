@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -12,6 +13,7 @@ from celery_ckpt import InvalidAction
 from celery_ckpt.model import actions
 from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
+from tests.support.kinds import SERVER_STORES
 
 GRAPHS = [CHAIN, DIAMOND, {"a": "", "b": "", "c": "ab", "d": "c"}]
 # How far back to reach for a ticket or a token. Mostly the newest, so that runs get somewhere.
@@ -141,9 +143,11 @@ class Machine(RuleBasedStateMachine):
         for link in seen.links:
             # Something will always move a link on: a lease that lapses, a send or a resend.
             timers = [time for time in (link.lease_until, link.send_at, link.resend_at) if time is not None]
-            assert len(timers) == (link.state == "STARTED" or (link.state == "QUEUED" and not self.cancelled))
+            if not (link.state == "QUEUED" and self.cancelled):
+                assert len(timers) == (link.state in ("STARTED", "QUEUED"))
 
 
+@pytest.mark.parametrize("store_conf", ["sqlite", *SERVER_STORES], indirect=True)
 def test_the_store_follows_the_model(store):
     ids = map(str, itertools.count())
     run_machine(lambda: Machine(store, next(ids)), settings=settings(max_examples=50, stateful_step_count=40))

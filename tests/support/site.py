@@ -27,8 +27,6 @@ class Site:
         self.broker = broker
         self.out = Destination(folder)
         self.conf = {
-            "broker_url": broker.url(),
-            "result_backend": broker.url(1),
             "ckpt_lease": LEASE,
             "ckpt_sweep_interval": SWEEP,
             "ckpt_resend_after": LEASE,
@@ -44,11 +42,13 @@ class Site:
     def celery(self, *arguments):
         return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
 
-    def launch(self, *options, pool="prefork", concurrency=1, **conf):
+    def launch(self, *options, pool="prefork", concurrency=1, under=(), **conf):
         name = f"w{len(self.workers)}@test"
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
-        process = LocalProcess(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
+        process = LocalProcess(
+            name, [*under, *command], self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf)
+        )
         self.workers.append(CeleryTestWorker(process.start(), self.app))
         return self.workers[-1]
 

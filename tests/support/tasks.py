@@ -40,6 +40,7 @@ VALUES = {
     "set": lambda: {1, 2},
     "undecodable": lambda: {"__type__": "nothing", "__value__": 1},
     "large": lambda: "x" * 200_000,
+    "long": lambda: "x" * 400_000 + "the end of the value",
     "typed": lambda: {"amount": Decimal("1.10"), "day": date(2026, 1, 2), "pair": (1, 2), 3: b"\xff"},
 }
 ERRORS = {
@@ -50,6 +51,10 @@ ERRORS = {
     "requeue": lambda: Reject("later", requeue=True),
     "bare retry": Retry,
 }
+
+
+def route_by_argument(name, args, kwargs, options, task=None):
+    return {"queue": args[0][:1]} if name == "tests.show" else None
 
 
 def make_app(conf, out):
@@ -150,6 +155,7 @@ def make_app(conf, out):
     for function in (work, produce, show, count, retrying, misuse):
         task(function.__name__, function)
     task("careful", work, ckpt_on_crash="park")
+    task("careful_producer", produce, ckpt_on_crash="park")
     task("fragile", work, ckpt_max_crashes=1)
     task("late", work, acks_late=True, reject_on_worker_lost=True)
     task("hooked", work, base=Hooked, track_started=True)

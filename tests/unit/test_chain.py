@@ -8,7 +8,7 @@ import celery
 import pytest
 from kombu.utils import json
 
-from celery_ckpt import InvalidChain, NotSupported, Run, UnknownRun, UnstorableValue, chain
+from celery_ckpt import InvalidChain, InvalidRunId, NotSupported, Run, UnknownRun, UnstorableValue, chain
 from celery_ckpt.canvas import compile as compiling
 
 THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
@@ -104,6 +104,10 @@ REFUSED = [
     (lambda t: chain(t.count.s(1).set(countdown="soon")), InvalidChain, "countdown"),
     (lambda t: chain(t.count.s(1).set(eta="soon")), InvalidChain, "eta"),
     (lambda t: chain(t.count.s(1).set(headers={"a": {1}})), InvalidChain, "JSON"),
+    (lambda t: chain(t.count.s(1).set(expires=0)), NotSupported, "'expires'"),
+    (lambda t: chain(t.count.s(1).set(headers={"eta": "x"})), InvalidChain, "Celery's own"),
+    (lambda t: chain(t.count.s(1).set(delivery_mode="durable")), InvalidChain, "delivery_mode"),
+    (lambda t: chain(t.count.s(1).set(time_limit=1, soft_time_limit=2)), InvalidChain, "greater than"),
     (lambda t: nested(t.count.s(1), 51), InvalidChain, "50 deep"),
     (lambda t: chain([t.count.si(1)] * (compiling.MAX_LINKS + 1)), InvalidChain, "at most 50000"),
     (lambda t: chain(t.count.s(1), t.count.s(2)), TypeError, r"link 'count#2'.*\.si\(\)"),
@@ -116,6 +120,11 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_nothing_is_stored(local,
     with pytest.raises(error, match=message):
         build(local.tasks).apply_async()
     assert local.store.runs(None, 1) == []
+
+
+def test_a_run_id_given_to_delay_is_not_lost(local):
+    with pytest.raises(InvalidRunId, match="apply_async"):
+        chain(local.tasks.count.si(1)).delay(run_id="night")
 
 
 def test_eager_mode_is_refused(local):

@@ -1,5 +1,6 @@
 """When a worker may take a lease away."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from celery_ckpt import StoreUnavailable
 from celery_ckpt.engine.holdings import Holdings
 from celery_ckpt.engine.leases import LeaseKeeper
 from tests.store import driving
+from tests.support.waiting import until
 
 
 class Steered:
@@ -16,11 +18,12 @@ class Steered:
     def __init__(self, store):
         self._store = store
         self.now = None
+        self.origin = store.backend.now()
 
     def heartbeat(self, beat):
         if self.now is None:
             raise StoreUnavailable("down")
-        return self.now
+        return self.origin + self.now
 
     def __getattr__(self, name):
         return getattr(self._store, name)
@@ -39,6 +42,7 @@ def test_a_worker_must_be_in_touch_for_one_lease_before_it_reaps(local, beats, r
     driving.create(local.store)
     driving.start(local.store, "a", lease=0)
     store = Steered(local.store)
+    store.origin = math.ceil(store.origin)
     keeper = LeaseKeeper(replace(local.engine, store=store), Holdings(), wake_sweeper=lambda: None)
     for store.now in beats:
         if store.now is None:
@@ -47,3 +51,15 @@ def test_a_worker_must_be_in_touch_for_one_lease_before_it_reaps(local, beats, r
         else:
             keeper.beat()
         assert driving.link(local.store, "a").crashes == (store.now == reaped_at)
+
+
+def test_a_lease_that_lapsed_while_the_store_stalled_is_left(local):
+    store = Steered(local.store)
+    driving.create(local.store)
+    until(lambda: local.store.backend.now() > store.origin)
+    driving.start(local.store, "a", lease=0)
+    keeper = LeaseKeeper(replace(local.engine, store=store), Holdings(), wake_sweeper=lambda: None)
+    # The last heartbeat began before the lease ran out, and came back after.
+    for store.now in (-40, -30, -20, -10, 0):
+        keeper.beat()
+    assert driving.link(local.store, "a").state == "STARTED"

@@ -55,7 +55,17 @@ def test_settings_under_djangos_prefix():
         ({"ckpt_store_url": "postgresql+pg8000://me:hunter2@host/db"}, InvalidSetting, "pip install"),
         ({"ckpt_store_url": ["postgresql://me:hunter2@host/db"]}, InvalidSetting, "ckpt_store_url"),
         ({"ckpt_store_options": {"pool_sise": 1}}, InvalidSetting, "pool_sise"),
-        ({"ckpt_store_url": "redis://:hunter2@host"}, NotSupported, "redis"),
+        ({"ckpt_store_url": "postgresql://me:p@ss/hunter2@host/db"}, InvalidSetting, "percent-encoded"),
+        ({"ckpt_store_url": "mysql+mysqldb://me:hunter2@host/db"}, InvalidSetting, "`mysql` extra"),
+        ({"ckpt_store_options": {"schema": "mine"}}, InvalidSetting, "for PostgreSQL"),
+        ({"ckpt_store_url": "redis://:hunter2/x@host"}, InvalidSetting, "percent-encoded"),
+        ({"ckpt_store_url": "redis://:1#hunter2@host"}, InvalidSetting, "percent-encoded"),
+        ({"ckpt_store_url": "redis://:hunter2@host/runs"}, InvalidSetting, "not a Redis URL"),
+        ({"ckpt_store_url": "redis://:hunter2@host?timeot=1"}, InvalidSetting, "timeot"),
+        ({"ckpt_store_url": "redis://host?decode_responses=1"}, InvalidSetting, "decode"),
+        ({"ckpt_store_url": "sentinel://:hunter2@host"}, InvalidSetting, "master_name"),
+        ({"ckpt_store_url": "redis+cluster://:hunter2@host/2"}, InvalidSetting, "only database 0"),
+        ({"ckpt_namespace": "a}b"}, InvalidSetting, "ckpt_namespace"),
         ({"ckpt_encryption_keys": ["hunter2"]}, NotSupported, "ckpt_encryption_keys"),
     ],
 )
@@ -85,6 +95,22 @@ def test_task_cls_checkpoints_the_apps_tasks_and_not_celerys_own(tmp_path):
     mine = app.task(name="mine", shared=False)(nothing)
     assert chain(mine.s()).delay().state == "STARTED"
     assert app.tasks["celery.accumulate"].apply((1,), {"index": 0}).get() == 1
+
+
+def test_celerys_reports_hide_the_store_url():
+    app = app_with(ckpt_store_url="postgresql://me:hunter2@host/db", ckpt_store_options={"password": "hunter2"})
+    assert "ckpt_store_url" in app.conf.humanize()
+    assert "hunter2" not in app.conf.humanize()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_class_based_task_with_no_name_switches_recovery_on(enabled):
+    class Pay(CheckpointTask):
+        ckpt_enabled = enabled
+
+    app = app_with()
+    app.register_task(Pay())
+    assert bool(app.steps["worker"]) == enabled
 
 
 def test_the_command_line_plugin_imports_nothing_heavy():

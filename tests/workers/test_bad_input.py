@@ -120,3 +120,31 @@ def test_an_error_in_a_users_base_class_fails_the_link(site, where):
     until(lambda: site.out.effects("on_failure"))
     run.resume()
     assert result(run) == ["a", "b"]
+
+
+def test_an_unstorable_result_parks_a_link_that_must_not_run_twice(site):
+    site.worker()
+    with pytest.raises(RunParked, match="cannot be stored"):
+        result(chain(site.tasks.careful_producer.s("set")).delay())
+
+
+def test_a_task_that_was_disabled_does_not_run_a_link_as_a_plain_task(site):
+    worker = site.worker(task_annotations={"tests.work": {"ckpt_enabled": False}})
+    run = site.chain("a").delay()
+    worker.assert_log_exists("has ckpt_enabled=False here")
+    assert not site.out.effects()
+    worker.kill()
+    site.worker()
+    assert result(run) == ["a"]
+
+
+def test_a_router_sees_large_arguments_and_one_that_raises_parks_the_run(make_site):
+    site = make_site(task_routes=["tests.support.tasks.route_by_argument"], ckpt_resend_after=0.5)
+    site.worker("-Q", "celery,x")
+    assert result(chain(site.tasks.produce.s("large"), site.tasks.show.s()).delay()).startswith("'xxx")
+
+    run = chain(site.tasks.count.s(1), site.tasks.show.s()).delay()
+    with pytest.raises(RunParked, match=r"link 'show'.*message cannot be made: TypeError"):
+        result(run)
+    run.skip("show", value="by hand")
+    assert result(run) == "by hand"

@@ -9,7 +9,7 @@ from tests.support.site import LEASE, link_of, result
 from tests.support.waiting import holds, until
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("store", ["sqlite", "postgres", "mysql", "redis"])
 def test_every_run_finishes_when_the_broker_is_wiped_again_and_again(make_site, store):
     site = make_site(store, ckpt_resend_after=1)
     slow = {name: {"seconds": 0.03} for name in "abc"}
@@ -28,9 +28,10 @@ def test_every_run_finishes_when_the_broker_is_wiped_again_and_again(make_site, 
     assert Counter(site.out.names()) == {"a": 40, "b": 40, "c": 40}
 
 
-def test_a_backlog_does_not_multiply(make_site):
+@pytest.mark.parametrize("store", ["postgres", "redis"])
+def test_a_backlog_does_not_multiply(make_site, store):
     resend_after = 0.5
-    site = make_site("postgres", ckpt_resend_after=resend_after)
+    site = make_site(store, ckpt_resend_after=resend_after)
     runs = [chain(site.tasks.count.s(0), site.tasks.show.s()).delay() for _ in range(500)]
     site.two_workers("-Q", "elsewhere")
     until(lambda: site.broker.waiting() > 500)

@@ -7,17 +7,30 @@ import pytest
 
 from celery_ckpt import LinkFailed, RunParked
 from celery_ckpt.engine.faults import Point
+from tests.support.kinds import SERVER_STORES, STORES
 from tests.support.site import LEASE, link_of, result, stopped
 from tests.support.waiting import holds, until
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
-@pytest.mark.parametrize("victim", ["child", "worker"])
-@pytest.mark.parametrize("point", get_args(Point))
-def test_a_kill_at_each_fault_point(make_site, store, victim, point):
+def kills():
+    """Each store meets each fault point, and each pool and broker meets each of those and each other."""
+    points = get_args(Point)
+    victims = [("child", "prefork"), *(("worker", pool) for pool in ("prefork", "threads", "solo", "gevent"))]
+    brokers = ["redis", "classic", "quorum"]
+    cases = [
+        (store, brokers[(row + column + row // 3) % 3], *victims[(row + column) % 5], point)
+        for row, store in enumerate(["sqlite", *SERVER_STORES])
+        for column, point in enumerate(points)
+    ]
+    others = [store for store in STORES if store not in ("sqlite", *SERVER_STORES)]
+    return cases + [(store, brokers[n % 3], *victims[n], points[n % 4]) for n, store in enumerate(others)]
+
+
+@pytest.mark.parametrize(("store", "broker", "victim", "pool", "point"), kills())
+def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, point):
     lease, sweep = 2, 1
-    site = make_site(store, ckpt_lease=lease, ckpt_sweep_interval=sweep, ckpt_resend_after=lease)
-    site.two_workers()
+    site = make_site(store, broker, ckpt_lease=lease, ckpt_sweep_interval=sweep, ckpt_resend_after=lease)
+    site.two_workers(pool=pool)
     site.out.set(f"kill {victim} {point} b")
     run = site.chain("abc").delay()
 
@@ -68,8 +81,9 @@ def test_a_new_worker_recovers_when_none_is_left(site):
     assert site.out.names() == ["a", "b", "b", "c"]
 
 
-def test_a_frozen_worker_that_thaws_changes_nothing(make_site):
-    site = make_site("postgres")
+@pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
+def test_a_frozen_worker_that_thaws_changes_nothing(make_site, store):
+    site = make_site(store)
     site.two_workers()
     run = site.chain("ab", a={"task": "hooked", "gate": "go", "do": "sign"}, b={"gate": "go on"}).delay()
     until(lambda: site.out.effects("a"))
@@ -145,3 +159,10 @@ def test_a_link_that_parks_on_a_crash_waits_for_a_person(site, victim, decision)
         run.skip("b", value=["a", "b"])
     assert result(run) == ["a", "b", "c"]
     assert len(site.out.effects("b")) == (2 if decision == "rerun" else 1)
+
+
+def test_a_link_that_parks_is_not_repeated_by_sending_again_after_a_time_limit(site):
+    site.worker()
+    steps = site.chain("a", a={"task": "careful", "gate": "never", "options": {"time_limit": 1}})
+    assert isinstance(stopped(steps.apply_async(run_id="night")), RunParked)
+    assert steps.apply_async(run_id="night").state == "PARKED"

@@ -65,6 +65,18 @@ def test_revoking_a_links_task_cancels_the_run(site, running):
     assert len(site.out.effects("b")) == 1 + running
 
 
+def test_revoking_the_run_id_cancels_the_run_once(site):
+    site.worker()
+    run = site.chain("ab", a={"gate": "go"}).delay()
+    until(site.out.effects)
+    assert site.app.control.revoke(run.id, reply=True, limit=1, timeout=30)
+    site.out.set("go")
+    assert isinstance(stopped(run), TaskRevokedError)
+    assert site.out.names() == ["a"]
+    run.resume()
+    assert result(run) == ["a", "b"]
+
+
 def test_ignore_reject_and_clearing_the_chain(site):
     site.worker()
     ignored = site.chain("ax", a={"fail_until": "never", "error": "ignore"}).delay()
@@ -82,8 +94,12 @@ def test_ignore_reject_and_clearing_the_chain(site):
     assert result(requeued) == ["d"]
 
 
-def test_a_warm_shutdown_keeps_the_lease_until_the_link_ends(site):
-    site.two_workers()
+@pytest.mark.parametrize(
+    ("pool", "broker"), [("prefork", "redis"), ("threads", "classic"), ("solo", "redis"), ("gevent", "quorum")]
+)
+def test_a_warm_shutdown_keeps_the_lease_until_the_link_ends(make_site, pool, broker):
+    site = make_site("postgres", broker)
+    site.two_workers(pool=pool)
     run = site.chain("ab", a={"gate": "go"}).delay()
     until(site.out.effects)
     leaving = site.worker_of(run, "a")

@@ -1,6 +1,7 @@
 """Connections and transactions. A subclass holds all that is particular to one database."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from weakref import WeakSet
 
 import sqlalchemy as sa
 
-from celery_ckpt.errors import InvalidSetting, NotSupported, StoreUnavailable
+from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
 from celery_ckpt.settings import Settings
 
 _databases: "WeakSet[Database]" = WeakSet()
@@ -18,13 +19,22 @@ _databases: "WeakSet[Database]" = WeakSet()
 class Database(ABC):
     clock: ClassVar[sa.TextClause]
     install_hint: ClassVar[str]
+    has_schemas: ClassVar[bool] = False
 
     def __init__(self, url: sa.URL, settings: Settings, defaults: Mapping[str, Any]) -> None:
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
-        given = settings.store_options
-        if "schema" in given:
-            raise NotSupported("The store option 'schema' is not supported in this version. Remove it.")
+        given = dict(settings.store_options)
+        self.schema: str | None = given.pop("schema", None)
+        if self.schema is not None:
+            if not (self.has_schemas and isinstance(self.schema, str) and re.fullmatch(r"[\w -]{1,63}", self.schema)):
+                raise InvalidSetting(
+                    "The store option 'schema' is for PostgreSQL, and is up to 63 letters, digits, spaces, _ or -."
+                )
+            given["execution_options"] = {
+                **given.get("execution_options", {}),
+                "schema_translate_map": {None: self.schema},
+            }
         try:
             connect_args = {**defaults["connect_args"], **given.get("connect_args", {})}
             options = {**defaults, **given, "connect_args": connect_args, "hide_parameters": True}
@@ -48,7 +58,18 @@ class Database(ABC):
     @abstractmethod
     def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
 
+    def now(self, connection: sa.Connection) -> float:
+        return float(connection.execute(self.clock).scalar_one())
+
+    def end(self, connection: sa.Connection, *, write: bool) -> None:
+        connection.commit()
+
+    def free_frozen_locks(self) -> None:  # noqa: B027
+        """End what a frozen process holds, where the server's own timeouts can miss it."""
+
     def advice(self, error: str) -> str:
+        if "permission denied" in error or "command denied" in error:
+            return "Run `celery ckpt db upgrade` as a role that may create tables, and grant this one their use."
         return "Check that the database is up and that ckpt_store_url is right."
 
     @contextmanager
@@ -57,8 +78,9 @@ class Database(ABC):
             with self._begun(write) as connection:
                 try:
                     yield connection
-                    connection.commit()
-                except LookupError:
+                    self.end(connection, write=write)
+                except UnknownRun:
+                    self.end(connection, write=write)  # nothing has been written
                     raise
                 except BaseException:
                     # A signal handler may have raised in the middle of a round trip.

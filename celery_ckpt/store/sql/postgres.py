@@ -7,10 +7,28 @@ from celery_ckpt.settings import Settings
 from celery_ckpt.store.sql.database import Database
 
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
+_WRITER = "celery_ckpt write "
+
+# Both last for the transaction only, so they are safe behind PgBouncer.
+_LIMIT = sa.text(
+    "SELECT set_config('idle_in_transaction_session_timeout', :ms, true), set_config('application_name', :name, true)"
+)
+# A client that froze halfway through sending or receiving a statement is not idle, and no timeout ends it.
+# This touches only our own write transactions, and only after the limit that each put in its name.
+_END_FROZEN = sa.text(
+    f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE usename = session_user AND datname = current_database()
+      AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
+      AND clock_timestamp() - query_start
+          > CAST(substring(application_name FROM '^{_WRITER}([0-9]+)$') AS bigint) * interval '1 millisecond'
+    """
+)
 
 
 class Postgres(Database):
     clock = sa.text("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)")
+    has_schemas = True
     install_hint = "Install celery_ckpt's `postgres` extra, or run: pip install 'psycopg[binary]'"
 
     def __init__(self, url: sa.URL, settings: Settings) -> None:
@@ -24,21 +42,28 @@ class Postgres(Database):
             "keepalives_interval": 1,
             "tcp_user_timeout": patience * 1000,
         }
-        connect_args = {name: value for name, value in timeouts.items() if name not in url.query}
+        connect_args: dict[str, int | None] = {name: value for name, value in timeouts.items() if name not in url.query}
+        if url.get_driver_name() == "psycopg":
+            # PgBouncer in transaction mode would run a prepared statement on a connection that lacks it.
+            connect_args["prepare_threshold"] = None
         super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
-            connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}")
+            connection.execute(_LIMIT, {"ms": str(self._idle_ms), "name": f"{_WRITER}{self._idle_ms}"})
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
     def lock_schema(self, connection: sa.Connection) -> None:
         # Alembic loads its scripts inside the transaction, which a short lease would not allow for.
-        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms + 10_000}")
+        connection.execute(_LIMIT, {"ms": str(self._idle_ms + 10_000), "name": "celery_ckpt migration"})
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+
+    def free_frozen_locks(self) -> None:
+        with self.transaction(write=False) as connection:
+            connection.execute(_END_FROZEN)
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()

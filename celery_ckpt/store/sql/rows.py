@@ -1,28 +1,17 @@
 """Records to rows and back."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import fields
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 
-from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.model.records import Event, Lane, Link, RunRecord
 from celery_ckpt.model.states import LINK_STATES
-
-T = TypeVar("T")
 
 _TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 _RUN = [field.name for field in fields(RunRecord) if field.name != "tally"]
 _LINK = [field.name for field in fields(Link)]
 _EVENT = [field.name for field in fields(Event)]
-
-
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
-    """Lists short enough for any database's limit on parameters."""
-    rest = iter(items)
-    while batch := list(islice(rest, 500)):
-        yield batch
 
 
 def run_row(run: RunRecord) -> dict[str, Any]:
@@ -51,6 +40,10 @@ def event_row(event: Event) -> dict[str, Any]:
 
 def event_of(row: sa.RowMapping) -> Event:
     return Event(**{name: row[name] for name in _EVENT})
+
+
+def lane_of(row: sa.RowMapping) -> Lane:
+    return Lane(row["name"], row["mark"], row["probes"], row["probe_at"])
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_ckpt.model.states import LINK_STATES
+from celery_ckpt.store.sql.columns import BYTES, KEY, LANE, NAME, TABLE_OPTIONS, TEXT, WORD
 
 metadata = sa.MetaData()
 
-# SQLite numbers rows by itself only for a key declared as INTEGER.
-_Key = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-_Name = sa.String(200)
-_Word = sa.String(64)
+
+def _table(name: str, *parts: Any) -> sa.Table:
+    return sa.Table(name, metadata, *parts, **TABLE_OPTIONS)
 
 
 def _required(**types: Any) -> list[sa.Column[Any]]:
@@ -28,37 +28,36 @@ def _sweep_index(name: str, *columns: str) -> sa.Index:
     return sa.Index(name, "namespace", *columns, postgresql_where=unfinished, sqlite_where=unfinished)
 
 
-identity = sa.Table("ckpt_identity", metadata, sa.Column("id", _Word, primary_key=True))
+# One row, added by the first process that uses the store: a migration script may be run on many.
+identity = _table("ckpt_identity", *_required(slot=WORD, id=WORD), sa.PrimaryKeyConstraint("slot"))
 
-runs = sa.Table(
+runs = _table(
     "ckpt_runs",
-    metadata,
-    sa.Column("pk", _Key, primary_key=True),
-    *_required(namespace=_Word, id=_Name, state=_Word, revision=sa.BigInteger, state_revision=sa.BigInteger),
-    *_required(cancelled=sa.Boolean, last_link=_Name, root_id=_Name),
+    sa.Column("pk", KEY, primary_key=True),
+    *_required(namespace=WORD, id=NAME, state=WORD, revision=sa.BigInteger, state_revision=sa.BigInteger),
+    *_required(cancelled=sa.Boolean, last_link=NAME, root_id=NAME),
     *_required(created_at=sa.Double, updated_at=sa.Double),
     *_required(**{f"links_{state.lower()}": sa.Integer for state in LINK_STATES}),
-    *_optional(ended_by=_Name, reply_to=_Name, announce_at=sa.Double),
+    *_optional(ended_by=NAME, reply_to=NAME, announce_at=sa.Double),
     sa.Index("ckpt_runs_by_id", "namespace", "id", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "pk"),
     sa.Index("ckpt_runs_by_state", "namespace", "state", "pk"),
     _sweep_index("ckpt_runs_to_announce", "announce_at"),
 )
 
-links = sa.Table(
+links = _table(
     "ckpt_links",
-    metadata,
-    sa.Column("pk", _Key, primary_key=True),
-    *_required(run_pk=_Key, namespace=_Word, position=sa.Integer),
-    *_required(name=_Name, task=sa.Text, after=sa.JSON, successors=sa.JSON, immutable=sa.Boolean),
-    *_required(options=sa.LargeBinary, delay=sa.Double),
-    *_required(state=_Word, blockers=sa.Integer, epoch=sa.BigInteger, task_id=_Name, skipped=sa.Boolean),
+    sa.Column("pk", KEY, primary_key=True),
+    *_required(run_pk=KEY, namespace=WORD, position=sa.Integer),
+    *_required(name=NAME, task=TEXT, after=sa.JSON, successors=sa.JSON, immutable=sa.Boolean),
+    *_required(options=BYTES, delay=sa.Double),
+    *_required(state=WORD, blockers=sa.Integer, epoch=sa.BigInteger, task_id=NAME, skipped=sa.Boolean),
     *_required(attempts=sa.Integer, retries=sa.Integer, crashes=sa.Integer, sends=sa.Integer),
-    *_required(crash_limit=sa.Integer, park_on_crash=sa.Boolean),
-    *_optional(not_before=sa.Double, retry_options=sa.LargeBinary, error=sa.LargeBinary, parked_by=_Word),
+    *_required(send_failures=sa.Integer, crash_limit=sa.Integer, park_on_crash=sa.Boolean),
+    *_optional(not_before=sa.Double, retry_options=BYTES, error=BYTES, parked_by=WORD),
     *_optional(queued_at=sa.Double, due_at=sa.Double, started_at=sa.Double, finished_at=sa.Double),
-    *_optional(worker=sa.Text, token=_Word, holder=_Word, lease_until=sa.Double),
-    *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=sa.String(1000)),
+    *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
+    *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
@@ -66,24 +65,22 @@ links = sa.Table(
 )
 
 # Apart from the links, so that a heartbeat does not rewrite a large value.
-values = sa.Table(
+# In parts, so that no statement meets MySQL's max_allowed_packet.
+values = _table(
     "ckpt_values",
-    metadata,
-    *_required(run_pk=_Key, link=_Name, kind=_Word, data=sa.LargeBinary),
-    sa.PrimaryKeyConstraint("run_pk", "link", "kind"),
+    *_required(run_pk=KEY, link=NAME, kind=WORD, part=sa.Integer, data=BYTES),
+    sa.PrimaryKeyConstraint("run_pk", "link", "kind", "part"),
 )
 
-events = sa.Table(
+events = _table(
     "ckpt_events",
-    metadata,
-    *_required(run_pk=_Key, revision=sa.BigInteger, at=sa.Double, action=_Word, who=sa.Text),
-    *_optional(why=sa.Text, link=_Name, attempt=sa.Integer, error=sa.LargeBinary, token=_Word),
+    *_required(run_pk=KEY, revision=sa.BigInteger, at=sa.Double, action=WORD, who=TEXT),
+    *_optional(why=TEXT, link=NAME, attempt=sa.Integer, error=BYTES, token=WORD),
     sa.PrimaryKeyConstraint("run_pk", "revision"),
 )
 
-lanes = sa.Table(
+lanes = _table(
     "ckpt_lanes",
-    metadata,
-    *_required(namespace=_Word, name=sa.String(1000), mark=sa.Double, probes=sa.Integer, probe_at=sa.Double),
+    *_required(namespace=WORD, name=LANE, mark=sa.Double, probes=sa.Integer, probe_at=sa.Double),
     sa.PrimaryKeyConstraint("namespace", "name"),
 )

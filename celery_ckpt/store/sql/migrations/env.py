@@ -1,6 +1,12 @@
-"""Alembic's entry point. `schema.upgrade` supplies the connection, the transaction and the lock."""
+"""Alembic's entry point. The `schema` module supplies the connection, the transaction and the lock."""
 
 from alembic import context
+from sqlalchemy.schema import CreateSchema
 
-context.configure(**context.config.attributes)
-context.run_migrations()
+options = dict(context.config.attributes)
+create_schema = options.pop("create_schema")
+context.configure(**options)
+with context.begin_transaction():
+    if create_schema:
+        context.execute(CreateSchema(options["version_table_schema"], if_not_exists=True))
+    context.run_migrations()

@@ -1,29 +1,18 @@
 """Runs, links, values, history and lanes."""
 
-import uuid
-
 import sqlalchemy as sa
-from alembic import op
+
+from celery_ckpt.store.sql.columns import BYTES, KEY, LANE, NAME, TEXT, WORD
+from celery_ckpt.store.sql.migrations.steps import create_index, create_table, sweep_index
 
 revision = "0001"
 down_revision = None
 
-KEY = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-NAME = sa.String(200)
-WORD = sa.String(64)
-LANE = sa.String(1000)
-
-
-def sweep_index(name: str, table: str, *columns: str) -> None:
-    where = sa.text(f"{columns[-1]} IS NOT NULL")
-    op.create_index(name, table, ["namespace", *columns], postgresql_where=where, sqlite_where=where)
-
 
 def upgrade() -> None:
-    identity = op.create_table("ckpt_identity", sa.Column("id", WORD, primary_key=True))
-    op.execute(identity.insert().values(id=uuid.uuid4().hex))
+    create_table("ckpt_identity", sa.Column("slot", WORD, primary_key=True), sa.Column("id", WORD, nullable=False))
 
-    op.create_table(
+    create_table(
         "ckpt_runs",
         sa.Column("pk", KEY, primary_key=True),
         sa.Column("namespace", WORD, nullable=False),
@@ -48,23 +37,23 @@ def upgrade() -> None:
         sa.Column("reply_to", NAME),
         sa.Column("announce_at", sa.Double),
     )
-    op.create_index("ckpt_runs_by_id", "ckpt_runs", ["namespace", "id"], unique=True)
-    op.create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "pk"])
-    op.create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "state", "pk"])
+    create_index("ckpt_runs_by_id", "ckpt_runs", ["namespace", "id"], unique=True)
+    create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "pk"])
+    create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "state", "pk"])
     sweep_index("ckpt_runs_to_announce", "ckpt_runs", "announce_at")
 
-    op.create_table(
+    create_table(
         "ckpt_links",
         sa.Column("pk", KEY, primary_key=True),
         sa.Column("run_pk", KEY, nullable=False),
         sa.Column("namespace", WORD, nullable=False),
         sa.Column("position", sa.Integer, nullable=False),
         sa.Column("name", NAME, nullable=False),
-        sa.Column("task", sa.Text, nullable=False),
+        sa.Column("task", TEXT, nullable=False),
         sa.Column("after", sa.JSON, nullable=False),
         sa.Column("successors", sa.JSON, nullable=False),
         sa.Column("immutable", sa.Boolean, nullable=False),
-        sa.Column("options", sa.LargeBinary, nullable=False),
+        sa.Column("options", BYTES, nullable=False),
         sa.Column("delay", sa.Double, nullable=False),
         sa.Column("state", WORD, nullable=False),
         sa.Column("blockers", sa.Integer, nullable=False),
@@ -75,17 +64,18 @@ def upgrade() -> None:
         sa.Column("retries", sa.Integer, nullable=False),
         sa.Column("crashes", sa.Integer, nullable=False),
         sa.Column("sends", sa.Integer, nullable=False),
+        sa.Column("send_failures", sa.Integer, nullable=False),
         sa.Column("crash_limit", sa.Integer, nullable=False),
         sa.Column("park_on_crash", sa.Boolean, nullable=False),
         sa.Column("not_before", sa.Double),
-        sa.Column("retry_options", sa.LargeBinary),
-        sa.Column("error", sa.LargeBinary),
+        sa.Column("retry_options", BYTES),
+        sa.Column("error", BYTES),
         sa.Column("parked_by", WORD),
         sa.Column("queued_at", sa.Double),
         sa.Column("due_at", sa.Double),
         sa.Column("started_at", sa.Double),
         sa.Column("finished_at", sa.Double),
-        sa.Column("worker", sa.Text),
+        sa.Column("worker", TEXT),
         sa.Column("token", WORD),
         sa.Column("holder", WORD),
         sa.Column("lease_until", sa.Double),
@@ -94,34 +84,35 @@ def upgrade() -> None:
         sa.Column("resend_at", sa.Double),
         sa.Column("lane", LANE),
     )
-    op.create_index("ckpt_links_by_name", "ckpt_links", ["run_pk", "name"], unique=True)
+    create_index("ckpt_links_by_name", "ckpt_links", ["run_pk", "name"], unique=True)
     sweep_index("ckpt_links_leased", "ckpt_links", "lease_until")
     sweep_index("ckpt_links_to_send", "ckpt_links", "send_at")
     sweep_index("ckpt_links_sent", "ckpt_links", "lane", "resend_at")
 
-    op.create_table(
+    create_table(
         "ckpt_values",
         sa.Column("run_pk", KEY, nullable=False),
         sa.Column("link", NAME, nullable=False),
         sa.Column("kind", WORD, nullable=False),
-        sa.Column("data", sa.LargeBinary, nullable=False),
-        sa.PrimaryKeyConstraint("run_pk", "link", "kind"),
+        sa.Column("part", sa.Integer, nullable=False),
+        sa.Column("data", BYTES, nullable=False),
+        sa.PrimaryKeyConstraint("run_pk", "link", "kind", "part"),
     )
-    op.create_table(
+    create_table(
         "ckpt_events",
         sa.Column("run_pk", KEY, nullable=False),
         sa.Column("revision", sa.BigInteger, nullable=False),
         sa.Column("at", sa.Double, nullable=False),
         sa.Column("action", WORD, nullable=False),
-        sa.Column("who", sa.Text, nullable=False),
-        sa.Column("why", sa.Text),
+        sa.Column("who", TEXT, nullable=False),
+        sa.Column("why", TEXT),
         sa.Column("link", NAME),
         sa.Column("attempt", sa.Integer),
-        sa.Column("error", sa.LargeBinary),
+        sa.Column("error", BYTES),
         sa.Column("token", WORD),
         sa.PrimaryKeyConstraint("run_pk", "revision"),
     )
-    op.create_table(
+    create_table(
         "ckpt_lanes",
         sa.Column("namespace", WORD, nullable=False),
         sa.Column("name", LANE, nullable=False),

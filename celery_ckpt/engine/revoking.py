@@ -1,0 +1,37 @@
+"""Celery's `revoke`, as a cancel of the run."""
+
+from collections.abc import Callable
+
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model import actions
+from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.transitions import Moment
+
+_BY_RUN_ID = "its run id was revoked"
+
+
+def task_revoked(engine: Engine, ticket: Ticket, worker: str) -> None:
+    def is_current(seen: Snapshot) -> bool:
+        return any(link.task_id == ticket.task_id and link.state != "SUCCESS" for link in seen.links)
+
+    _cancel(engine, ticket, Event("cancel", worker, "its task was revoked or expired", link=ticket.link), is_current)
+
+
+def run_id_revoked(engine: Engine, ticket: Ticket, worker: str) -> None:
+    # Workers remember the id for hours, and must not undo a resume.
+    def is_first(_seen: Snapshot) -> bool:
+        return all(event.why != _BY_RUN_ID for event in engine.store.history(ticket.run))
+
+    _cancel(engine, ticket, Event("cancel", worker, _BY_RUN_ID), is_first)
+
+
+def _cancel(engine: Engine, ticket: Ticket, event: Event, applies: Callable[[Snapshot], bool]) -> None:
+    while applies(seen := engine.store.read(ticket.run, [ticket.link])):
+        try:
+            amendment = actions.cancel(seen, Moment(seen.now, 0.0), event)
+        except InvalidAction:
+            return
+        if amendment is None or engine.store.amend(amendment, 0.0):
+            return

@@ -1,0 +1,117 @@
+"""What a kind of database must provide: records, atomic changes to them, and indexes by time.
+
+A backend holds no rule about runs. It sees one namespace and takes its time from the server. A change is
+durable when it returns, and `StoreUnavailable` means that it may or may not have happened.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Literal, Protocol, TypeVar
+
+from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.records import Event, Lane, Link, RunRecord, ValueKind
+from celery_ckpt.model.states import RunState
+
+T = TypeVar("T")
+
+LinkKey = tuple[str, str]  # run id, link name
+ValueKey = tuple[str, ValueKind]
+Timer = Literal["lease_until", "send_at"]
+# Given a link's key, the link and the time: what it should become, or None to leave it.
+Touch = Callable[[LinkKey, Link, float], Link | None]
+
+
+class RunView(Protocol):
+    """One run inside a transaction. Reads see the transaction's own writes."""
+
+    record: RunRecord
+
+    def now(self) -> float: ...
+
+    def links(self, names: Collection[str] | None) -> list[Link]:
+        """Those that exist of the named links, or all links, in reading order."""
+
+    def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
+        """Those that exist. One of more than `limit` bytes is None."""
+
+    def task_id(self, link: str) -> str: ...
+
+    def history(self) -> list[Event]: ...
+
+    def ending_of(self, token: str) -> str | None:
+        """The action of the event that was logged with this token."""
+
+    def unblock(self, names: Sequence[str]) -> list[Link]:
+        """Take one from each link's `blockers`. Returns only those at zero: a wide join is costly to load."""
+
+    def add_links(self, added: Sequence[Link]) -> None: ...
+
+    def save_link(self, before: Link, after: Link) -> None: ...
+
+    def add_values(self, added: Mapping[ValueKey, bytes]) -> None: ...
+
+    def drop_values(self, keys: Collection[ValueKey]) -> None: ...
+
+    def save_run(self, after: RunRecord) -> None: ...
+
+    def log(self, event: Event, token: str | None = None) -> None:
+        """Keep the event under the run's current revision."""
+
+
+class Backend(Protocol):
+    def identity(self) -> str:
+        """A random id, fixed when the store was created. The first call checks or migrates the schema."""
+
+    def upgrade(self) -> str:
+        """Bring the schema up to date whatever `ckpt_auto_migrate` says, and return its version."""
+
+    def upgrade_script(self) -> str:
+        """What `upgrade` would run, as SQL."""
+
+    def close(self) -> None: ...
+
+    def now(self) -> float:
+        """The time, from a round trip that could have written."""
+
+    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
+        """Add the record, made from the time, and do `work` on it in the same transaction. None if its id is taken."""
+
+    def on_run(
+        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+    ) -> T:
+        """Do `work` as if nothing else touched the run. It may be called again, so it has no other effect.
+
+        `first` names the links that it will read, or is None for all. Raises `UnknownRun`.
+        """
+
+    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+        """Change links without changing their state, each atomically, and return those that changed.
+
+        It never waits. A link that someone else is writing is passed over, since they are dealing with it.
+        """
+
+    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
+        """Links whose timer has run out, the earliest first."""
+
+    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
+        """Links of the lane whose `resend_at` has come, and that were sent before a time if one is given."""
+
+    def overdue_lanes(self) -> list[Lane]:
+        """Lanes that have an overdue link."""
+
+    def add_lanes(self, names: Iterable[str]) -> None:
+        """Keep those that exist as they are."""
+
+    def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool: ...
+
+    def unannounced(self, limit: int) -> list[str]:
+        """Ids of runs whose `announce_at` has come."""
+
+    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
+        """Newest first."""
+
+
+def unknown_run(run_id: str, store: str, namespace: str) -> UnknownRun:
+    return UnknownRun(
+        f"No such run in {store}, namespace {namespace!r}. Check the id, ckpt_store_url and ckpt_namespace.",
+        run_id=run_id,
+    )

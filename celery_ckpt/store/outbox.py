@@ -1,0 +1,146 @@
+"""What is yet to be told to the broker or the result backend, and what workers say that they hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.records import Lane, Link
+from celery_ckpt.model.requests import Dispatch, Heartbeat, Receipt
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.transitions import OUT_OF_OUTBOX, send_later
+from celery_ckpt.store import changes
+from celery_ckpt.store.backend import Backend, LinkKey, RunView
+
+
+class Outbox:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._lanes: set[tuple[str, str]] = set()
+
+    def heartbeat(self, beat: Heartbeat) -> float:
+        """Renew leases, hold back resends and advance lanes. Returns the store's time before it began."""
+        began = self.backend.now()
+        waiting = {(ticket.run, ticket.link, ticket.epoch) for ticket in beat.waiting}
+
+        def renewed(key: LinkKey, link: Link, now: float) -> Link | None:
+            if link.holder in beat.holders:
+                return replace(link, lease_until=now + beat.lease)
+            # If this worker falls silent, the messages that it holds are sent again.
+            in_outbox = link.send_at is not None or link.resend_at is not None
+            return send_later(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
+
+        def heard(mark: float, lane: Lane, now: float) -> Lane:
+            return replace(lane, mark=max(lane.mark, mark), probes=0, probe_at=now + beat.probe_after)
+
+        self.backend.touch({(ticket.run, ticket.link) for ticket in beat.holders.values()}, renewed)
+        self._add_lanes(beat.marks)
+        for name, mark in beat.marks.items():
+            self.backend.change_lane(name, partial(heard, mark))
+        return began
+
+    def take_due(self, limit: int, grace: float) -> list[Dispatch]:
+        """Links whose `send_at` has come. Those of a cancelled run leave the outbox instead."""
+
+        def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
+            return send_later(link, now + grace) if link.send_at is not None and link.send_at <= now else None
+
+        def dispatches(links: list[Link], run: RunView) -> list[Dispatch]:
+            now = run.now()
+            return [] if run.record.cancelled else [changes.dispatch(run, link, now) for link in links]
+
+        by_run = defaultdict(list)
+        for (run_id, _), link in self.backend.touch([key for key, _ in self.backend.expired("send_at", limit)], taken):
+            by_run[run_id].append(link)
+        due: list[Dispatch] = []
+        for run_id, links in by_run.items():
+            with suppress(UnknownRun):
+                found = self.backend.on_run(run_id, partial(dispatches, links), write=False)
+                due += found
+                if not found:
+                    self._withdraw(run_id, links)
+        return due
+
+    def sent(self, receipts: Sequence[Receipt]) -> None:
+        """Note that messages are in the broker. Links that have moved on are left alone."""
+        by_link = {(receipt.ticket.run, receipt.ticket.link): receipt for receipt in receipts}
+
+        def in_broker(key: LinkKey, link: Link, now: float) -> Link | None:
+            ticket, resend_at = by_link[key].ticket, now + by_link[key].resend_after
+            if link.epoch != ticket.epoch or link.send_at is None:
+                return None
+            link = replace(link, send_failures=0, error=None) if link.send_failures else link
+            return replace(link, send_at=None, sent_at=now, resend_at=resend_at, sends=link.sends + 1, lane=ticket.lane)
+
+        self._add_lanes(receipt.ticket.lane for receipt in receipts)
+        self.backend.touch(by_link, in_broker)
+
+    def not_sent(self, ticket: Ticket, error: bytes) -> None:
+        """Note why a publish failed."""
+
+        def noted(_key: LinkKey, link: Link, _now: float) -> Link | None:
+            current = link.epoch == ticket.epoch and link.send_at is not None
+            return replace(link, send_failures=link.send_failures + 1, error=error) if current else None
+
+        self.backend.touch([(ticket.run, ticket.link)], noted)
+
+    def overdue_lanes(self) -> list[Lane]:
+        """Lanes that hold a link whose `resend_at` has come."""
+        return self.backend.overdue_lanes()
+
+    def resend_overtaken(self, lane: str, sent_before: float, limit: int) -> int:
+        """Make overdue links that were sent before a time due at once. Returns how many."""
+        return self._resend(lane, sent_before, limit)
+
+    def resend_probe(self, lane: str, next_probe_after: float) -> bool:
+        """Make the longest overdue link due at once, if it is time for the lane's next probe."""
+
+        def probed(found: Lane, now: float) -> Lane | None:
+            if found.probe_at > now:
+                return None
+            return replace(found, probes=found.probes + 1, probe_at=now + next_probe_after)
+
+        return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1))
+
+    def take_unannounced(self, limit: int, grace: float) -> list[str]:
+        """Ids of runs whose `announce_at` has come."""
+
+        def take(run: RunView) -> bool:
+            now = run.now()
+            if due := run.record.announce_at is not None and run.record.announce_at <= now:
+                run.save_run(replace(run.record, announce_at=now + grace))
+            return due
+
+        return [run_id for run_id in self.backend.unannounced(limit) if self.backend.on_run(run_id, take, write=True)]
+
+    def announced(self, run_id: str, state_revision: int) -> None:
+        """Note what the result backend was told. If that is out of date, the run is due again."""
+
+        def note(run: RunView) -> None:
+            current = run.record.state_revision == state_revision
+            run.save_run(replace(run.record, announce_at=None if current else run.now()))
+
+        self.backend.on_run(run_id, note, write=True)
+
+    def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
+        def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:
+            if link.sent_at is None or link.resend_at is None or link.resend_at > now:
+                return None
+            return send_later(link, now) if sent_before is None or link.sent_at < sent_before else None
+
+        return len(self.backend.touch(self.backend.overdue(lane, sent_before, limit), due_now))
+
+    def _withdraw(self, run_id: str, links: list[Link]) -> None:
+        # Whatever lifts a cancel queues these again, under a new epoch.
+        epochs = {(run_id, link.name): link.epoch for link in links}
+        self.backend.touch(
+            epochs, lambda key, link, _: replace(link, **OUT_OF_OUTBOX) if link.epoch == epochs[key] else None
+        )
+
+    def _add_lanes(self, names: Iterable[str]) -> None:
+        store = self.backend.identity()
+        if new := {(store, name) for name in names} - self._lanes:
+            self.backend.add_lanes(name for _, name in new)
+            self._lanes |= new

@@ -1,0 +1,193 @@
+"""The backend on Redis. It holds no lock, so a frozen process is in nobody's way."""
+
+import random
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from itertools import count
+from typing import TypeVar
+
+from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
+from celery_ckpt.model.records import Lane, Link, RunRecord
+from celery_ckpt.model.states import RunState
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.backend import LinkKey, RunView, Timer, Touch, unknown_run
+from celery_ckpt.store.redis import layout
+from celery_ckpt.store.redis.durability import log, warn_if_lossy
+from celery_ckpt.store.redis.layout import FORMAT, RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.server import Server, Write
+from celery_ckpt.store.redis.view import RedisRunView
+
+T = TypeVar("T")
+
+
+class RedisBackend:
+    def __init__(self, settings: Settings) -> None:
+        self.server = Server(settings)
+        self.keys = Keys(settings.namespace)
+        self._namespace = settings.namespace
+        self._identity: str | None = None
+
+    def identity(self) -> str:
+        if self._identity is None:
+            meta, label = self.keys.meta, self.server.label
+            self.server.write(Write({(meta, "id"): None}, [("HSET", meta, "id", uuid.uuid4().hex, "format", FORMAT)]))
+            _, found = self.server.read({meta: ["id", "format"]})
+            if int(found[meta, "format"]) > FORMAT:
+                raise InvalidSetting(
+                    f"{label} has format {int(found[meta, 'format'])}, and this version of celery_ckpt knows only "
+                    f"up to {FORMAT}. Upgrade celery_ckpt in this process."
+                )
+            with self.server.client() as client:
+                warn_if_lossy(client, meta, label)
+            self._identity = found[meta, "id"].decode()
+        return self._identity
+
+    def upgrade(self) -> str:
+        self.identity()
+        return str(FORMAT)
+
+    def upgrade_script(self) -> str:
+        raise InvalidSetting("A Redis store has no SQL schema. Leave out --sql.")
+
+    def close(self) -> None:
+        self.server.close()
+
+    def now(self) -> float:
+        meta, known = self.keys.meta, self.identity()
+        now, found = self.server.read({meta: ["id"]})
+        if found[meta, "id"] != known.encode():
+            self._identity = None
+            raise StoreUnavailable(
+                f"{self.server.label} has lost its data since this process opened it. Its runs are gone, and sending "
+                "one again would repeat every link. Check what they had done, and Redis's persistence and eviction."
+            )
+        return now
+
+    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
+        new = record(self.now())
+        with self.server.client() as client:
+            # Also if only its index entry is left: the caller then finds the run missing, and starts nothing.
+            if client.zscore(self.keys.runs(None), new.id) is not None:
+                return None
+        view = RedisRunView(self.server, self.keys, new.id, write=True)
+        view.create(new)
+        result = work(view)
+        return result if all(self.server.write(view.write)) else None
+
+    def on_run(
+        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+    ) -> T:
+        self.identity()
+        for conflicts in count():
+            view = RedisRunView(self.server, self.keys, run_id, write=write)
+            if not view.open(first):
+                raise self._missing(run_id)
+            result = work(view)
+            if not view.write.commands or all(self.server.write(view.write)):
+                return result
+            time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
+        raise AssertionError("count() has no end")
+
+    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+        now, found = self._links(keys)
+        touched, writes = [], []
+        for key, (before, stored) in found.items():
+            if after := change(key, before, now):
+                place = (self.keys.run(key[0]), progress_field(key[1]))
+                write = Write({place: stored}, [("HSET", *place, layout.dump_progress(after))])
+                write.reindex(layout.member(key), self.keys.timers_of(before), self.keys.timers_of(after))
+                touched.append((key, after))
+                writes.append(write)
+        return [pair for pair, applied in zip(touched, self.server.write(*writes), strict=True) if applied]
+
+    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
+        index = self.keys.timer(timer)
+        return list(self._indexed(index, self.server.due([index], limit)[0]).items())
+
+    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
+        if sent_before is None:
+            index = self.keys.timer("resend_at", lane)
+            return list(self._indexed(index, self.server.due([index], limit)[0]))
+        # By time of sending, so that a backlog which is only waiting its turn is not read.
+        index, now = self.keys.timer("sent_at", lane), self.now()
+        overdue: list[LinkKey] = []
+        for start in count(0, limit):
+            with self.server.client() as client:
+                members = client.zrangebyscore(index, "-inf", f"({sent_before!r}", start, limit)
+            overdue += [key for key, link in self._indexed(index, members).items() if (link.resend_at or 0) <= now]
+            if len(members) < limit or len(overdue) >= limit:
+                break
+        return overdue[:limit]
+
+    def overdue_lanes(self) -> list[Lane]:
+        self.identity()
+        with self.server.client() as client:
+            lanes = [Lane(**layout.load(stored)) for stored in client.hvals(self.keys.lanes)]
+        due = self.server.due([self.keys.timer("resend_at", lane.name) for lane in lanes], 1)
+        return [lane for lane, members in zip(lanes, due, strict=True) if members]
+
+    def add_lanes(self, names: Iterable[str]) -> None:
+        adding = [("HSETNX", self.keys.lanes, name, layout.dump_record(Lane(name))) for name in names]
+        self.server.write(Write(commands=[*adding]))
+
+    def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
+        place = (self.keys.lanes, name)
+        while True:
+            now, found = self.server.read({self.keys.lanes: [name]})
+            changed = change(Lane(**layout.load(found[place])) if found[place] else Lane(name), now)
+            if changed is None or all(self.server.write(Write(found, [("HSET", *place, layout.dump_record(changed))]))):
+                return changed is not None
+
+    def unannounced(self, limit: int) -> list[str]:
+        index = self.keys.unannounced
+        ids = [member.decode() for member in self.server.due([index], limit)[0]]
+        found = [run.id for run in self._records(ids)]
+        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
+        return found
+
+    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
+        self.identity()
+        with self.server.client() as client:
+            ids = [member.decode() for member in client.zrevrange(self.keys.runs(state), 0, limit - 1)]
+        return [run for run in self._records(ids) if state in (None, run.state)]
+
+    def _records(self, ids: list[str]) -> list[RunRecord]:
+        found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
+        return [layout.load_run(stored) for stored in found.values() if stored is not None]
+
+    def _links(self, keys: Collection[LinkKey]) -> tuple[float, dict[LinkKey, tuple[Link, bytes]]]:
+        """The time, and each link that exists with its progress as stored."""
+        wanted: dict[str, list[str]] = defaultdict(list)
+        for run_id, name in keys:
+            wanted[self.keys.run(run_id)] += [plan_field(name), progress_field(name)]
+        now, stored = self.server.read(wanted) if keys else (0.0, {})
+        found = {}
+        for run_id, name in keys:
+            plan, progress = (stored[self.keys.run(run_id), field(name)] for field in (plan_field, progress_field))
+            if progress is not None:
+                found[run_id, name] = (layout.load_link(name, plan, progress)[1], progress)
+        return now, found
+
+    def _indexed(self, index: str, members: list[bytes]) -> dict[LinkKey, Link]:
+        keys = [layout.link_key(member) for member in members]
+        found = self._links(keys)[1]
+        self._forget(index, {layout.member(key): key[0] for key in keys if key not in found})
+        return {key: link for key, (link, _) in found.items() if index in self.keys.timers_of(link)}
+
+    def _forget(self, index: str, run_ids: dict[str, str]) -> None:
+        """Drop the entries of runs that are gone, or they would fill every sweep."""
+        for member, run_id in run_ids.items():
+            log.error("%s", self._missing(run_id))
+            self.server.write(Write({(self.keys.run(run_id), RUN): None}, [("ZREM", index, member)]))
+
+    def _missing(self, run_id: str) -> UnknownRun:
+        with self.server.client() as client:
+            if client.zscore(self.keys.runs(None), run_id) is None:
+                return unknown_run(run_id, self.server.label, self._namespace)
+        return UnknownRun(
+            f"{self.server.label} once held this run, and has evicted or deleted it. It will not start afresh under "
+            "this id. Check what it had done, and set maxmemory-policy to noeviction.",
+            run_id=run_id,
+        )

@@ -1,0 +1,94 @@
+"""From a URL to a redis-py client: plain, TLS, Sentinel or Cluster."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.cluster import ClusterNode
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.settings import Settings
+
+# Each scheme's kind of server, and whether it uses TLS.
+_SCHEMES = {
+    "redis": ("plain", False),
+    "rediss": ("plain", True),
+    "sentinel": ("sentinel", False),
+    "redis+sentinel": ("sentinel", False),
+    "rediss+sentinel": ("sentinel", True),
+    "redis+cluster": ("cluster", False),
+    "rediss+cluster": ("cluster", True),
+}
+_FORMS = (
+    "Write it as redis://:password@host:6379/0, rediss://..., sentinel://host:26379/0;sentinel://other:26379 "
+    "or redis+cluster://host:6379, with the password percent-encoded."
+)
+
+
+def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
+    """A name for the store that holds no secret, and a function that makes a client."""
+    scheme = settings.store_url.partition("://")[0]
+    try:
+        kind, tls = _SCHEMES[scheme]
+        parsed = [_parse(url, 26379 if kind == "sentinel" else 6379) for url in settings.store_url.split(";")]
+    except (KeyError, ValueError):
+        parsed = []
+    if not parsed or (kind == "plain" and len(parsed) > 1):
+        raise InvalidSetting(f"ckpt_store_url is not a Redis URL that can be used. {_FORMS}")
+    nodes = [(found.pop("host"), found.pop("port")) for found in parsed]
+
+    patience = max(2.0, settings.lease / 3)
+    options: dict[str, Any] = {"socket_connect_timeout": patience, "socket_timeout": max(10.0, patience)}
+    for found in (*reversed(parsed), settings.store_options):
+        options.update(found)
+    if tls:
+        options["ssl"] = True
+    if isinstance(options.get("ssl_cert_reqs"), str):  # Celery's spelling is CERT_REQUIRED
+        options["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
+    label = f"{scheme}://{';'.join(f'{host}:{port}' for host, port in nodes)}/{options.get('db', 0)}"
+    sentinel = {name: options.pop(name, None) for name in ("master_name", "sentinel_kwargs", "min_other_sentinels")}
+    _check(kind, options, sentinel["master_name"])
+
+    def connect() -> Any:
+        if kind == "cluster":
+            unnumbered = {name: value for name, value in options.items() if name != "db"}
+            return redis.RedisCluster(startup_nodes=[ClusterNode(*node) for node in nodes], **unnumbered)
+        # The engine does the retrying, and a client should hear of an outage quickly.
+        once: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
+        if kind == "plain":
+            return redis.Redis(*nodes[0], **once | options)
+        asking = {"socket_timeout": patience, **once, **({"ssl": True} if tls else {})}
+        manager = redis.Sentinel(
+            nodes, sentinel["min_other_sentinels"] or 0, asking | (sentinel["sentinel_kwargs"] or {})
+        )
+        return manager.master_for(sentinel["master_name"], **once | options)
+
+    return label, connect
+
+
+def _parse(url: str, default_port: int) -> dict[str, Any]:
+    url = "redis://" + url.partition("://")[2]
+    parts = urlsplit(url)
+    # A / ? or # in a password cuts the address short, and redis-py reads a bad database number as 0.
+    if "@" in parts.path + parts.query + parts.fragment or not f"0{parts.path.strip('/')}".isdigit():
+        raise ValueError
+    found: dict[str, Any] = {"host": "localhost", "port": default_port, **parse_url(url)}
+    return found
+
+
+def _check(kind: str, options: dict[str, Any], master_name: object) -> None:
+    if kind == "sentinel" and not master_name:
+        raise InvalidSetting("A Sentinel store needs the master's name: ckpt_store_options = {'master_name': ...}.")
+    if kind == "cluster" and options.get("db"):
+        raise InvalidSetting("Redis Cluster has only database 0. Use ckpt_namespace to keep apps apart.")
+    if options.get("decode_responses") or options.get("read_from_replicas") or options.get("load_balancing_strategy"):
+        raise InvalidSetting("ckpt_store_options may not decode responses or read from replicas. Remove that option.")
+    if kind != "cluster":
+        try:
+            redis.Redis(**options)  # connects to nothing
+        except (TypeError, ValueError, redis.RedisError) as error:
+            raise InvalidSetting(f"Bad ckpt_store_url or ckpt_store_options: {error}") from None

@@ -1,0 +1,117 @@
+"""Where each record lives in Redis, and how it is written. This is a stored format.
+
+A run is one hash, so it is lost whole or not at all. Sorted sets index it. No key has a TTL.
+"""
+
+import base64
+import json
+from dataclasses import fields
+from typing import Any
+
+from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.store.backend import LinkKey, ValueKey
+
+FORMAT = 1
+
+RUN, ORDER = "run", "order"  # fields of a run's hash: its record, and its links' names
+
+_PLAN = ("task", "after", "successors", "immutable", "options", "delay", "not_before")
+_PROGRESS = tuple(field.name for field in fields(Link) if field.name not in (*_PLAN, "name"))
+_BYTES = ("options", "retry_options", "error")
+
+
+class Keys:
+    def __init__(self, namespace: str) -> None:
+        # The braces put a namespace in one slot of a cluster, so that a run and its indexes change together.
+        self._prefix = f"ckpt:{{{namespace}}}:"
+        self.meta = self._prefix + "meta"
+        self.lanes = self._prefix + "lanes"
+        self.unannounced = self._prefix + "announce_at"
+
+    def run(self, run_id: str) -> str:
+        return f"{self._prefix}run:{run_id}"
+
+    def runs(self, state: str | None) -> str:
+        return f"{self._prefix}runs:{state or 'all'}"
+
+    def timer(self, name: str, lane: str | None = None) -> str:
+        return self._prefix + name + ("" if lane is None else f":{lane}")
+
+    def timers_of(self, link: Link) -> dict[str, float]:
+        """The indexes that hold a link, and its score in each."""
+        scores = {
+            self.timer("lease_until"): link.lease_until,
+            self.timer("send_at"): link.send_at,
+            self.timer("sent_at", link.lane): link.sent_at,
+            self.timer("resend_at", link.lane): link.resend_at,
+        }
+        return {key: score for key, score in scores.items() if score is not None}
+
+    def indexes_of(self, run: RunRecord) -> dict[str, float]:
+        announce = {} if run.announce_at is None else {self.unannounced: run.announce_at}
+        return {self.runs(None): run.created_at, self.runs(run.state): run.created_at, **announce}
+
+
+def member(key: LinkKey) -> str:
+    return "\0".join(key)
+
+
+def link_key(stored: bytes) -> LinkKey:
+    run_id, _, name = stored.decode().partition("\0")
+    return run_id, name
+
+
+def plan_field(name: str) -> str:
+    return f"plan:{name}"
+
+
+def progress_field(name: str) -> str:
+    return f"link:{name}"
+
+
+def value_field(key: ValueKey) -> str:
+    return f"{key[1]}:{key[0]}"
+
+
+def event_field(revision: int) -> str:
+    return f"event:{revision}"
+
+
+def ending_field(token: str) -> str:
+    return f"ending:{token}"
+
+
+def dump(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode()
+
+
+def load(stored: bytes) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(stored)
+    return record | {name: base64.b64decode(record[name]) for name in _BYTES if record.get(name) is not None}
+
+
+def dump_plan(link: Link, position: int) -> bytes:
+    return dump({name: getattr(link, name) for name in _PLAN} | {"position": position})
+
+
+def dump_progress(link: Link) -> bytes:
+    return dump({name: getattr(link, name) for name in _PROGRESS})
+
+
+def load_link(name: str, plan: bytes, progress: bytes) -> tuple[int, Link]:
+    """The link, after its position."""
+    found = load(plan) | load(progress)
+    found.update(after=tuple(found["after"]), successors=tuple(found["successors"]))
+    return found.pop("position"), Link(name=name, **found)
+
+
+def dump_record(record: Any) -> bytes:
+    return dump({field.name: getattr(record, field.name) for field in fields(record)})
+
+
+def load_run(stored: bytes) -> RunRecord:
+    return RunRecord(**load(stored))
+
+
+def load_event(stored: bytes) -> Event:
+    return Event(**load(stored))

@@ -1,0 +1,18 @@
+-- Reads hash fields at one instant.
+-- ARGV: a size limit or -1, then for each of KEYS a count and that many field names.
+-- Returns the time in seconds and microseconds, then each field: its value, nil, or 0 if it is over the limit.
+local limit = tonumber(ARGV[1])
+local found = redis.call('TIME')
+local at = 2
+for _, key in ipairs(KEYS) do
+  local last = at + tonumber(ARGV[at])
+  for field = at + 1, last do
+    if limit >= 0 and redis.call('HSTRLEN', key, ARGV[field]) > limit then
+      found[#found + 1] = 0
+    else
+      found[#found + 1] = redis.call('HGET', key, ARGV[field])
+    end
+  end
+  at = last + 1
+end
+return found

@@ -1,0 +1,96 @@
+"""The three scripts that do all reading and writing, and the errors that come of them."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+import redis
+from redis.exceptions import RedisClusterException
+
+from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.redis.clients import connector
+
+_SCRIPTS = {name: files(__package__).joinpath(f"{name}.lua").read_bytes() for name in ("read", "write", "due")}
+
+TOO_LARGE = 0
+
+
+def _sha1(data: bytes) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
+
+
+@dataclass
+class Write:
+    """Commands that run only if some hash fields still are as they were read."""
+
+    guards: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
+    commands: list[tuple[Any, ...]] = field(default_factory=list)  # name, key, arguments
+
+    def reindex(self, member: str, before: Mapping[str, float], after: Mapping[str, float]) -> None:
+        self.commands += [("ZREM", key, member) for key in before if key not in after]
+        self.commands += [
+            ("ZADD", key, repr(score), member) for key, score in after.items() if before.get(key) != score
+        ]
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.label, self._connect = connector(settings)
+        # By process: a forked child must share neither sockets nor locks with its parent.
+        self._clients: dict[int, Any] = {}
+
+    @contextmanager
+    def client(self) -> Iterator[Any]:
+        try:
+            if os.getpid() not in self._clients:
+                self._clients[os.getpid()] = self._connect()
+            yield self._clients[os.getpid()]
+        except (redis.RedisError, RedisClusterException, OSError) as error:
+            # Some of redis-py's messages show a whole connection pool, with its arguments.
+            cause = str(error).partition("<")[0].strip(" .:") or type(error).__name__
+            advice = "Check that Redis is up and has room, and that ckpt_store_url is right."
+            raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {advice}") from None
+
+    def close(self) -> None:
+        if client := self._clients.pop(os.getpid(), None):
+            client.close()
+
+    def read(
+        self, wanted: Mapping[str, Sequence[str]], limit: int | None = None
+    ) -> tuple[float, dict[tuple[str, str], Any]]:
+        """The time, and the wanted fields of each hash: bytes, None, or TOO_LARGE."""
+        arguments = [part for names in wanted.values() for part in (len(names), *names)]
+        seconds, micros, *found = self._run("read", list(wanted), [-1 if limit is None else limit, *arguments])
+        places = [(key, name) for key, names in wanted.items() for name in names]
+        return float(f"{int(seconds)}.{int(micros):06}"), dict(zip(places, found, strict=True))
+
+    def write(self, *writes: Write) -> list[bool]:
+        keys: dict[str, int] = {}
+        arguments: list[Any] = []
+        for write in writes:
+            arguments.append(len(write.guards))
+            for (key, name), value in write.guards.items():
+                arguments += [keys.setdefault(key, len(keys) + 1), name, "" if value is None else _sha1(value)]
+            arguments.append(len(write.commands))
+            for command, key, *rest in write.commands:
+                arguments += [command, keys.setdefault(key, len(keys) + 1), len(rest), *rest]
+        return [bool(applied) for applied in self._run("write", list(keys), arguments)] if writes else []
+
+    def due(self, keys: Sequence[str], limit: int) -> list[list[bytes]]:
+        return list(self._run("due", keys, [limit])) if keys else []
+
+    def _run(self, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
+        with self.client() as client:
+            try:
+                return client.evalsha(_DIGESTS[script], len(keys), *keys, *arguments)
+            except redis.exceptions.NoScriptError:
+                # Unlike SCRIPT LOAD, this reaches only the node that has the keys.
+                return client.eval(_SCRIPTS[script], len(keys), *keys, *arguments)
+
+
+_DIGESTS = {name: _sha1(script) for name, script in _SCRIPTS.items()}

@@ -1,0 +1,140 @@
+"""One run's hash, in an optimistic transaction: writes are kept back, and apply only if what was read still holds."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.store.backend import ValueKey
+from celery_ckpt.store.redis import layout
+from celery_ckpt.store.redis.layout import ORDER, RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.server import TOO_LARGE, Server, Write
+
+
+class RedisRunView:
+    record: RunRecord
+
+    def __init__(self, server: Server, keys: Keys, run_id: str, *, write: bool) -> None:
+        self.write = Write()
+        self._server = server
+        self._keys = keys
+        self._id = run_id
+        self._key = keys.run(run_id)
+        self._strict = write
+        self._fields: dict[str, Any] = {}  # as read, then as written
+        self._now = 0.0
+
+    def open(self, first: Collection[str] | None) -> bool:
+        """Read the record and the first links at one instant. False if there is no such run."""
+        if first is None:
+            first = self._order()
+        self._fetch([RUN, *_link_fields(first)])
+        if self._fields[RUN] is None:
+            return False
+        self.record = layout.load_run(self._fields[RUN])
+        return True
+
+    def create(self, record: RunRecord) -> None:
+        self.record, self._now, self._strict = record, record.created_at, False
+        self.write.guards[self._key, RUN] = None
+        self._set(RUN, layout.dump_record(record))
+        self.write.reindex(self._id, {}, self._keys.indexes_of(record))
+
+    def now(self) -> float:
+        return self._now
+
+    def links(self, names: Collection[str] | None) -> list[Link]:
+        names = self._order() if names is None else names
+        self._fetch(_link_fields(names))
+        stored = [(name, self._fields[plan_field(name)], self._fields[progress_field(name)]) for name in names]
+        found = [layout.load_link(*parts) for parts in stored if parts[1] is not None]
+        return [link for _, link in sorted(found, key=lambda pair: pair[0])]
+
+    def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
+        self._fetch(map(layout.value_field, keys), limit)
+        found = {key: self._fields[layout.value_field(key)] for key in keys}
+        return {
+            key: None if data is TOO_LARGE or (limit is not None and len(data) > limit) else data
+            for key, data in found.items()
+            if data is not None
+        }
+
+    def task_id(self, link: str) -> str:
+        self._fetch([progress_field(link)])
+        return str(json.loads(self._fields[progress_field(link)])["task_id"])
+
+    def history(self) -> list[Event]:
+        names = [layout.event_field(revision) for revision in range(1, self.record.revision + 1)]
+        self._fetch(names)
+        return [layout.load_event(self._fields[name]) for name in names if self._fields[name] is not None]
+
+    def ending_of(self, token: str) -> str | None:
+        self._fetch([layout.ending_field(token)])
+        action = self._fields[layout.ending_field(token)]
+        return None if action is None else action.decode()
+
+    def unblock(self, names: Sequence[str]) -> list[Link]:
+        self._fetch(map(progress_field, names))
+        ready = []
+        for name in names:
+            progress = json.loads(self._fields[progress_field(name)])
+            progress["blockers"] -= 1
+            self._set(progress_field(name), layout.dump(progress))
+            if not progress["blockers"]:
+                ready.append(name)
+        return self.links(ready)
+
+    def add_links(self, added: Sequence[Link]) -> None:
+        self._set(ORDER, json.dumps([link.name for link in added]).encode())
+        for position, link in enumerate(added):
+            self._set(plan_field(link.name), layout.dump_plan(link, position))
+            self._set(progress_field(link.name), layout.dump_progress(link))
+            self.write.reindex(layout.member((self._id, link.name)), {}, self._keys.timers_of(link))
+
+    def save_link(self, before: Link, after: Link) -> None:
+        self._set(progress_field(after.name), layout.dump_progress(after))
+        member = layout.member((self._id, after.name))
+        self.write.reindex(member, self._keys.timers_of(before), self._keys.timers_of(after))
+
+    def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
+        for key, data in added.items():
+            self._set(layout.value_field(key), data)
+
+    def drop_values(self, keys: Collection[ValueKey]) -> None:
+        for name in map(layout.value_field, keys):
+            self._fields[name] = None
+            self.write.commands.append(("HDEL", self._key, name))
+
+    def save_run(self, after: RunRecord) -> None:
+        self._set(RUN, layout.dump_record(after))
+        self.write.reindex(self._id, self._keys.indexes_of(self.record), self._keys.indexes_of(after))
+        self.record = after
+
+    def log(self, event: Event, token: str | None = None) -> None:
+        self._set(layout.event_field(self.record.revision), layout.dump_record(event))
+        if token is not None:
+            self._set(layout.ending_field(token), event.action.encode())
+
+    def _order(self) -> list[str]:
+        if ORDER not in self._fields:
+            self._fields[ORDER] = self._server.read({self._key: [ORDER]})[1][self._key, ORDER]
+        return list(json.loads(self._fields[ORDER] or b"[]"))
+
+    def _set(self, name: str, data: bytes) -> None:
+        self._fields[name] = data
+        self.write.commands.append(("HSET", self._key, name, data))
+
+    def _fetch(self, names: Iterable[str], limit: int | None = None) -> None:
+        missing = [name for name in dict.fromkeys(names) if self._fields.get(name, TOO_LARGE) is TOO_LARGE]
+        if not missing:
+            return
+        self._now, found = self._server.read({self._key: missing}, limit)
+        for (_, name), data in found.items():
+            self._fields[name] = data
+            # Every other field changes only along with the run's record.
+            if self._strict and (name == RUN or name.startswith(progress_field(""))):
+                self.write.guards[self._key, name] = data
+
+
+def _link_fields(names: Iterable[str]) -> list[str]:
+    return [field(name) for name in names for field in (plan_field, progress_field)]

@@ -1,0 +1,192 @@
+"""The backend on SQL."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.model.records import Lane, Link, RunRecord
+from celery_ckpt.model.states import RunState
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.backend import LinkKey, RunView, Timer, Touch, unknown_run
+from celery_ckpt.store.batches import batches
+from celery_ckpt.store.sql import rows, schema
+from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.mysql import MySql
+from celery_ckpt.store.sql.postgres import Postgres
+from celery_ckpt.store.sql.sqlite import Sqlite
+from celery_ckpt.store.sql.tables import lanes, links, runs
+from celery_ckpt.store.sql.view import SqlRunView
+
+T = TypeVar("T")
+
+_DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
+    "sqlite": Sqlite,
+    "postgresql": Postgres,
+    "mysql": MySql,
+    "mariadb": MySql,
+}
+_RUN = sa.select(runs).where(runs.c.namespace == sa.bindparam("ns"), runs.c.id == sa.bindparam("run_id"))
+_LOCKED_RUN = _RUN.with_for_update()
+_WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk)
+_CANDIDATES = _WITH_RUN_ID.where(
+    runs.c.namespace == sa.bindparam("ns"),
+    runs.c.id.in_(sa.bindparam("ids", expanding=True)),
+    links.c.name.in_(sa.bindparam("names", expanding=True)),
+)
+# By key and with no join: MariaDB would lock the run's row too, and InnoDB the entries of another index.
+_BY_PK = links.c.pk.in_(sa.bindparam("pks", expanding=True))
+_LOCK_FREE_LINKS = sa.select(links).where(_BY_PK).with_for_update(skip_locked=True)
+_SAVE_LINKS = links.update().where(_BY_PK)
+
+
+class SqlBackend:
+    def __init__(self, settings: Settings) -> None:
+        self.database = _database(settings)
+        self._namespace = settings.namespace
+        self._migrate = settings.auto_migrate
+        self._identity: str | None = None
+
+    def identity(self) -> str:
+        self._identity = self._identity or schema.prepare(self.database, migrate=self._migrate)
+        return self._identity
+
+    def upgrade(self) -> str:
+        schema.prepare(self.database, migrate=True)
+        return schema.HEAD
+
+    def upgrade_script(self) -> str:
+        return schema.script(self.database)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def now(self) -> float:
+        with self._transaction(write=True) as connection:
+            return self.database.now(connection)
+
+    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
+        with self._transaction(write=True) as connection:
+            new = record(self.database.now(connection))
+            insert = self.database.insert_if_absent(runs).execution_options(preserve_rowcount=True)
+            if not connection.execute(insert, rows.run_row(new) | {"namespace": self._namespace}).rowcount:
+                return None
+            return work(self._view(connection, new.id, write=True))
+
+    def on_run(
+        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+    ) -> T:
+        with self._transaction(write=write) as connection:
+            return work(self._view(connection, run_id, write=write))
+
+    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+        touched: dict[LinkKey, Link] = {}
+        for some in batches(keys):
+            with self._transaction(write=True) as connection:
+                touched |= self._touch(connection, set(some), change)
+        return [(key, touched[key]) for key in keys if key in touched]
+
+    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
+        if timer == "lease_until":
+            self.database.free_frozen_locks()
+        with self._transaction(write=False) as connection:
+            run_out = links.c[timer] <= self.database.now(connection)
+            query = _WITH_RUN_ID.where(links.c.namespace == self._namespace, run_out).order_by(links.c[timer])
+            found = connection.execute(query.limit(limit)).mappings()
+            return [((row["id"], row["name"]), rows.link_of(row)) for row in found]
+
+    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
+        with self._transaction(write=False) as connection:
+            query = _WITH_RUN_ID.with_only_columns(runs.c.id, links.c.name).where(*self._overdue(connection, lane))
+            if sent_before is not None:
+                query = query.where(links.c.sent_at < sent_before)
+            return [(row.id, row.name) for row in connection.execute(query.order_by(links.c.resend_at).limit(limit))]
+
+    def overdue_lanes(self) -> list[Lane]:
+        with self._transaction(write=False) as connection:
+            one = sa.select(links.c.pk).where(*self._overdue(connection, lanes.c.name)).limit(1).scalar_subquery()
+            query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
+            return [rows.lane_of(row) for row in connection.execute(query).mappings()]
+
+    def add_lanes(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._transaction(write=True) as connection:
+                row = asdict(Lane(name)) | {"namespace": self._namespace}
+                connection.execute(self.database.insert_if_absent(lanes), row)
+
+    def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
+        which = (lanes.c.namespace == self._namespace, lanes.c.name == name)
+        with self._transaction(write=True) as connection:
+            row = connection.execute(sa.select(lanes).where(*which).with_for_update()).mappings().first()
+            changed = change(rows.lane_of(row), self.database.now(connection)) if row else None
+            if changed:
+                connection.execute(lanes.update().where(*which).values(asdict(changed)))
+            return changed is not None
+
+    def unannounced(self, limit: int) -> list[str]:
+        with self._transaction(write=False) as connection:
+            due = runs.c.announce_at <= self.database.now(connection)
+            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due).order_by(runs.c.announce_at)
+            return list(connection.scalars(query.limit(limit)))
+
+    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
+        query = sa.select(runs).where(runs.c.namespace == self._namespace).order_by(runs.c.pk.desc()).limit(limit)
+        with self._transaction(write=False) as connection:
+            found = connection.execute(query if state is None else query.where(runs.c.state == state))
+            return [rows.run_of(row) for row in found.mappings()]
+
+    def _transaction(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
+        self.identity()
+        return self.database.transaction(write=write)
+
+    def _view(self, connection: sa.Connection, run_id: str, *, write: bool) -> SqlRunView:
+        found = connection.execute(_LOCKED_RUN if write else _RUN, {"ns": self._namespace, "run_id": run_id})
+        row = found.mappings().first()
+        if row is None:
+            raise unknown_run(run_id, self.database.label, self._namespace)
+        return SqlRunView(self.database, connection, row, write=write)
+
+    def _touch(self, connection: sa.Connection, keys: set[LinkKey], change: Touch) -> dict[LinkKey, Link]:
+        now = self.database.now(connection)
+        which = {"ns": self._namespace, "ids": list({k[0] for k in keys}), "names": list({k[1] for k in keys})}
+        # Lock only what will change, so as not to be in the way of another worker's heartbeat.
+        wanted = {
+            row["pk"]: key
+            for row in connection.execute(_CANDIDATES, which).mappings()
+            if (key := (row["id"], row["name"])) in keys and change(key, rows.link_of(row), now)
+        }
+        touched = {}
+        alike: dict[tuple[tuple[str, Any], ...], list[int]] = {}
+        for row in connection.execute(_LOCK_FREE_LINKS, {"pks": list(wanted)}).mappings() if wanted else ():
+            before = rows.link_of(row)
+            if after := change(wanted[row["pk"]], before, now):
+                touched[wanted[row["pk"]]] = after
+                alike.setdefault(tuple(rows.changes(rows.link_row(before), rows.link_row(after)).items()), []).append(
+                    row["pk"]
+                )
+        for changed, pks in alike.items():
+            if changed:
+                connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})
+        return touched
+
+    def _overdue(self, connection: sa.Connection, lane: Any) -> tuple[sa.ColumnElement[bool], ...]:
+        now = self.database.now(connection)
+        return links.c.namespace == self._namespace, links.c.lane == lane, links.c.resend_at <= now
+
+
+def _database(settings: Settings) -> Database:
+    try:
+        url = sa.make_url(settings.store_url)
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    # An unescaped @ in a password leaves the rest of it in the host or the path, which errors would show.
+    kind = _DATABASES.get(url.get_backend_name()) if url else None
+    if url and kind and (kind is Sqlite or "@" not in f"{url.host}{url.database}"):
+        return kind(url, settings)
+    raise InvalidSetting(
+        "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
+        "'postgresql+psycopg://user:password@host/database', with the password percent-encoded."
+    )

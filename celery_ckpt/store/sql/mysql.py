@@ -1,0 +1,59 @@
+"""MySQL and MariaDB."""
+
+import math
+
+import sqlalchemy as sa
+
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.sql.database import Database
+
+_TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE()), 64), 5)")
+
+
+class MySql(Database):
+    # NOW() and UNIX_TIMESTAMP() go through the session's time zone, in which one hour a year happens twice.
+    clock = sa.text("SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
+    install_hint = "Install celery_ckpt's `mysql` extra, or run: pip install 'PyMySQL[rsa]'"
+
+    def __init__(self, url: sa.URL, settings: Settings) -> None:
+        if not url.database:
+            raise InvalidSetting("ckpt_store_url names no database. Write it as mysql://user:password@host/database.")
+        if "+" not in url.drivername:
+            url = url.set(drivername="mysql+pymysql")
+        self._idle = max(1, math.floor(settings.lease / 2))
+        defaults = {
+            "charset": "utf8mb4",
+            "connect_timeout": max(2, round(settings.lease / 3)),
+            "read_timeout": max(10, math.ceil(settings.lease)),
+            "write_timeout": max(10, math.ceil(settings.lease)),
+        }
+        connect_args = {name: value for name, value in defaults.items() if name not in url.query}
+        super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
+
+    def begin(self, connection: sa.Connection, *, write: bool) -> None:
+        if write:
+            # MySQL has no timeout for an idle transaction, so the connection's own is lent to it.
+            _set_timeouts(connection, self._idle)
+        else:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+
+    def end(self, connection: sa.Connection, *, write: bool) -> None:
+        connection.commit()
+        if write:
+            _set_timeouts(connection, "DEFAULT")
+
+    def lock_schema(self, connection: sa.Connection) -> None:
+        _set_timeouts(connection, self._idle + 10)
+        # Each DDL statement commits, so this lock is the session's. It goes when the connection is closed.
+        connection.detach()
+        while not connection.scalar(_TAKE_MIGRATION_LOCK):
+            pass
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        return table.insert().prefix_with("IGNORE")
+
+
+def _set_timeouts(connection: sa.Connection, seconds: int | str) -> None:
+    names = ("wait_timeout", "net_read_timeout", "net_write_timeout")
+    connection.exec_driver_sql("SET " + ", ".join(f"SESSION {name} = {seconds}" for name in names))

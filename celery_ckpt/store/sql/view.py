@@ -1,0 +1,142 @@
+"""One run's rows, inside a transaction."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.store.backend import ValueKey
+from celery_ckpt.store.batches import batches
+from celery_ckpt.store.sql import rows
+from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.tables import events, links, runs, values
+
+PART = 512 * 1024
+
+# Built once: making a statement costs more than running it.
+_RUN: Any = sa.bindparam("run")
+_NAMES: Any = sa.bindparam("names", expanding=True)
+_SAVE_RUN = runs.update().where(runs.c.pk == _RUN)
+_ALL_LINKS = sa.select(links).where(links.c.run_pk == _RUN)
+_LINKS = _ALL_LINKS.where(links.c.name.in_(_NAMES))
+_LOCKED_LINKS = _LINKS.with_for_update()
+_UNBLOCK = links.update().where(links.c.run_pk == _RUN, links.c.name.in_(_NAMES)).values(blockers=links.c.blockers - 1)
+_UNBLOCKED = _LINKS.where(links.c.blockers == 0).order_by(links.c.position)
+_THE_LINK = (links.c.run_pk == _RUN, links.c.name == sa.bindparam("link"))
+_SAVE_LINK = links.update().where(*_THE_LINK)
+_TASK_ID = sa.select(links.c.task_id).where(*_THE_LINK)
+_OF_LINKS = (values.c.run_pk == _RUN, values.c.link.in_(_NAMES))
+_WANTED = sa.or_(
+    sa.and_(values.c.kind == "result", values.c.link.in_(sa.bindparam("results", expanding=True))),
+    sa.and_(values.c.kind != "result", values.c.link.in_(sa.bindparam("calls", expanding=True))),
+)
+_VALUES = sa.select(values.c.link, values.c.kind, values.c.data).where(*_OF_LINKS, _WANTED).order_by(values.c.part)
+_SMALL = sa.case((sa.func.length(values.c.data) <= sa.bindparam("limit"), values.c.data))
+_SMALL_VALUES = sa.select(values.c.link, values.c.kind, _SMALL).where(*_OF_LINKS, _WANTED, values.c.part == 0)
+_DROP_VALUES = values.delete().where(*_OF_LINKS, values.c.kind == sa.bindparam("its_kind"))
+_HISTORY = sa.select(events).where(events.c.run_pk == _RUN).order_by(events.c.revision)
+_ENDING = sa.select(events.c.action).where(events.c.run_pk == _RUN, events.c.token == sa.bindparam("its_token"))
+
+
+class SqlRunView:
+    """For a write, the run's row is locked. That puts all changes to its links' states in one order."""
+
+    def __init__(self, database: Database, connection: sa.Connection, row: sa.RowMapping, *, write: bool) -> None:
+        self.record = rows.run_of(row)
+        self._database = database
+        self._connection = connection
+        self._pk = row["pk"]
+        self._namespace = row["namespace"]
+        self._write = write
+        self._task_ids: dict[str, str] = {}
+
+    def now(self) -> float:
+        return self._database.now(self._connection)
+
+    def links(self, names: Collection[str] | None) -> list[Link]:
+        if names is None:
+            found = self._rows(_ALL_LINKS)
+        else:
+            query = _LOCKED_LINKS if self._write else _LINKS
+            found = [row for some in batches(names) for row in self._rows(query, names=some)]
+        self._task_ids.update((row["name"], row["task_id"]) for row in found)
+        return [rows.link_of(row) for row in sorted(found, key=lambda row: row["position"])]
+
+    def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
+        parts: dict[ValueKey, list[Any]] = defaultdict(list)
+        for some in map(set, batches(dict.fromkeys(keys))):
+            which = {
+                "run": self._pk,
+                "names": list({link for link, _ in some}),
+                "results": [link for link, kind in some if kind == "result"],
+                "calls": [link for link, kind in some if kind != "result"],
+                "limit": limit,
+            }
+            for row in self._connection.execute(_VALUES if limit is None else _SMALL_VALUES, which):
+                if (row[0], row[1]) in some:
+                    parts[row[0], row[1]].append(row[2])
+        return {key: None if found[0] is None else b"".join(found) for key, found in parts.items()}
+
+    def task_id(self, link: str) -> str:
+        if link not in self._task_ids:
+            self._task_ids[link] = self._rows(_TASK_ID, link=link)[0]["task_id"]
+        return self._task_ids[link]
+
+    def history(self) -> list[Event]:
+        return [rows.event_of(row) for row in self._rows(_HISTORY)]
+
+    def ending_of(self, token: str) -> str | None:
+        return next((row["action"] for row in self._rows(_ENDING, its_token=token)), None)
+
+    def unblock(self, names: Sequence[str]) -> list[Link]:
+        ready: list[Link] = []
+        for some in batches(names):
+            self._execute(_UNBLOCK, names=some)
+            ready += map(rows.link_of, self._rows(_UNBLOCKED, names=some))
+        return ready
+
+    def add_links(self, added: Sequence[Link]) -> None:
+        owner = {"run_pk": self._pk, "namespace": self._namespace}
+        for some in batches(enumerate(added)):
+            self._connection.execute(
+                links.insert(), [rows.link_row(link) | owner | {"position": n} for n, link in some]
+            )
+
+    def save_link(self, before: Link, after: Link) -> None:
+        self._task_ids[after.name] = after.task_id
+        if changed := rows.changes(rows.link_row(before), rows.link_row(after)):
+            self._execute(_SAVE_LINK, link=before.name, **changed)
+
+    def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
+        small = []
+        for (link, kind), data in added.items():
+            key = {"run_pk": self._pk, "link": link, "kind": kind}
+            if len(data) <= 4096:
+                small.append(key | {"part": 0, "data": data})
+                continue
+            for part, start in enumerate(range(0, len(data), PART)):
+                self._connection.execute(values.insert(), key | {"part": part, "data": data[start : start + PART]})
+        for some in batches(small):
+            self._connection.execute(values.insert(), some)
+
+    def drop_values(self, keys: Collection[ValueKey]) -> None:
+        for kind in {kind for _, kind in keys}:
+            for some in batches(link for link, its_kind in keys if its_kind == kind):
+                self._execute(_DROP_VALUES, names=some, its_kind=kind)
+
+    def save_run(self, after: RunRecord) -> None:
+        if changed := rows.changes(rows.run_row(self.record), rows.run_row(after)):
+            self._execute(_SAVE_RUN, **changed)
+        self.record = after
+
+    def log(self, event: Event, token: str | None = None) -> None:
+        key = {"run_pk": self._pk, "revision": self.record.revision, "token": token}
+        self._connection.execute(events.insert(), rows.event_row(event) | key)
+
+    def _execute(self, statement: sa.Executable, **parameters: Any) -> None:
+        self._connection.execute(statement, {"run": self._pk, **parameters})
+
+    def _rows(self, query: sa.Executable, **parameters: Any) -> list[sa.RowMapping]:
+        return list(self._connection.execute(query, {"run": self._pk, **parameters}).mappings())

@@ -1,0 +1,83 @@
+"""The operations on runs. Each is atomic, and those that take a run id raise `UnknownRun`.
+
+`grace` is how long the caller has to publish the dispatches that it gets back. After that, the outbox
+hands them to someone else.
+"""
+
+from collections.abc import Collection
+from functools import partial
+
+from celery_ckpt.model import transitions
+from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKind
+from celery_ckpt.model.requests import Amendment, Change, Claim, Claimed, Inputs, Outcome, Submission
+from celery_ckpt.model.states import RunState
+from celery_ckpt.store import changes
+from celery_ckpt.store.backend import RunView
+from celery_ckpt.store.outbox import Outbox
+
+
+class Store(Outbox):
+    def identity(self) -> str:
+        return self.backend.identity()
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def create(self, submission: Submission, grace: float) -> Change | None:
+        """Store a run and queue its first links. None if the id is taken."""
+        record = partial(transitions.created, submission)
+        return self.backend.create_run(record, lambda run: changes.create(run, submission, grace))
+
+    def read(self, run_id: str, links: Collection[str] | None = None) -> Snapshot:
+        """The run with the named links, or with all of them."""
+
+        def snapshot(run: RunView) -> Snapshot:
+            return Snapshot(run.record, tuple(run.links(links)), run.now())
+
+        return self.backend.on_run(run_id, snapshot, write=False, first=links)
+
+    def values(self, run_id: str, kind: ValueKind, links: Collection[str]) -> dict[str, bytes]:
+        """The values of this kind that the named links have."""
+        found = self.backend.on_run(run_id, lambda run: run.values([(link, kind) for link in links]), write=False)
+        return {link: data for (link, _), data in found.items() if data is not None}
+
+    def history(self, run_id: str) -> list[Event]:
+        """Oldest first."""
+        return self.backend.on_run(run_id, lambda run: run.history(), write=False)
+
+    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
+        """Newest first."""
+        return self.backend.runs(state, limit)
+
+    def amend(self, amendment: Amendment, grace: float) -> Change | None:
+        """Apply an operator's change. None if the run has moved."""
+        names = [link.name for link in amendment.links]
+        work = partial(changes.amend, amendment=amendment, grace=grace)
+        return self.backend.on_run(amendment.seen.id, work, write=True, first=names)
+
+    def claim(self, claim: Claim) -> Claimed | None:
+        """Start an attempt. None if the ticket is stale. Repeating a claim gives the same answer."""
+        ticket = claim.ticket
+        claimed = self.backend.on_run(ticket.run, partial(changes.claim, claim=claim), write=True, first=[ticket.link])
+        if claimed is None:
+            return None
+        link, inputs = claimed
+        return Claimed(link, inputs or self.inputs(ticket.run, link))
+
+    def inputs(self, run_id: str, link: Link) -> Inputs:
+        """Whatever their size."""
+        return self.backend.on_run(run_id, lambda run: changes.inputs(run, link, None), write=False) or Inputs(b"", ())
+
+    def finish(
+        self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False
+    ) -> Change | None:
+        """End an attempt and queue what follows. None if `token` has lost the link.
+
+        Repeating a finish that went through changes nothing and is accepted again.
+        """
+        work = partial(changes.finish, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed)
+        return self.backend.on_run(run_id, work, write=True, first=[link])
+
+    def lapsed(self, limit: int) -> list[tuple[str, Link]]:
+        """Running links whose lease has run out, with their run ids."""
+        return [(run_id, link) for (run_id, _), link in self.backend.expired("lease_until", limit)]

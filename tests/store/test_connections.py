@@ -1,0 +1,92 @@
+"""Every store, with many processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from celery_ckpt import StoreUnavailable
+from tests.store.driving import create, run_link, states
+from tests.support.kinds import SERVER_STORES
+from tests.support.servers.base import free_port
+from tests.support.site import ROOT
+
+WRITER = """
+import json, sys
+import alembic.command
+from celery_ckpt.settings import Settings, validated
+from celery_ckpt.store.opening import open_store
+from tests.store.driving import create, run_link
+
+store = open_store(validated(Settings, json.loads(sys.argv[1]), "the test"))
+print("ready", flush=True)
+sys.stdin.read()
+for number in range(10):
+    run_id = f"{sys.argv[2]}:{number}"
+    create(store, run_id)
+    for name in "abc":
+        run_link(store, name, run_id=run_id)
+print(store.identity())
+"""
+
+
+@pytest.mark.parametrize("store_conf", ["sqlite", "pgbouncer", *SERVER_STORES], indirect=True)
+def test_many_processes_migrate_and_write_at_once(store_conf, store):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, json.dumps(store_conf), n], **pipes) for n in "123456"]
+    assert [writer.stdout.readline() for writer in writers] == ["ready\n"] * 6
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait(120) for writer in writers] == [0] * 6
+    assert {writer.stdout.read().strip() for writer in writers} == {store.identity()}
+    assert len(store.runs("SUCCESS", 100)) == 60
+
+
+def sockets():
+    return {connection.laddr for connection in psutil.Process().net_connections("tcp")}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_uses_connections_of_its_own(store_conf, store):
+    create(store)
+    child = os.fork()
+    if child == 0:
+        its_own = False
+        try:
+            inherited = sockets()
+            files = [file.path for file in psutil.Process().open_files() if "ckpt.db" in file.path]
+            run_link(store, "a")
+            on_sqlite = store_conf["ckpt_store_url"].startswith("sqlite")
+            its_own = store_conf["ckpt_store_url"][10:] not in files if on_sqlite else bool(sockets() - inherited)
+            store.close()
+        finally:
+            os._exit(not its_own)
+    assert os.waitpid(child, 0)[1] == 0
+    run_link(store, "b")
+    assert states(store) == {"a": "SUCCESS", "b": "SUCCESS", "c": "QUEUED"}
+
+
+@pytest.mark.parametrize("store_conf", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sqlite:////no/such/folder/ckpt.db",
+        "postgresql://me:hunter2@{}/db?password=hunter2",
+        "postgresql+psycopg2://me:hunter2@{}/db",
+        "mysql://me:hunter2@{}/db",
+        "redis://:hunter2@{}",
+        "rediss://{}?password=hunter2",
+        "sentinel://:hunter2@{}?master_name=runs",
+        "redis+cluster://:hunter2@{}",
+    ],
+)
+def test_an_unreachable_store_is_named_without_its_password(make_store, url):
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(StoreUnavailable, match="ckpt_store_url") as raised:
+        make_store(ckpt_store_url=url.format(address)).read("run")
+    assert (address if "{}" in url else "no/such/folder") in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+    assert raised.value.__cause__ is None

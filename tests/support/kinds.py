@@ -1,0 +1,6 @@
+"""The names by which tests ask for a store."""
+
+SQL_STORES = ["sqlite", "postgres", "pgbouncer", "pgbouncer-psycopg2", "mariadb", "mysql"]
+STORES = [*SQL_STORES, "redis", "redis-tls", "redis-sentinel", "redis-cluster"]
+# One for each kind of server.
+SERVER_STORES = ["postgres", "mariadb", "mysql", "redis"]

@@ -1,0 +1,1 @@
+"""Real servers, started from installed programs on free loopback ports."""
