@@ -7,7 +7,7 @@ demo: $(VENV)/.example
 	$(VENV)/bin/python -m example_project
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

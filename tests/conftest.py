@@ -28,6 +28,17 @@ SERVERS = {
 }
 
 
+EDGE_FILES = ("unit/", "test_resume", "test_retries", "test_stopping", "test_bad_input", "test_canvas")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        crash = "fault_point[" in item.name and item.callspec.params["broker"] == "redis"
+        if crash or any(part in item.nodeid for part in EDGE_FILES) or item.name.endswith("[sqlite]"):
+            item.add_marker("edge")
+
+
 @pytest.fixture(scope="session")
 def shared_server(request):
     """Starts a server on first use. A test that stops one starts it again before it ends."""

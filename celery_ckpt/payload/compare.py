@@ -30,9 +30,9 @@ def _same(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     with suppress(Exception):
-        if old == new:
+        if old == new or (old != old and new != new):  # NaN
             return True
-    # NaN, and objects with no `__eq__` of their own.
+    # Objects with no `__eq__` of their own.
     with suppress(Exception):
         return pickle.dumps(old) == pickle.dumps(new)
     return False

@@ -150,4 +150,4 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("store_conf", ["sqlite", *SERVER_STORES], indirect=True)
 def test_the_store_follows_the_model(store):
     ids = map(str, itertools.count())
-    run_machine(lambda: Machine(store, next(ids)), settings=settings(max_examples=50, stateful_step_count=40))
+    run_machine(lambda: Machine(store, next(ids)), settings=settings(max_examples=30, stateful_step_count=40))

@@ -27,6 +27,8 @@ class Site:
         self.broker = broker
         self.out = Destination(folder)
         self.conf = {
+            # An AsyncResult that is collected after its test would wait for a server that is gone.
+            "result_backend_transport_options": {"retry_policy": {"max_retries": 0}},
             "ckpt_lease": LEASE,
             "ckpt_sweep_interval": SWEEP,
             "ckpt_resend_after": LEASE,
@@ -42,13 +44,11 @@ class Site:
     def celery(self, *arguments):
         return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
 
-    def launch(self, *options, pool="prefork", concurrency=1, under=(), **conf):
+    def launch(self, *options, pool="prefork", concurrency=1, **conf):
         name = f"w{len(self.workers)}@test"
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
-        process = LocalProcess(
-            name, [*under, *command], self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf)
-        )
+        process = LocalProcess(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
         self.workers.append(CeleryTestWorker(process.start(), self.app))
         return self.workers[-1]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 from celery import signals
 
@@ -12,6 +13,11 @@ from tests.support.tasks import make_app
 
 out = Destination(os.environ["TEST_FOLDER"])
 app, _ = make_app(json.loads(os.environ["TEST_CONF"]), out)
+
+if skew := app.conf.get("test_clock_skew"):
+    import time_machine
+
+    time_machine.travel(time.time() + skew, tick=True).start()
 
 
 def strike(point, run_id, link):
@@ -28,3 +34,9 @@ faults.hooks.append(strike)
 def measure(body, headers, **_):
     if out.is_set("measure messages"):
         out.record("message", size=len(json.dumps([body, headers], default=repr)))
+
+
+@signals.task_received.connect
+def note_arrival(request, **_):
+    if out.is_set("note arrivals"):
+        out.record("arrived", link=request.args[1])

@@ -7,7 +7,6 @@ import pytest
 
 from celery_ckpt import chain
 from tests.support.kinds import SERVER_STORES
-from tests.support.servers.base import program
 from tests.support.servers.redis import Replicated
 from tests.support.site import LEASE, link_of, result
 from tests.support.waiting import holds, until
@@ -127,16 +126,13 @@ def test_a_worker_frozen_in_a_write_blocks_nobody_for_longer_than_a_lease(make_s
 @pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
 def test_worker_clocks_ten_minutes_fast_and_slow_change_nothing(make_site, store):
     site = make_site(store)
-    faketime = [program("faketime", "faketime"), "-m", "--exclude-monotonic", "-f"]
-    for worker in [site.launch(under=[*faketime, offset]) for offset in ("+10m", "-10m")]:
+    for worker in [
+        site.launch("-Q", f"celery,{name}", test_clock_skew=skew) for name, skew in (("a", 600), ("c", -600))
+    ]:
         site.ready(worker)
     runs = []
     for name in "ac":
-        # One to each worker: a busy one would otherwise prefetch the second.
-        queue = f"only {name}"
-        hostname = site.workers[len(runs)].name()
-        assert site.app.control.add_consumer(queue, destination=[hostname], reply=True, timeout=30)
-        behaviours = {name: {"gate": "go", "options": {"queue": queue}}, "z": {"options": {"countdown": 1}}}
+        behaviours = {name: {"gate": "go", "options": {"queue": name}}, "z": {"options": {"countdown": 1}}}
         runs.append(site.chain([name, "z"], **behaviours).delay())
     until(lambda: len(site.out.effects()) == 2)
     skews = sorted(round((effect["at"] - time.time()) / 600) for effect in site.out.effects())
