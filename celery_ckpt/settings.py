@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from celery_ckpt.errors import InvalidSetting, NotSupported
 
 PREFIX = "ckpt_"
+IN_MEMORY = "sqlite:///eager mode?in_memory"
 MIB = 1024 * 1024
 
 
@@ -62,7 +63,7 @@ class TaskOptions(_Options):
     reserved = ("atomic", "version", "migrations", "inputs", "ttl", "keep_result")
 
     enabled: bool = True
-    on_crash: Literal["retry", "park"] = "retry"
+    on_crash: Literal["retry", "park"] | None = None  # None leaves it to the plan, which retries unless told
     max_crashes: CrashLimit | None = None
 
 

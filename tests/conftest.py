@@ -28,7 +28,7 @@ SERVERS = {
 }
 
 
-EDGE_FILES = ("unit/", "test_resume", "test_retries", "test_stopping", "test_bad_input", "test_canvas")
+EDGE_FILES = ("unit/", "test_resume", "test_retries", "test_stopping", "test_bad_input", "canvas/")
 
 
 @pytest.hookimpl(tryfirst=True)

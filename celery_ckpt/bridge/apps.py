@@ -3,26 +3,45 @@
 from typing import Any
 
 from celery_ckpt.bridge.courier import CeleryCourier
+from celery_ckpt.bridge.eager import EagerCourier
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.payload.codec import Codec
-from celery_ckpt.settings import PREFIX, Settings, TaskOptions, names_of, validated
+from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, TaskOptions, names_of, validated
 from celery_ckpt.store.opening import open_store
 
-
-def engine_of(app: Any) -> Engine:
-    """One engine for each app, made again if its settings have changed, as they do between tests."""
-    source = [app.conf.get(name) for name in (*names_of(Settings), "accept_content")]
-    made: tuple[list[Any], Engine] | None = vars(app).get("_ckpt_engine")
-    if made is None or made[0] != source:
-        settings = settings_of(app)
-        store = open_store(settings)
-        codec = Codec(app.conf.accept_content, settings.max_result_size)
-        made = app._ckpt_engine = (source, Engine(settings, store, codec, CeleryCourier(app, store, codec)))
-    return made[1]
+# No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
+_EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}
 
 
-def settings_of(app: Any) -> Settings:
+def engine_of(app: Any, *, eager: bool = False) -> Engine:
+    """One engine for each app, made again if its settings have changed, as they do between tests.
+
+    `apply()` asks for an `eager` one. That uses a store in memory, as `task_always_eager` does if none is set.
+    """
+    always_eager = bool(app.conf.task_always_eager)
+    in_memory = not app.conf.get("ckpt_store_url") if always_eager else eager
+    source = [always_eager, *(app.conf.get(name) for name in (*names_of(Settings), "accept_content"))]
+    engines: dict[bool, tuple[list[Any], Engine]] = vars(app).setdefault("_ckpt_engines", {})
+    if in_memory not in engines or engines[in_memory][0] != source:
+        engines[in_memory] = (source, _engine(app, eager=eager or always_eager, in_memory=in_memory))
+    return engines[in_memory][1]
+
+
+def _engine(app: Any, *, eager: bool, in_memory: bool) -> Engine:
+    settings = settings_of(
+        app, **({"ckpt_store_url": IN_MEMORY, "ckpt_store_options": {}, "ckpt_auto_migrate": True} if in_memory else {})
+    )
+    settings = settings.model_copy(update=_EAGER) if eager else settings
+    store = open_store(settings)
+    codec = Codec(app.conf.accept_content, settings.max_result_size)
+    engine = Engine(settings, store, codec, (EagerCourier if eager else CeleryCourier)(app, store, codec))
+    if isinstance(engine.courier, EagerCourier):
+        engine.courier.engine = engine
+    return engine
+
+
+def settings_of(app: Any, **overrides: Any) -> Settings:
     prefix = f"{app.namespace.rstrip('_')}_".lower() if app.namespace else ""
     values = {}
     for key in list(app.conf):
@@ -33,7 +52,7 @@ def settings_of(app: Any) -> Settings:
                     f"Celery does not read the setting {key!r}. Did you mean {name.removeprefix('celery_')!r}?"
                 )
             values[name] = app.conf[name]
-    return validated(Settings, values, "the app's settings")
+    return validated(Settings, values | overrides, "the app's settings")
 
 
 def checked_options(task: Any) -> TaskOptions:

@@ -1,14 +1,14 @@
 """Every use of a name that Celery does not document. Check this file when Celery changes."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import Task
 from celery.app import utils as app_utils
 from celery.app.trace import TraceInfo, trace_ok_t
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Reject
 from celery.worker import state as worker_state
 
 # Runs one message: task id, args, kwargs and the request's fields.
@@ -34,11 +34,11 @@ class TracedTask(Task):  # type: ignore[misc]
         self.__dict__["_wrapped_tracer"] = tracer and self._around_tracer(tracer)
 
 
-def ignored() -> Any:
-    """What makes a worker acknowledge a message and do nothing else."""
+def ignored(*, requeue: bool = False) -> Any:
+    """What makes a worker acknowledge or requeue a message, and do nothing else."""
     try:
-        raise Ignore()
-    except Ignore:
+        raise Reject(requeue=True) if requeue else Ignore()
+    except (Ignore, Reject):
         return ExceptionInfo(internal=True)
 
 
@@ -65,9 +65,28 @@ def task_defaults(task: Any) -> dict[str, Any]:
     return {name: value for name, value in task._get_exec_options().items() if value is not None}
 
 
-def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def checked_arguments(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], skip: int, serializer: str) -> Any:
+    """The arguments as `apply_async` would send them. The first `skip` places are for results."""
+    args = (None,) * skip + args
     if task.typing and hasattr(task, "__header__"):
         task.__header__(*args, **kwargs)
+    if (dump := getattr(task, "_dump_pydantic_arguments", None)) and serializer != "pickle":
+        args, kwargs = dump(args, kwargs)
+    return tuple(args)[skip:], kwargs
+
+
+def call_errbacks(app: Any, request: Any, error: BaseException, traceback: str | None) -> None:
+    app.backend._call_task_errbacks(request, error, traceback)
+
+
+def canvas_of(request: Any) -> dict[str, Any]:
+    """A worker request's callbacks, errbacks, chain and chord."""
+    return dict(request._payload[2] or {})
+
+
+def forget_canvas(request: Any) -> None:
+    """Keep the worker's main process from firing them."""
+    request.__dict__["_payload"] = (*request._payload[:2], {})
 
 
 def own_app(signature: Any) -> Any:

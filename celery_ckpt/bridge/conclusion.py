@@ -5,8 +5,10 @@ from typing import Any
 
 from celery.exceptions import TaskRevokedError
 
+from celery_ckpt.engine.core import decoded
 from celery_ckpt.errors import RunStopped, UnreadableValue
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
+from celery_ckpt.model.requests import Result
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.failures import Failure
@@ -28,10 +30,10 @@ def conclusion(store: Store, codec: Codec, run_id: str) -> Conclusion:
             return Conclusion(run)
         if run.state == "SUCCESS":
             name = run.ended_by or run.last_link
-            stored = store.values(run_id, "result", [name]).get(name)
+            stored = store.result(run_id, name)
             # A rewind may have come between the two reads.
-            if stored is not None or store.read(run_id, ()).run.revision == run.revision:
-                return _success(codec, run, name, stored or b"")
+            if store.read(run_id, ()).run.state_revision == run.state_revision:
+                return _success(codec, run, name, stored)
         elif (seen := store.read(run_id)).run.state == run.state:
             return _stop(seen)
 
@@ -41,9 +43,9 @@ def culprit(seen: Snapshot) -> Link | None:
     return next((link for link in seen.links if link.state == seen.run.state), None)
 
 
-def _success(codec: Codec, run: RunRecord, link: str, stored: bytes) -> Conclusion:
+def _success(codec: Codec, run: RunRecord, link: str, stored: Result) -> Conclusion:
     try:
-        return Conclusion(run, value=codec.decode(stored))
+        return Conclusion(run, value=decoded(codec, stored))
     except UnreadableValue as error:
         return Conclusion(run, error=UnreadableValue(f"The result cannot be read: {error}", run_id=run.id, link=link))
 

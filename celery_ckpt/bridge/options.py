@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
@@ -16,14 +16,17 @@ from celery_ckpt.settings import suggestion
 ROUTING = ("queue", "exchange", "routing_key", "priority")
 _STORED = (
     *ROUTING,
-    *("time_limit", "soft_time_limit", "serializer", "compression", "delivery_mode"),
-    *("headers", "shadow", "ignore_result", "argsrepr", "kwargsrepr", "retry", "retry_policy"),
+    *("time_limit", "soft_time_limit", "expires", "serializer", "compression", "delivery_mode", "exchange_type"),
+    *("headers", "stamped_headers", "shadow", "ignore_result", "argsrepr", "kwargsrepr", "reply_to", "route_name"),
+    *("retry", "retry_policy", "timeout", "confirm_timeout", "mandatory", "immediate", "app_id", "user_id"),
 )
-_KNOWN = (*_STORED, "countdown", "eta", "ckpt_name", "run_id", "resume")
-_UNSUPPORTED = (
-    *("link", "link_error", "expires", "stamped_headers", "task_id", "reply_to"),
-    *("chain", "chord", "group_id", "group_index", "fuse", "allow_plain", "retention"),
+# Read elsewhere, or left behind by a stock canvas that was frozen.
+_NOT_STORED = (
+    *("countdown", "eta", "ckpt_name", "link", "link_error", "task_id", "retries", "use_link", "replaced_task_nesting"),
+    *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
 )
+RUN_OPTIONS = ("run_id", "resume", "allow_plain")
+_UNSUPPORTED = ("fuse", "retention")
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
 MAX_DELAY = 100 * 365 * 86_400
 
@@ -33,6 +36,12 @@ class LinkOptions:
     given: dict[str, Any] = field(default_factory=dict)
     # From the task's attributes, for a sweeper that does not know the task.
     defaults: dict[str, Any] = field(default_factory=dict)
+    callbacks: list[Any] = field(default_factory=list)
+    errbacks: list[Any] = field(default_factory=list)
+    # Those of a canvas around the link's group. They fire once, however many members fail.
+    shared_errbacks: list[Any] = field(default_factory=list)
+    allow_plain: bool = False
+    followed: bool = False  # it is the last of its run, and a stock chain goes on after it
 
     @classmethod
     def of(cls, link: Link) -> "LinkOptions":
@@ -40,24 +49,34 @@ class LinkOptions:
 
     def encode(self) -> bytes:
         try:
-            return RECORDS.encode(asdict(self), "json")[0]
+            return RECORDS.encode({name: value for name, value in vars(self).items() if value}, "json")[0]
         except UnstorableValue as error:
             raise InvalidChain(f"Options must be JSON of at most {RECORDS.max_size} bytes: {error}") from None
 
 
 def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that travel with the link's message. Refuses one that would not be honoured."""
+    stamps = options.get("stamped_headers") or ()
     kept = {}
     for name, value in options.items():
-        if name in _UNSUPPORTED and value is not None and value is not False and value != []:
-            raise NotSupported(f"The option {name!r} is not supported in this version. Remove it.")
-        if value is None or name in _UNSUPPORTED or name in ("countdown", "eta"):
+        if name in stamps:
+            kept[name] = value
+        elif value is None or name in _NOT_STORED or (name in _UNSUPPORTED and value is False):
             continue
-        if name in ("run_id", "resume"):
-            raise InvalidChain(f"{name!r} belongs to the whole run. Give it to the outermost chain.")
-        if name not in _STORED:
-            raise InvalidChain(f"Unknown option {name!r}. {suggestion(name, _KNOWN)}")
-        kept[name] = getattr(value, "name", value) if name in ("queue", "exchange") else value
+        elif name in _UNSUPPORTED:
+            raise NotSupported(f"The option {name!r} is not supported in this version. Remove it.")
+        elif name in RUN_OPTIONS:
+            raise InvalidChain(f"{name!r} belongs to the whole run. Give it to the outermost celery_ckpt.chain.")
+        elif name not in _STORED:
+            raise InvalidChain(
+                f"Unknown option {name!r}. {suggestion(name, (*_STORED, *RUN_OPTIONS, *_NOT_STORED[:5]))}"
+            )
+        else:
+            kept[name] = getattr(value, "name", value) if name in ("queue", "exchange") else value
+    if isinstance(expires := kept.get("expires"), int | float):
+        _number("expires", expires)
+    elif expires is not None:
+        kept["expires"] = _moment("expires", expires)
     _check(app, kept)
     return kept
 
@@ -88,14 +107,23 @@ def timing(options: Mapping[str, Any]) -> tuple[float, float | None]:
     """The delay from the moment that the link is queued, and the time before which it does not start."""
     if countdown := options.get("countdown"):
         return max(0.0, _number("countdown", countdown)), None
-    eta = options.get("eta")
-    if eta is None:
-        return 0.0, None
+    return 0.0, None if options.get("eta") is None else _moment("eta", options["eta"]).timestamp()
+
+
+def seconds_to_expiry(link: Link, expires: float | datetime, now: float) -> float | None:
+    """Seconds count from when the link was due. A date that passed before a resume or a recovery no longer binds."""
+    if not isinstance(expires, datetime):
+        return (link.due_at or now) + expires - now
+    passed = link.epoch > 1 and not link.retries and expires.timestamp() <= (link.queued_at or now)
+    return None if passed else expires.timestamp() - now
+
+
+def _moment(name: str, value: Any) -> datetime:
     try:
-        when = datetime.fromisoformat(eta.replace("Z", "+00:00")) if isinstance(eta, str) else eta
-        return 0.0, (when if when.tzinfo else when.replace(tzinfo=timezone.utc)).timestamp()
+        when: datetime = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
+        return when if when.tzinfo else when.replace(tzinfo=timezone.utc)
     except (ValueError, AttributeError):
-        raise InvalidChain(f"The option 'eta' must be a datetime, not {eta!r}.") from None
+        raise InvalidChain(f"The option {name!r} must be a datetime, not {value!r}.") from None
 
 
 def _number(name: str, value: Any) -> float:

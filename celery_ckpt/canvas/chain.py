@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any, NoReturn
+from typing import Any
 
+from celery import chain as stock_chain
 from celery import current_app
 from celery.canvas import Signature, maybe_signature
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.canvas.compile import CHAIN_TYPE
-from celery_ckpt.canvas.sending import RUN_OPTIONS, run_id_for, send
-from celery_ckpt.errors import InvalidRunId, NotSupported
+from celery_ckpt.bridge.continuations import CHAIN_TYPE
+from celery_ckpt.bridge.options import RUN_OPTIONS
+from celery_ckpt.canvas import sending
+from celery_ckpt.errors import InvalidRunId
 from celery_ckpt.ops.run import Run
 
 
@@ -49,7 +51,6 @@ class chain(Signature):  # type: ignore[misc]
 
     def clone(self, args: Any = None, kwargs: Any = None, **options: Any) -> "chain":
         made = self._with(args, kwargs, options)
-        made["options"] = deepcopy(made.options)
         made.tasks[:] = [maybe_signature(task, clone=True) for task in made.tasks]
         return made
 
@@ -63,36 +64,50 @@ class chain(Signature):  # type: ignore[misc]
 
     def apply_async(self, args: Any = None, kwargs: Any = None, route_name: Any = None, **options: Any) -> Run:
         """Store the run and send its first link. See the docs for what a repeated `run_id` does."""
-        if "run_id" in (kwargs or ()) and options.get("run_id", self.id) is None:
+        if "run_id" in (kwargs or ()) and options.get("run_id", self.options.get("run_id")) is None:
             raise InvalidRunId(
                 "run_id was given as an argument of the first task, and the run has no id. Use apply_async(run_id=...)."
             )
         if self.app.conf.task_always_eager:
-            self.apply()
-        return send(self.app, self._with(args, kwargs, options))
+            run: Run = self.apply(args, kwargs, **options)
+            return run
+        return sending.send(self.app, self._with(args, kwargs, options))
 
-    def apply(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotSupported("Eager mode is not supported in this version. Send the chain to a worker.")
+    def apply(self, args: Any = None, kwargs: Any = None, throw: bool | None = None, **options: Any) -> Any:
+        """Run it in this process. Unless `task_always_eager` is set, the run is kept only in memory."""
+        run = sending.apply(self.app, self._with(args, kwargs, options), throw)
+        # A stock group's result takes only Celery's own kind.
+        return sending.as_eager_result(run, run.id) if "group_id" in options else run
 
-    def freeze(self, _id: str | None = None, *positional: Any, **canvas: Any) -> Run:
+    def freeze(self, _id: str | None = None, *positional: Any, **canvas: Any) -> Any:
         """Fix the run id, and return the run that sending this chain will start."""
-        if positional or canvas:
-            raise NotSupported(
-                "A celery_ckpt.chain inside a stock chain, group or chord is not supported in this version. "
-                "Make the outer one a celery_ckpt.chain."
-            )
-        self.options["run_id"] = run_id_for(self.options.get("run_id", _id))
+        if _id or positional or canvas:
+            # A stock canvas is fixing the task id under which it will look for this chain's result.
+            return super().freeze(_id, *positional, **canvas)
+        self.options["run_id"] = sending.run_id_for(self.options.get("run_id"))
         return Run(self.options["run_id"], self.app)
+
+    def AsyncResult(self, task_id: str) -> Any:
+        return self.app.AsyncResult(task_id)
+
+    def stamp(self, visitor: Any = None, append_stamps: bool = False, **headers: Any) -> "chain":
+        self.tasks[:] = [maybe_signature(task) for task in self.tasks]
+        stock_chain(self.tasks, app=self.app, **self.options).stamp(visitor, append_stamps, **headers)
+        return self
 
     @property
     def id(self) -> str | None:
-        run_id: str | None = self.options.get("run_id")
+        run_id: str | None = self.options.get("run_id") or self.options.get("task_id")
         return run_id
 
     def __or__(self, other: Any) -> Any:
         if not isinstance(other, Signature):
             return NotImplemented
         joined = self._with(None, None, {})
+        if any(name in joined.options for name in ("link", "link_error")):
+            # They belong to the tasks that it has so far.
+            inner, joined = joined, chain(app=compat.own_app(self))
+            joined.tasks.extend(joined._absorb(inner))
         joined.tasks.extend(joined._absorb(other))
         return joined
 
@@ -106,7 +121,7 @@ class chain(Signature):  # type: ignore[misc]
         """A shallow copy with partial arguments and options applied."""
         made = type(self)(self.tasks, app=compat.own_app(self))
         given = {name: value for name, value in options.items() if value is not None}
-        made.update(args=self.args, options=self.options | given, immutable=self.immutable)
+        made.update(args=self.args, options=deepcopy(self.options) | given, immutable=self.immutable)
         partial_kwargs = self.kwargs.get("kwargs", {})
         if not self.immutable:
             made["args"] = (*(args or ()), *self.args)

@@ -2,13 +2,13 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery_ckpt.errors import CheckpointError, NotSupported
-from celery_ckpt.worker.execution import current_execution, executions
+from celery_ckpt.worker.execution import assigned, current_execution, executions
 
 _RESERVED = (
     "step",
@@ -39,13 +39,24 @@ class LinkContext:
 _plain_call: ContextVar[tuple[Any, LinkContext] | None] = ContextVar("celery_ckpt.call", default=None)
 
 
+_next_key: ContextVar[str | None] = ContextVar("celery_ckpt.next_key", default=None)
+
+
 @contextmanager
 def called_as_function(task: Any) -> Iterator[None]:
-    previous = _plain_call.set((task, LinkContext()))
-    try:
+    key = _next_key.get()
+    with assigned(_plain_call, (task, LinkContext(key) if key else LinkContext())), assigned(_next_key, None):
         yield
-    finally:
-        _plain_call.reset(previous)
+
+
+def next_call_has_key(key: str) -> AbstractContextManager[None]:
+    """For an item of a map, which is a function call that a crash repeats."""
+    return assigned(_next_key, key)
+
+
+def as_link() -> AbstractContextManager[None]:
+    """An eager link may start inside a function call of the same task."""
+    return assigned(_plain_call, None)
 
 
 def context_of(task: Any) -> LinkContext:

@@ -4,21 +4,29 @@ import uuid
 from typing import Any
 
 from celery.backends.base import DisabledBackend
+from celery.result import EagerResult
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.canvas.compile import compile_plan
-from celery_ckpt.engine.core import this_user
+from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
+from celery_ckpt.bridge.messages import DELIVERY
+from celery_ckpt.bridge.options import RUN_OPTIONS, LinkOptions
+from celery_ckpt.engine.core import Engine, this_user
 from celery_ckpt.engine.submitting import submit
-from celery_ckpt.errors import InvalidRunId, NotSupported
+from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
 from celery_ckpt.model.names import checked_run_id, is_name
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Submission
 from celery_ckpt.ops.run import Run
+from celery_ckpt.planning.compile import compile_plan
+from celery_ckpt.planning.links import Links
 from celery_ckpt.worker.execution import current_execution
 
-RUN_OPTIONS = ("run_id", "resume")
-# Celery passes these to whatever it sends. Links go through the app's own pool of producers.
-_PLUMBING = ("producer", "connection", "publisher", "add_to_parent", "parent_id", "root_id")
+# What a stock canvas passes to one of its parts, and the request fields that they become.
+_CONTINUATION = {
+    "task_id": "id",
+    "group_id": "group",
+    **{name: name for name in ("chain", "chord", "group_index", "root_id", "parent_id", "reply_to")},
+}
 
 
 def run_id_for(given: object) -> str:
@@ -34,21 +42,77 @@ def run_id_for(given: object) -> str:
     return str(uuid.uuid4())
 
 
-def send(app: Any, chain: Any) -> Run:
-    options = chain.options
-    if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
-        raise NotSupported("A run inside a stock canvas is not supported in this version. Use celery_ckpt.chain.")
-    run_id = run_id_for(options.get("run_id"))
-    engine = engine_of(app)
-    for_first_link = {name: value for name, value in options.items() if name not in RUN_OPTIONS + _PLUMBING}
-    plan = compile_plan(app, engine.codec, {**chain, "options": for_first_link})
+def send(app: Any, chain: Any, *, applied: bool = False) -> Run:
+    run = Run(run_id_for(chain["options"].get("run_id")), app)
+    run._applied = applied
+    engine = engine_of(app, eager=applied)
+    submit(engine, _submission(app, engine, run.id, chain), resume=chain["options"].get("resume", True))
+    return run
+
+
+def apply(app: Any, chain: Any, throw: bool | None) -> Run:
+    """Run it here and now."""
+    run = send(app, chain, applied=True)
+    if (app.conf.task_eager_propagates if throw is None else throw) and run.failed():
+        raise _own_error(run)
+    return run
+
+
+def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+    task_id, throw = options.get("task_id") or str(uuid.uuid4()), options.get("throw")
+    options = {name: value for name, value in options.items() if name not in ("throw", "logfile", "loglevel")}
+    options["headers"] = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
+    try:
+        engine_of(task.app, eager=True).store.read(checked_run_id(task_id), ())
+        run_id = f"{task_id[:160]}~{uuid.uuid4().hex[:16]}"
+    except UnknownRun:
+        run_id = task_id
+    member = task.signature(args, kwargs, options | {"task_id": task_id})
+    canvas = {"task": CHAIN_TYPE, "subtask_type": CHAIN_TYPE, "kwargs": {"tasks": [member]}}
+    return as_eager_result(
+        apply(task.app, canvas | {"options": {"run_id": run_id, "allow_plain": True}}, throw), task_id
+    )
+
+
+def as_eager_result(run: Run, task_id: str) -> Any:
+    state = run.state
+    value = _own_error(run) if state == "FAILURE" else None if state == "IGNORED" else run.result
+    return EagerResult(task_id, value, "FAILURE" if state == "PARKED" else state, traceback=run.traceback)
+
+
+def _own_error(run: Run) -> Exception:
+    """The exception that the task raised, where this thread still has it, and else the stored copy."""
+    stored: Exception = run.result
+    raised = getattr(getattr(engine_of(run.app, eager=True).courier, "last", None), "result", None)
+    same = type(raised) is type(stored) or isinstance(stored, LinkFailed)
+    return raised if isinstance(raised, Exception) and same and str(raised)[:200] in str(stored) else stored
+
+
+def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission:
+    options = dict(chain["options"])
+    headers = dict(options.pop("headers", None) or {})
+    delivery = str(headers.pop(DELIVERY, None) or uuid.uuid4())[:64]
+    for_links = {name: value for name, value in options.items() if name not in (*RUN_OPTIONS, *_CONTINUATION)}
+    links = Links(app, engine, allow_plain=bool(options.get("allow_plain")))
+    plan = compile_plan(
+        links,
+        {**chain, "options": for_links | ({"headers": headers} if headers else {})},
+        inherited=LinkOptions(followed=bool(options.get("chain"))),
+    )
+
+    continuations = {}
+    if any(options.get(name) for name in ("task_id", "chain", "chord")):
+        fields = {"id": run_id} | {
+            field: options[name] for name, field in _CONTINUATION.items() if options.get(name) is not None
+        }
+        continuations[delivery] = engine.codec.encode(continuation_of(fields), app.conf.task_serializer)[0]
     root_id = options.get("root_id")
-    submission = Submission(
+    unheard = isinstance(app.backend, DisabledBackend) or getattr(engine.courier, "eager", False)
+    return Submission(
         run_id=run_id,
         plan=plan,
-        root_id=root_id if is_name(root_id) else plan.links[0].task_id,
-        reply_to=None if isinstance(app.backend, DisabledBackend) else app.thread_oid,
+        root_id=str(root_id) if is_name(root_id) else plan.links[0].task_id,
+        reply_to=None if unheard else app.thread_oid,
         event=Event("submitted", this_user()),
+        continuations=continuations,
     )
-    submit(engine, submission, resume=options.get("resume", True))
-    return Run(run_id, app)

@@ -1,20 +1,27 @@
 """The base class of a task that can be a link."""
 
+import socket
+import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from celery import Task
 from kombu.utils.imports import symbol_by_name
 
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.apps import checked_options
+from celery_ckpt.bridge.messages import DELIVERY
+from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.chain import chain
-from celery_ckpt.canvas.compile import is_checkpointed
-from celery_ckpt.canvas.context import LinkContext, called_as_function, context_of
-from celery_ckpt.errors import NotSupported
+from celery_ckpt.canvas.context import LinkContext, as_link, called_as_function, context_of
+from celery_ckpt.canvas.sending import apply_alone
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidChain
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.worker import steps, tracing
-from celery_ckpt.worker.execution import Execution, current_execution
+from celery_ckpt.worker.execution import Execution, current_execution, raise_if_refused
 from celery_ckpt.worker.request import LinkRequest
 
 
@@ -22,7 +29,7 @@ class CheckpointTask(compat.TracedTask):
     """A Celery task whose result is saved when it runs as a link of a `celery_ckpt.chain`."""
 
     ckpt_enabled: bool = True
-    ckpt_on_crash: Literal["retry", "park"] = "retry"
+    ckpt_on_crash: Literal["retry", "park"] | None = "retry"
     ckpt_max_crashes: int | None = None
 
     Request: Any
@@ -38,6 +45,7 @@ class CheckpointTask(compat.TracedTask):
         # A class-based task may get its name later, on the instance.
         if cls.ckpt_enabled and not (cls.name or "").startswith("celery."):
             steps.install(app)
+            builtins.register(app, CheckpointTask)
         return bound
 
     @property
@@ -53,16 +61,33 @@ class CheckpointTask(compat.TracedTask):
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
         """With `run_id`, the task runs as a chain of one and a `Run` is returned."""
-        if options.get("run_id") is not None and not positional:
+        if options.get("run_id") is not None:
+            if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
+                raise InvalidChain(f"{self.name} has a run_id inside a stock canvas. Use celery_ckpt.chain for it.")
             return chain(self.signature(args, kwargs)).apply_async(**options)
         if is_checkpointed(self):
-            self._refuse_alone()
+            # Celery reuses task ids, so each send is told apart by an id of its own.
+            options["headers"] = {DELIVERY: uuid.uuid4().hex, **(options.get("headers") or {})}
         return super().apply_async(args, kwargs, *positional, **options)
 
-    def apply(self, *args: Any, **kwargs: Any) -> Any:
-        if is_checkpointed(self):
-            raise NotSupported(f"Eager mode is not supported in this version. Call {self.name} as a function.")
-        return super().apply(*args, **kwargs)
+    def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
+        if not is_checkpointed(self):
+            return super().apply(args, kwargs, *positional, **options)
+        options.update(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False))
+        if options.get("run_id") is not None:
+            return chain(self.signature(args, kwargs)).apply(**options)
+        return apply_alone(self, args, kwargs, options)
+
+    def apply_link(self, engine: Engine, ticket: Ticket, options: dict[str, Any]) -> Any:
+        """For eager mode: run one link here, as a worker would. Not for users."""
+        execution = Execution.begin(engine, self, ticket, "eager", socket.gethostname())
+        if execution is None:
+            return None
+        attempt = execution.attempt
+        with as_link(), execution.active():
+            done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
+            execution.failed_outside_body(done.result)
+            return done
 
     def retry(
         self,
@@ -79,21 +104,26 @@ class CheckpointTask(compat.TracedTask):
         if execution is None:
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
         # For an eager request Celery checks the budget and builds the retry, and publishes nothing.
-        self.request.is_eager = True
+        was_eager, self.request.is_eager = self.request.is_eager, True
         try:
             signal = super().retry(args, kwargs, exc, False, eta, countdown, max_retries, **options)
         finally:
-            self.request.is_eager = False
+            self.request.is_eager = was_eager
         signal.is_eager = False
         execution.ask_retry(signal, options, new_arguments=args is not None or kwargs is not None)
+        signal.sig = None  # or `apply()` would run it, and the store has it queued
         if throw:
             raise signal
         return signal
 
     def replace(self, sig: Any) -> Any:
-        if self._execution:
-            raise NotSupported("self.replace() is not supported in this version.")
-        return super().replace(sig)
+        # Celery's own would first splice the message's canvas into `sig`. The store has that.
+        return self.on_replace(sig) if self._execution else super().replace(sig)
+
+    def on_replace(self, sig: Any) -> Any:
+        if execution := self._execution:
+            raise execution.ask_replacement(sig)
+        return super().on_replace(sig)
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         own = symbol_by_name(self.Request)
@@ -110,12 +140,6 @@ class CheckpointTask(compat.TracedTask):
         execution = current_execution.get()
         return execution if execution is not None and execution.task is self else None
 
-    def _refuse_alone(self) -> NoReturn:
-        raise NotSupported(
-            f"A lone task is not supported in this version, and {self.name} was sent by itself or in a stock canvas. "
-            "Send it in a celery_ckpt.chain, pass run_id=, or set ckpt_enabled=False on it."
-        )
-
 
 def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:
     """A `__call__` that goes around the user's own, which may skip `super()` or hold a transaction."""
@@ -128,8 +152,7 @@ def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:
         execution = self._execution
         if execution is not None and not execution.entered:
             return execution.run(partial(inner, *args, **kwargs))
-        if execution is None and not self.request.called_directly and is_checkpointed(self):
-            self._refuse_alone()
+        raise_if_refused()
         with called_as_function(self):
             return inner(*args, **kwargs)
 

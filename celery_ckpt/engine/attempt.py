@@ -31,7 +31,15 @@ class Attempt:
 
     @classmethod
     def begin(
-        cls, engine: Engine, ticket: Ticket, holder: str, worker: str, options: TaskOptions, *, revoked: bool
+        cls,
+        engine: Engine,
+        ticket: Ticket,
+        holder: str,
+        worker: str,
+        options: TaskOptions,
+        *,
+        revoked: bool = False,
+        has_run: bool = False,
     ) -> "Attempt | None":
         """Claim the ticket's link and load its arguments. None if the body must not run."""
         claim = Claim(
@@ -42,13 +50,16 @@ class Attempt:
             worker=note(worker),
             lease=engine.settings.lease,
             crash_limit=options.max_crashes or engine.settings.max_crashes,
-            park_on_crash=options.on_crash == "park",
+            park_on_crash=None if options.on_crash is None else options.on_crash == "park",
+            has_run=has_run,
         )
         claimed = _claim(engine, claim, revoked)
         if claimed is None:
             return None
         attempt = cls(engine, ticket.run, claim.token, claimed)
         attempt.reach("after_claim")
+        if has_run:
+            return attempt
         try:
             attempt.args, attempt.kwargs = arguments(engine.codec, claimed.inputs)
         except UnreadableValue as error:
@@ -70,7 +81,7 @@ class Attempt:
         """Record the outcome and send what follows. False if the lease was lost, and nothing was recorded."""
         engine, name = self.engine, self.link.name
         try:
-            change = _until_answered(
+            change = until_answered(
                 engine,
                 lambda: engine.store.finish(self.run_id, name, self._token, outcome, engine.settings.grace),
             )
@@ -94,7 +105,9 @@ class Attempt:
 
 def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
     ticket = claim.ticket
-    mine = (_until_answered(engine, engine.store.identity), engine.settings.namespace)
+    if ticket.store != until_answered(engine, engine.store.identity):
+        until_answered(engine, engine.store.check)
+    mine = (until_answered(engine, engine.store.identity), engine.settings.namespace)
     if (ticket.store, ticket.namespace) != mine:
         log.error(
             "Run %r, link %r belongs to another store (id %s, namespace %r) than this worker's (id %s, namespace %r). "
@@ -105,8 +118,8 @@ def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
         return None
     try:
         if revoked:
-            _until_answered(engine, lambda: revoking.run_id_revoked(engine, ticket, claim.worker))
-        claimed = _until_answered(engine, lambda: engine.store.claim(claim))
+            until_answered(engine, lambda: revoking.run_id_revoked(engine, ticket, claim.worker))
+        claimed = until_answered(engine, lambda: engine.store.claim(claim))
     except UnknownRun as error:
         log.error("A message is dropped: %s", error)
         return None
@@ -115,7 +128,7 @@ def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
     return claimed
 
 
-def _until_answered(engine: Engine, operation: Callable[[], T]) -> T:
+def until_answered(engine: Engine, operation: Callable[[], T]) -> T:
     """Outlast a store outage. Giving up on a write would mean running the body again."""
     for tries in count():
         try:

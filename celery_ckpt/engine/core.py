@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from celery_ckpt.model.names import note
-from celery_ckpt.model.requests import Dispatch, Inputs
+from celery_ckpt.model.records import Notice
+from celery_ckpt.model.requests import Dispatch, Inputs, Result
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.settings import Settings
@@ -20,6 +21,10 @@ log = logging.getLogger("celery_ckpt")
 
 class BrokerUnavailable(Exception):
     """No message can be published for now."""
+
+
+class Expired(Exception):
+    """The link's `expires` has passed."""
 
 
 class Unsendable(Exception):
@@ -36,6 +41,12 @@ class Courier(Protocol):
     def announce(self, run_id: str) -> int:
         """Tell the result backend how a run stands. Returns the `state_revision` that it was told."""
 
+    def notify(self, run_id: str, notice: Notice) -> bool:
+        """Fire callbacks, errbacks or a continuation. False if it must wait."""
+
+    def drive(self, run_id: str) -> None:
+        """In eager mode, run all that is queued. Otherwise workers do."""
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -45,9 +56,13 @@ class Engine:
     courier: Courier
 
 
+def decoded(codec: Codec, result: Result) -> Any:
+    return codec.decode(result) if isinstance(result, bytes) else [decoded(codec, part) for part in result]
+
+
 def arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = codec.decode(inputs.call)
-    return [*map(codec.decode, inputs.results), *args], kwargs
+    return [*(decoded(codec, result) for result in inputs.results), *args], kwargs
 
 
 def encoded_call(codec: Codec, args: Sequence[Any], kwargs: dict[str, Any], serializer: str) -> bytes:

@@ -8,13 +8,13 @@ import uuid
 from collections import deque
 from dataclasses import dataclass
 
-from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 
 @dataclass
 class Holding:
     holder: str
-    ticket: Ticket
+    tickets: tuple[Ticket, ...]  # a lone task's message may start either of two runs
     waiting: bool = True
     pid: int | None = None  # the child that runs it
 
@@ -35,10 +35,10 @@ class Holdings:
         self._received: deque[Ticket] = deque(maxlen=10_000)
         self.reports: deque[Report] = deque()
 
-    def add(self, ticket: Ticket) -> Holding:
-        holding = Holding(uuid.uuid4().hex, ticket)
+    def add(self, *tickets: Ticket) -> Holding:
+        holding = Holding(uuid.uuid4().hex, tickets)
         self._held[holding.holder] = holding
-        self._received.append(ticket)
+        self._received.extend(ticket for ticket in tickets if ticket.store != ANY_STORE)
         return holding
 
     def release(self, holder: str) -> None:

@@ -47,11 +47,12 @@ class LeaseKeeper:
         marks: dict[str, float] = {}
         for ticket in filter(self._is_ours, self._holdings.take_received()):
             marks[ticket.lane] = max(ticket.stamp, marks.get(ticket.lane, 0.0))
-        reported = [report.holding for report in self._holdings.reports.copy()]
-        held = [holding for holding in self._holdings.held() + reported if self._is_ours(holding.ticket)]
+        held = self._holdings.held() + [report.holding for report in self._holdings.reports.copy()]
+        waiting = (holding.tickets[0] for holding in held if holding.waiting)
         return Heartbeat(
-            holders={holding.holder: holding.ticket for holding in held},
-            waiting=tuple(holding.ticket for holding in held if holding.waiting),
+            # Whatever store a ticket names: only a link that was claimed here has this holder.
+            holders={holding.holder: holding.tickets for holding in held},
+            waiting=tuple(filter(self._is_ours, waiting)),
             marks=marks,
             lease=self._engine.settings.lease,
             probe_after=self._engine.settings.resend_after,
@@ -66,14 +67,13 @@ class LeaseKeeper:
     def _act_on_reports(self, deadline: float) -> bool:
         reports = self._holdings.reports
         while reports and time.monotonic() < deadline:
-            if self._is_ours(reports[0].holding.ticket):
+            for ticket in reports[0].holding.tickets:
                 with suppress(UnknownRun):
-                    self._act_on(reports[0])
+                    self._act_on(reports[0], ticket)
             reports.popleft()
         return bool(reports)
 
-    def _act_on(self, report: Report) -> None:
-        ticket = report.holding.ticket
+    def _act_on(self, report: Report, ticket: Ticket) -> None:
         if report.revoked:
             revoking.task_revoked(self._engine, ticket, report.cause)
             return

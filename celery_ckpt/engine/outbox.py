@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from celery_ckpt.engine.core import BrokerUnavailable, Engine, Unsendable, log, this_user
+from celery_ckpt.engine import revoking
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, log, this_user
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.names import note
-from celery_ckpt.model.records import Event
+from celery_ckpt.model.records import Event, Link, Notice
 from celery_ckpt.model.requests import Amendment, Change, Dispatch, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import moved
@@ -21,32 +22,39 @@ def backoff(engine: Engine, earlier_sends: int) -> float:
 
 
 def deliver(engine: Engine, change: Change) -> None:
+    """For a change that a client made."""
     settle(engine, change, publish(engine, change.dispatches))
+    engine.courier.drive(change.run.id)
 
 
 def settle(engine: Engine, change: Change, receipts: Sequence[Receipt]) -> None:
     confirm(engine, receipts)
-    run = change.run
-    if run.announce_at is not None and run.state_revision == run.revision:
-        announce(engine, run.id)
+    give_notices(engine, change.run.id, change.notices)
+
+
+def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
+    return Ticket(
+        store=engine.store.identity(),
+        namespace=engine.settings.namespace,
+        run=run_id,
+        link=link.name,
+        epoch=link.epoch,
+        task_id=link.task_id,
+        lane=link.lane or "",
+        stamp=stamp,
+    )
 
 
 def publish(engine: Engine, dispatches: Sequence[Dispatch]) -> list[Receipt]:
     receipts = []
     for dispatch in dispatches:
         link = dispatch.link
-        ticket = Ticket(
-            store=engine.store.identity(),
-            namespace=engine.settings.namespace,
-            run=dispatch.run_id,
-            link=link.name,
-            epoch=link.epoch,
-            task_id=link.task_id,
-            lane=link.lane or "",
-            stamp=dispatch.stamp,
-        )
+        ticket = ticket_for(engine, dispatch.run_id, link, dispatch.stamp)
         try:
             receipts.append(Receipt(engine.courier.publish(dispatch, ticket), backoff(engine, link.sends)))
+        except Expired:
+            with suppress(Exception):
+                revoking.task_revoked(engine, ticket, this_user())
         except Exception as error:
             _not_sent(engine, ticket, error)
             if isinstance(error, BrokerUnavailable):
@@ -85,10 +93,22 @@ def confirm(engine: Engine, receipts: Sequence[Receipt]) -> None:
         log.warning("Could not note %d sent messages, so they may be sent again: %s", len(receipts), error)
 
 
-def announce(engine: Engine, run_id: str) -> bool:
+def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice]) -> int:
+    """Returns how many were given."""
+    given, told_state = [], None
+    for notice in notices:
+        try:
+            if notice.kind == "state":
+                told_state = engine.courier.announce(run_id)
+            elif not engine.courier.notify(run_id, notice):
+                continue
+        except Exception as error:
+            log.warning("Run %r: a notice (%s) was not given; a sweeper will try: %r", run_id, notice.kind, error)
+        else:
+            given.append(notice)
     try:
-        engine.store.announced(run_id, engine.courier.announce(run_id))
+        if given:
+            engine.store.noticed(run_id, given, told_state)
     except Exception as error:
-        log.warning("Run %r: the result backend was not told; a sweeper will tell it: %r", run_id, error)
-        return False
-    return True
+        log.warning("Run %r: could not note its notices, so they may be given again: %s", run_id, error)
+    return len(given)

@@ -23,6 +23,8 @@ def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
     _refuse_another_plan(engine, run_id, submission.plan)
     if resume:
         amend(engine, run_id, _resume_if_failed, Event("resume", submission.event.who, "it was sent again"))
+    for name, continuation in submission.continuations.items():
+        outbox.deliver(engine, engine.store.attach(run_id, name, continuation, engine.settings.grace))
 
 
 def _resume_if_failed(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
@@ -30,7 +32,7 @@ def _resume_if_failed(seen: Snapshot, at: Moment, event: Event) -> Amendment | N
 
 
 def _refuse_another_plan(engine: Engine, run_id: str, plan: Plan) -> None:
-    stored = engine.store.read(run_id).links
+    stored = [link for link in engine.store.read(run_id).links if link.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in stored])
 
     def conflict(found: str, link: str | None = None) -> RunConflict:
@@ -40,7 +42,7 @@ def _refuse_another_plan(engine: Engine, run_id: str, plan: Plan) -> None:
     for old, new in zip(stored, plan.links, strict=False):
         if found := difference(_shape(old), _shape(new), "link"):
             raise conflict(found, old.name)
-        old_call, new_call = calls.get(old.name, b""), plan.calls[new.name]
+        old_call, new_call = calls.get(old.name, b""), plan.calls.get(new.name, b"")
         if old_call == new_call:
             continue
         try:
@@ -53,7 +55,10 @@ def _refuse_another_plan(engine: Engine, run_id: str, plan: Plan) -> None:
     if len(stored) != len(plan.links):
         extra = max(stored, plan.links, key=len)[min(len(stored), len(plan.links))]
         raise conflict(f"it has {len(stored)} links and this chain has {len(plan.links)}", extra.name)
+    for old, new in zip(stored, plan.links, strict=True):
+        if found := difference(old.successors, new.successors, "what follows it"):
+            raise conflict(found, old.name)
 
 
 def _shape(link: Link) -> dict[str, object]:
-    return {"task": link.task, "name": link.name, "after": link.after, "immutable": link.immutable}
+    return {"task": link.task, "name": link.name, "immutable": link.immutable}

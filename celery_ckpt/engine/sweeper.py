@@ -1,33 +1,58 @@
 """Sends what is due, and tells a lost message from one that is only waiting its turn."""
 
 import time
+from collections.abc import Mapping
 
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.model.records import Lane
+from celery_ckpt.model.requests import Dispatch, Receipt
 
 BATCH = 100
 
 
 class Sweeper:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, tasks: Mapping[str, bool]) -> None:
+        """`tasks` are this worker's, each with whether it is checkpointed."""
         self._engine = engine
+        self._tasks = tasks
+        self._note_tasks_at = 0.0
         self._marks: dict[str, tuple[float, float]] = {}  # lane: its mark, and when that can be trusted
 
     def sweep(self) -> bool:
         """Returns whether more work is waiting."""
         engine = self._engine
+        engine.store.check()
+        if time.monotonic() >= self._note_tasks_at:
+            # Again and again, so that what a worker on older code has said does not stand.
+            engine.store.note_tasks(self._tasks)
+            self._note_tasks_at = time.monotonic() + engine.settings.lease
         lanes = engine.store.overdue_lanes()
         self._marks = {lane.name: self._marks[lane.name] for lane in lanes if lane.name in self._marks}
         more = [self._find_lost(lane) for lane in lanes]
 
         due = engine.store.take_due(BATCH, engine.settings.grace)
-        receipts = outbox.publish(engine, due)
-        outbox.confirm(engine, receipts)
+        withheld = self._maybe_running(due)
+        receipts = outbox.publish(engine, [dispatch for dispatch in due if dispatch.link.task_id not in withheld])
+        outbox.confirm(engine, [*receipts, *withheld.values()])
 
-        behind = engine.store.take_unannounced(BATCH, engine.settings.grace)
-        announced = sum(outbox.announce(engine, run_id) for run_id in behind)
-        return any(more) or (len(due) == BATCH and bool(receipts)) or announced == BATCH
+        owed = engine.store.take_notices(BATCH, engine.settings.grace)
+        given = sum(outbox.give_notices(engine, run_id, notices) for run_id, notices in owed)
+        return any(more) or (len(due) == BATCH and bool(receipts)) or given >= BATCH
+
+    def _maybe_running(self, due: list[Dispatch]) -> dict[str, Receipt]:
+        """Resends of tasks that no worker is known to checkpoint. A plain task would run twice, so these wait."""
+        engine = self._engine
+        doubtful = [dispatch for dispatch in due if dispatch.link.sends and not self._tasks.get(dispatch.link.task)]
+        known = engine.store.tasks() if doubtful else {}
+        return {
+            dispatch.link.task_id: Receipt(
+                outbox.ticket_for(engine, dispatch.run_id, dispatch.link, dispatch.stamp),
+                outbox.backoff(engine, dispatch.link.sends),
+            )
+            for dispatch in doubtful
+            if not known.get(dispatch.link.task)
+        }
 
     def _find_lost(self, lane: Lane) -> bool:
         engine, now = self._engine, time.monotonic()

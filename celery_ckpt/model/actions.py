@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.model.graph import from_here_on
+from celery_ckpt.model.graph import from_here_on, tasks_of
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.requests import Amendment
-from celery_ckpt.model.transitions import Moment, moved, queued, released
+from celery_ckpt.model.transitions import Moment, moved, queued
 from celery_ckpt.settings import suggestion
 
 Values = Mapping[tuple[str, ValueKind], bytes | None]
@@ -36,6 +36,9 @@ def cancel(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
 
 def rerun(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
     link = find(seen, name)
+    if link.state == "QUEUED" and link.kind != "checkpointed" and link.sends:
+        # Nothing tells a plain task that was lost from one that is still running.
+        return _going_on(seen, at, event, [_again(link, at)])
     if link.state == "STARTED" or (link.state == "QUEUED" and not seen.run.cancelled):
         return None
     if link.parked_by != "crash":
@@ -48,12 +51,8 @@ def skip(name: str, result: bytes, seen: Snapshot, at: Moment, event: Event) -> 
     link = find(seen, name)
     if link.state not in ("FAILURE", "PARKED"):
         raise _refusal(seen, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
-    successors = set(link.successors)
-    changed = [moved(link, "SUCCESS", skipped=True, error=None, parked_by=None, finished_at=at.now)]
-    changed += [
-        released(replace(other, blockers=other.blockers - 1), at) for other in seen.links if other.name in successors
-    ]
-    return _going_on(seen, at, event, changed, {(name, "result"): result})
+    skipped = moved(link, "SUCCESS", skipped=True, error=None, parked_by=None, finished_at=at.now)
+    return _going_on(seen, at, event, [skipped], {(name, "result"): result})
 
 
 def rewind(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
@@ -64,24 +63,34 @@ def rewind(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | N
             raise _refusal(seen, link, "It is running. Cancel the run, wait for the link to end, then rewind.")
     if target.state == "PENDING":
         raise _refusal(seen, target, "The run has not reached it. Rewind to an earlier link, or resume.")
-    if target.state == "QUEUED" and target.finished_at is None and not seen.run.cancelled:
+    if target.state == "QUEUED" and target.finished_at is None and not seen.run.halted:
         return None
-    kept = {link.name for link in seen.links if link.state == "SUCCESS"} - {link.name for link in undone}
+    names = {link.name for link in undone}
+    for link in seen.links:
+        if link.ends_run and link.name not in names:
+            raise _refusal(seen, link, "It ended the run, so nothing else would start. Rewind to it, or to before it.")
+    kept = {link.name for link in seen.links if link.state == "SUCCESS"} - names
     changed = [_again(_wiped(target), at)]
     changed += [
         moved(_fresh(_wiped(link)), "PENDING", blockers=len(set(link.after) - kept), queued_at=None, due_at=None)
         for link in undone[1:]
+        if link.parent not in names
     ]
+    # A link that runs again may choose another replacement.
+    dropped = tuple(link.name for link in undone if link.parent in names)
     kinds: tuple[ValueKind, ...] = ("result", "retry")
-    values: Values = {(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"}
-    return _going_on(seen, at, event, changed, values)
+    values: Values = {
+        **{(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"},
+        **{(name, "call"): None for name in dropped},
+    }
+    return _going_on(seen, at, event, changed, values, dropped)
 
 
 def find(seen: Snapshot, name: str) -> Link:
-    for link in seen.links:
+    for link in tasks_of(seen.links):
         if link.name == name:
             return link
-    names = [link.name for link in seen.links]
+    names = [link.name for link in tasks_of(seen.links)]
     advice = suggestion(str(name), names) if len(names) <= 50 else "status() lists its links."
     raise InvalidAction(f"It has no link named {name!r}. {advice}", run_id=seen.run.id)
 
@@ -89,29 +98,39 @@ def find(seen: Snapshot, name: str) -> Link:
 def forecast(seen: Snapshot, amendment: Amendment | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The links whose results are reused, and those that the amendment sets on their way to running."""
     links = {link.name: link for link in (*seen.links, *(amendment.links if amendment else ()))}
-    reuses = tuple(name for name, link in links.items() if link.state == "SUCCESS")
+    for name in amendment.dropped if amendment else ():
+        del links[name]
+    reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.state == "SUCCESS")
     if amendment is None or amendment.cancelled:
         return reuses, ()
-    clear = set(reuses)
-    runs = []
+    blocked: set[str] = set()
     for link in links.values():
-        if link.state in ("PENDING", "QUEUED", "STARTED") and clear.issuperset(link.after):
-            clear.add(link.name)
-            runs.append(link.name)
-    return reuses, tuple(runs)
+        if link.state in ("FAILURE", "PARKED", "IGNORED") or not blocked.isdisjoint(link.after):
+            blocked.add(link.name)
+    runs = (link for link in tasks_of(list(links.values())) if link.state != "SUCCESS" and link.name not in blocked)
+    return reuses, tuple(link.name for link in runs)
 
 
 def _going_on(
-    seen: Snapshot, at: Moment, event: Event, changed: Iterable[Link], values: Values | None = None
+    seen: Snapshot,
+    at: Moment,
+    event: Event,
+    changed: Iterable[Link],
+    values: Values | None = None,
+    dropped: tuple[str, ...] = (),
 ) -> Amendment:
     links = {link.name: link for link in changed}
-    if seen.run.cancelled:
+    ended_by = None if seen.run.ended_by in {*links, *dropped} else seen.run.ended_by
+    if ended_by is not None:
+        raise InvalidAction("It ended the run. To go on, rewind to it.", run_id=seen.run.id, link=ended_by)
+    if seen.run.halted:
         # Workers have dropped their messages, and sweepers may have taken them out of the outbox.
+        # A plain task's message cannot be dropped, so that one is still on its way.
+        settled = {*links, *dropped}
         for link in seen.links:
-            if link.state == "QUEUED" and link.name not in links:
+            if link.state == "QUEUED" and link.name not in settled and not (link.kind == "plain" and link.sends):
                 links[link.name] = _again(link, at)
-    ended_by = None if seen.run.ended_by in links else seen.run.ended_by
-    return Amendment(seen=seen.run, event=event, links=tuple(links.values()), values=values or {}, ended_by=ended_by)
+    return Amendment(seen=seen.run, event=event, links=tuple(links.values()), values=values or {}, dropped=dropped)
 
 
 def _again(link: Link, at: Moment) -> Link:
@@ -125,7 +144,16 @@ def _fresh(link: Link) -> Link:
 
 
 def _wiped(link: Link) -> Link:
-    return replace(link, retry_options=None, skipped=False, started_at=None, finished_at=None, worker=None)
+    return replace(
+        link,
+        retry_options=None,
+        skipped=False,
+        ends_run=False,
+        replaced_by=None,
+        started_at=None,
+        finished_at=None,
+        worker=None,
+    )
 
 
 def _refusal(seen: Snapshot, link: Link, message: str) -> InvalidAction:

@@ -1,19 +1,42 @@
 """A plan's links as a directed graph."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from celery_ckpt.model.records import Link
 
+JOIN_PREFIX = "#"
+
 
 def wired(links: Sequence[Link]) -> tuple[Link, ...]:
-    """Fill in what follows from each link's `after`."""
-    successors: dict[str, list[str]] = {}
+    """Fill in what follows from each link's `after`. A name from outside these links counts as committed."""
+    successors: dict[str, list[str]] = {link.name: [] for link in links}
     for link in links:
         for name in link.after:
-            successors[name].append(link.name)
-        successors[link.name] = []
-    return tuple(replace(link, successors=tuple(successors[link.name]), blockers=len(link.after)) for link in links)
+            successors.get(name, []).append(link.name)
+    return tuple(
+        replace(link, successors=tuple(successors[link.name]), blockers=sum(name in successors for name in link.after))
+        for link in links
+    )
+
+
+def spliced(links: Sequence[Link]) -> tuple[Link, ...]:
+    """A run's links as they now follow each other: each replacement after its link, and before what came next."""
+    replaced = {link.name: link.replaced_by for link in links if link.replaced_by}
+    if not replaced:
+        return tuple(links)
+    for name in reversed(replaced):
+        replaced[name] = replaced.get(replaced[name], replaced[name])
+    children = defaultdict(list)
+    for link in links:
+        after = tuple(name if name == link.parent else replaced.get(name, name) for name in link.after)
+        children[link.parent].append(replace(link, after=after))
+    ordered, pending = [], children[None][::-1]
+    while pending:
+        ordered.append(pending.pop())
+        pending += children[ordered[-1].name][::-1]
+    return tuple(ordered)
 
 
 def from_here_on(links: Sequence[Link], start: str) -> list[Link]:
@@ -23,3 +46,7 @@ def from_here_on(links: Sequence[Link], start: str) -> list[Link]:
         if link.name == start or any(name in reached for name in link.after):
             reached[link.name] = link
     return list(reached.values())
+
+
+def tasks_of(links: Sequence[Link]) -> list[Link]:
+    return [link for link in links if link.kind != "join"]

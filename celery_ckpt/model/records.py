@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from celery_ckpt.model.states import LinkState, RunState
 
 # A link's large values: its arguments as submitted, its arguments as `retry()` changed them, its result.
-ValueKind = Literal["call", "retry", "result"]
+# A continuation, the stock canvas around a submission, is kept the same way under an id of its own.
+ValueKind = Literal["call", "retry", "result", "continuation"]
+# A join is no task: it commits when all that it comes after have, and stands for the list of their results.
+# A plain task holds no lease and reports through a callback. One known only by name may be either.
+LinkKind = Literal["checkpointed", "plain", "by name", "join"]
+NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
 ParkCause = Literal["crash", "unreadable", "unsendable"]
 
 
@@ -18,12 +23,16 @@ class Link:
     # The plan, fixed at submission.
     name: str
     task: str
+    kind: LinkKind = "checkpointed"
+    parent: str | None = None  # the link whose `replace()` added this one
     after: tuple[str, ...] = ()
     successors: tuple[str, ...] = ()
     immutable: bool = False  # it does not receive the results of `after`
     options: bytes = b""
     delay: float = 0.0
     not_before: float | None = None
+    has_callbacks: bool = False
+    has_errbacks: bool = False
 
     # Progress.
     state: LinkState = "PENDING"
@@ -37,6 +46,8 @@ class Link:
     error: bytes | None = None
     parked_by: ParkCause | None = None
     skipped: bool = False
+    ends_run: bool = False
+    replaced_by: str | None = None  # the last link of its replacement, whose result stands for its own
     queued_at: float | None = None
     due_at: float | None = None
     started_at: float | None = None
@@ -59,11 +70,26 @@ class Link:
     lane: str | None = None  # where its message went
 
 
+PLAN_FIELDS = (
+    *("task", "kind", "parent", "after", "successors", "immutable"),
+    *("options", "delay", "not_before", "has_callbacks", "has_errbacks"),
+)
+
+
+class Notice(NamedTuple):
+    """Something that the world outside the run must be told, at least once."""
+
+    kind: NoticeKind
+    revision: int
+    subject: str  # a link's name or a continuation's id
+    due_at: float  # when a sweeper takes it over
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunRecord:
     id: str
     state: RunState
-    tally: Mapping[LinkState, int]
+    tally: Mapping[LinkState, int]  # without joins
     revision: int
     state_revision: int  # the revision that last changed `state`
     cancelled: bool
@@ -71,14 +97,27 @@ class RunRecord:
     ended_by: str | None  # a link that ended the run early, in success
     root_id: str
     reply_to: str | None  # None where no result backend is to hear the outcome
-    announce_at: float | None  # the result backend is behind; a sweeper tells it then
+    delivery: str | None  # the send that a lone task's run was made from
+    size: int  # how many links it has ever had
+    shares_errbacks: bool  # some fire once when the run fails, not for each failed link
+    continuations: tuple[str, ...]  # those that have not fired
+    notices: tuple[Notice, ...]
     created_at: float
     updated_at: float
+
+    @property
+    def halted(self) -> bool:
+        """No further link starts."""
+        return self.cancelled or self.ended_by is not None
+
+    @property
+    def notice_at(self) -> float | None:
+        return min((notice.due_at for notice in self.notices), default=None)
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A line of history. The store fills in `at` and, for an attempt, `link` and `attempt`."""
+    """A line of history. The store fills in `at` and, for an attempt, all that is about its link."""
 
     action: str
     who: str
@@ -87,6 +126,8 @@ class Event:
     attempt: int | None = None
     error: bytes | None = None
     at: float = 0.0
+    state: LinkState | None = None  # what an attempt's end made of the link
+    task_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

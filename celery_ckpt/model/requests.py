@@ -2,19 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Union
 
-from celery_ckpt.model.records import Event, Link, ParkCause, RunRecord, ValueKind
+from celery_ckpt.model.records import Event, Link, Notice, ParkCause, RunRecord, ValueKind
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 
 # Arguments up to this many bytes also ride in the message.
 INLINE_LIMIT = 4096
 
+# A stored result, or a join's: the results of its members.
+Result = Union[bytes, tuple["Result", ...]]  # noqa: UP007
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     links: tuple[Link, ...]
     calls: Mapping[str, bytes]
+    last: str  # the link whose result is the plan's
+    shares_errbacks: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +30,8 @@ class Submission:
     root_id: str
     reply_to: str | None
     event: Event
+    delivery: str | None = None
+    continuations: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,7 +42,8 @@ class Claim:
     worker: str
     lease: float
     crash_limit: int
-    park_on_crash: bool
+    park_on_crash: bool | None  # None keeps what the plan says
+    has_run: bool = False  # a plain task reports its end, which a cancel cannot undo
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +51,7 @@ class Inputs:
     """A link's own arguments, and the results that go before them."""
 
     call: bytes
-    results: tuple[bytes, ...]
+    results: tuple[Result, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +68,7 @@ class Outcome:
     event: Event  # its `error` becomes the link's
     result: bytes | None = None
     ends_run: bool = False
+    replacement: Plan | None = None
     parked_by: ParkCause | None = None
     retried: bool = False
     crashed: bool = False
@@ -78,6 +88,7 @@ class Amendment:
     cancelled: bool = False
     ended_by: str | None = None
     links: tuple[Link, ...] = ()
+    dropped: tuple[str, ...] = ()
     values: Mapping[tuple[str, ValueKind], bytes | None] = field(default_factory=dict)  # None deletes
     # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel.
     any_revision: bool = False
@@ -99,6 +110,7 @@ class Dispatch:
 class Change:
     run: RunRecord
     dispatches: tuple[Dispatch, ...]
+    notices: tuple[Notice, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +123,7 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Heartbeat:
-    holders: Mapping[str, Ticket]  # renew the lease of each that has one
+    holders: Mapping[str, tuple[Ticket, ...]]  # renew the lease of each that has one
     waiting: tuple[Ticket, ...]  # messages that wait in the worker, and are not lost
     marks: Mapping[str, float]  # for each lane, the latest stamp received since the last heartbeat
     lease: float

@@ -11,7 +11,7 @@ RUN_STATES: tuple[RunState, ...] = get_args(RunState)
 LIVE_STATES: tuple[RunState, ...] = ("STARTED", "WAITING")
 
 MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {
-    "PENDING": ("PENDING", "QUEUED"),
+    "PENDING": ("PENDING", "QUEUED", "SUCCESS"),
     "QUEUED": ("STARTED", "QUEUED", "PENDING", "PARKED"),
     "STARTED": ("SUCCESS", "FAILURE", "PARKED", "IGNORED", "WAITING", "QUEUED"),
     "WAITING": ("QUEUED", "PENDING"),

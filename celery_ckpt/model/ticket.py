@@ -9,6 +9,8 @@ from celery_ckpt.model.names import is_name
 HEADER = "ckpt"
 FORMAT = 1
 MAX_LANE = 1000
+# In the ticket that a worker makes for a lone task, whose sender named no store.
+ANY_STORE = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

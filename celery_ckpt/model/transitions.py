@@ -1,10 +1,10 @@
 """How a record changes. A store applies these atomically and adds no rules of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from celery_ckpt.model.records import Link, RunRecord
+from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
 from celery_ckpt.model.requests import Amendment, Claim, Outcome, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
@@ -40,8 +40,8 @@ def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None 
 
 
 def released(link: Link, at: Moment) -> Link:
-    """Queue a link if nothing blocks it any more."""
-    return link if link.blockers else queued(link, at, link.delay, link.not_before)
+    """What becomes of a link that nothing blocks any more."""
+    return moved(link, "SUCCESS") if link.kind == "join" else queued(link, at, link.delay, link.not_before)
 
 
 def send_later(link: Link, send_at: float) -> Link:
@@ -54,7 +54,7 @@ def is_due(link: Link, now: float) -> bool:
 
 def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
     current = (link.epoch, link.task_id) == (claim.ticket.epoch, claim.ticket.task_id)
-    return link.state == "QUEUED" and current and not run.cancelled
+    return link.state == "QUEUED" and current and (claim.has_run or not run.halted)
 
 
 def started(link: Link, claim: Claim, now: float) -> Link:
@@ -69,7 +69,7 @@ def started(link: Link, claim: Claim, now: float) -> Link:
         holder=claim.holder,
         lease_until=now + claim.lease,
         crash_limit=claim.crash_limit,
-        park_on_crash=claim.park_on_crash,
+        park_on_crash=link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash,
         lane=claim.ticket.lane,
     )
 
@@ -82,6 +82,8 @@ def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
         retries=link.retries + outcome.retried,
         crashes=link.crashes + outcome.crashed,
         finished_at=at.now,
+        ends_run=outcome.ends_run,
+        replaced_by=outcome.replacement.last if outcome.replacement else None,
     )
     if outcome.retry_options is not None:
         link = replace(link, retry_options=outcome.retry_options, lane=None)
@@ -97,36 +99,65 @@ def may_amend(run: RunRecord, amendment: Amendment) -> bool:
     return run.revision == seen.revision
 
 
+# A link before and after a change. None where it was added or dropped.
+Move = tuple[Link | None, Link | None]
+
+
 def created(submission: Submission, now: float) -> RunRecord:
-    links = submission.plan.links
-    blocked = sum(bool(link.blockers) for link in links)
-    tally: dict[LinkState, int] = {**dict.fromkeys(LINK_STATES, 0), "PENDING": blocked, "QUEUED": len(links) - blocked}
+    """A run before its first revision, which adds its links."""
     return RunRecord(
         id=submission.run_id,
-        state=run_state(tally, cancelled=False, ended=False),
-        tally=tally,
-        revision=1,
-        state_revision=1,
+        state="STARTED",
+        tally=dict.fromkeys(LINK_STATES, 0),
+        revision=0,
+        state_revision=0,
         cancelled=False,
-        last_link=links[-1].name,
+        last_link=submission.plan.last,
         ended_by=None,
         root_id=submission.root_id,
         reply_to=submission.reply_to,
-        announce_at=None,
+        delivery=submission.delivery,
+        size=0,
+        shares_errbacks=submission.plan.shares_errbacks,
+        continuations=tuple(submission.continuations),
+        notices=(),
         created_at=now,
         updated_at=now,
     )
 
 
-def revised(run: RunRecord, moves: Iterable[tuple[Link, Link]], at: Moment) -> RunRecord:
-    """The run's next revision, after each link went from the first of a pair to the second."""
+def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
+    """The run's next revision, with a notice for all that the moves oblige it to tell."""
     tally = dict(run.tally)
+    owed: list[tuple[NoticeKind, str]] = []
     for before, after in moves:
-        tally[before.state] -= 1
-        tally[after.state] += 1
+        for link, step in ((before, -1), (after, 1)):
+            if link is not None and link.kind != "join":
+                tally[link.state] += step
+        if after is not None and after.state == "SUCCESS" and after.has_callbacks and not after.replaced_by:
+            owed.append(("callbacks", after.name))
+        if after is not None and after.state == "FAILURE" and after.has_errbacks:
+            owed.append(("errbacks", after.name))
     state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
-    run = replace(run, tally=tally, revision=run.revision + 1, updated_at=at.now)
+    size = run.size + sum(before is None for before, _ in moves)
+    run = replace(run, tally=tally, size=size, revision=run.revision + 1, updated_at=at.now)
     if state == run.state:
-        return run
-    announce_at = None if run.reply_to is None else at.now + at.grace
-    return replace(run, state=state, state_revision=run.revision, announce_at=announce_at)
+        return owing(run, owed, at)
+    if run.reply_to is not None:
+        owed.append(("state", ""))
+    if state == "FAILURE" and run.shares_errbacks:
+        owed.append(("shared errbacks", ""))
+    run = owing(replace(run, state=state, state_revision=run.revision), owed, at)
+    return continued(run, run.continuations, at)
+
+
+def continued(run: RunRecord, continuations: Sequence[str], at: Moment) -> RunRecord:
+    """Tell these continuations of the run's state. Each hears of every stop, and of one success."""
+    if run.state == "SUCCESS":
+        return owing(replace(run, continuations=()), [("success", name) for name in continuations], at)
+    return owing(run, [("stop", name) for name in continuations if run.state in ("FAILURE", "REVOKED")], at)
+
+
+def owing(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+    notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in owed)
+    return replace(run, notices=(*run.notices, *notices))

@@ -18,6 +18,8 @@ from celery_ckpt.ops.views import HistoryEntry, RunStatus, entry_of, status_of
 
 
 class RunHandle:
+    _applied = False  # made by `apply()`, and kept in memory
+
     def __init__(self, id: str, app: Any = None) -> None:
         self.id = checked_run_id(id)
         self.app = app or current_app
@@ -55,12 +57,12 @@ class RunHandle:
         disable_sync_subtasks: bool = True,
     ) -> Any:
         """Wait for the run to end or stop. With `propagate=False` an exception is returned, not raised."""
-        if disable_sync_subtasks:
-            assert_will_not_block()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         pause = 0.005
         found = self._conclusion()
         while found.run.state in LIVE_STATES:
+            if disable_sync_subtasks:
+                assert_will_not_block()
             left = deadline - time.monotonic()
             if left <= 0:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
@@ -88,7 +90,7 @@ class RunHandle:
 
     @property
     def _engine(self) -> Engine:
-        return engine_of(self.app)
+        return engine_of(self.app, eager=self._applied)
 
     def _conclusion(self) -> Conclusion:
         engine = self._engine

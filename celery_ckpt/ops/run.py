@@ -92,7 +92,9 @@ class Run(RunHandle):
         engine, link = self._engine, actions.find(seen, name)
         options = LinkOptions.of(link)
         try:
-            stored, value = engine.codec.encode(value, (options.defaults | options.given)["serializer"])
+            stored, value = engine.codec.encode(
+                value, (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
+            )
         except UnstorableValue as error:
             raise UnstorableValue(f"The value cannot be stored: {error}", run_id=self.id, link=name) from error
         if link.skipped:

@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from celery_ckpt.bridge.conclusion import culprit
+from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot
 from celery_ckpt.model.states import LinkState, RunState
 from celery_ckpt.payload.failures import Failure
@@ -76,7 +77,7 @@ def status_of(seen: Snapshot) -> RunStatus:
         revision=run.revision,
         created_at=_time(run.created_at),
         updated_at=_time(run.updated_at),
-        links=tuple(map(_link_status, seen.links)),
+        links=tuple(map(_link_status, tasks_of(seen.links))),
     )
 
 
@@ -141,6 +142,8 @@ def _awaits(link: Link, now: float) -> str:
         return f"link {link.name!r} is due at {_time(link.due_at).isoformat(timespec='seconds')}"
     if link.send_failures:
         return f"link {link.name!r} could not be sent: {Failure.decode(link.error or b'').summary}"
+    if link.kind != "checkpointed" and link.sends:
+        return f"link {link.name!r} was sent, and may be running as a plain task. If it was lost, rerun it"
     return f"link {link.name!r} waits for a worker"
 
 

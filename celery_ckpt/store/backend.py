@@ -28,14 +28,14 @@ class RunView(Protocol):
     def now(self) -> float: ...
 
     def links(self, names: Collection[str] | None) -> list[Link]:
-        """Those that exist of the named links, or all links, in reading order."""
+        """Those that exist of the named links, or all links, in the order that they were added."""
 
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         """Those that exist. One of more than `limit` bytes is None."""
 
     def task_id(self, link: str) -> str: ...
 
-    def history(self) -> list[Event]: ...
+    def events(self, revisions: range) -> list[Event]: ...
 
     def ending_of(self, token: str) -> str | None:
         """The action of the event that was logged with this token."""
@@ -43,9 +43,11 @@ class RunView(Protocol):
     def unblock(self, names: Sequence[str]) -> list[Link]:
         """Take one from each link's `blockers`. Returns only those at zero: a wide join is costly to load."""
 
-    def add_links(self, added: Sequence[Link]) -> None: ...
+    def add_links(self, added: Sequence[Link]) -> None:
+        """In the positions from the record's `size` on."""
 
-    def save_link(self, before: Link, after: Link) -> None: ...
+    def save_link(self, before: Link, after: Link | None) -> None:
+        """Write its progress, never its plan. None drops it."""
 
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None: ...
 
@@ -69,8 +71,13 @@ class Backend(Protocol):
 
     def close(self) -> None: ...
 
-    def now(self) -> float:
-        """The time, from a round trip that could have written."""
+    def now(self) -> float: ...
+
+    def pulse(self) -> None:
+        """Make a durable write that means nothing. It stalls or fails whenever a renewal would."""
+
+    def limit_waiting(self, seconds: float) -> None:
+        """Give up on a lock after this long, where the server would not free it by itself."""
 
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         """Add the record, made from the time, and do `work` on it in the same transaction. None if its id is taken."""
@@ -103,8 +110,13 @@ class Backend(Protocol):
 
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool: ...
 
-    def unannounced(self, limit: int) -> list[str]:
-        """Ids of runs whose `announce_at` has come."""
+    def with_notices(self, limit: int) -> list[str]:
+        """Ids of runs whose `notice_at` has come."""
+
+    def tasks(self) -> dict[str, bool]:
+        """The task names that workers have, and whether they checkpoint each."""
+
+    def save_tasks(self, named: Mapping[str, bool]) -> None: ...
 
     def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
         """Newest first."""

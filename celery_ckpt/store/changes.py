@@ -2,34 +2,45 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import INLINE_LIMIT, Amendment, Change, Claim, Dispatch, Inputs, Outcome, Submission
-from celery_ckpt.model.transitions import Moment
-from celery_ckpt.store.backend import RunView, ValueKey
+from celery_ckpt.model.requests import INLINE_LIMIT, Amendment, Change, Claim, Inputs, Outcome, Plan, Submission
+from celery_ckpt.model.transitions import Moment, Move
+from celery_ckpt.store import reading
+from celery_ckpt.store.backend import RunView
+
+# Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
+MAX_DISPATCHES = 100
 
 
 def create(run: RunView, submission: Submission, grace: float) -> Change:
     at = Moment(run.record.created_at, grace)
-    links = [transitions.released(link, at) for link in submission.plan.links]
-    run.add_links(links)
-    run.add_values({(name, "call"): call for name, call in submission.plan.calls.items()})
-    run.log(replace(submission.event, at=at.now))
-    return _change(run, links, at.now)
+    run.add_values({(name, "continuation"): data for name, data in submission.continuations.items()})
+    return _revise(run, _add(run, submission.plan, at), at, submission.event)
+
+
+def attach(run: RunView, name: str, continuation: bytes, grace: float) -> Change:
+    before = run.record
+    if not run.values([(name, "continuation")], 0):
+        run.add_values({(name, "continuation"): continuation})
+        waiting = replace(before, continuations=(*before.continuations, name))
+        run.save_run(transitions.continued(waiting, [name], Moment(run.now(), grace)))
+    return Change(run.record, (), run.record.notices[len(before.notices) :])
 
 
 def amend(run: RunView, amendment: Amendment, grace: float) -> Change | None:
     if not transitions.may_amend(run.record, amendment):
         return None
     wanted = {link.name: link for link in amendment.links}
-    moves = [(link, wanted[link.name]) for link in run.links(wanted)]
+    moves: list[Move] = [(link, wanted.get(link.name)) for link in run.links([*wanted, *amendment.dropped])]
     at = Moment(run.now(), grace)
     run.drop_values(amendment.values)
     run.add_values({key: value for key, value in amendment.values.items() if value is not None})
-    _revise(run, moves, at, amendment.event, cancelled=amendment.cancelled, ended_by=amendment.ended_by)
-    return _change(run, amendment.links, at.now)
+    moves += _following(run, [link for link in amendment.links if link.state == "SUCCESS"], at)
+    return _revise(run, moves, at, amendment.event, cancelled=amendment.cancelled, ended_by=amendment.ended_by)
 
 
 def claim(run: RunView, claim: Claim) -> tuple[Link, Inputs | None] | None:
@@ -45,69 +56,79 @@ def claim(run: RunView, claim: Claim) -> tuple[Link, Inputs | None] | None:
             _revise(run, [(link, mine)], Moment(now, 0.0), event)
         else:
             return None
-        return mine, inputs(run, mine, INLINE_LIMIT)
+        return mine, reading.inputs(run, mine, INLINE_LIMIT)
     return None
 
 
 def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, if_lapsed: bool) -> Change | None:
-    [link] = run.links([name])
+    link = next(iter(run.links([name])), None)
     at = Moment(run.now(), grace)
-    if link.token != token:
+    if link is None or link.token != token:
         # History outlasts the link's own state, which a retry or a rewind may have replaced by now.
         if run.ending_of(token) != outcome.event.action:
             return None
-        return _change(run, run.links([name, *link.successors]), at.now)
+        return _change(run, run.links([name, *link.successors[:MAX_DISPATCHES]]) if link else [], at.now)
     if if_lapsed and (link.lease_until or 0.0) > at.now:
         return None
 
-    moves = [(link, transitions.finished(link, outcome, at))]
+    after = transitions.finished(link, outcome, at)
+    moves: list[Move] = [(link, after)]
     if outcome.result is not None:
         run.add_values({(name, "result"): outcome.result})
     if outcome.retry_call is not None:
         run.drop_values([(name, "retry")])
         run.add_values({(name, "retry"): outcome.retry_call})
-    if outcome.state == "SUCCESS" and not outcome.ends_run:
-        moves += [(ready, transitions.released(ready, at)) for ready in run.unblock(link.successors)]
-    event = replace(outcome.event, link=name, attempt=link.attempts)
-    _revise(run, moves, at, event, token, ended_by=name if outcome.ends_run else run.record.ended_by)
-    return _change(run, [after for _, after in moves], at.now)
+    shares_errbacks = run.record.shares_errbacks
+    if plan := outcome.replacement:
+        # What waited for this link now waits for the last of its replacement.
+        links = (replace(new, successors=link.successors) if new.name == plan.last else new for new in plan.links)
+        moves += _add(run, replace(plan, links=tuple(links)), at)
+        shares_errbacks |= plan.shares_errbacks
+    elif outcome.state == "SUCCESS" and not outcome.ends_run:
+        moves += _following(run, [link], at)
+    event = replace(outcome.event, link=name, attempt=link.attempts, state=after.state, task_id=link.task_id)
+    ended_by = run.record.ended_by or (name if outcome.ends_run else None)
+    return _revise(run, moves, at, event, token, ended_by=ended_by, shares_errbacks=shares_errbacks)
 
 
-def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
-    """None if they come to more than `limit` bytes. A value that is missing reads as empty."""
-    call: ValueKey = (link.name, "call")
-    retry: ValueKey = (link.name, "retry")
-    results: list[ValueKey] = [] if link.immutable else [(name, "result") for name in link.after]
-    if limit is not None and len(results) > limit // 64:
-        return None
-    found = run.values([call, retry, *results], limit)
-    parts = [found.get(key, b"") for key in ([retry] if retry in found else [call, *results])]
-    whole = [part for part in parts if part is not None]
-    if len(whole) < len(parts) or (limit is not None and sum(map(len, whole)) > limit):
-        return None
-    return Inputs(whole[0], tuple(whole[1:]))
+def _add(run: RunView, plan: Plan, at: Moment) -> list[Move]:
+    run.add_links(plan.links)
+    run.add_values({(name, "call"): call for name, call in plan.calls.items()})
+    first = [(link, transitions.released(link, at)) for link in plan.links if not link.blockers]
+    empty_joins = [after for _, after in first if after.state == "SUCCESS"]
+    return [*((None, link) for link in plan.links), *first, *_following(run, empty_joins, at)]
 
 
-def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
-    return Dispatch(
-        run_id=run.record.id,
-        link=link,
-        inputs=inputs(run, link, INLINE_LIMIT),
-        root_id=run.record.root_id,
-        parent_id=run.task_id(link.after[-1]) if link.after else None,
-        stamp=now,
-    )
+def _following(run: RunView, committed: list[Link], at: Moment) -> list[Move]:
+    """Release what waited for these links. A join that is released commits, and releases more."""
+    moves: list[Move] = []
+    while committed:
+        for ready in run.unblock(committed.pop().successors):
+            after = transitions.released(ready, at)
+            moves.append((ready, after))
+            if after.state == "SUCCESS":
+                committed.append(after)
+    return moves
 
 
 def _change(run: RunView, candidates: Iterable[Link], now: float) -> Change:
-    due = [] if run.record.cancelled else [link for link in candidates if transitions.is_due(link, now)]
-    return Change(run.record, tuple(dispatch(run, link, now) for link in due))
+    due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_DISPATCHES)
+    return Change(run.record, () if run.record.halted else tuple(reading.dispatch(run, link, now) for link in due))
 
 
 def _revise(
-    run: RunView, moves: Sequence[tuple[Link, Link]], at: Moment, event: Event, token: str | None = None, **fields: Any
-) -> None:
+    run: RunView, moves: Sequence[Move], at: Moment, event: Event, token: str | None = None, **fields: Any
+) -> Change:
+    due: list[Link] = []
     for before, after in moves:
-        run.save_link(before, after)
+        if after is not None and transitions.is_due(after, at.now):
+            if len(due) < MAX_DISPATCHES:
+                due.append(after)
+            else:
+                after = transitions.send_later(after, at.now)
+        if before is not None:
+            run.save_link(before, after)
+    known = len(run.record.notices)
     run.save_run(transitions.revised(replace(run.record, **fields), moves, at))
     run.log(replace(event, at=at.now), token)
+    return replace(_change(run, due, at.now), notices=run.record.notices[known:])

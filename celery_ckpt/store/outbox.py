@@ -1,4 +1,4 @@
-"""What is yet to be told to the broker or the result backend, and what workers say that they hold."""
+"""What is yet to be told to the broker and to those who watch a run, and what workers say that they hold."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.errors import UnknownRun
-from celery_ckpt.model.records import Lane, Link
+from celery_ckpt.model.records import Lane, Link, Notice
 from celery_ckpt.model.requests import Dispatch, Heartbeat, Receipt
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import OUT_OF_OUTBOX, send_later
-from celery_ckpt.store import changes
+from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, owing, send_later
+from celery_ckpt.store import reading
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
 
 
@@ -35,21 +35,22 @@ class Outbox:
         def heard(mark: float, lane: Lane, now: float) -> Lane:
             return replace(lane, mark=max(lane.mark, mark), probes=0, probe_at=now + beat.probe_after)
 
-        self.backend.touch({(ticket.run, ticket.link) for ticket in beat.holders.values()}, renewed)
+        self.backend.touch({(ticket.run, ticket.link) for held in beat.holders.values() for ticket in held}, renewed)
+        self.backend.pulse()
         self._add_lanes(beat.marks)
         for name, mark in beat.marks.items():
             self.backend.change_lane(name, partial(heard, mark))
         return began
 
     def take_due(self, limit: int, grace: float) -> list[Dispatch]:
-        """Links whose `send_at` has come. Those of a cancelled run leave the outbox instead."""
+        """Links whose `send_at` has come. Those of a halted run leave the outbox instead."""
 
         def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
             return send_later(link, now + grace) if link.send_at is not None and link.send_at <= now else None
 
         def dispatches(links: list[Link], run: RunView) -> list[Dispatch]:
             now = run.now()
-            return [] if run.record.cancelled else [changes.dispatch(run, link, now) for link in links]
+            return [] if run.record.halted else [reading.dispatch(run, link, now) for link in links]
 
         by_run = defaultdict(list)
         for (run_id, _), link in self.backend.touch([key for key, _ in self.backend.expired("send_at", limit)], taken):
@@ -72,6 +73,8 @@ class Outbox:
             if link.epoch != ticket.epoch or link.send_at is None:
                 return None
             link = replace(link, send_failures=0, error=None) if link.send_failures else link
+            if link.kind == "plain":
+                return replace(link, **OUT_OF_OUTBOX, sends=link.sends + 1)
             return replace(link, send_at=None, sent_at=now, resend_at=resend_at, sends=link.sends + 1, lane=ticket.lane)
 
         self._add_lanes(receipt.ticket.lane for receipt in receipts)
@@ -104,25 +107,29 @@ class Outbox:
 
         return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1))
 
-    def take_unannounced(self, limit: int, grace: float) -> list[str]:
-        """Ids of runs whose `announce_at` has come."""
+    def take_notices(self, limit: int, grace: float) -> list[tuple[str, list[Notice]]]:
+        """Notices that are due, by run id."""
 
-        def take(run: RunView) -> bool:
-            now = run.now()
-            if due := run.record.announce_at is not None and run.record.announce_at <= now:
-                run.save_run(replace(run.record, announce_at=now + grace))
+        def take(run: RunView) -> list[Notice]:
+            now, notices = run.now(), run.record.notices
+            due = [notice for notice in notices if notice.due_at <= now][:limit]
+            kept = tuple(notice._replace(due_at=now + grace) if notice in due else notice for notice in notices)
+            run.save_run(replace(run.record, notices=kept))
             return due
 
-        return [run_id for run_id in self.backend.unannounced(limit) if self.backend.on_run(run_id, take, write=True)]
+        taken = [(run_id, self.backend.on_run(run_id, take, write=True)) for run_id in self.backend.with_notices(limit)]
+        return [(run_id, notices) for run_id, notices in taken if notices]
 
-    def announced(self, run_id: str, state_revision: int) -> None:
-        """Note what the result backend was told. If that is out of date, the run is due again."""
+    def noticed(self, run_id: str, given: Sequence[Notice], told_state: int | None = None) -> None:
+        """Drop notices that were given. If the result backend was told an old `state_revision`, it is told again."""
+        done = {notice[:3] for notice in given}
 
-        def note(run: RunView) -> None:
-            current = run.record.state_revision == state_revision
-            run.save_run(replace(run.record, announce_at=None if current else run.now()))
+        def drop(run: RunView) -> None:
+            left = replace(run.record, notices=tuple(notice for notice in run.record.notices if notice[:3] not in done))
+            stale = told_state not in (None, left.state_revision)
+            run.save_run(owing(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
 
-        self.backend.on_run(run_id, note, write=True)
+        self.backend.on_run(run_id, drop, write=True)
 
     def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:

@@ -4,14 +4,15 @@
 hands them to someone else.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from celery_ckpt.model import transitions
+from celery_ckpt.model.graph import spliced
 from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKind
-from celery_ckpt.model.requests import Amendment, Change, Claim, Claimed, Inputs, Outcome, Submission
+from celery_ckpt.model.requests import Amendment, Change, Claim, Claimed, Inputs, Outcome, Result, Submission
 from celery_ckpt.model.states import RunState
-from celery_ckpt.store import changes
+from celery_ckpt.store import changes, reading
 from celery_ckpt.store.backend import RunView
 from celery_ckpt.store.outbox import Outbox
 
@@ -19,6 +20,10 @@ from celery_ckpt.store.outbox import Outbox
 class Store(Outbox):
     def identity(self) -> str:
         return self.backend.identity()
+
+    def check(self) -> None:
+        """Raises once if the store has lost its data, after which `identity` is the new one."""
+        self.backend.now()
 
     def close(self) -> None:
         self.backend.close()
@@ -32,7 +37,9 @@ class Store(Outbox):
         """The run with the named links, or with all of them."""
 
         def snapshot(run: RunView) -> Snapshot:
-            return Snapshot(run.record, tuple(run.links(links)), run.now())
+            return Snapshot(
+                run.record, spliced(run.links(None)) if links is None else tuple(run.links(links)), run.now()
+            )
 
         return self.backend.on_run(run_id, snapshot, write=False, first=links)
 
@@ -41,9 +48,27 @@ class Store(Outbox):
         found = self.backend.on_run(run_id, lambda run: run.values([(link, kind) for link in links]), write=False)
         return {link: data for (link, _), data in found.items() if data is not None}
 
-    def history(self, run_id: str) -> list[Event]:
-        """Oldest first."""
-        return self.backend.on_run(run_id, lambda run: run.history(), write=False)
+    def result(self, run_id: str, link: str) -> Result:
+        """Through joins and replacements. Empty where it is missing."""
+        return (self.backend.on_run(run_id, lambda run: reading.results(run, (link,), None), write=False) or (b"",))[0]
+
+    def history(self, run_id: str, revisions: range | None = None) -> list[Event]:
+        """One event for each revision, oldest first."""
+        return self.backend.on_run(
+            run_id, lambda run: run.events(revisions or range(1, run.record.revision + 1)), write=False
+        )
+
+    def attach(self, run_id: str, name: str, continuation: bytes, grace: float) -> Change:
+        """Add a continuation, unless the run has had one of this name."""
+        return self.backend.on_run(run_id, lambda run: changes.attach(run, name, continuation, grace), write=True)
+
+    def tasks(self) -> dict[str, bool]:
+        """The task names that workers have, and whether they checkpoint each."""
+        return self.backend.tasks()
+
+    def note_tasks(self, tasks: Mapping[str, bool]) -> None:
+        if changed := dict(tasks.items() - self.backend.tasks().items()):
+            self.backend.save_tasks(changed)
 
     def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
         """Newest first."""
@@ -66,7 +91,7 @@ class Store(Outbox):
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
-        return self.backend.on_run(run_id, lambda run: changes.inputs(run, link, None), write=False) or Inputs(b"", ())
+        return self.backend.on_run(run_id, lambda run: reading.inputs(run, link, None), write=False) or Inputs(b"", ())
 
     def finish(
         self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False

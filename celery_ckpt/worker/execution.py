@@ -1,25 +1,53 @@
 """Runs a link's body and turns how it ended, in Celery's terms, into one outcome."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_ckpt.bridge.apps import options_of
+from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import encoded_call
+from celery_ckpt.engine.core import Engine, encoded_call
 from celery_ckpt.engine.outcomes import unrecorded, with_error
-from celery_ckpt.errors import LinkFailed, UnstorableValue
+from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
+from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.planning.compile import compile_plan
+from celery_ckpt.planning.links import Links
 
 LARGE_RESULT = 1024 * 1024
 
 current_execution: ContextVar["Execution | None"] = ContextVar("celery_ckpt.execution", default=None)
 # Those of every thread in this process.
 executions: set["Execution"] = set()
+_refusal: ContextVar[Exception | None] = ContextVar("celery_ckpt.refusal", default=None)
+
+
+@contextmanager
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    previous = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(previous)
+
+
+def refusal(error: Exception) -> AbstractContextManager[None]:
+    """Have Celery fail a task with this error, in place of its body."""
+    return assigned(_refusal, error)
+
+
+def raise_if_refused() -> None:
+    if error := _refusal.get():
+        _refusal.set(None)
+        raise error
 
 
 class Execution:
@@ -27,10 +55,25 @@ class Execution:
         self.task = task
         self.attempt = attempt
         self.entered = False
+        self.canvas: dict[str, Any] = {}  # a lone task's, for its body to see
         self._body_returned = False
         self._options = options
         self._serializer: str = options.given.get("serializer") or task.serializer
-        self._retry: tuple[Retry, Outcome] | None = None
+        # A retry or a replacement. It is recorded when the body ends, however it ends.
+        self._asked: tuple[Exception, Outcome] | None = None
+
+    @classmethod
+    def begin(
+        cls, engine: Engine, task: Any, ticket: Ticket, holder: str, worker: str, *, revoked: bool = False
+    ) -> "Execution | None":
+        attempt = Attempt.begin(engine, ticket, holder, worker, options_of(task), revoked=revoked)
+        if attempt is None:
+            return None
+        try:
+            return cls(task, attempt, LinkOptions.of(attempt.link))
+        except UnreadableValue as error:
+            attempt.park_unreadable(error)
+            return None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -38,6 +81,9 @@ class Execution:
         executions.add(self)
         try:
             yield
+        except Exception as error:
+            self.failed_outside_body(error)
+            raise
         finally:
             executions.discard(self)
             current_execution.reset(previous)
@@ -48,7 +94,7 @@ class Execution:
         try:
             value, outcome = self._commit_of(body)
         except Exception as error:
-            raised, outcome = self._retry or self._failure(error)
+            raised, outcome = self._asked or self._failure(error)
             self._record(outcome)
             if raised is error:
                 raise
@@ -57,7 +103,6 @@ class Execution:
         return value
 
     def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_arguments: bool) -> None:
-        """The retry is recorded when the body ends, however it ends: until then this attempt holds the link."""
         if self.attempt.ended:
             raise self._problem("retry() came from a hook, after the outcome was recorded. Retry from the body.")
         given = storable(self.task.app, options)
@@ -66,7 +111,7 @@ class Execution:
         if new_arguments:
             with self._storing("The retry's arguments"):
                 call = encoded_call(self.attempt.engine.codec, signal.sig.args, signal.sig.kwargs, self._serializer)
-        changed = LinkOptions(self._options.given | given, self._options.defaults)
+        changed = replace(self._options, given=self._options.given | given)
         outcome = with_error(
             "QUEUED",
             "retried",
@@ -78,25 +123,40 @@ class Execution:
             retry_call=call,
             retry_options=changed.encode() if given else None,
         )
-        self._retry = (signal, outcome)
+        self._asked = (signal, outcome)
+
+    def ask_replacement(self, canvas: Any) -> Ignore:
+        """Returns what the body should raise."""
+        attempt, name = self.attempt, self.attempt.link.name
+        if attempt.ended:
+            raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
+        links = Links(self.task.app, attempt.engine, allow_plain=self._options.allow_plain, parent=name)
+        plan = compile_plan(links, canvas, after=name, inherited=self._options)
+        event = Event("replaced", attempt.link.worker or "")
+        signal = Ignore("Replaced by new task")
+        self._asked = (signal, Outcome(state="SUCCESS", event=event, replacement=plan))
+        return signal
 
     def failed_outside_body(self, error: Any) -> None:
         """`before_start` raised, or the result backend did under `track_started`."""
         if not self.attempt.ended:
             cause = error if isinstance(error, Exception) else self._problem("Celery did not run its body.")
-            self.attempt.finish((self._retry or self._failure(cause))[1])
+            self.attempt.finish((self._asked or self._failure(cause))[1])
 
     def _commit_of(self, body: Callable[[], Any]) -> tuple[Any, Outcome]:
         request, link = self.task.request, self.attempt.link
         # Something for the body to clear, which is how Celery users end a chain early.
-        request.chain = [{"task": "celery_ckpt.rest_of_chain", "options": {}}] if link.successors else None
+        request.update(self.canvas)
+        followed = self._options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
+        if followed:
+            request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
         try:
             value = body()
-            ends_run = bool(link.successors) and not request.chain
+            ends_run = followed and not request.chain
         finally:
-            request.chain = None
-        if self._retry:
-            raise self._retry[0]
+            request.update(dict.fromkeys(CANVAS))
+        if self._asked:
+            raise self._asked[0]
         self._body_returned = True
         self.attempt.reach("after_body")
         with self._storing("Its body finished, but the result"):
@@ -119,7 +179,10 @@ class Execution:
         return error, with_error("FAILURE", "failed", link, error)
 
     def _record(self, outcome: Outcome) -> None:
-        if not self.attempt.finish(outcome):
+        # Errbacks may run here, and are no part of this link.
+        with assigned(current_execution, None):
+            recorded = self.attempt.finish(outcome)
+        if not recorded:
             # The link is another attempt's now. This one reaches no hook and no result backend.
             raise Ignore()
 

@@ -7,11 +7,14 @@ from typing import Any
 
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker.request import Request
+from kombu import serialization
 
 from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.messages import DELIVERY, ticket_text
 from celery_ckpt.engine.holdings import Holding, Holdings, Report
 from celery_ckpt.errors import UnreadableValue
-from celery_ckpt.model.ticket import HEADER, Ticket
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.worker import lone
 
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
@@ -34,13 +37,23 @@ class LinkRequest(Request):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._holdings = holdings_of(self.app)
         self._received_at = time.monotonic()
+        self.lone = False
         with suppress(UnreadableValue):  # the tracer reports it
-            if HEADER in self.request_dict:
-                self._holding = self._holdings.add(Ticket.decode(self.request_dict[HEADER]))
-                self.request_dict[HOLDER] = self._holding.holder
-                requests.add(self)
-                # For a request that Celery discards with no call to any method.
-                self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
+            self._holding = self._holdings.add(*self._tickets())
+            self.request_dict[HOLDER] = self._holding.holder
+            requests.add(self)
+            # For a request that Celery discards with no call to any method.
+            self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
+
+    def _tickets(self) -> tuple[Ticket, ...]:
+        text = ticket_text(self.request_dict, compat.canvas_of(self).get("callbacks"))
+        if text is not None:
+            compat.forget_canvas(self)
+            return (Ticket.decode(text),)
+        self.lone = True
+        delivery = self.request_dict[DELIVERY] = lone.delivery_of(self.request_dict, self.message.body)
+        self.request_dict["ckpt_serializer"] = serialization.registry.type_to_name.get(self.message.content_type)
+        return lone.tickets_for(self.task.name, self.request_dict, delivery)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -56,17 +69,19 @@ class LinkRequest(Request):  # type: ignore[misc]
 
     def waited_for(self) -> float:
         """How long it has been waiting for a slot, with the broker waiting for its acknowledgement."""
-        waiting = self._holding and self._holding.waiting and not self.acknowledged
+        waiting = self._holding and self._holding.waiting and not self.acknowledged and not self.eta
         return time.monotonic() - self._received_at if waiting else 0.0
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         if self._holding:
             self._holding.waiting = False
             self._holding.pid = pid
+            # From here on the store fires them. A lone task that is revoked before this is left to Celery.
+            compat.forget_canvas(self)
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:
-        if self._holding and compat.is_revoked(self._holding.ticket.run):
+        if self._holding and not self.lone and compat.is_revoked(self._holding.tickets[0].run):
             # By `AsyncResult(run.id).revoke()`. No task has that id, so Celery would run them all.
             self.request_dict[RUN_REVOKED] = True
         revoked = bool(super().revoked())
@@ -93,7 +108,8 @@ class LinkRequest(Request):  # type: ignore[misc]
                 self._report("its task was terminated" if isinstance(error, Terminated) else repr(error))
             if isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt):
                 # The link is recovered from the store. Celery would mark it failed, or send it again.
-                exc_info = compat.ignored()
+                # A lone task may not have reached the store, so its message is kept if the task asks for that.
+                exc_info = compat.ignored(requeue=self.lone and self.task.acks_late and self.task.reject_on_worker_lost)
         return super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
 
     def _report(self, cause: str, **details: Any) -> None:

@@ -8,10 +8,12 @@ from celery.concurrency.prefork import TaskPool as PreforkPool
 
 from celery_ckpt.bridge.apps import checked_options, engine_of
 from celery_ckpt.bridge.compat import TracedTask
-from celery_ckpt.engine.core import log
+from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.leases import LeaseKeeper
 from celery_ckpt.engine.sweeper import Sweeper
-from celery_ckpt.errors import CheckpointError, StoreUnavailable
+from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
+from celery_ckpt.model.names import is_name
+from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.opening import open_store
 from celery_ckpt.worker import children
 from celery_ckpt.worker.loop import Loop
@@ -25,10 +27,13 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         super().__init__(worker, **kwargs)
+        self._engine: Engine
         try:
             for task in worker.app.tasks.values():
                 if isinstance(task, TracedTask):
                     checked_options(task)
+            if worker.app.conf.task_always_eager:
+                raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = engine_of(worker.app)
             self._engine.store.identity()
         except StoreUnavailable as error:
@@ -38,11 +43,14 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         settings, holdings = self._engine.settings, holdings_of(worker.app)
+        tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = worker.blueprint.shutdown_complete
-        sweeper = Loop("sweeper", Sweeper(self._engine).sweep, settings.sweep_interval, done)
+        sweeper = Loop("sweeper", Sweeper(self._engine, tasks).sweep, settings.sweep_interval, done)
         # On connections of its own: under threads or gevent, the bodies may hold all of the others.
-        keeper = LeaseKeeper(replace(self._engine, store=open_store(settings)), holdings, sweeper.wake)
+        own_store = open_store(settings)
+        own_store.backend.limit_waiting(settings.beat)
+        keeper = LeaseKeeper(replace(self._engine, store=own_store), holdings, sweeper.wake)
         has_children = isinstance(worker.pool, PreforkPool)
 
         def beat() -> bool:
@@ -64,7 +72,14 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
         # RabbitMQ closes the channel over a message that waits out `consumer_timeout` behind a long link.
         if consumer.connection.transport.driver_type == "amqp":
             lease = engine_of(consumer.app).settings.lease
-            self._timer = consumer.timer.call_repeatedly(lease, _give_back, (PREFETCH_LEASES * lease,))
+            self._timer = consumer.timer.call_repeatedly(
+                lease,
+                _give_back,
+                (
+                    consumer,
+                    PREFETCH_LEASES * lease,
+                ),
+            )
 
     def stop(self, consumer: Any) -> None:
         """The broker was lost, or the worker is shutting down."""
@@ -75,11 +90,16 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
     shutdown = stop
 
 
-def _give_back(patience: float) -> None:
+def _give_back(consumer: Any, patience: float) -> None:
     """The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim."""
     for request in list(requests):
-        if request.waited_for() > patience:
+        if request.waited_for() <= patience:
+            continue
+        if consumer.task_buckets.get(request.type) is None:
             request.reject(requeue=True)
+        elif not request.lone:
+            # Each copy would spend a token of the rate limit. The store resends it if this worker dies.
+            request.acknowledge()
 
 
 def install(app: Any) -> None:

@@ -3,26 +3,24 @@
 from typing import Any
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.apps import engine_of, options_of
-from celery_ckpt.bridge.options import LinkOptions
-from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.continuations import CANVAS
+from celery_ckpt.bridge.messages import DELIVERY, FAILED, ticket_text
 from celery_ckpt.engine.core import log
-from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.errors import InvalidChain, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
-from celery_ckpt.worker.execution import Execution, current_execution
+from celery_ckpt.worker import lone
+from celery_ckpt.worker.execution import Execution, current_execution, refusal
 from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, holdings_of
 
 
 def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
     def trace(task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
-        if HEADER not in request or current_execution.get() is not None:
+        if current_execution.get() is not None:  # a library has wrapped this wrapper, and we that
             return tracer(task_id, args, kwargs, request)
-        # A copy without our fields: a task may pass `request.headers` on to others.
-        request = dict(request)
-        header, holder = request.pop(HEADER), request.pop(HOLDER, "")
+        holder = request.get(HOLDER, "")
         try:
-            execution = _begin(task, task_id, header, holder, request["hostname"], request.pop(RUN_REVOKED, False))
-            return compat.dropped_trace() if execution is None else _run(execution, tracer, task_id, request)
+            return _trace(task, tracer, task_id, args, kwargs, request)
         finally:
             # Pools that share this process do not report every way out of a body.
             holdings_of(task.app).release(holder)
@@ -31,10 +29,10 @@ def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
 
 
 def refusing_links(task: Any, tracer: compat.Tracer) -> compat.Tracer:
-    """For a task that is not checkpointed. Run as a plain task, a link would record nothing and be sent for ever."""
+    """For a task with `ckpt_enabled=False`. It would run with no lease and no key, where the sender expects both."""
 
     def trace(task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
-        if HEADER not in request:
+        if HEADER not in request or any(errback.get("task") == FAILED for errback in request.get("errbacks") or ()):
             return tracer(task_id, args, kwargs, request)
         log.error(
             "Task %s[%s] is a link of a run, but has ckpt_enabled=False here. The message is dropped, and will be "
@@ -46,30 +44,31 @@ def refusing_links(task: Any, tracer: compat.Tracer) -> compat.Tracer:
     return trace
 
 
-def _begin(task: Any, task_id: str, header: str, holder: str, worker: str, revoked: bool) -> Execution | None:
+def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: Any, shared: dict[str, Any]) -> Any:
+    # A copy without our fields: a task may pass `request.headers` on to others.
+    request = {name: value for name, value in shared.items() if name not in (HEADER, HOLDER, RUN_REVOKED, DELIVERY)}
+    engine, text = engine_of(task.app), ticket_text(shared, shared.get("callbacks"))
     try:
-        ticket = Ticket.decode(header)
+        ticket = Ticket.decode(text) if text else lone.record(engine, task, args, kwargs, request, shared[DELIVERY])
     except UnreadableValue as error:
         log.error("Task %s[%s] is dropped; a sweeper will send it again. %s", task.name, task_id, error)
-        return None
-    attempt = Attempt.begin(engine_of(task.app), ticket, holder, worker, options_of(task), revoked=revoked)
-    if attempt is None:
-        return None
-    try:
-        return Execution(task, attempt, LinkOptions.of(attempt.link))
-    except UnreadableValue as error:
-        attempt.park_unreadable(error)
-        return None
+        return compat.dropped_trace()
+    except (UnstorableValue, InvalidChain) as error:
+        with refusal(UnstorableValue(f"{task.name} was not run, because its message cannot be stored: {error}")):
+            return tracer(task_id, args, kwargs, request)
+    request.pop("ckpt_serializer", None)
+    # The store fires the canvas from here on. Under some pools the worker's main thread has the same dict.
+    visible = {} if text else {name: request.get(name) for name in CANVAS}
+    for fields in (request, shared):
+        fields.update(dict.fromkeys(CANVAS))
 
-
-def _run(execution: Execution, tracer: compat.Tracer, task_id: str, request: dict[str, Any]) -> Any:
-    attempt = execution.attempt
+    holder, worker = shared.get(HOLDER, ""), request["hostname"]
+    execution = Execution.begin(engine, task, ticket, holder, worker, revoked=shared.get(RUN_REVOKED, False))
+    if execution is None:
+        return compat.dropped_trace()
+    attempt, execution.canvas = execution.attempt, visible
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
     with execution.active():
-        try:
-            trace = tracer(task_id, attempt.args, attempt.kwargs, request)
-        except Exception as error:
-            execution.failed_outside_body(error)
-            raise
+        trace = tracer(task_id, attempt.args, attempt.kwargs, request)
         execution.failed_outside_body(compat.error_of_trace(trace))
         return trace

@@ -15,17 +15,34 @@ CHAIN = {"a": "", "b": "a", "c": "b"}
 DIAMOND = {"a": "", "b": "a", "c": "a", "d": "bc"}
 
 
-def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, **fields):
+def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), **fields):
     """`graph` maps each link's name to the names that it comes after."""
     links = wired(
         [
-            Link(name=name, task="task", task_id=f"id-{name}", after=tuple(after), **fields.get(name, {}))
+            Link(
+                name=name,
+                task="task",
+                task_id=f"id-{name}",
+                kind="join" if name[0] == "#" else "checkpointed",
+                after=tuple(after),
+                **fields.get(name, {}),
+            )
             for name, after in graph.items()
         ]
     )
-    plan = Plan(links, {name: f"call {name}".encode() for name in graph})
+    plan = Plan(links, {name: f"call {name}".encode() for name in graph if name[0] != "#"}, links[-1].name)
     event = Event("submitted", "tester")
-    return store.create(Submission(run_id=run_id, plan=plan, root_id="root", reply_to=reply_to, event=event), grace)
+    return store.create(
+        Submission(
+            run_id=run_id,
+            plan=plan,
+            root_id="root",
+            reply_to=reply_to,
+            event=event,
+            continuations=dict.fromkeys(continuations, b"canvas"),
+        ),
+        grace,
+    )
 
 
 def link(store, name, run_id="run"):
@@ -80,6 +97,7 @@ def act(store, action, *arguments, run_id="run"):
 
 def beat(store, holders=None, waiting=(), marks=None, lease=LONG, probe_after=LONG):
     holders = {**(holders or {}), **{f"waiting {number}": ticket for number, ticket in enumerate(waiting)}}
+    holders = {holder: (held,) for holder, held in holders.items()}
     return store.heartbeat(
         Heartbeat(holders=holders, waiting=tuple(waiting), marks=marks or {}, lease=lease, probe_after=probe_after)
     )

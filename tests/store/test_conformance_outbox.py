@@ -130,19 +130,55 @@ def test_sweepers_share_one_probe(make_store):
     assert sum(at_once(*[partial(make_store().resend_probe, "lane", LONG) for _ in range(4)])) == 1
 
 
+def owed(store, grace=0):
+    return [(notice.kind, notice.subject) for _, notices in store.take_notices(10, grace) for notice in notices]
+
+
 def test_a_change_of_state_is_announced_until_the_latest_was_told(store):
     create(store, "silent")
     run_link(store, "a", "FAILURE", "silent", grace=0)
     create(store, reply_to="someone")
     run_link(store, "a", grace=0)
-    assert store.take_unannounced(10, 0) == []
+    assert owed(store) == []
 
-    failed = run_link(store, "b", "FAILURE", grace=0).run
-    assert store.take_unannounced(10, LONG) == ["run"]
-    assert store.take_unannounced(10, LONG) == []
-    resumed = act(store, actions.resume).run
-    store.announced("run", resumed.state_revision)
-    store.announced("run", failed.state_revision)
-    assert store.take_unannounced(10, 0) == ["run"]
-    store.announced("run", resumed.state_revision)
-    assert store.take_unannounced(10, 0) == []
+    failed = run_link(store, "b", "FAILURE", grace=0)
+    assert owed(store, LONG) == [("state", "")]
+    assert owed(store, LONG) == []
+    resumed = act(store, actions.resume)
+    store.noticed("run", resumed.notices, resumed.run.state_revision)
+    store.noticed("run", failed.notices, failed.run.state_revision)
+    [(_, again)] = store.take_notices(10, 0)
+    store.noticed("run", again, resumed.run.state_revision)
+    assert store.read("run").run.notices == ()
+
+
+def test_callbacks_and_errbacks_are_owed_until_they_are_given(store):
+    create(store, a={"has_callbacks": True, "has_errbacks": True})
+    assert run_link(store, "a", "QUEUED", retried=True).notices == ()
+    failed = run_link(store, "a", "FAILURE", grace=0)
+    act(store, actions.resume)
+    run_link(store, "a", grace=0)
+    assert owed(store) == [("errbacks", "a"), ("callbacks", "a")]
+    store.noticed("run", failed.notices)
+    assert owed(store) == [("callbacks", "a")]
+
+
+def test_a_continuation_hears_of_each_stop_and_of_one_success(store):
+    def told(change):
+        return [(notice.kind, notice.subject) for notice in change.notices]
+
+    create(store, graph={"a": ""}, continuations=["first"])
+    assert told(run_link(store, "a", "FAILURE")) == [("stop", "first")]
+    act(store, actions.resume)
+    assert told(store.attach("run", "second", b"canvas", LONG)) == []
+    assert told(run_link(store, "a")) == [("success", "first"), ("success", "second")]
+    assert told(store.attach("run", "second", b"canvas", LONG)) == []
+    assert told(store.attach("run", "third", b"canvas", LONG)) == [("success", "third")]
+    act(store, actions.rewind, "a")
+    assert told(run_link(store, "a")) == []
+
+
+def test_workers_say_which_tasks_they_checkpoint(store):
+    store.note_tasks({"pay": False, "Pay": False})
+    store.note_tasks({"pay": True})
+    assert store.tasks() == {"pay": True, "Pay": False}

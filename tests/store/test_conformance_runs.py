@@ -139,5 +139,7 @@ def test_a_rewind_drops_results_and_blocks_the_join_again(store):
 def test_a_plan_and_a_fan_out_larger_than_one_batch(store):
     members = [f"m{number}" for number in range(1200)]
     create(store, graph={"a": [], **{member: ["a"] for member in members}, "z": members})
-    assert names(run_link(store, "a").dispatches) == members
+    at_first = names(run_link(store, "a").dispatches)
+    assert len(at_first) == 100
+    assert sorted(at_first + names(store.take_due(2000, LONG))) == sorted(members)
     assert [link.name for link in store.read("run").links] == ["a", *members, "z"]

@@ -35,7 +35,8 @@ class Site:
             **conf,
         }
         self.app, self.tasks = make_app(self.conf, self.out)
-        self.store = engine_of(self.app).store
+        self.engine = engine_of(self.app)
+        self.store = self.engine.store
         self.workers = []
 
     def environment(self, **conf):

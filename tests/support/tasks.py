@@ -19,6 +19,7 @@ from kombu import serialization
 from kombu.utils.encoding import bytes_to_str
 
 from celery_ckpt import CheckpointTask, chain
+from tests.support.canvas_tasks import add_canvas_tasks
 
 # Knows sets, which JSON does not.
 serialization.register(
@@ -117,8 +118,6 @@ def make_app(conf, out):
             chain(tasks.count.s(0)).delay()
         elif how == "child run":
             return chain(tasks.work.s([], "child")).apply_async(run_id=f"{self.ckpt.key}:child").id
-        elif how == "replace":
-            self.replace(tasks.count.s(0))
         elif how == "step":
             self.ckpt.step("name", print)
         elif how == "key in a thread":
@@ -163,6 +162,7 @@ def make_app(conf, out):
     task("literal", produce, serializer="literal")
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
+    add_canvas_tasks(app, task, tasks, out)
     return app, tasks
 
 

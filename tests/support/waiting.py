@@ -1,6 +1,6 @@
 import time
 
-PATIENCE = 60
+PATIENCE = 20
 
 
 def until(condition, timeout=PATIENCE, interval=0.02):

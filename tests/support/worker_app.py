@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import time
 
@@ -21,6 +22,11 @@ if skew := app.conf.get("test_clock_skew"):
 
 
 def strike(point, run_id, link):
+    place = f"{point} {run_id} {link}".replace("/", "_")
+    if out.is_set("chaos") and random.Random(place).random() < 0.04 and not out.is_set(place):
+        out.set(place)
+        out.record("killed", point=point, run=run_id)
+        os.kill(os.getpid(), signal.SIGKILL)
     for victim in ("child", "worker"):
         if out.take(f"kill {victim} {point} {link}"):
             out.record("killed", point=point)
@@ -40,3 +46,19 @@ def measure(body, headers, **_):
 def note_arrival(request, **_):
     if out.is_set("note arrivals"):
         out.record("arrived", link=request.args[1])
+
+
+@signals.task_received.connect
+def repeat(request, **_):
+    """Put a third of all messages on the queue again, as they came."""
+    message = request.message
+    if out.is_set("chaos") and random.Random(str(request.kwargs)).random() < 0.3 and "copy" not in message.headers:
+        form = {"content_type": message.content_type, "content_encoding": message.content_encoding}
+        with app.producer_or_acquire() as producer:
+            producer.publish(message.body, routing_key="celery", headers=message.headers | {"copy": 1}, **form)
+
+
+@signals.before_task_publish.connect
+def lose_our_header(headers, **_):
+    if out.is_set("rewrite headers"):
+        headers.pop("ckpt", None)

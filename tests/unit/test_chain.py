@@ -1,6 +1,7 @@
 """`chain` as a signature, and what it stores."""
 
 import copy
+import itertools
 import pickle
 from datetime import datetime, timezone
 
@@ -9,7 +10,7 @@ import pytest
 from kombu.utils import json
 
 from celery_ckpt import InvalidChain, InvalidRunId, NotSupported, Run, UnknownRun, UnstorableValue, chain
-from celery_ckpt.canvas import compile as compiling
+from celery_ckpt.planning.shapes import MAX_LINKS
 
 THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
 
@@ -80,22 +81,15 @@ def nested(signature, depth):
 
 
 REFUSED = [
-    (lambda t: chain(t.count.s(1), celery.group(t.count.s(), t.count.s())), NotSupported, "group"),
-    (lambda t: chain(celery.chord([t.count.s(1)], t.show.s())), NotSupported, "chord"),
-    (lambda t: chain(t.count.map([1])), NotSupported, "map"),
-    (lambda t: chain(t.plain.s(1)), NotSupported, "tests.plain is not checkpointed"),
-    (lambda t: chain(t.disabled.s(1)), NotSupported, "allow_plain"),
-    (lambda t: chain(t.count.s(1), celery.signature("far.away")), NotSupported, "far.away"),
+    (lambda t: chain(t.plain.s(1)), InvalidChain, "tests.plain is not checkpointed"),
+    (lambda t: chain(t.disabled.s(1)), InvalidChain, "allow_plain"),
     (lambda t: chain(t.count.s(1), fuse=True), NotSupported, "fuse"),
-    (lambda t: chain(t.count.s(1), allow_plain=True), NotSupported, "allow_plain"),
-    (lambda t: chain(t.count.s(1), retention=5), NotSupported, "retention"),
-    (lambda t: chain(t.count.s(1)).on_error(t.show.s()), NotSupported, "link_error"),
-    (lambda t: chain(t.count.s(1).set(link=t.show.s())), NotSupported, "'link'"),
-    (lambda t: chain(t.count.s(1).set(expires=5)), NotSupported, "expires"),
-    (lambda t: celery.chain(t.plain.s(1), t.plain.s(), chain(t.count.s())), NotSupported, "stock chain"),
-    (lambda t: celery.group([chain(t.count.s(1)), chain(t.count.s(2))]), NotSupported, "group"),
-    (lambda t: t.count.s(1) | t.count.s(), NotSupported, "lone task"),
-    (lambda t: t.count.s(1), NotSupported, "lone task"),
+    (lambda t: chain(t.count.s(1), retention=0), NotSupported, "retention"),
+    (lambda t: chain(t.count.s(1), celery.chord([t.count.s()])), InvalidChain, "no body"),
+    (lambda t: chain(t.count.chunks([(1,)], 0)), InvalidChain, "size of a chunk"),
+    (lambda t: chain(celery.group(t.count.s(n) for n in itertools.count())), InvalidChain, "50000 links"),
+    (lambda t: t.count.s(1).set(run_id="x") | t.count.s(), InvalidChain, "inside a stock canvas"),
+    (lambda t: chain(t.count.s(1).set(link=print)), InvalidChain, "made of signatures"),
     (lambda t: chain(t.count.s(1), chain(app=t.count.app).set(x=1), t.count), InvalidChain, r"task\.s\(\)"),
     (lambda t: chain(app=t.count.app), InvalidChain, "empty"),
     (lambda t: chain(t.count.s(1), runid="x"), InvalidChain, "Did you mean 'run_id'"),
@@ -104,12 +98,12 @@ REFUSED = [
     (lambda t: chain(t.count.s(1).set(countdown="soon")), InvalidChain, "countdown"),
     (lambda t: chain(t.count.s(1).set(eta="soon")), InvalidChain, "eta"),
     (lambda t: chain(t.count.s(1).set(headers={"a": {1}})), InvalidChain, "JSON"),
-    (lambda t: chain(t.count.s(1).set(expires=0)), NotSupported, "'expires'"),
+    (lambda t: chain(t.count.s(1).set(expires="soon")), InvalidChain, "'expires'"),
     (lambda t: chain(t.count.s(1).set(headers={"eta": "x"})), InvalidChain, "Celery's own"),
     (lambda t: chain(t.count.s(1).set(delivery_mode="durable")), InvalidChain, "delivery_mode"),
     (lambda t: chain(t.count.s(1).set(time_limit=1, soft_time_limit=2)), InvalidChain, "greater than"),
-    (lambda t: nested(t.count.s(1), 51), InvalidChain, "50 deep"),
-    (lambda t: chain([t.count.si(1)] * (compiling.MAX_LINKS + 1)), InvalidChain, "at most 50000"),
+    (lambda t: nested(t.count.s(1), 101), InvalidChain, "100 deep"),
+    (lambda t: chain([t.count.si(1)] * (MAX_LINKS + 1)), InvalidChain, "at most 50000"),
     (lambda t: chain(t.count.s(1), t.count.s(2)), TypeError, r"link 'count#2'.*\.si\(\)"),
     (lambda t: chain(t.count.s(1), t.count.si({1})), UnstorableValue, "link 'count#2'.*arguments"),
 ]
@@ -125,14 +119,6 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_nothing_is_stored(local,
 def test_a_run_id_given_to_delay_is_not_lost(local):
     with pytest.raises(InvalidRunId, match="apply_async"):
         chain(local.tasks.count.si(1)).delay(run_id="night")
-
-
-def test_eager_mode_is_refused(local):
-    with pytest.raises(NotSupported, match="Eager"):
-        local.tasks.count.apply((1,))
-    local.app.conf.task_always_eager = True
-    with pytest.raises(NotSupported, match="Eager"):
-        chain(local.tasks.count.s(1)).delay()
 
 
 def test_called_as_a_function_a_task_is_just_that(local):

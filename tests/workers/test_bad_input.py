@@ -74,12 +74,10 @@ def test_a_worker_waits_for_a_store_that_is_not_there_yet(make_site, tmp_path):
     assert result(site.chain("a").delay()) == ["a"]
 
 
-def test_a_damaged_or_missing_header_never_runs_the_body(site):
+def test_a_damaged_header_never_runs_the_body(site):
     worker = site.worker()
     site.app.send_task("tests.work", ([], "a"), headers={"ckpt": '{"format": 2}'})
     worker.assert_log_exists("Upgrade celery_ckpt on this worker")
-    with pytest.raises(NotSupported, match="lone task"):
-        site.app.send_task("tests.work", ([], "a")).get(timeout=60)
     assert not site.out.effects()
 
 
@@ -91,7 +89,6 @@ def test_inside_a_link(site):
 
     for how, error, advice in [
         ("no run id", InvalidRunId, r"self\.ckpt\.key"),
-        ("replace", NotSupported, r"self\.replace\(\)"),
         ("step", NotSupported, r"self\.ckpt\.step"),
         ("key in a thread", CheckpointError, "pass it on"),
     ]:

@@ -30,16 +30,26 @@ def test_no_lease_lapses_while_the_broker_is_away(make_site, broker, fault):
 
 
 @pytest.mark.parametrize(("queue_type", "pool"), [("classic", "prefork"), ("quorum", "threads"), ("classic", "gevent")])
-def test_a_link_outlasts_rabbitmqs_consumer_timeout_with_another_waiting_behind_it(make_site, queue_type, pool):
+def test_a_link_outlasts_rabbitmqs_consumer_timeout_with_others_waiting_behind_it(make_site, queue_type, pool):
     site = make_site("postgres", queue_type, ckpt_lease=1)
-    worker = site.worker(pool=pool)
+    # A full gevent pool stops its worker from reading, so it is given room.
+    worker = site.worker(pool=pool, concurrency=8 if pool == "gevent" else 1)
     long = site.chain("ab", a={"gate": "go"}).delay()
     until(site.out.effects)
-    waiting = site.chain("c").delay()
+    waiting = [site.chain("c").delay() for _ in range(3)]
     holds(lambda: "PRECONDITION_FAILED" not in worker.logs(), CONSUMER_TIMEOUT + 3)
     site.out.set("go")
 
-    assert (result(long), result(waiting)) == (["a", "b"], ["c"])
-    assert sorted(site.out.names()) == ["a", "b", "c"]
+    assert [result(run) for run in (long, *waiting)] == [["a", "b"], ["c"], ["c"], ["c"]]
+    assert sorted(site.out.names()) == ["a", "b", "c", "c", "c"]
     assert "PRECONDITION_FAILED" not in worker.logs()
     assert worker.container.status == "running"
+
+
+def test_links_that_wait_for_a_rate_limit_do_not_multiply(make_site):
+    site = make_site("postgres", "classic", ckpt_lease=1, task_annotations={"tests.work": {"rate_limit": "1/s"}})
+    worker = site.worker(pool="threads", concurrency=3)
+    runs = [site.chain("a").delay() for _ in range(12)]
+    assert [result(run) for run in runs] == [["a"]] * 12
+    assert worker.logs().count("] received") == 12
+    assert site.out.effects()[-1]["at"] - site.out.effects()[0]["at"] > 9

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from celery_ckpt import chain
+from celery_ckpt import StoreUnavailable, chain
 from tests.support.kinds import SERVER_STORES
-from tests.support.servers.redis import Replicated
+from tests.support.servers.redis import Redis, Replicated
 from tests.support.site import LEASE, link_of, result
 from tests.support.waiting import holds, until
 
@@ -43,23 +43,31 @@ def test_an_outage_longer_than_a_lease_repeats_no_body_and_takes_no_lease(make_s
     assert Counter(site.out.names()) == dict.fromkeys("abcd", 1)
 
 
-def test_a_stall_that_only_commits_wait_on_takes_no_lease(make_site, shared_server):
-    site = make_site("postgres")
-    site.worker(concurrency=2)
+@pytest.mark.parametrize("store", ["postgres", "mariadb"])
+def test_a_stall_of_only_the_writes_takes_no_lease(make_site, shared_server, store):
+    site = make_site(store)
+    site.two_workers()
     run = site.chain("a", a={"gate": "go"}).delay()
     until(site.out.effects)
     holds(lambda: len(site.out.effects()) == 1, LEASE)
-    with shared_server("postgres").connect() as admin:
-        try:
-            admin.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
-            admin.execute("SELECT pg_reload_conf()")
-            holds(lambda: len(site.out.effects()) == 1, 2 * LEASE)
-        finally:
-            admin.execute("ALTER SYSTEM RESET synchronous_standby_names")
-            admin.execute("SELECT pg_reload_conf()")
+    with shared_server(store).writes_stalled():
+        holds(lambda: len(site.out.effects()) == 1, 2 * LEASE)
     holds(lambda: link_of(run, "a").crashes == 0, LEASE)
     site.out.set("go")
     assert result(run) == ["a"]
+
+
+def test_a_worker_goes_on_with_new_runs_after_redis_has_lost_its_data(make_site, own):
+    server = own(Redis())
+    site = make_site(None, **server.new_store())
+    worker = site.worker(concurrency=2)
+    assert result(site.chain("a").delay()) == ["a"]
+    server.wipe()
+    with pytest.raises(StoreUnavailable, match="lost its data"):
+        site.chain("b").delay()
+    assert result(site.chain("b", b={"seconds": 2.5 * LEASE}).delay()) == ["b"]
+    assert site.out.names() == ["a", "b"]
+    assert "has lost its data" in worker.logs()
 
 
 @pytest.mark.parametrize("store", SERVER_STORES)

@@ -4,7 +4,7 @@ import random
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import count
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import log, warn_if_lossy
 from celery_ckpt.store.redis.layout import FORMAT, RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
+from celery_ckpt.store.redis.staging import Staging
 from celery_ckpt.store.redis.view import RedisRunView
 
 T = TypeVar("T")
@@ -65,6 +66,12 @@ class RedisBackend:
             )
         return now
 
+    def pulse(self) -> None:
+        self.server.write(Write(commands=[("HSET", self.keys.meta, "pulse", uuid.uuid4().hex)]))
+
+    def limit_waiting(self, seconds: float) -> None:
+        """Nothing here waits."""
+
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         new = record(self.now())
         with self.server.client() as client:
@@ -80,14 +87,15 @@ class RedisBackend:
         self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
     ) -> T:
         self.identity()
-        for conflicts in count():
-            view = RedisRunView(self.server, self.keys, run_id, write=write)
-            if not view.open(first):
-                raise self._missing(run_id)
-            result = work(view)
-            if not view.write.commands or all(self.server.write(view.write)):
-                return result
-            time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
+        with Staging(self.server, self.keys.run(run_id)) as staging:
+            for conflicts in count():
+                view = RedisRunView(self.server, self.keys, run_id, write=write)
+                if not view.open(first):
+                    raise self._missing(run_id)
+                result = work(view)
+                if not view.write.commands or all(self.server.write(staging.lightened(view.write))):
+                    return result
+                time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
         raise AssertionError("count() has no end")
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
@@ -140,12 +148,19 @@ class RedisBackend:
             if changed is None or all(self.server.write(Write(found, [("HSET", *place, layout.dump_record(changed))]))):
                 return changed is not None
 
-    def unannounced(self, limit: int) -> list[str]:
-        index = self.keys.unannounced
+    def with_notices(self, limit: int) -> list[str]:
+        index = self.keys.notices
         ids = [member.decode() for member in self.server.due([index], limit)[0]]
         found = [run.id for run in self._records(ids)]
         self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
         return found
+
+    def tasks(self) -> dict[str, bool]:
+        with self.server.client() as client:
+            return {name.decode(): flag == b"1" for name, flag in client.hgetall(self.keys.tasks).items()}
+
+    def save_tasks(self, named: Mapping[str, bool]) -> None:
+        self.server.write(Write(commands=[("HSET", self.keys.tasks, name, int(flag)) for name, flag in named.items()]))
 
     def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
         self.identity()

@@ -42,7 +42,7 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
     nodes = [(found.pop("host"), found.pop("port")) for found in parsed]
 
     patience = max(2.0, settings.lease / 3)
-    options: dict[str, Any] = {"socket_connect_timeout": patience, "socket_timeout": max(10.0, patience)}
+    options: dict[str, Any] = {"socket_connect_timeout": patience, "socket_timeout": max(10.0, settings.lease)}
     for found in (*reversed(parsed), settings.store_options):
         options.update(found)
     if tls:

@@ -8,15 +8,14 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.model.records import PLAN_FIELDS, Event, Link, Notice, RunRecord
 from celery_ckpt.store.backend import LinkKey, ValueKey
 
 FORMAT = 1
 
-RUN, ORDER = "run", "order"  # fields of a run's hash: its record, and its links' names
+RUN = "run"  # the field of a run's hash that holds its record
 
-_PLAN = ("task", "after", "successors", "immutable", "options", "delay", "not_before")
-_PROGRESS = tuple(field.name for field in fields(Link) if field.name not in (*_PLAN, "name"))
+_PROGRESS = tuple(field.name for field in fields(Link) if field.name not in (*PLAN_FIELDS, "name"))
 _BYTES = ("options", "retry_options", "error")
 
 
@@ -26,7 +25,8 @@ class Keys:
         self._prefix = f"ckpt:{{{namespace}}}:"
         self.meta = self._prefix + "meta"
         self.lanes = self._prefix + "lanes"
-        self.unannounced = self._prefix + "announce_at"
+        self.tasks = self._prefix + "tasks"
+        self.notices = self._prefix + "notice_at"
 
     def run(self, run_id: str) -> str:
         return f"{self._prefix}run:{run_id}"
@@ -48,8 +48,8 @@ class Keys:
         return {key: score for key, score in scores.items() if score is not None}
 
     def indexes_of(self, run: RunRecord) -> dict[str, float]:
-        announce = {} if run.announce_at is None else {self.unannounced: run.announce_at}
-        return {self.runs(None): run.created_at, self.runs(run.state): run.created_at, **announce}
+        notices = {} if run.notice_at is None else {self.notices: run.notice_at}
+        return {self.runs(None): run.created_at, self.runs(run.state): run.created_at, **notices}
 
 
 def member(key: LinkKey) -> str:
@@ -59,6 +59,10 @@ def member(key: LinkKey) -> str:
 def link_key(stored: bytes) -> LinkKey:
     run_id, _, name = stored.decode().partition("\0")
     return run_id, name
+
+
+def position_field(position: int) -> str:
+    return f"at:{position}"
 
 
 def plan_field(name: str) -> str:
@@ -91,7 +95,7 @@ def load(stored: bytes) -> dict[str, Any]:
 
 
 def dump_plan(link: Link, position: int) -> bytes:
-    return dump({name: getattr(link, name) for name in _PLAN} | {"position": position})
+    return dump({name: getattr(link, name) for name in PLAN_FIELDS} | {"position": position})
 
 
 def dump_progress(link: Link) -> bytes:
@@ -110,7 +114,9 @@ def dump_record(record: Any) -> bytes:
 
 
 def load_run(stored: bytes) -> RunRecord:
-    return RunRecord(**load(stored))
+    found = load(stored)
+    found.update(continuations=tuple(found["continuations"]), notices=tuple(Notice(*one) for one in found["notices"]))
+    return RunRecord(**found)
 
 
 def load_event(stored: bytes) -> Event:

@@ -53,7 +53,7 @@ class Server:
         except (redis.RedisError, RedisClusterException, OSError) as error:
             # Some of redis-py's messages show a whole connection pool, with its arguments.
             cause = str(error).partition("<")[0].strip(" .:") or type(error).__name__
-            advice = "Check that Redis is up and has room, and that ckpt_store_url is right."
+            advice = "Check that Redis is up and has room, that its ACL allows this, and that ckpt_store_url is right."
             raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {advice}") from None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from celery_ckpt.model.records import Event, Link, RunRecord
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.redis import layout
-from celery_ckpt.store.redis.layout import ORDER, RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import TOO_LARGE, Server, Write
 
 
@@ -26,13 +26,21 @@ class RedisRunView:
 
     def open(self, first: Collection[str] | None) -> bool:
         """Read the record and the first links at one instant. False if there is no such run."""
-        if first is None:
-            first = self._order()
-        self._fetch([RUN, *_link_fields(first)])
-        if self._fields[RUN] is None:
-            return False
-        self.record = layout.load_run(self._fields[RUN])
-        return True
+        while True:
+            self._fields.clear()
+            self._fetch([RUN, *_link_fields(first or ())])
+            if self._fields[RUN] is None:
+                return False
+            self.record = layout.load_run(self._fields[RUN])
+            if first is not None:
+                return True
+            size, names = self.record.size, self._order()
+            del self._fields[RUN]
+            self._fetch([RUN, *_link_fields(names)])
+            # Unless links were added in between, this is all of them.
+            if self._fields[RUN] is not None and (record := layout.load_run(self._fields[RUN])).size == size:
+                self.record = record
+                return True
 
     def create(self, record: RunRecord) -> None:
         self.record, self._now, self._strict = record, record.created_at, False
@@ -61,10 +69,10 @@ class RedisRunView:
 
     def task_id(self, link: str) -> str:
         self._fetch([progress_field(link)])
-        return str(json.loads(self._fields[progress_field(link)])["task_id"])
+        return str(json.loads(self._fields[progress_field(link)] or "{}").get("task_id", ""))
 
-    def history(self) -> list[Event]:
-        names = [layout.event_field(revision) for revision in range(1, self.record.revision + 1)]
+    def events(self, revisions: range) -> list[Event]:
+        names = [layout.event_field(revision) for revision in revisions]
         self._fetch(names)
         return [layout.load_event(self._fields[name]) for name in names if self._fields[name] is not None]
 
@@ -77,7 +85,8 @@ class RedisRunView:
         self._fetch(map(progress_field, names))
         ready = []
         for name in names:
-            progress = json.loads(self._fields[progress_field(name)])
+            # Missing only if a rewind came between two reads, and then this transaction will not apply.
+            progress = json.loads(self._fields[progress_field(name)] or '{"blockers": 0}')
             progress["blockers"] -= 1
             self._set(progress_field(name), layout.dump(progress))
             if not progress["blockers"]:
@@ -85,16 +94,19 @@ class RedisRunView:
         return self.links(ready)
 
     def add_links(self, added: Sequence[Link]) -> None:
-        self._set(ORDER, json.dumps([link.name for link in added]).encode())
-        for position, link in enumerate(added):
+        for position, link in enumerate(added, self.record.size):
+            self._set(layout.position_field(position), link.name.encode())
             self._set(plan_field(link.name), layout.dump_plan(link, position))
             self._set(progress_field(link.name), layout.dump_progress(link))
-            self.write.reindex(layout.member((self._id, link.name)), {}, self._keys.timers_of(link))
 
-    def save_link(self, before: Link, after: Link) -> None:
-        self._set(progress_field(after.name), layout.dump_progress(after))
-        member = layout.member((self._id, after.name))
-        self.write.reindex(member, self._keys.timers_of(before), self._keys.timers_of(after))
+    def save_link(self, before: Link, after: Link | None) -> None:
+        if after is None:
+            for name in _link_fields([before.name]):
+                self._drop(name)
+        else:
+            self._set(progress_field(after.name), layout.dump_progress(after))
+        timers = {} if after is None else self._keys.timers_of(after)
+        self.write.reindex(layout.member((self._id, before.name)), self._keys.timers_of(before), timers)
 
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
         for key, data in added.items():
@@ -102,8 +114,7 @@ class RedisRunView:
 
     def drop_values(self, keys: Collection[ValueKey]) -> None:
         for name in map(layout.value_field, keys):
-            self._fields[name] = None
-            self.write.commands.append(("HDEL", self._key, name))
+            self._drop(name)
 
     def save_run(self, after: RunRecord) -> None:
         self._set(RUN, layout.dump_record(after))
@@ -116,9 +127,13 @@ class RedisRunView:
             self._set(layout.ending_field(token), event.action.encode())
 
     def _order(self) -> list[str]:
-        if ORDER not in self._fields:
-            self._fields[ORDER] = self._server.read({self._key: [ORDER]})[1][self._key, ORDER]
-        return list(json.loads(self._fields[ORDER] or b"[]"))
+        positions = [layout.position_field(position) for position in range(self.record.size)]
+        self._fetch(positions)
+        return list(dict.fromkeys(self._fields[position].decode() for position in positions))
+
+    def _drop(self, name: str) -> None:
+        self._fields[name] = None
+        self.write.commands.append(("HDEL", self._key, name))
 
     def _set(self, name: str, data: bytes) -> None:
         self._fields[name] = data

@@ -1,6 +1,8 @@
 """The backend on SQL."""
 
-from collections.abc import Callable, Collection, Iterable
+import random
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -18,7 +20,7 @@ from celery_ckpt.store.sql.database import Database
 from celery_ckpt.store.sql.mysql import MySql
 from celery_ckpt.store.sql.postgres import Postgres
 from celery_ckpt.store.sql.sqlite import Sqlite
-from celery_ckpt.store.sql.tables import lanes, links, runs
+from celery_ckpt.store.sql.tables import lanes, links, pulses, runs, tasks
 from celery_ckpt.store.sql.view import SqlRunView
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ class SqlBackend:
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
+        self._pulse_slot = random.randrange(1000)
 
     def identity(self) -> str:
         self._identity = self._identity or schema.prepare(self.database, migrate=self._migrate)
@@ -65,8 +68,18 @@ class SqlBackend:
         self.database.close()
 
     def now(self) -> float:
-        with self._transaction(write=True) as connection:
+        with self._transaction(write=False) as connection:
             return self.database.now(connection)
+
+    def pulse(self) -> None:
+        self.database.free_frozen_locks()
+        with self._transaction(write=True) as connection:
+            row = {"slot": self._pulse_slot, "at": self.database.now(connection)}
+            if not connection.execute(pulses.update().filter_by(slot=self._pulse_slot), row).rowcount:
+                connection.execute(self.database.insert_if_absent(pulses), row)
+
+    def limit_waiting(self, seconds: float) -> None:
+        self.database.lock_patience = seconds
 
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         with self._transaction(write=True) as connection:
@@ -90,8 +103,6 @@ class SqlBackend:
         return [(key, touched[key]) for key in keys if key in touched]
 
     def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
-        if timer == "lease_until":
-            self.database.free_frozen_locks()
         with self._transaction(write=False) as connection:
             run_out = links.c[timer] <= self.database.now(connection)
             query = _WITH_RUN_ID.where(links.c.namespace == self._namespace, run_out).order_by(links.c[timer])
@@ -126,11 +137,23 @@ class SqlBackend:
                 connection.execute(lanes.update().where(*which).values(asdict(changed)))
             return changed is not None
 
-    def unannounced(self, limit: int) -> list[str]:
+    def with_notices(self, limit: int) -> list[str]:
         with self._transaction(write=False) as connection:
-            due = runs.c.announce_at <= self.database.now(connection)
-            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due).order_by(runs.c.announce_at)
+            due = runs.c.notice_at <= self.database.now(connection)
+            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due).order_by(runs.c.notice_at)
             return list(connection.scalars(query.limit(limit)))
+
+    def tasks(self) -> dict[str, bool]:
+        with self._transaction(write=False) as connection:
+            found = connection.execute(sa.select(tasks).where(tasks.c.namespace == self._namespace))
+            return {row.name: row.checkpointed for row in found}
+
+    def save_tasks(self, named: Mapping[str, bool]) -> None:
+        with self._transaction(write=True) as connection:
+            for name, checkpointed in sorted(named.items()):
+                row = {"namespace": self._namespace, "name": name, "checkpointed": checkpointed}
+                connection.execute(self.database.insert_if_absent(tasks), row)
+                connection.execute(tasks.update().filter_by(namespace=self._namespace, name=name).values(row))
 
     def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
         query = sa.select(runs).where(runs.c.namespace == self._namespace).order_by(runs.c.pk.desc()).limit(limit)
@@ -164,9 +187,9 @@ class SqlBackend:
             before = rows.link_of(row)
             if after := change(wanted[row["pk"]], before, now):
                 touched[wanted[row["pk"]]] = after
-                alike.setdefault(tuple(rows.changes(rows.link_row(before), rows.link_row(after)).items()), []).append(
-                    row["pk"]
-                )
+                alike.setdefault(
+                    tuple(rows.changes(rows.progress_row(before), rows.progress_row(after)).items()), []
+                ).append(row["pk"])
         for changed, pks in alike.items():
             if changed:
                 connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})
@@ -179,14 +202,19 @@ class SqlBackend:
 
 def _database(settings: Settings) -> Database:
     try:
-        url = sa.make_url(settings.store_url)
+        # Celery's result backends put db+ in front, and some hosts hand out postgres://.
+        url = sa.make_url(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    # An unescaped @ in a password leaves the rest of it in the host or the path, which errors would show.
     kind = _DATABASES.get(url.get_backend_name()) if url else None
-    if url and kind and (kind is Sqlite or "@" not in f"{url.host}{url.database}"):
+    if url and kind and (kind is Sqlite or not _has_stray_at(settings.store_url)):
         return kind(url, settings)
     raise InvalidSetting(
         "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
         "'postgresql+psycopg://user:password@host/database', with the password percent-encoded."
     )
+
+
+def _has_stray_at(url: str) -> bool:
+    """An unescaped @ in a password leaves the rest of it where errors would show it."""
+    return url.partition("://")[2].partition(":")[2].count("@") > 1

@@ -19,12 +19,17 @@ _databases: "WeakSet[Database]" = WeakSet()
 class Database(ABC):
     clock: ClassVar[sa.TextClause]
     install_hint: ClassVar[str]
+    discards_connections = True  # not where the connection is the database
     has_schemas: ClassVar[bool] = False
 
     def __init__(self, url: sa.URL, settings: Settings, defaults: Mapping[str, Any]) -> None:
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
         given = dict(settings.store_options)
+        self.lock_patience = 0.0  # for ever
+        nested = [*url.query, *given, *given.get("execution_options", ()), *given.get("connect_args", ())]
+        if unsafe := {"isolation_level", "autocommit"}.intersection(nested):
+            raise InvalidSetting(f"The store runs its own transactions. Remove {unsafe.pop()} from its settings.")
         self.schema: str | None = given.pop("schema", None)
         if self.schema is not None:
             if not (self.has_schemas and isinstance(self.schema, str) and re.fullmatch(r"[\w -]{1,63}", self.schema)):
@@ -40,7 +45,9 @@ class Database(ABC):
             options = {**defaults, **given, "connect_args": connect_args, "hide_parameters": True}
             self.engine = sa.create_engine(url, **options)
         except ImportError as error:
-            raise InvalidSetting(f"{self.label} needs the module {error.name}. {self.install_hint}") from None
+            raise InvalidSetting(
+                f"{self.label} needs the module {error.name}. Install it, or use the usual driver. {self.install_hint}"
+            ) from None
         except (TypeError, ValueError, sa.exc.ArgumentError) as error:
             raise InvalidSetting(f"Bad ckpt_store_url or ckpt_store_options: {error}") from None
         if self.engine.dialect.is_async:
@@ -84,14 +91,18 @@ class Database(ABC):
                     raise
                 except BaseException:
                     # A signal handler may have raised in the middle of a round trip.
-                    connection.invalidate()
+                    if self.discards_connections:
+                        connection.invalidate()
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             cause = " ".join(str(getattr(error, "orig", error)).split())
             raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
 
     def _begun(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
-        connection = self.engine.connect()
+        try:
+            connection = self.engine.connect()
+        except TypeError as error:
+            raise InvalidSetting(f"The driver refuses an option in ckpt_store_url or its options: {error}") from None
         try:
             self.begin(connection, write=write)
         except BaseException as error:
@@ -109,7 +120,8 @@ class Database(ABC):
 
 def _leave_connections_to_the_parent() -> None:
     for database in _databases:
-        database.engine.dispose(close=False)
+        if database.discards_connections:
+            database.engine.dispose(close=False)
 
 
 os.register_at_fork(after_in_child=_leave_connections_to_the_parent)

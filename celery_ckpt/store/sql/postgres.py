@@ -9,9 +9,10 @@ from celery_ckpt.store.sql.database import Database
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
 _WRITER = "celery_ckpt write "
 
-# Both last for the transaction only, so they are safe behind PgBouncer.
+# These last for the transaction only, so they are safe behind PgBouncer.
 _LIMIT = sa.text(
-    "SELECT set_config('idle_in_transaction_session_timeout', :ms, true), set_config('application_name', :name, true)"
+    "SELECT set_config('idle_in_transaction_session_timeout', :ms, true), set_config('application_name', :name, true),"
+    " set_config('lock_timeout', :lock_ms, true)"
 )
 # A client that froze halfway through sending or receiving a statement is not idle, and no timeout ends it.
 # This touches only our own write transactions, and only after the limit that each put in its name.
@@ -52,13 +53,20 @@ class Postgres(Database):
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
-            connection.execute(_LIMIT, {"ms": str(self._idle_ms), "name": f"{_WRITER}{self._idle_ms}"})
+            connection.execute(
+                _LIMIT,
+                {
+                    "ms": str(self._idle_ms),
+                    "name": f"{_WRITER}{self._idle_ms}",
+                    "lock_ms": str(round(self.lock_patience * 1000)),
+                },
+            )
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
     def lock_schema(self, connection: sa.Connection) -> None:
         # Alembic loads its scripts inside the transaction, which a short lease would not allow for.
-        connection.execute(_LIMIT, {"ms": str(self._idle_ms + 10_000), "name": "celery_ckpt migration"})
+        connection.execute(_LIMIT, {"ms": str(self._idle_ms + 10_000), "name": "celery_ckpt migration", "lock_ms": "0"})
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
     def free_frozen_locks(self) -> None:

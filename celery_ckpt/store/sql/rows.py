@@ -5,27 +5,34 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from celery_ckpt.model.records import Event, Lane, Link, RunRecord
+from celery_ckpt.model.records import PLAN_FIELDS, Event, Lane, Link, Notice, RunRecord
 from celery_ckpt.model.states import LINK_STATES
 
 _TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 _RUN = [field.name for field in fields(RunRecord) if field.name != "tally"]
 _LINK = [field.name for field in fields(Link)]
+_PROGRESS = [name for name in _LINK if name not in PLAN_FIELDS]
 _EVENT = [field.name for field in fields(Event)]
 
 
 def run_row(run: RunRecord) -> dict[str, Any]:
     tally = {column: run.tally[state] for state, column in _TALLY.items()}
-    return {name: getattr(run, name) for name in _RUN} | tally
+    return {name: getattr(run, name) for name in (*_RUN, "notice_at")} | tally
 
 
 def run_of(row: sa.RowMapping) -> RunRecord:
     tally = {state: row[column] for state, column in _TALLY.items()}
-    return RunRecord(tally=tally, **{name: row[name] for name in _RUN})
+    found = {name: row[name] for name in _RUN}
+    found.update(continuations=tuple(row["continuations"]), notices=tuple(Notice(*notice) for notice in row["notices"]))
+    return RunRecord(tally=tally, **found)
 
 
 def link_row(link: Link) -> dict[str, Any]:
     return {name: getattr(link, name) for name in _LINK}
+
+
+def progress_row(link: Link) -> dict[str, Any]:
+    return {name: getattr(link, name) for name in _PROGRESS}
 
 
 def link_of(row: sa.RowMapping) -> Link:

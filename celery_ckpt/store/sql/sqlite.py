@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite import insert
 
 from celery_ckpt.errors import InvalidSetting
-from celery_ckpt.settings import Settings
+from celery_ckpt.settings import IN_MEMORY, Settings
 from celery_ckpt.store.sql.database import Database
 
 _BUSY_TIMEOUT = 30.0
@@ -28,6 +28,15 @@ class Sqlite(Database):
     install_hint = "Use a plain sqlite:/// URL."
 
     def __init__(self, url: sa.URL, settings: Settings) -> None:
+        if settings.store_url == IN_MEMORY:
+            options = {
+                "connect_args": {"check_same_thread": False, "isolation_level": None},
+                "poolclass": sa.StaticPool,
+            }
+            super().__init__(sa.make_url("sqlite://"), settings, options)
+            self.label = "eager mode's memory"
+            self.discards_connections = False
+            return
         path = url.database
         if not path or path == ":memory:" or path.startswith("file:"):
             raise InvalidSetting(

@@ -38,19 +38,21 @@ runs = _table(
     *_required(cancelled=sa.Boolean, last_link=NAME, root_id=NAME),
     *_required(created_at=sa.Double, updated_at=sa.Double),
     *_required(**{f"links_{state.lower()}": sa.Integer for state in LINK_STATES}),
-    *_optional(ended_by=NAME, reply_to=NAME, announce_at=sa.Double),
+    *_optional(ended_by=NAME, reply_to=NAME, delivery=WORD, notice_at=sa.Double),
+    *_required(size=sa.Integer, shares_errbacks=sa.Boolean, continuations=sa.JSON, notices=sa.JSON),
     sa.Index("ckpt_runs_by_id", "namespace", "id", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "pk"),
     sa.Index("ckpt_runs_by_state", "namespace", "state", "pk"),
-    _sweep_index("ckpt_runs_to_announce", "announce_at"),
+    _sweep_index("ckpt_runs_with_notices", "notice_at"),
 )
 
 links = _table(
     "ckpt_links",
     sa.Column("pk", KEY, primary_key=True),
     *_required(run_pk=KEY, namespace=WORD, position=sa.Integer),
-    *_required(name=NAME, task=TEXT, after=sa.JSON, successors=sa.JSON, immutable=sa.Boolean),
-    *_required(options=BYTES, delay=sa.Double),
+    *_required(name=NAME, task=TEXT, kind=WORD, immutable=sa.Boolean, delay=sa.Double),
+    *_required(has_callbacks=sa.Boolean, has_errbacks=sa.Boolean, ends_run=sa.Boolean),
+    *_optional(parent=NAME, replaced_by=NAME),
     *_required(state=WORD, blockers=sa.Integer, epoch=sa.BigInteger, task_id=NAME, skipped=sa.Boolean),
     *_required(attempts=sa.Integer, retries=sa.Integer, crashes=sa.Integer, sends=sa.Integer),
     *_required(send_failures=sa.Integer, crash_limit=sa.Integer, park_on_crash=sa.Boolean),
@@ -58,6 +60,8 @@ links = _table(
     *_optional(queued_at=sa.Double, due_at=sa.Double, started_at=sa.Double, finished_at=sa.Double),
     *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
+    # Last, because they can be long and SQLite reads a row from its start.
+    *_required(options=BYTES, successors=sa.JSON, after=sa.JSON),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
@@ -76,6 +80,7 @@ events = _table(
     "ckpt_events",
     *_required(run_pk=KEY, revision=sa.BigInteger, at=sa.Double, action=WORD, who=TEXT),
     *_optional(why=TEXT, link=NAME, attempt=sa.Integer, error=BYTES, token=WORD),
+    *_optional(state=WORD, task_id=NAME),
     sa.PrimaryKeyConstraint("run_pk", "revision"),
 )
 
@@ -83,4 +88,15 @@ lanes = _table(
     "ckpt_lanes",
     *_required(namespace=WORD, name=LANE, mark=sa.Double, probes=sa.Integer, probe_at=sa.Double),
     sa.PrimaryKeyConstraint("namespace", "name"),
+)
+
+tasks = _table(
+    "ckpt_tasks",
+    *_required(namespace=WORD, name=NAME, checkpointed=sa.Boolean),
+    sa.PrimaryKeyConstraint("namespace", "name"),
+)
+
+# Heartbeats write here to learn that writes go through. Several rows, so that they seldom wait for each other.
+pulses = _table(
+    "ckpt_pulses", sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False), *_required(at=sa.Double)
 )

@@ -26,6 +26,7 @@ _UNBLOCK = links.update().where(links.c.run_pk == _RUN, links.c.name.in_(_NAMES)
 _UNBLOCKED = _LINKS.where(links.c.blockers == 0).order_by(links.c.position)
 _THE_LINK = (links.c.run_pk == _RUN, links.c.name == sa.bindparam("link"))
 _SAVE_LINK = links.update().where(*_THE_LINK)
+_DROP_LINK = links.delete().where(*_THE_LINK)
 _TASK_ID = sa.select(links.c.task_id).where(*_THE_LINK)
 _OF_LINKS = (values.c.run_pk == _RUN, values.c.link.in_(_NAMES))
 _WANTED = sa.or_(
@@ -36,7 +37,8 @@ _VALUES = sa.select(values.c.link, values.c.kind, values.c.data).where(*_OF_LINK
 _SMALL = sa.case((sa.func.length(values.c.data) <= sa.bindparam("limit"), values.c.data))
 _SMALL_VALUES = sa.select(values.c.link, values.c.kind, _SMALL).where(*_OF_LINKS, _WANTED, values.c.part == 0)
 _DROP_VALUES = values.delete().where(*_OF_LINKS, values.c.kind == sa.bindparam("its_kind"))
-_HISTORY = sa.select(events).where(events.c.run_pk == _RUN).order_by(events.c.revision)
+_IN_RANGE = events.c.revision.between(sa.bindparam("first"), sa.bindparam("last"))
+_EVENTS = sa.select(events).where(events.c.run_pk == _RUN, _IN_RANGE).order_by(events.c.revision)
 _ENDING = sa.select(events.c.action).where(events.c.run_pk == _RUN, events.c.token == sa.bindparam("its_token"))
 
 
@@ -81,11 +83,11 @@ class SqlRunView:
 
     def task_id(self, link: str) -> str:
         if link not in self._task_ids:
-            self._task_ids[link] = self._rows(_TASK_ID, link=link)[0]["task_id"]
+            self._task_ids[link] = next((row["task_id"] for row in self._rows(_TASK_ID, link=link)), "")
         return self._task_ids[link]
 
-    def history(self) -> list[Event]:
-        return [rows.event_of(row) for row in self._rows(_HISTORY)]
+    def events(self, revisions: range) -> list[Event]:
+        return [rows.event_of(row) for row in self._rows(_EVENTS, first=revisions.start, last=revisions.stop - 1)]
 
     def ending_of(self, token: str) -> str | None:
         return next((row["action"] for row in self._rows(_ENDING, its_token=token)), None)
@@ -99,14 +101,16 @@ class SqlRunView:
 
     def add_links(self, added: Sequence[Link]) -> None:
         owner = {"run_pk": self._pk, "namespace": self._namespace}
-        for some in batches(enumerate(added)):
+        for some in batches(enumerate(added, self.record.size)):
             self._connection.execute(
                 links.insert(), [rows.link_row(link) | owner | {"position": n} for n, link in some]
             )
 
-    def save_link(self, before: Link, after: Link) -> None:
-        self._task_ids[after.name] = after.task_id
-        if changed := rows.changes(rows.link_row(before), rows.link_row(after)):
+    def save_link(self, before: Link, after: Link | None) -> None:
+        if after is None:
+            self._execute(_DROP_LINK, link=before.name)
+        elif changed := rows.changes(rows.progress_row(before), rows.progress_row(after)):
+            self._task_ids[after.name] = after.task_id
             self._execute(_SAVE_LINK, link=before.name, **changed)
 
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:

@@ -2,6 +2,7 @@ import glob
 import itertools
 import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -32,6 +33,18 @@ class Postgres(Unprivileged):
         except psycopg.OperationalError:
             return False
         return True
+
+    @contextmanager
+    def writes_stalled(self):
+        """As when a synchronous standby is away."""
+        with self.connect() as admin:
+            try:
+                admin.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
+                admin.execute("SELECT pg_reload_conf()")
+                yield
+            finally:
+                admin.execute("ALTER SYSTEM RESET synchronous_standby_names")
+                admin.execute("SELECT pg_reload_conf()")
 
     def new_database(self):
         name = f"test{next(_numbers)}"
@@ -102,6 +115,13 @@ class MariaDb(Server):
         except pymysql.OperationalError:
             return False
         return True
+
+    @contextmanager
+    def writes_stalled(self):
+        """As during a backup."""
+        with self.connect() as admin, admin.cursor() as cursor:
+            cursor.execute("FLUSH TABLES WITH READ LOCK")
+            yield
 
     def new_store(self):
         name = f"test{next(_numbers)}"

@@ -1,4 +1,4 @@
-"""Runs, links, values, history and lanes."""
+"""Runs, links, values, history, lanes and task names."""
 
 import sqlalchemy as sa
 
@@ -35,12 +35,17 @@ def upgrade() -> None:
         sa.Column("links_success", sa.Integer, nullable=False),
         sa.Column("ended_by", NAME),
         sa.Column("reply_to", NAME),
-        sa.Column("announce_at", sa.Double),
+        sa.Column("delivery", WORD),
+        sa.Column("notice_at", sa.Double),
+        sa.Column("size", sa.Integer, nullable=False),
+        sa.Column("shares_errbacks", sa.Boolean, nullable=False),
+        sa.Column("continuations", sa.JSON, nullable=False),
+        sa.Column("notices", sa.JSON, nullable=False),
     )
     create_index("ckpt_runs_by_id", "ckpt_runs", ["namespace", "id"], unique=True)
     create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "pk"])
     create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "state", "pk"])
-    sweep_index("ckpt_runs_to_announce", "ckpt_runs", "announce_at")
+    sweep_index("ckpt_runs_with_notices", "ckpt_runs", "notice_at")
 
     create_table(
         "ckpt_links",
@@ -50,10 +55,13 @@ def upgrade() -> None:
         sa.Column("position", sa.Integer, nullable=False),
         sa.Column("name", NAME, nullable=False),
         sa.Column("task", TEXT, nullable=False),
-        sa.Column("after", sa.JSON, nullable=False),
-        sa.Column("successors", sa.JSON, nullable=False),
+        sa.Column("kind", WORD, nullable=False),
         sa.Column("immutable", sa.Boolean, nullable=False),
-        sa.Column("options", BYTES, nullable=False),
+        sa.Column("has_callbacks", sa.Boolean, nullable=False),
+        sa.Column("has_errbacks", sa.Boolean, nullable=False),
+        sa.Column("ends_run", sa.Boolean, nullable=False),
+        sa.Column("parent", NAME),
+        sa.Column("replaced_by", NAME),
         sa.Column("delay", sa.Double, nullable=False),
         sa.Column("state", WORD, nullable=False),
         sa.Column("blockers", sa.Integer, nullable=False),
@@ -83,6 +91,9 @@ def upgrade() -> None:
         sa.Column("sent_at", sa.Double),
         sa.Column("resend_at", sa.Double),
         sa.Column("lane", LANE),
+        sa.Column("options", BYTES, nullable=False),
+        sa.Column("successors", sa.JSON, nullable=False),
+        sa.Column("after", sa.JSON, nullable=False),
     )
     create_index("ckpt_links_by_name", "ckpt_links", ["run_pk", "name"], unique=True)
     sweep_index("ckpt_links_leased", "ckpt_links", "lease_until")
@@ -110,6 +121,8 @@ def upgrade() -> None:
         sa.Column("attempt", sa.Integer),
         sa.Column("error", BYTES),
         sa.Column("token", WORD),
+        sa.Column("state", WORD),
+        sa.Column("task_id", NAME),
         sa.PrimaryKeyConstraint("run_pk", "revision"),
     )
     create_table(
@@ -120,4 +133,16 @@ def upgrade() -> None:
         sa.Column("probes", sa.Integer, nullable=False),
         sa.Column("probe_at", sa.Double, nullable=False),
         sa.PrimaryKeyConstraint("namespace", "name"),
+    )
+    create_table(
+        "ckpt_tasks",
+        sa.Column("namespace", WORD, nullable=False),
+        sa.Column("name", NAME, nullable=False),
+        sa.Column("checkpointed", sa.Boolean, nullable=False),
+        sa.PrimaryKeyConstraint("namespace", "name"),
+    )
+    create_table(
+        "ckpt_pulses",
+        sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("at", sa.Double, nullable=False),
     )

@@ -1,0 +1,69 @@
+"""Eager mode: the same engine, with this process as its only worker."""
+
+import threading
+from collections import deque
+from typing import Any
+
+from celery_ckpt.bridge.courier import CeleryCourier
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.reports import report
+from celery_ckpt.model.requests import Dispatch
+from celery_ckpt.model.ticket import Ticket
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.queued: dict[str, deque[Dispatch]] = {}
+        self.driving: set[str] = set()
+        self.last: Any = None
+
+
+class EagerCourier(CeleryCourier):
+    eager = True
+    engine: Engine
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._local = _PerThread()
+
+    @property
+    def last(self) -> Any:
+        """The `EagerResult` of the link that ran last in this thread. It has the exception itself, not a copy."""
+        return self._local.last
+
+    def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+        self._local.queued.setdefault(dispatch.run_id, deque()).append(dispatch)
+        return ticket
+
+    def drive(self, run_id: str) -> None:
+        if run_id in self._local.driving:
+            return
+        self._local.driving.add(run_id)
+        try:
+            while queued := self._local.queued.pop(run_id, None) or self._delayed(run_id):
+                for dispatch in queued:
+                    self._local.last = self._run(dispatch)
+        finally:
+            self._local.driving.discard(run_id)
+
+    def _delayed(self, run_id: str) -> deque[Dispatch]:
+        """As in Celery's own eager mode, nothing waits."""
+        seen = self._store.read(run_id)
+        return deque(
+            Dispatch(run_id=run_id, link=link, inputs=None, root_id=seen.run.root_id, parent_id=None, stamp=seen.now)
+            for link in seen.links
+            if link.state == "QUEUED" and not seen.run.halted
+        )
+
+    def _run(self, dispatch: Dispatch) -> Any:
+        link = dispatch.link
+        task = self._app.tasks[link.task]
+        ticket = outbox.ticket_for(self.engine, dispatch.run_id, link, dispatch.stamp)
+        options = LinkOptions.of(link).given | {"task_id": link.task_id, "throw": False}
+        if link.kind == "checkpointed":
+            return task.apply_link(self.engine, ticket, options)
+        done = task.apply(*self._composer.whole_call(dispatch), **options)
+        report(self.engine, ticket, "eager", done.result, failed=not done.successful(), serializer=task.serializer)
+        return done

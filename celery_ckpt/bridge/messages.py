@@ -1,0 +1,119 @@
+"""A link as the arguments of `send_task`, and its ticket back out of a message."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from celery.app.routes import MapRoute
+from kombu import serialization
+from kombu.exceptions import EncodeError
+
+from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
+from celery_ckpt.engine.core import Expired, arguments
+from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.requests import Dispatch
+from celery_ckpt.model.ticket import HEADER, Ticket
+from celery_ckpt.payload.codec import Codec
+from celery_ckpt.store.store import Store
+
+# The tasks through which a plain task reports, as its callback and its errback.
+SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
+DELIVERY = "ckpt_delivery"
+
+
+def ticket_text(headers: Mapping[str, Any], callbacks: Any) -> Any:
+    """The callback has a copy, for when a library has replaced the headers. None if this is no link's message."""
+    copies = (callback["kwargs"].get("ticket") for callback in callbacks or () if callback.get("task") == SUCCEEDED)
+    return headers.get(HEADER) or next(copies, None)
+
+
+def lane_of(options: Mapping[str, Any]) -> str:
+    route = [getattr(options.get(name), "name", options.get(name)) for name in ROUTING]
+    return json.dumps(route, separators=(",", ":"))
+
+
+class Composer:
+    def __init__(self, app: Any, store: Store, codec: Codec) -> None:
+        self._app = app
+        self._store = store
+        self._codec = codec
+
+    def compose(self, dispatch: Dispatch, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
+        link = dispatch.link
+        task = self._app.tasks.get(link.task)
+        stored = LinkOptions.of(link)
+        options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
+        if "expires" in options:
+            options["expires"] = seconds_to_expiry(link, options["expires"], dispatch.stamp)
+            if options["expires"] is not None and options["expires"] <= 0:
+                raise Expired
+        call = self._call(dispatch, options.get("serializer"))
+        if call is None:
+            options.setdefault("argsrepr", "(<in the store>)")
+        elif task and "shadow" not in options:
+            options["shadow"] = task.shadow_name(*call, options)
+        options = self._routed(dispatch, task, call, options)
+        ticket = replace(ticket, lane=lane_of(options))
+        text = ticket.encode()
+        Ticket.decode(text)  # what a worker would drop is not sent
+
+        # It is sent as ignored, or this process would subscribe to a result that it never reads.
+        # The header then puts the link's own wish back for the worker.
+        headers = options.get("headers", {}) | {
+            "ignore_result": options.pop("ignore_result", task and task.ignore_result)
+        }
+        report: dict[str, Any] = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
+        report["options"] = {"serializer": options.get("serializer"), "ignore_result": True}
+        if link.kind == "plain":
+            # Its queue is sure to have a worker, and one that has this app.
+            report["options"] |= dict(zip(ROUTING, json.loads(ticket.lane), strict=True))
+        return ticket, options | {
+            "args": call[0] if call else [],
+            "kwargs": call[1] if call else {},
+            "headers": headers if link.kind == "plain" else headers | {HEADER: text},
+            "link": report | {"task": SUCCEEDED},
+            "link_error": None if link.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
+            "task_id": link.task_id,
+            "root_id": dispatch.root_id,
+            "parent_id": dispatch.parent_id,
+            "retries": link.retries,
+            "task_type": task,
+        }
+
+    def whole_call(self, dispatch: Dispatch) -> tuple[list[Any], dict[str, Any]]:
+        return arguments(self._codec, dispatch.inputs or self._store.inputs(dispatch.run_id, dispatch.link))
+
+    def _call(self, dispatch: Dispatch, serializer: str | None) -> tuple[list[Any], dict[str, Any]] | None:
+        """A checkpointed link's worker reads the store, so its message has only small arguments, for monitors."""
+        if dispatch.link.kind != "checkpointed":
+            return self.whole_call(dispatch)
+        if dispatch.inputs is not None:
+            with suppress(UnreadableValue, EncodeError):
+                call = self.whole_call(dispatch)
+                # The link before may have used a serializer that knows more types.
+                serialization.dumps(call, serializer)
+                return call
+        return None
+
+    def _routed(self, dispatch: Dispatch, task: Any, call: Any, options: dict[str, Any]) -> dict[str, Any]:
+        link, router = dispatch.link, self._app.amqp.router
+        if call is None and not all(isinstance(route, MapRoute) for route in router.routes):
+            call = self.whole_call(dispatch)
+        if self._app.conf.task_inherit_parent_priority and "priority" not in options:
+            options["priority"] = self._inherited_priority(dispatch)
+        routed: dict[str, Any] = router.route(options, options.pop("route_name", link.task), *(call or ((), {})), task)
+        if link.lane and link.lane != lane_of(routed):
+            # It goes where its first message went, though this process would route it elsewhere.
+            routed = router.expand_destination(routed | dict(zip(ROUTING, json.loads(link.lane), strict=True)))
+        return routed
+
+    def _inherited_priority(self, dispatch: Dispatch) -> Any:
+        link = dispatch.link
+        while link.after:
+            [link] = self._store.read(dispatch.run_id, link.after[-1:]).links
+            if link.lane:
+                return json.loads(link.lane)[ROUTING.index("priority")]
+        return None

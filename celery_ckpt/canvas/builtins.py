@@ -1,0 +1,85 @@
+"""The tasks that celery_ckpt adds to an app."""
+
+import socket
+from typing import Any
+
+from celery import Task
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.continuations import CHAIN_TYPE
+from celery_ckpt.bridge.messages import FAILED, SUCCEEDED
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.canvas.chain import chain
+from celery_ckpt.canvas.context import next_call_has_key
+from celery_ckpt.engine.core import log
+from celery_ckpt.engine.reports import report
+from celery_ckpt.errors import LinkFailed, StoreUnavailable
+from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.planning.compile import MAPS
+
+
+def register(app: Any, checkpoint_task: Any) -> None:
+    """Once for each app."""
+    if vars(app).setdefault("_ckpt_builtins", marker := object()) is not marker:
+        return
+
+    def add(name: str, function: Any, base: Any = Task, **options: Any) -> None:
+        app.task(name=name, base=base, shared=False, lazy=False, **options)(function)
+
+    def each(self: Any, task: str, items: list[Any]) -> list[Any]:
+        results = []
+        for position, item in enumerate(items):
+            with next_call_has_key(f"{self.ckpt.key}:{position}"):
+                results.append(app.tasks[task](*(item if self.name == MAPS["starmap"] else (item,))))
+        return results
+
+    def succeeded(self: Any, value: Any, *, ticket: str, whole: bool) -> None:
+        found = Ticket.decode(ticket)
+        if not whole:
+            log.error(
+                "Run %r, link %r ran as a plain task, without its arguments. Deploy its worker.", found.run, found.link
+            )
+            return
+        engine = engine_of(app)
+        [link] = engine.store.read(found.run, [found.link]).links
+        options = LinkOptions.of(link)
+        if link.kind != "plain" and not options.allow_plain:
+            log.error(
+                "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.task
+            )
+        serializer = (options.defaults | options.given).get("serializer", app.conf.task_serializer)
+        report(engine, found, str(self.request.origin), value, failed=False, serializer=serializer)
+
+    # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
+    def failed(request: Any, error: Any = None, traceback: Any = None, *, ticket: str, whole: bool) -> None:
+        if error is None:
+            error = LinkFailed(f"Its plain task {request} failed. See that worker's log, then resume the run.")
+        report(engine_of(app), Ticket.decode(ticket), socket.gethostname(), error, failed=True, serializer="json")
+
+    def start(self: Any, *args: Any, **kwargs: Any) -> str:
+        """For a sender that could only send the chain by name."""
+        return _rebuilt(app, args, kwargs).apply_async(run_id=self.request.id).id
+
+    def send_chain(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        """Beat takes a signature apart, and sends it through the task of its name."""
+        return _rebuilt(app, args or (), kwargs or {}).apply_async(**options)
+
+    for name in MAPS.values():
+        add(name, each, checkpoint_task, bind=True, ckpt_on_crash=None)
+    add(
+        SUCCEEDED,
+        succeeded,
+        bind=True,
+        ignore_result=True,
+        acks_late=True,
+        reject_on_worker_lost=True,
+        autoretry_for=(StoreUnavailable,),
+        max_retries=None,
+        default_retry_delay=5,
+    )
+    add(FAILED, failed, ignore_result=True, acks_late=True, reject_on_worker_lost=True)
+    add(CHAIN_TYPE, start, bind=True, apply_async=send_chain, acks_late=True)
+
+
+def _rebuilt(app: Any, args: Any, kwargs: Any) -> chain:
+    return chain.from_dict({"args": args, "kwargs": kwargs, "options": {}}, app=app)

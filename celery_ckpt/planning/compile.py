@@ -1,0 +1,149 @@
+"""Walks a canvas in reading order, giving each task the inputs that Celery would give it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from celery.utils.functional import maybe_list
+
+from celery_ckpt.bridge.continuations import CHAIN_TYPE
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.errors import InvalidChain, NotSupported
+from celery_ckpt.model.requests import Plan
+from celery_ckpt.planning.links import Call, Links
+from celery_ckpt.planning.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
+
+MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
+# Options of a canvas that are not handed on to its first tasks.
+_OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name")
+
+
+def compile_plan(links: Links, canvas: Any, *, after: str | None = None, inherited: LinkOptions | None = None) -> Plan:
+    """For a replacement, `after` is the link that it replaces, whose callbacks and errbacks it has `inherited`."""
+    check_size(canvas)
+    watchers = inherited or LinkOptions()
+    scope = LinkOptions(errbacks=watchers.errbacks, shared_errbacks=watchers.shared_errbacks)
+    last = _add(links, canvas, after, Call(immutable=after is not None), scope)
+    if last is None or last == after:
+        raise InvalidChain("The chain is empty. Give it at least one task.")
+    links.add_callbacks(last, watchers.callbacks, followed=watchers.followed)
+    return links.plan(last)
+
+
+def _add(links: Links, signature: Any, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
+    """Returns the link whose result is the signature's. `scope` has the errbacks of the canvases around it."""
+    kind, options = kind_of(signature), signature.get("options") or {}
+    call = _call(signature, kind, outer)
+    own = [errback for errback in _listed(options, "link_error") if errback not in scope.errbacks]
+    inside = replace(scope, errbacks=scope.errbacks + own)
+    if kind in CHAINS:
+        last = _sequence(links, members_of(signature), after, call, inside, folded=kind == CHAIN_TYPE)
+    elif kind in ("group", "chunks"):
+        if kind == "chunks":
+            call = replace(call, options={"route_name": signature["kwargs"]["task"]["task"]} | call.options)
+        members = members_of(signature) if kind == "group" else list(chunks_of(signature))
+        last = _group(links, members, after, call, replace(_shared(scope, []), errbacks=own))
+    elif kind == "chord":
+        last = _chord(links, signature, after, call, inside)
+    elif kind in MAPS:
+        inner = signature["kwargs"]["task"]["task"]
+        call = Call((inner, list(signature["kwargs"]["it"])), {}, {"route_name": inner} | call.options, immutable=True)
+        parks = getattr(links.app.tasks.get(inner), "ckpt_on_crash", None) == "park"
+        last = links.task(MAPS[kind], call, after, _deduplicated(inside), park_on_crash=parks)
+    elif kind is None:
+        last = links.task(signature["task"], call, after, _deduplicated(inside))
+    else:
+        raise NotSupported(f"A signature of the type {kind!r} cannot be part of a run. Send it from a link.")
+    if last is not None and last != after:
+        links.add_callbacks(last, _listed(options, "link"))
+    return last
+
+
+def _call(signature: Any, kind: str | None, outer: Call) -> Call:
+    options = dict(signature.get("options") or {})
+    args, kwargs = tuple(signature.get("args") or ()), dict(signature.get("kwargs") or {})
+    if kind is not None and kind not in MAPS:
+        kwargs = dict(kwargs.get("kwargs") or {})
+        # Stamps were put on each task when the canvas was stamped.
+        options = {k: v for k, v in options.items() if k not in (*_OWN, *(options.get("stamped_headers") or ()))}
+    if "headers" in options and "headers" in outer.options:
+        outer = replace(outer, options=outer.options | {"headers": options["headers"] | outer.options["headers"]})
+    if signature.get("immutable"):
+        return Call(args, kwargs, options | outer.options, immutable=True)
+    return Call(outer.args + args, kwargs | outer.kwargs, options | outer.options, outer.immutable)
+
+
+def _sequence(
+    links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions, *, folded: bool
+) -> str | None:
+    last = after
+    for position, member in enumerate(members):
+        following = members[position + 1] if position + 1 < len(members) else None
+        watching = scope
+        if kind_of(member) in ("group", "chunks") and following is not None:
+            watching = replace(scope, shared_errbacks=scope.shared_errbacks + _first_errbacks(following))
+        inner = members_of(member) if kind_of(member) == "group" else None
+        if inner is not None and len(inner) < 2 and not _keeps_its_list(members, position, len(inner), folded):
+            member = {**member, "subtask_type": "chain", "kwargs": {"tasks": inner}}
+        last = _add(links, member, last, call if last == after else Call(), watching)
+    return last
+
+
+def _keeps_its_list(members: Sequence[Any], position: int, size: int, folded: bool) -> bool:
+    """Celery unwraps a group of one and skips an empty one, unless joining with | has made it part of a chord."""
+    kinds = [kind_of(member) for member in members[:3]]
+    if len(members) == 1 or not folded or position > 1:
+        return len(members) == 1 and size == 0
+    if position == 0:
+        return kinds[1] != "group" or bool(members_of(members[1]))
+    if size == 1:
+        return kinds[0] == "group"
+    return kinds[0] not in (*CHAINS, "group") and len(kinds) == 3 and kinds[2] != "group"
+
+
+def _group(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str:
+    return links.join(_members(links, members, after, call, scope), after)
+
+
+def _members(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> list[str]:
+    lasts: list[str] = []
+    for member in members:
+        if kind_of(member) == "group":  # its members become this group's
+            inner = replace(scope, errbacks=scope.errbacks + _listed(member.get("options") or {}, "link_error"))
+            lasts += _members(links, members_of(member), after, _call(member, "group", call), inner)
+        elif (last := _add(links, member, after, call, scope)) is not None and last != after:
+            lasts.append(last)
+    return lasts
+
+
+def _chord(links: Links, chord: Any, after: str | None, call: Call, scope: LinkOptions) -> str | None:
+    body = chord["kwargs"].get("body")
+    if body is None:
+        raise InvalidChain("A chord has no body. Write chord(header, body).")
+    header = chord["kwargs"]["header"]
+    header_call = _call(header, "group", call) if isinstance(header, Mapping) and kind_of(header) == "group" else call
+    join = _group(links, members_of(chord), after, header_call, _shared(scope, _first_errbacks(body)))
+    options = {name: value for name, value in call.options.items() if name not in ("countdown", "eta")}
+    return _add(links, body, join, Call(options=options), scope)
+
+
+def _shared(scope: LinkOptions, more: list[Any]) -> LinkOptions:
+    return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more)
+
+
+def _deduplicated(scope: LinkOptions) -> LinkOptions:
+    shared = [errback for errback in scope.shared_errbacks if errback not in scope.errbacks]
+    return replace(scope, shared_errbacks=[errback for n, errback in enumerate(shared) if errback not in shared[:n]])
+
+
+def _first_errbacks(signature: Any) -> list[Any]:
+    """In Celery, the errbacks of what follows a group fire when one of its members fails."""
+    first = members_of(signature)[:1] if kind_of(signature) in CHAINS else []
+    return _listed(signature.get("options") or {}, "link_error") + (_first_errbacks(first[0]) if first else [])
+
+
+def _listed(options: Mapping[str, Any], name: str) -> list[Any]:
+    listed = list(maybe_list(options.get(name)) or ())
+    for one in listed:
+        kind_of(one)
+    return listed

@@ -1,0 +1,159 @@
+"""Collects a plan's links, and names them."""
+
+import hashlib
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.options import LinkOptions, storable, timing
+from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
+from celery_ckpt.model.graph import JOIN_PREFIX, wired
+from celery_ckpt.model.names import MAX_NAME, is_name
+from celery_ckpt.model.records import Link, LinkKind
+from celery_ckpt.model.requests import Plan
+
+MAX_BYTES = 256 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a signature, or the canvases around it, give to the task or tasks that come first in it."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    immutable: bool = False
+
+
+def is_checkpointed(task: Any) -> bool:
+    return isinstance(task, compat.TracedTask) and bool(task.ckpt_enabled) and not task.name.startswith("celery.")
+
+
+class Links:
+    def __init__(self, app: Any, engine: Engine, *, allow_plain: bool, parent: str | None = None) -> None:
+        self.app = app
+        self._engine = engine
+        self._allow_plain = allow_plain
+        self._parent = parent
+        self._links: dict[str, tuple[Link, LinkOptions]] = {}
+        self._calls: dict[str, bytes] = {}
+        self._repeats: Counter[str] = Counter()
+        self._bytes = 0
+        # A replacement's names are the same each time, so its keys are too.
+        long = parent is not None and len(parent) > MAX_NAME // 2
+        self._prefix = (
+            "" if parent is None else f"{hashlib.sha256(parent.encode()).hexdigest()[:16] if long else parent}/"
+        )
+
+    def task(self, task_name: str, call: Call, after: str | None, watchers: LinkOptions, **fields: Any) -> str:
+        name = self._name(task_name, call.options.get("ckpt_name"))
+        try:
+            return self._task(name, task_name, call, after, watchers, fields)
+        except (InvalidChain, NotSupported) as error:
+            raise type(error)(str(error), link=name) from None
+        except UnstorableValue as error:
+            raise UnstorableValue(f"Its arguments cannot be stored: {error}", link=name) from error
+
+    def join(self, members: list[str], after: str | None) -> str:
+        self._repeats[JOIN_PREFIX] += 1
+        name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
+        follows = tuple(members) or ((after,) if after else ())
+        link = Link(name=name, task="", kind="join", task_id=str(uuid.uuid4()), after=follows, immutable=not members)
+        return self._add(link, LinkOptions())
+
+    def add_callbacks(self, name: str, callbacks: list[Any], *, followed: bool = False) -> None:
+        link, options = self._links[name]
+        self._links[name] = (link, replace(options, callbacks=[*options.callbacks, *callbacks], followed=followed))
+
+    def plan(self, last: str) -> Plan:
+        links = []
+        for link, options in self._links.values():
+            flags: dict[str, Any] = {"has_callbacks": bool(options.callbacks), "has_errbacks": bool(options.errbacks)}
+            links.append(replace(link, options=self._counted(options.encode), parent=self._parent, **flags))
+        shared = any(options.shared_errbacks for _, options in self._links.values())
+        return Plan(wired(links), self._calls, last, shared)
+
+    def _task(
+        self, name: str, task_name: str, call: Call, after: str | None, watchers: LinkOptions, fields: dict[str, Any]
+    ) -> str:
+        task = self.app.tasks.get(task_name)
+        given = storable(self.app, call.options)
+        defaults = storable(self.app, compat.task_defaults(task)) if task else {}
+        serializer = (defaults | given).get("serializer", self.app.conf.task_serializer)
+        args, kwargs = call.args, call.kwargs
+        receives = after is not None and not call.immutable
+        try:
+            args, kwargs = (
+                compat.checked_arguments(task, args, kwargs, receives, serializer) if task else (args, kwargs)
+            )
+        except TypeError as error:
+            hint = " It receives the result before it first; use .si() if it should not." if receives else ""
+            raise TypeError(f"link {name!r}: {error}.{hint}") from None
+        self._calls[name] = self._counted(lambda: encoded_call(self._engine.codec, args, kwargs, serializer))
+        task_id = call.options.get("task_id") or str(uuid.uuid4())
+        if not is_name(task_id):
+            raise InvalidChain(f"A task id is text of at most {MAX_NAME} characters.")
+        delay, not_before = timing(call.options)
+        link = Link(
+            name=name,
+            task=task_name,
+            kind=self._kind(task_name, task),
+            task_id=task_id,
+            retries=int(call.options.get("retries") or 0),
+            after=() if after is None else (after,),
+            immutable=call.immutable,
+            delay=delay,
+            not_before=not_before,
+            **fields,
+        )
+        return self._add(link, replace(watchers, given=given, defaults=defaults, allow_plain=self._allow_plain))
+
+    def _kind(self, task_name: str, task: Any) -> LinkKind:
+        if is_checkpointed(task):
+            return "checkpointed"
+        if task is None and not is_name(task_name):
+            raise InvalidChain(f"A task's name is text of at most {MAX_NAME} characters.")
+        if not self._allow_plain and (task is not None or self._on_workers.get(task_name) is False):
+            raise InvalidChain(
+                f"{task_name} is not checkpointed, so a crash would lose it. "
+                "Give it base=CheckpointTask, or pass allow_plain=True to the chain."
+            )
+        return "by name" if task is None else "plain"
+
+    @cached_property
+    def _on_workers(self) -> Mapping[str, bool]:
+        return self._engine.store.tasks()
+
+    def _name(self, task_name: str, given: Any) -> str:
+        name = given
+        if name is None:
+            name = stem = str(task_name).rpartition(".")[2]
+            while self._prefix + name in self._links:
+                self._repeats[stem] += 1
+                name = f"{stem}#{self._repeats[stem] + 1}"
+        if not is_name(name, MAX_NAME - len(self._prefix)) or name.startswith(JOIN_PREFIX) or "/" in (given or ""):
+            raise InvalidChain(
+                f"A link's name has 1 to {MAX_NAME - len(self._prefix)} characters, no / and no leading #. "
+                f"Set ckpt_name on {task_name}."
+            )
+        if self._prefix + name in self._links:
+            raise InvalidChain("Two links have this name. Give one another ckpt_name.", link=name)
+        return str(self._prefix + name)
+
+    def _add(self, link: Link, options: LinkOptions) -> str:
+        self._links[link.name] = (link, options)
+        return link.name
+
+    def _counted(self, encode: Callable[[], bytes]) -> bytes:
+        data = encode()
+        self._bytes += len(data)
+        if self._bytes > MAX_BYTES:
+            raise InvalidChain(
+                f"A plan's arguments and options may take {MAX_BYTES >> 20} MiB. Pass references instead."
+            )
+        return data

@@ -1,0 +1,57 @@
+"""What a canvas is made of, and how large it may be."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from celery_ckpt.bridge.continuations import CHAIN_TYPE
+from celery_ckpt.errors import InvalidChain
+
+MAX_LINKS = 50_000
+MAX_DEPTH = 100
+CHAINS = ("chain", CHAIN_TYPE)
+
+
+def kind_of(signature: Any) -> str | None:
+    if not isinstance(signature, Mapping) or "task" not in signature:
+        hint = "Write task.s(), not task." if hasattr(signature, "s") else "Use task.s(...) to make one."
+        raise InvalidChain(f"A chain is made of signatures, not of {type(signature).__name__}. {hint}")
+    # Celery's map, starmap and chunks name no type of their own.
+    builtin = signature["task"] in ("celery.map", "celery.starmap", "celery.chunks")
+    return signature["task"].removeprefix("celery.") if builtin else signature.get("subtask_type")
+
+
+def members_of(signature: Mapping[str, Any]) -> list[Any]:
+    """A chain's or group's tasks, or a chord's header. No more than can be refused: it may be an endless generator."""
+    members = signature["kwargs"]["header" if kind_of(signature) == "chord" else "tasks"]
+    if isinstance(members, Mapping):
+        return members_of(members) if kind_of(members) == "group" else [members]
+    return list(islice(members, MAX_LINKS + 1))
+
+
+def chunks_of(signature: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    task, items, size = (signature["kwargs"][name] for name in ("task", "it", "n"))
+    if not isinstance(size, int) or size < 1:
+        raise InvalidChain(f"The size of a chunk must be 1 or more, not {size!r}.")
+    rest = iter(items)
+    while part := list(islice(rest, size)):
+        yield {"task": "celery.starmap", "kwargs": {"task": task, "it": part}}
+
+
+def check_size(signature: Any) -> None:
+    """Before any argument is encoded, so that a plan which is too large is refused quickly."""
+    count, pending = 0, [(signature, 1)]
+    while pending:
+        one, depth = pending.pop()
+        kind = kind_of(one)
+        if depth > MAX_DEPTH:
+            raise InvalidChain(f"A canvas may be nested at most {MAX_DEPTH} deep. Make it flatter.")
+        inner: list[Any] = []
+        if kind == "chunks":
+            inner = list(islice(chunks_of(one), MAX_LINKS + 1))
+        elif kind in (*CHAINS, "group", "chord"):
+            inner = members_of(one) + ([one["kwargs"]["body"]] if one["kwargs"].get("body") else [])
+        count += not inner
+        pending += [(member, depth + 1) for member in inner]
+        if count > MAX_LINKS:
+            raise InvalidChain(f"A plan may have at most {MAX_LINKS} links. Split it into several runs, or use chunks.")

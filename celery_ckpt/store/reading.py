@@ -1,0 +1,62 @@
+"""What a link receives, gathered through joins and replacements."""
+
+from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.model.records import Link
+from celery_ckpt.model.requests import INLINE_LIMIT, Dispatch, Inputs, Result
+from celery_ckpt.store.backend import RunView, ValueKey
+
+_SMALLEST_VALUE = 64
+
+
+def results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
+    """None if they come to more than `limit` bytes. One that is missing reads as empty."""
+    stored: dict[str, bytes] = {}
+    indirect: dict[str, Link] = {}
+    wanted = list(names)
+    while wanted:
+        if limit is not None and len(wanted) + len(indirect) > limit // _SMALLEST_VALUE:
+            return None
+        for (name, _), data in run.values([(n, "result") for n in wanted if n[0] != JOIN_PREFIX], limit).items():
+            if data is None:
+                return None
+            stored[name] = data
+        found = run.links([name for name in wanted if name not in stored])
+        indirect.update((link.name, link) for link in found)
+        wanted = [name for link in found for name in _sources(link)]
+    if limit is not None and sum(map(len, stored.values())) > limit:
+        return None
+    gathered: dict[str, Result] = dict(stored)
+    for link in reversed(indirect.values()):
+        parts = tuple(gathered.get(name, b"") for name in _sources(link))
+        gathered[link.name] = parts if link.kind == "join" else parts[0] if parts else b""
+    return tuple(gathered.get(name, b"") for name in names)
+
+
+def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
+    """None if the link's own arguments and the results before them come to more than `limit` bytes."""
+    call: ValueKey = (link.name, "call")
+    retry: ValueKey = (link.name, "retry")
+    own = run.values([call, retry], limit)
+    data = own.get(retry, own.get(call, b""))
+    if data is None:
+        return None
+    left = None if limit is None else limit - len(data)
+    before = () if link.immutable or retry in own else results(run, link.after, left)
+    return None if before is None else Inputs(data, before)
+
+
+def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
+    return Dispatch(
+        run_id=run.record.id,
+        link=link,
+        inputs=inputs(run, link, INLINE_LIMIT),
+        root_id=run.record.root_id,
+        parent_id=run.task_id(link.after[-1]) if link.after else None,
+        stamp=now,
+    )
+
+
+def _sources(link: Link) -> tuple[str, ...]:
+    if link.replaced_by:
+        return (link.replaced_by,)
+    return link.after if link.kind == "join" and not link.immutable else ()

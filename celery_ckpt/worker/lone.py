@@ -1,0 +1,82 @@
+"""A `CheckpointTask` that was sent by itself, or in a stock canvas."""
+
+import hashlib
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from celery.app.task import Context
+from celery.utils.time import maybe_iso8601
+
+from celery_ckpt.bridge.continuations import continuation_of
+from celery_ckpt.bridge.messages import DELIVERY, lane_of
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.engine import lone
+from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, is_name, note
+from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.requests import Plan, Submission
+from celery_ckpt.model.ticket import ANY_STORE, Ticket
+
+
+def delivery_of(request: Mapping[str, Any], body: Any) -> str:
+    """With no delivery id, a message is a copy only if its task id, name, parent and arguments all match."""
+    given = request.get(DELIVERY) or (request["id"], request.get("task"), request.get("parent_id"), body)
+    return hashlib.sha256(repr(given).encode(errors="replace")).hexdigest()[:32]
+
+
+def tickets_for(task_name: str, request: Mapping[str, Any], delivery: str) -> tuple[Ticket, ...]:
+    """For the run named by the task id, and for the one to use if another send has taken that."""
+    task_id = request["id"] if is_name(request["id"], MAX_NAME - 17) else str(uuid.uuid5(KEY_NAMESPACE, delivery))
+    info = request.get("delivery_info") or {}
+    route = dict(info) if info.get("exchange") else {"queue": info.get("routing_key"), "priority": info.get("priority")}
+    name = task_name.rpartition(".")[2]
+    ticket = Ticket(
+        store=ANY_STORE, namespace="", run=task_id, link=name, epoch=1, task_id=task_id, lane=lane_of(route), stamp=0.0
+    )
+    return ticket, replace(ticket, run=f"{task_id}~{delivery[:16]}")
+
+
+def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[str, Any], delivery: str) -> Ticket:
+    """Raises `UnstorableValue` or `InvalidChain` if the message cannot be kept."""
+    tickets = tickets_for(task.name, request, delivery)
+    ticket, serializer = tickets[0], request.get("ckpt_serializer") or task.serializer
+    link = Link(
+        name=ticket.link,
+        task=task.name,
+        task_id=ticket.task_id,
+        retries=request.get("retries") or 0,
+        options=LinkOptions(
+            given=_options(request) | {"serializer": serializer}, allow_plain=True, followed=bool(request.get("chain"))
+        ).encode(),
+        lane=ticket.lane,
+    )
+    ignored = task.ignore_result if request.get("ignore_result") is None else request["ignore_result"]
+    continuation = continuation_of({**request, "task": task.name, "ignore_result": ignored})
+    submission = partial(
+        Submission,
+        plan=Plan((link,), {link.name: encoded_call(engine.codec, args, kwargs, serializer)}, link.name),
+        root_id=request["root_id"] if is_name(request.get("root_id")) else ticket.task_id,
+        reply_to=None,
+        event=Event("submitted", note(str(request.get("origin") or ""))),
+        delivery=delivery,
+        continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
+    )
+    return lone.record(engine, tickets, lambda run_id: submission(run_id=run_id))
+
+
+def _options(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What a retry or a recovery must be sent with."""
+    context = Context(request)
+    sent = context.as_execution_options()
+    not_headers = {*vars(Context), "compression", "ckpt_serializer", DELIVERY}
+    sent["headers"] = {name: value for name, value in sent["headers"].items() if name not in not_headers}
+    sent["ignore_result"] = request.get("ignore_result")
+    names = ("shadow", "expires", "time_limit", "soft_time_limit", "headers", "reply_to", "ignore_result")
+    kept = (*names, "group_id", "group_index", "stamped_headers", *(sent.get("stamped_headers") or ()))
+    options = {name: sent[name] for name in kept if sent.get(name) is not None}
+    if "expires" in options:
+        options["expires"] = maybe_iso8601(options["expires"])
+    return options

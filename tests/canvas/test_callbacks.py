@@ -1,0 +1,76 @@
+"""Callbacks and errbacks come from the store, so they outlast crashes and resumes."""
+
+from collections import Counter
+
+from celery import chord, group
+
+from celery_ckpt import chain
+from celery_ckpt.model.records import Notice
+from tests.support.site import LEASE, result, stopped
+from tests.support.waiting import holds, until
+
+
+def test_an_errback_fires_for_each_failure_and_not_for_a_retry(site):
+    site.worker()
+    failing = site.chain("a", task="autoretrying", a={"fail_until": "fixed"}).on_error(site.tasks.errback.s())
+    run = failing.delay()
+    for failures in (1, 2):
+        stopped(run)
+        until(lambda failures=failures: len(site.out.effects("errback")) == failures)
+        assert len(site.out.effects("a")) == 3 * failures
+        if failures == 2:
+            site.out.set("fixed")
+        run.resume()
+    assert result(run) == ["a"]
+    assert [effect["error"] for effect in site.out.effects("errback")] == ["declined with 51"] * 2
+
+
+def test_an_errback_fires_for_a_crash_cap_that_a_sweeper_finds(site, n):
+    site.two_workers()
+    site.out.set("kill worker after_claim a")
+    run = site.chain("a", task="fragile").apply_async(link_error=[site.tasks.errback.s(), n("lone by id")])
+    [effect] = until(lambda: site.out.effects("errback"))
+    assert "crashed 1 time" in effect["error"]
+    assert effect["id"] == run.status().links[0].task_id
+    assert until(lambda: site.out.effects("lone by id"))[0]["inputs"] == [effect["id"]]
+
+
+def test_errbacks_around_a_group_fire_once_and_a_members_own_for_each(site, n):
+    site.worker()
+
+    def errback(name):
+        return site.tasks.errback.s(name=name)
+
+    members = [n(name, fail_until="never").on_error(errback("member")) for name in "xy"]
+    stopped(chain(chord(members, n("body").on_error(errback("body's")))).on_error(errback("chain's")).delay())
+    expected = {"x": 1, "y": 1, "member": 2, "body's": 1, "chain's": 1}
+    until(lambda: Counter(site.out.names()) == expected)
+    holds(lambda: Counter(site.out.names()) == expected, 1.5 * LEASE)
+
+
+def test_callbacks_outlast_a_resume_and_a_kill_after_the_commit(site, n):
+    site.worker(concurrency=2)
+    first = n("a", fail_until="fixed")
+    first.link(n("lone of a"))
+    run = chain(first, group(n("x"), n("y"))).apply_async(link=n("lone of all"))
+    stopped(run)
+    site.out.set("fixed")
+    site.out.set("kill child after_commit a")
+    run.resume()
+    assert until(lambda: site.out.effects("lone of a"))[0]["inputs"] == ["a"]
+    assert until(lambda: site.out.effects("lone of all"))[0]["inputs"] == [result(run)]
+    holds(lambda: len(site.out.effects("lone of a") + site.out.effects("lone of all")) == 2, 1.5 * LEASE)
+
+
+def test_a_callback_that_is_sent_twice_runs_once(site, n):
+    first = n("a")
+    for callback in (n("lone"), group(n("lone x"), n("lone y")), chain(n("ours"))):
+        first.link(callback)
+    site.worker()
+    run = chain(first).delay()
+    expected = {"a": 1, "lone": 1, "lone x": 1, "lone y": 1, "ours": 1}
+    until(lambda: Counter(site.out.names()) == expected)
+    # As after a crash between sending it and noting that.
+    assert site.engine.courier.notify(run.id, Notice("callbacks", run.status().revision, "a", 0))
+    until(lambda: site.workers[0].logs().count("dropped a message") == 3)
+    assert Counter(site.out.names()) == expected
