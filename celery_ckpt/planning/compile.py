@@ -6,7 +6,6 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
-from celery_ckpt.bridge.continuations import CHAIN_TYPE
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.requests import Plan
@@ -37,7 +36,7 @@ def _add(links: Links, signature: Any, after: str | None, outer: Call, scope: Li
     own = [errback for errback in _listed(options, "link_error") if errback not in scope.errbacks]
     inside = replace(scope, errbacks=scope.errbacks + own)
     if kind in CHAINS:
-        last = _sequence(links, members_of(signature), after, call, inside, folded=kind == CHAIN_TYPE)
+        last = _sequence(links, members_of(signature), after, call, inside)
     elif kind in ("group", "chunks"):
         if kind == "chunks":
             call = replace(call, options={"route_name": signature["kwargs"]["task"]["task"]} | call.options)
@@ -73,32 +72,18 @@ def _call(signature: Any, kind: str | None, outer: Call) -> Call:
     return Call(outer.args + args, kwargs | outer.kwargs, options | outer.options, outer.immutable)
 
 
-def _sequence(
-    links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions, *, folded: bool
-) -> str | None:
+def _sequence(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str | None:
     last = after
-    for position, member in enumerate(members):
-        following = members[position + 1] if position + 1 < len(members) else None
+    for member, following in zip(members, [*members[1:], None], strict=False):
         watching = scope
         if kind_of(member) in ("group", "chunks") and following is not None:
             watching = replace(scope, shared_errbacks=scope.shared_errbacks + _first_errbacks(following))
+        # As in Celery, a chain unwraps a group of one and passes over an empty one, unless it has nothing else.
         inner = members_of(member) if kind_of(member) == "group" else None
-        if inner is not None and len(inner) < 2 and not _keeps_its_list(members, position, len(inner), folded):
+        if inner is not None and len(inner) < 2 and (inner or last or following):
             member = {**member, "subtask_type": "chain", "kwargs": {"tasks": inner}}
         last = _add(links, member, last, call if last == after else Call(), watching)
     return last
-
-
-def _keeps_its_list(members: Sequence[Any], position: int, size: int, folded: bool) -> bool:
-    """Celery unwraps a group of one and skips an empty one, unless joining with | has made it part of a chord."""
-    kinds = [kind_of(member) for member in members[:3]]
-    if len(members) == 1 or not folded or position > 1:
-        return len(members) == 1 and size == 0
-    if position == 0:
-        return kinds[1] != "group" or bool(members_of(members[1]))
-    if size == 1:
-        return kinds[0] == "group"
-    return kinds[0] not in (*CHAINS, "group") and len(kinds) == 3 and kinds[2] != "group"
 
 
 def _group(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str:

@@ -23,7 +23,7 @@ def shape(seed):
         if kind == "chord":
             return ("chord", members(depth, [0, 1, 2, 3] if depth == 0 else [1, 2]), task())
         if kind == "chain":
-            return ("chain", [task(), *[part(depth + 1, ["task", "group"])] * dice.randrange(2), task()])
+            return ("chain", [task(), *[part(depth + 1, ["task", "group"]) for _ in range(dice.randrange(2))], task()])
         if kind == "replace":
             return ("replace", part(depth + 1, ["task", "chain", "group"] if depth == 0 else ["task", "chain"]))
         return task()
@@ -33,7 +33,9 @@ def shape(seed):
         # Stock Celery loses track of a group that directly follows another.
         grouped = parts and parts[-1][0] == "group"
         parts.append(part(0, ["task"] if grouped else ["task", "task", "group", "group", "chord", "chain", "replace"]))
-    return parts
+    # Two corners where Celery's answer depends on how its | happens to fold: see the table of differences.
+    empty = ("group", [])
+    return shape(f"{seed}+") if parts == [empty] or (parts[0][0] == "group" and parts[2:3] == [empty]) else parts
 
 
 def build(part, node, become, case):

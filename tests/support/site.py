@@ -27,8 +27,6 @@ class Site:
         self.broker = broker
         self.out = Destination(folder)
         self.conf = {
-            # An AsyncResult that is collected after its test would wait for a server that is gone.
-            "result_backend_transport_options": {"retry_policy": {"max_retries": 0}},
             "ckpt_lease": LEASE,
             "ckpt_sweep_interval": SWEEP,
             "ckpt_resend_after": LEASE,
@@ -96,6 +94,9 @@ class Site:
         for worker in self.workers:
             worker.teardown()
             print(f"--- {worker.name()}\n{worker.logs()[-6000:]}")
+        if consumer := getattr(self.app.backend, "result_consumer", None):
+            # An AsyncResult that is collected after its test would wait for a server that is gone.
+            consumer.cancel_for = lambda task_id: None
         self.store.close()
         self.app.close()
 

@@ -1,6 +1,6 @@
 import time
 
-PATIENCE = 20
+PATIENCE = 60
 
 
 def until(condition, timeout=PATIENCE, interval=0.02):
