@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -90,3 +91,17 @@ def test_an_unreachable_store_is_named_without_its_password(make_store, url):
     assert (address if "{}" in url else "no/such/folder") in str(raised.value)
     assert "hunter2" not in str(raised.value)
     assert raised.value.__cause__ is None
+
+
+@pytest.mark.parametrize("store_conf", ["postgres", "mariadb", "mysql"], indirect=True)
+def test_a_write_that_the_server_ends_because_its_process_stalled_is_made_again(make_store):
+    store, stalls = make_store(ckpt_lease=1), [0, 1.5]
+    create(store)
+
+    def work(run):
+        run.add_values({("a", "result"): b"once"})
+        time.sleep(stalls.pop())
+        return run.now()
+
+    store.backend.on_run("run", work, write=True)
+    assert (stalls, store.values("run", "result", ["a"])) == ([], {"a": b"once"})

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import LinkKey, RunView, Timer, Touch, unknown_run
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.sql import rows, schema
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.database import Database, RolledBack
 from celery_ckpt.store.sql.mysql import MySql
 from celery_ckpt.store.sql.postgres import Postgres
 from celery_ckpt.store.sql.sqlite import Sqlite
@@ -82,18 +82,19 @@ class SqlBackend:
         self.database.lock_patience = seconds
 
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
-        with self._transaction(write=True) as connection:
+        def create(connection: sa.Connection) -> T | None:
             new = record(self.database.now(connection))
             insert = self.database.insert_if_absent(runs).execution_options(preserve_rowcount=True)
             if not connection.execute(insert, rows.run_row(new) | {"namespace": self._namespace}).rowcount:
                 return None
             return work(self._view(connection, new.id, write=True))
 
+        return self._twice_if_ended(create, write=True)
+
     def on_run(
         self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
     ) -> T:
-        with self._transaction(write=write) as connection:
-            return work(self._view(connection, run_id, write=write))
+        return self._twice_if_ended(lambda connection: work(self._view(connection, run_id, write=write)), write=write)
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
@@ -164,6 +165,12 @@ class SqlBackend:
     def _transaction(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
         self.identity()
         return self.database.transaction(write=write)
+
+    def _twice_if_ended(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
+        with suppress(RolledBack), self._transaction(write=write) as connection:
+            return work(connection)
+        with self._transaction(write=write) as connection:
+            return work(connection)
 
     def _view(self, connection: sa.Connection, run_id: str, *, write: bool) -> SqlRunView:
         found = connection.execute(_LOCKED_RUN if write else _RUN, {"ns": self._namespace, "run_id": run_id})

@@ -16,6 +16,10 @@ from celery_ckpt.settings import Settings
 _databases: "WeakSet[Database]" = WeakSet()
 
 
+class RolledBack(StoreUnavailable):
+    """The server ended a transaction that had begun, as it does if this process stalls. Nothing was written."""
+
+
 class Database(ABC):
     clock: ClassVar[sa.TextClause]
     install_hint: ClassVar[str]
@@ -81,10 +85,13 @@ class Database(ABC):
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
+        working = False
         try:
             with self._begun(write) as connection:
                 try:
+                    working = True
                     yield connection
+                    working = False
                     self.end(connection, write=write)
                 except UnknownRun:
                     self.end(connection, write=write)  # nothing has been written
@@ -96,7 +103,9 @@ class Database(ABC):
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             cause = " ".join(str(getattr(error, "orig", error)).split())
-            raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
+            ended = (working and getattr(error, "connection_invalidated", False)) or "idle-in-transaction" in cause
+            kind = RolledBack if ended else StoreUnavailable
+            raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
 
     def _begun(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
         try:
