@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# The tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.example

@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,10 @@ settings.load_profile("seeded")
 # Celery lets these override an app's settings, which would send the tests to someone's real broker.
 for _name in [name for name in os.environ if name.startswith("CELERY_")]:
     del os.environ[_name]
+
+# Tests kill processes, not the machine, so their servers need not wait for a disk.
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 << 30:
+    tempfile.tempdir = "/dev/shm"
 
 SERVERS = {
     "postgres": sql.Postgres,

@@ -12,6 +12,7 @@ from pytest_celery import CeleryTestWorker
 from celery_ckpt import Run, chain
 from celery_ckpt.bridge.apps import engine_of
 from tests.support.destination import Destination
+from tests.support.forked import ForkedCelery
 from tests.support.process import LocalProcess
 from tests.support.tasks import make_app
 from tests.support.waiting import PATIENCE, until
@@ -47,7 +48,8 @@ class Site:
         name = f"w{len(self.workers)}@test"
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
-        process = LocalProcess(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
+        kind = LocalProcess if pool == "gevent" else ForkedCelery
+        process = kind(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
         self.workers.append(CeleryTestWorker(process.start(), self.app))
         return self.workers[-1]
 

@@ -40,7 +40,8 @@ def test_a_backlog_does_not_multiply(make_site, store):
     def resends():
         return sum(worker.logs().count("Resending") for worker in site.workers)
 
-    site.worker()
+    # Its heartbeats put off the next probe by this much, which a busy machine cannot use up between two.
+    site.worker(ckpt_resend_after=10)
     until(lambda: runs[50].status().links[0].state == "SUCCESS")
     before = resends()
     assert [result(run) for run in runs] == ["1"] * 500
