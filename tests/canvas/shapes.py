@@ -33,9 +33,10 @@ def shape(seed):
         # Stock Celery loses track of a group that directly follows another.
         grouped = parts and parts[-1][0] == "group"
         parts.append(part(0, ["task"] if grouped else ["task", "task", "group", "group", "chord", "chain", "replace"]))
-    # Two corners where Celery's answer depends on how its | happens to fold: see the table of differences.
+    # Celery's answer for an empty group depends on its version and on how | folds: see the table of differences.
     empty = ("group", [])
-    return shape(f"{seed}+") if parts == [empty] or (parts[0][0] == "group" and parts[2:3] == [empty]) else parts
+    corner = parts == [empty] or (parts[0][0] == "group" and parts[2:3] == [empty])
+    return shape(f"{seed}+") if corner or (celery.VERSION < (5, 7) and empty in parts) else parts
 
 
 def build(part, node, become, case):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import celery
 import pytest
 
-from celery_ckpt import Run, RunStopped, UnstorableValue, chain
+from celery_ckpt import CheckpointTask, Run, RunStopped, UnstorableValue, chain
 from tests.support.destination import Destination
 from tests.support.tasks import Declined, make_app
 
@@ -69,3 +69,25 @@ def test_apply_runs_here_and_leaves_the_real_store_alone(site, n, tmp_path):
     assert chain(n("a"), n("b")).apply().get() == {"b": ["a"]}
     assert site.tasks.count.apply((1,)).get() == 2
     assert not (tmp_path / "ckpt.db").exists()
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_users_own_base_mixes_in_on_either_side(site, ours_first):
+    seen = []
+
+    class Own(celery.Task):
+        def __call__(self, *args, **kwargs):
+            seen.append(("call", args))
+            return super().__call__(*args, **kwargs)
+
+        def on_success(self, retval, task_id, args, kwargs):
+            seen.append(("success", retval))
+
+    base = type("Mixed", (CheckpointTask, Own) if ours_first else (Own, CheckpointTask), {})
+
+    @site.app.task(base=base, shared=False)
+    def pair(value):
+        return value, value
+
+    assert chain(pair.s(1)).apply().get() == [1, 1]
+    assert seen == [("call", (1,)), ("success", [1, 1])]
