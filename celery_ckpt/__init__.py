@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from celery_ckpt.errors import (
     CheckpointError,
     InvalidAction,
+    InvalidBoundary,
     InvalidChain,
     InvalidRunId,
     InvalidSetting,
@@ -18,9 +19,11 @@ from celery_ckpt.errors import (
     UnknownRun,
     UnreadableValue,
     UnstorableValue,
+    WaitTimeout,
 )
 
 if TYPE_CHECKING:
+    from celery_ckpt.appdb.table import atomic_table
     from celery_ckpt.canvas.chain import chain
     from celery_ckpt.canvas.task import CheckpointTask
     from celery_ckpt.ops.run import Run
@@ -29,6 +32,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointTask",
     "InvalidAction",
+    "InvalidBoundary",
     "InvalidChain",
     "InvalidRunId",
     "InvalidSetting",
@@ -42,6 +46,8 @@ __all__ = [
     "UnknownRun",
     "UnreadableValue",
     "UnstorableValue",
+    "WaitTimeout",
+    "atomic_table",
     "chain",
 ]
 
@@ -49,6 +55,7 @@ __all__ = [
 _LAZY = {
     "CheckpointTask": "celery_ckpt.canvas.task",
     "Run": "celery_ckpt.ops.run",
+    "atomic_table": "celery_ckpt.appdb.table",
     "chain": "celery_ckpt.canvas.chain",
 }
 

@@ -52,6 +52,14 @@ class LinkFailed(CheckpointError):
     """A link crashed too often, or failed with an exception that this process cannot rebuild."""
 
 
+class InvalidBoundary(CheckpointError):
+    """A call on `self.ckpt` breaks one of its rules."""
+
+
+class WaitTimeout(CheckpointError):
+    """The signal that `wait_for` awaited did not come in time."""
+
+
 class UnstorableValue(CheckpointError):
     """A result or an argument cannot be serialized, or is too large."""
 

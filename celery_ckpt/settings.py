@@ -60,11 +60,12 @@ class Settings(_Options):
 
 
 class TaskOptions(_Options):
-    reserved = ("atomic", "version", "migrations", "inputs", "ttl", "keep_result")
+    reserved = ("version", "migrations", "inputs", "ttl", "keep_result")
 
     enabled: bool = True
     on_crash: Literal["retry", "park"] | None = None  # None leaves it to the plan, which retries unless told
     max_crashes: CrashLimit | None = None
+    atomic: Any = None
 
 
 OptionsT = TypeVar("OptionsT", bound=_Options)

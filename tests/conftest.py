@@ -5,6 +5,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.lab import Lab
 from tests.support.proxy import Proxy
 from tests.support.servers import rabbitmq, redis, sql
 from tests.support.site import Site
@@ -34,7 +35,16 @@ SERVERS = {
 }
 
 
-EDGE_FILES = ("unit/", "test_resume", "test_retries", "test_stopping", "test_bad_input", "canvas/")
+EDGE_FILES = (
+    "unit/",
+    "test_resume",
+    "test_retries",
+    "test_stopping",
+    "test_bad_input",
+    "canvas/",
+    "test_django",
+    "test_blocks",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -119,3 +129,11 @@ def proxy_for(request):
         return proxy
 
     return make
+
+
+@pytest.fixture
+def lab(request, new_store):
+    """On SQLite, unless the test is marked with `on_each_store`."""
+    made = Lab(new_store(getattr(request, "param", "sqlite")))
+    yield made
+    made.close()

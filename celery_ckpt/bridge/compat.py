@@ -1,6 +1,7 @@
 """Every use of a name that Celery does not document. Check this file when Celery changes."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,11 @@ def is_revoked(task_id: str) -> bool:
     return task_id in worker_state.revoked
 
 
+def told_to_stop() -> bool:
+    """A signal asked for a warm shutdown. Under the solo pool, nothing acts on it until the body has ended."""
+    return worker_state.should_stop is not None and worker_state.should_stop is not False
+
+
 def task_defaults(task: Any) -> dict[str, Any]:
     """The options that `apply_async` takes from the task's attributes."""
     return {name: value for name, value in task._get_exec_options().items() if value is not None}
@@ -87,6 +93,11 @@ def canvas_of(request: Any) -> dict[str, Any]:
 def forget_canvas(request: Any) -> None:
     """Keep the worker's main process from firing them."""
     request.__dict__["_payload"] = (*request._payload[:2], {})
+
+
+def celery_is_joining() -> bool:
+    """Whether the `|` that is being evaluated is Celery's own, as when it moves a chain's tail into a chord's body."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("celery.")
 
 
 def own_app(signature: Any) -> Any:

@@ -1,5 +1,6 @@
 """Publishes links as ordinary Celery messages, and copies a run's outcome to the result backend."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -7,10 +8,11 @@ from celery.app.task import Context
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 
+from celery_ckpt.bridge import compat, shutdown
 from celery_ckpt.bridge.conclusion import conclusion
 from celery_ckpt.bridge.messages import Composer
 from celery_ckpt.bridge.notices import Notifier
-from celery_ckpt.engine.core import BrokerUnavailable, Expired, Unsendable
+from celery_ckpt.engine.core import BrokerUnavailable, Expired, Part, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue
 from celery_ckpt.model.records import Notice
 from celery_ckpt.model.requests import Dispatch
@@ -62,11 +64,14 @@ class CeleryCourier:
             return True
         return False
 
+    def shutting_down(self) -> bool:
+        return not self.eager and (shutdown.has_begun() or compat.told_to_stop())
+
     def drive(self, run_id: str) -> None:
         """Workers do."""
 
-    def notify(self, run_id: str, notice: Notice) -> bool:
-        return self._notifier.give(run_id, notice)
+    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[Part] | None:
+        return self._notifier.parts_of(run_id, notice, in_pool=in_pool or self.eager)
 
     def announce(self, run_id: str) -> int:
         found = conclusion(self._store, self._codec, run_id)

@@ -1,5 +1,6 @@
 """Eager mode: the same engine, with this process as its only worker."""
 
+import math
 import threading
 from collections import deque
 from typing import Any
@@ -49,8 +50,14 @@ class EagerCourier(CeleryCourier):
             self._local.driving.discard(run_id)
 
     def _delayed(self, run_id: str) -> deque[Dispatch]:
-        """As in Celery's own eager mode, nothing waits."""
+        """As in Celery's own eager mode, no delay waits. A signal's deadline and an effect's `settle` do."""
         seen = self._store.read(run_id)
+        if overdue := [
+            link for link in seen.links if link.state == "WAITING" and (link.send_at or math.inf) <= seen.now
+        ]:
+            for link in overdue:
+                self._store.wake(run_id, link.name)
+            seen = self._store.read(run_id)
         return deque(
             Dispatch(run_id=run_id, link=link, inputs=None, root_id=seen.run.root_id, parent_id=None, stamp=seen.now)
             for link in seen.links

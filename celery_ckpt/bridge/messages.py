@@ -21,6 +21,8 @@ from celery_ckpt.store.store import Store
 
 # The tasks through which a plain task reports, as its callback and its errback.
 SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
+# The task that calls errbacks in a worker's pool, for a sweeper.
+ERRBACKS = "celery_ckpt.errbacks"
 DELIVERY = "ckpt_delivery"
 
 

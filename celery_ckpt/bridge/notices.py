@@ -1,18 +1,27 @@
 """Fires callbacks, errbacks and continuations, each from what the store says and not from a worker's memory."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
+
+from kombu.exceptions import EncodeError
 
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.conclusion import conclusion
 from celery_ckpt.bridge.continuations import as_request, stable
-from celery_ckpt.bridge.options import LinkOptions
-from celery_ckpt.engine.core import arguments, decoded
-from celery_ckpt.errors import UnreadableValue
-from celery_ckpt.model.records import Event, Notice
+from celery_ckpt.bridge.messages import ERRBACKS
+from celery_ckpt.bridge.options import ROUTING, LinkOptions
+from celery_ckpt.engine.core import Part, arguments, decoded, log
+from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
+from celery_ckpt.model.records import Event, Link, Notice
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
+
+# Trying again would not help.
+_HOPELESS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
 
 
 class Notifier:
@@ -22,88 +31,143 @@ class Notifier:
         self._codec = codec
         self._eager = eager
 
-    def give(self, run_id: str, notice: Notice) -> bool:
+    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[Part] | None:
         seed = f"{self._store.identity()}/{run_id}/{notice.revision}/{notice.kind}/{notice.subject}"
-        if notice.kind in ("success", "stop"):
-            return self._continue(run_id, notice, seed)
         if notice.kind == "callbacks":
-            self._callbacks(run_id, notice.subject, seed)
-        elif notice.kind == "errbacks":
-            events = self._store.history(run_id, range(notice.revision, notice.revision + 1))
-            self._errbacks(run_id, events, "errbacks", seed)
-        else:
-            latest = {event.link: event for event in self._store.history(run_id, range(1, notice.revision + 1))}
-            self._errbacks(run_id, [e for e in latest.values() if e.state == "FAILURE"], "shared_errbacks", seed)
-        return True
+            return self._callbacks(run_id, notice.subject, seed)
+        if notice.kind == "success":
+            return self._success(run_id, notice, seed)
+        endings = self._endings(run_id, notice)
+        links = self._store.read(run_id, {event.link or "" for event in endings}).links
+        fire: Part = partial(self._errbacks, run_id, notice, endings, seed)
+        if notice.kind == "stop":
+            request = self._request(run_id, notice, seed)
+            fire = partial(self._stop, run_id, endings[0], request)
+            in_pool = in_pool or not (request.errbacks or request.chord or request.chain)
+        # Celery calls most errbacks as functions. They may crash or block, and only the link's workers may know them.
+        return [fire if in_pool or not links else partial(self._delegate, run_id, notice, links[0], seed)]
 
-    def _callbacks(self, run_id: str, name: str, seed: str) -> None:
+    def _endings(self, run_id: str, notice: Notice) -> list[Event]:
+        """The events that the notice is about."""
+        if notice.kind == "errbacks":
+            return self._store.history(run_id, range(notice.revision, notice.revision + 1))
+        events = self._store.history(run_id, range(1, notice.revision + 1))
+        if notice.kind == "stop":
+            return [event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:]
+        failed = {link.name for link in self._store.read(run_id).links if link.state == "FAILURE"}
+        latest: dict[str | None, Event] = {}
+        for event in events:
+            if event.action == "rewind":
+                latest = {name: earlier for name, earlier in latest.items() if name in failed}
+            latest[event.link] = event
+        return [event for event in latest.values() if event.state == "FAILURE"]
+
+    def _delegate(self, run_id: str, notice: Notice, link: Link, seed: str) -> None:
+        route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.task}
+        options = {name: value for name, value in route.items() if value is not None}
+        stable(self._app, self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options), seed).apply_async()
+
+    def _callbacks(self, run_id: str, name: str, seed: str) -> list[Part]:
         result = self._store.result(run_id, name)
         seen = self._store.read(run_id, [name])
         # After a rewind there is no result to give. They fire when the link commits again.
-        for link in (link for link in seen.links if link.state == "SUCCESS" and result != b""):
-            fields = {"id": link.task_id, "root_id": seen.run.root_id, "callbacks": LinkOptions.of(link).callbacks}
-            request = as_request(self._app, fields, seed, eager=self._eager)
-            for callback in request.callbacks:
-                self._send(callback, decoded(self._codec, result), request)
+        if result == b"" or [link.state for link in seen.links] != ["SUCCESS"]:
+            return []
+        [link] = seen.links
+        fields = {"id": link.task_id, "root_id": seen.run.root_id, "callbacks": LinkOptions.of(link).callbacks}
+        request, value = as_request(self._app, fields, seed, eager=self._eager), decoded(self._codec, result)
+        return [partial(self._call_back, run_id, callback, value, request) for callback in request.callbacks]
 
-    def _errbacks(self, run_id: str, failures: list[Event], which: str, seed: str) -> None:
+    def _call_back(self, run_id: str, callback: Any, value: Any, request: Any) -> None:
+        with _dropped_if_hopeless(run_id):
+            self._send(callback, value, request)
+
+    def _errbacks(self, run_id: str, notice: Notice, failures: list[Event], seed: str) -> None:
         by_name = {event.link or "": event for event in failures}
         seen = self._store.read(run_id, by_name)
         fired: list[Any] = []
         for link in seen.links:
-            errbacks = [errback for errback in getattr(LinkOptions.of(link), which) if errback not in fired]
+            options = LinkOptions.of(link)
+            watching = options.errbacks if notice.kind == "errbacks" else options.shared_errbacks
+            errbacks = [errback for errback in watching if errback not in fired]
             if not errbacks:
                 continue
             fired += errbacks
             event = by_name[link.name]
             fields = {"id": event.task_id, "task": link.task, "root_id": seen.run.root_id, "errbacks": errbacks}
             request = as_request(self._app, fields, f"{seed}/{link.name}", eager=self._eager)
-            try:
-                request.args, request.kwargs = arguments(self._codec, self._store.inputs(run_id, link))
-            except UnreadableValue:
-                request.args = None
-            failure = Failure.decode(event.error or b"")
-            error = failure.rebuilt(run_id, link.name)
+            error, traceback = self._failure(run_id, event, request)
             if not self._eager:
                 # An errback that takes only the task's id looks the error up there.
-                self._app.backend.store_result(
-                    request.id, error, "FAILURE", traceback=failure.traceback, request=request
-                )
-            compat.call_errbacks(self._app, request, error, failure.traceback)
+                self._app.backend.store_result(request.id, error, "FAILURE", traceback=traceback, request=request)
+            with _dropped_if_hopeless(run_id):
+                compat.call_errbacks(self._app, request, error, traceback)
 
-    def _continue(self, run_id: str, notice: Notice, seed: str) -> bool:
-        fields = self._codec.decode(self._store.values(run_id, "continuation", [notice.subject])[notice.subject])
-        request = as_request(self._app, fields, seed, eager=self._eager)
-        task = self._app.tasks.get(request.get("task"))
-        backend, keep = (task or self._app).backend, not (request.ignore_result or self._eager)
-        found = conclusion(self._store, self._codec, run_id)
-        if notice.kind == "stop":
-            self._stop(run_id, notice, backend, request, keep or bool(task and task.store_errors_even_if_ignored))
-            return True
+    def _success(self, run_id: str, notice: Notice, seed: str) -> list[Part] | None:
+        request, found = self._request(run_id, notice, seed), conclusion(self._store, self._codec, run_id)
         if found.run.state != "SUCCESS" or found.error:
-            return False  # rewound before this was given
-        for callback in request.callbacks:
-            self._send(callback, found.value, request)
+            return None  # rewound before this was given
+        parts: list[Part] = [partial(self._send, callback, found.value, request) for callback in request.callbacks]
         if request.chain and found.run.ended_by is None:
             *rest, following = request.chain
-            self._send(stable(self._app, following, f"{seed}/chain"), found.value, request, chain=rest)
-        backend.mark_as_done(request.id, found.value, request, keep)
-        return True
+            parts.append(
+                partial(self._send, stable(self._app, following, f"{seed}/chain"), found.value, request, chain=rest)
+            )
+        keep = not (request.ignore_result or self._eager)
+        parts.append(partial(self._backend(request).mark_as_done, request.id, found.value, request, keep))
+        return [partial(self._or_fail, run_id, part, request) for part in parts]
 
-    def _stop(self, run_id: str, notice: Notice, backend: Any, request: Any, keep: bool) -> None:
-        events = self._store.history(run_id, range(1, notice.revision + 1))
-        last = next(event for event in reversed(events) if event.state == "FAILURE" or event.action == "cancel")
-        if last.action == "cancel":
-            backend.mark_as_revoked(request.id, last.why or "cancelled", request=request, store_result=keep)
-            return
-        for link in self._store.read(run_id, [last.link or ""]).links:
-            request.args, request.kwargs = arguments(self._codec, self._store.inputs(run_id, link))
-        failure = Failure.decode(last.error or b"")
-        error = failure.rebuilt(run_id, last.link or "")
-        backend.mark_as_failure(request.id, error, failure.traceback, request=request, store_result=keep)
+    def _or_fail(self, run_id: str, part: Part, request: Any) -> bool:
+        """As in Celery, a canvas that cannot go on has failed."""
+        try:
+            part()
+        except _HOPELESS as error:
+            log.error("Run %r has succeeded, but the canvas around it cannot go on: %r", run_id, error)
+            self._fail(run_id, request, error, None)
+            return True
+        return False
+
+    def _stop(self, run_id: str, ending: Event, request: Any) -> None:
+        if ending.action == "cancel":
+            reason, keep = ending.why or "cancelled", self._keeps_errors(request)
+            self._backend(request).mark_as_revoked(request.id, reason, request=request, store_result=keep)
+        else:
+            self._fail(run_id, request, *self._failure(run_id, ending, request))
+
+    def _fail(self, run_id: str, request: Any, error: Exception, traceback: str | None) -> None:
+        with _dropped_if_hopeless(run_id):
+            keep = self._keeps_errors(request)
+            self._backend(request).mark_as_failure(request.id, error, traceback, request=request, store_result=keep)
+
+    def _failure(self, run_id: str, ending: Event, request: Any) -> tuple[Exception, str]:
+        """Also gives the request the failed link's arguments."""
+        for link in self._store.read(run_id, [ending.link or ""]).links:
+            with suppress(UnreadableValue):
+                request.args, request.kwargs = arguments(self._codec, self._store.inputs(run_id, link))
+        failure = Failure.decode(ending.error or b"")
+        return failure.rebuilt(run_id, ending.link or ""), failure.traceback
+
+    def _request(self, run_id: str, notice: Notice, seed: str) -> Any:
+        fields = self._codec.decode(self._store.values(run_id, "continuation", [notice.subject])[notice.subject])
+        return as_request(self._app, fields, seed, eager=self._eager)
+
+    def _backend(self, request: Any) -> Any:
+        return (self._app.tasks.get(request.get("task")) or self._app).backend
+
+    def _keeps_errors(self, request: Any) -> bool:
+        task = self._app.tasks.get(request.get("task"))
+        return not (request.ignore_result or self._eager) or bool(task and task.store_errors_even_if_ignored)
 
     def _send(self, signature: Any, value: Any, request: Any, **more: Any) -> None:
         options: Mapping[str, Any] = {"parent_id": request.id, "root_id": request.root_id or request.id, **more}
         if self._app.conf.task_inherit_parent_priority:
             options = {**options, "priority": request.get("priority")}
         (signature.apply if self._eager else signature.apply_async)((value,), **options)
+
+
+@contextmanager
+def _dropped_if_hopeless(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except _HOPELESS as error:
+        log.error("Run %r: a callback or errback cannot be sent, and is dropped: %r", run_id, error)

@@ -42,6 +42,7 @@ class LinkOptions:
     shared_errbacks: list[Any] = field(default_factory=list)
     allow_plain: bool = False
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
+    continuation: str | None = None  # a lone task's, which its body can see
 
     @classmethod
     def of(cls, link: Link) -> "LinkOptions":

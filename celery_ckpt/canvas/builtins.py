@@ -7,15 +7,17 @@ from celery import Task
 
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.bridge.continuations import CHAIN_TYPE
-from celery_ckpt.bridge.messages import FAILED, SUCCEEDED
+from celery_ckpt.bridge.messages import ERRBACKS, FAILED, SUCCEEDED
 from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
-from celery_ckpt.canvas.context import next_call_has_key
 from celery_ckpt.engine.core import log
 from celery_ckpt.engine.reports import report
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
+from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planning.compile import MAPS
+from celery_ckpt.worker.current import assigned, current_execution
 
 
 def register(app: Any, checkpoint_task: Any) -> None:
@@ -29,7 +31,7 @@ def register(app: Any, checkpoint_task: Any) -> None:
     def each(self: Any, task: str, items: list[Any]) -> list[Any]:
         results = []
         for position, item in enumerate(items):
-            with next_call_has_key(f"{self.ckpt.key}:{position}"):
+            with next_call_is_item(position):
                 results.append(app.tasks[task](*(item if self.name == MAPS["starmap"] else (item,))))
         return results
 
@@ -56,6 +58,11 @@ def register(app: Any, checkpoint_task: Any) -> None:
             error = LinkFailed(f"Its plain task {request} failed. See that worker's log, then resume the run.")
         report(engine_of(app), Ticket.decode(ticket), socket.gethostname(), error, failed=True, serializer="json")
 
+    def errbacks(run_id: str, kind: NoticeKind, revision: int, subject: str) -> None:
+        for part in engine_of(app).courier.parts_of(run_id, Notice(kind, revision, subject, 0.0), in_pool=True) or ():
+            with assigned(current_execution, None):
+                part()
+
     def start(self: Any, *args: Any, **kwargs: Any) -> str:
         """For a sender that could only send the chain by name."""
         return _rebuilt(app, args, kwargs).apply_async(run_id=self.request.id).id
@@ -78,6 +85,15 @@ def register(app: Any, checkpoint_task: Any) -> None:
         default_retry_delay=5,
     )
     add(FAILED, failed, ignore_result=True, acks_late=True, reject_on_worker_lost=True)
+    add(
+        ERRBACKS,
+        errbacks,
+        checkpoint_task,
+        ignore_result=True,
+        autoretry_for=(Exception,),
+        retry_backoff=5,
+        max_retries=10,
+    )
     add(CHAIN_TYPE, start, bind=True, apply_async=send_chain, acks_late=True)
 
 

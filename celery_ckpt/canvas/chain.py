@@ -64,14 +64,25 @@ class chain(Signature):  # type: ignore[misc]
 
     def apply_async(self, args: Any = None, kwargs: Any = None, route_name: Any = None, **options: Any) -> Run:
         """Store the run and send its first link. See the docs for what a repeated `run_id` does."""
-        if "run_id" in (kwargs or ()) and options.get("run_id", self.options.get("run_id")) is None:
-            raise InvalidRunId(
-                "run_id was given as an argument of the first task, and the run has no id. Use apply_async(run_id=...)."
-            )
+        self._refuse_misplaced_run_id(kwargs, options)
         if self.app.conf.task_always_eager:
             run: Run = self.apply(args, kwargs, **options)
             return run
         return sending.send(self.app, self._with(args, kwargs, options))
+
+    def apply_async_on_commit(
+        self, args: Any = None, kwargs: Any = None, *, using: str | None = None, **options: Any
+    ) -> Run:
+        """Send it when Django's transaction commits. The `Run` has its id at once, and is unknown until then."""
+        from django.db import transaction
+
+        self._refuse_misplaced_run_id(kwargs, options)
+        run, start = sending.prepare(self.app, self._with(args, kwargs, options))
+        transaction.on_commit(start, using=using)
+        return run
+
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> Run:
+        return self.apply_async_on_commit(args, kwargs)
 
     def apply(self, args: Any = None, kwargs: Any = None, throw: bool | None = None, **options: Any) -> Any:
         """Run it in this process. Unless `task_always_eager` is set, the run is kept only in memory."""
@@ -103,6 +114,8 @@ class chain(Signature):  # type: ignore[misc]
     def __or__(self, other: Any) -> Any:
         if not isinstance(other, Signature):
             return NotImplemented
+        if compat.celery_is_joining():
+            return stock_chain(self, other, app=compat.own_app(self))
         joined = self._with(None, None, {})
         if any(name in joined.options for name in ("link", "link_error")):
             # They belong to the tasks that it has so far.
@@ -112,10 +125,18 @@ class chain(Signature):  # type: ignore[misc]
         return joined
 
     def __ror__(self, other: Any) -> Any:
-        return chain(other, app=compat.own_app(self)) | self if isinstance(other, Signature) else NotImplemented
+        if not isinstance(other, Signature) or compat.celery_is_joining():
+            return NotImplemented
+        return chain(other, app=compat.own_app(self)) | self
 
     def __repr__(self) -> str:
         return f"celery_ckpt.chain({', '.join(map(repr, self.tasks))})"
+
+    def _refuse_misplaced_run_id(self, kwargs: Any, options: Mapping[str, Any]) -> None:
+        if "run_id" in (kwargs or ()) and options.get("run_id", self.options.get("run_id")) is None:
+            raise InvalidRunId(
+                "run_id was given as an argument of the first task, and the run has no id. Use apply_async(run_id=...)."
+            )
 
     def _with(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> "chain":
         """A shallow copy with partial arguments and options applied."""

@@ -1,71 +1,194 @@
 """`self.ckpt`: what a task's body can ask of its link."""
 
+import hashlib
+import math
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
-from celery_ckpt.errors import CheckpointError, NotSupported
-from celery_ckpt.worker.execution import assigned, current_execution, executions
+from celery_ckpt.appdb.opening import open_database
+from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, seconds_of
+from celery_ckpt.engine.inside import blocks, effects, steps, waits
+from celery_ckpt.engine.inside.journal import Journal
+from celery_ckpt.engine.inside.loops import Items, Loop, SavedLoop
+from celery_ckpt.errors import InvalidBoundary
+from celery_ckpt.model.blocks import AppDatabase
+from celery_ckpt.payload.codec import marks_of
+from celery_ckpt.settings import Settings
+from celery_ckpt.worker.execution import Execution
 
-_RESERVED = (
-    "step",
-    "effect",
-    "atomic",
-    "iterate",
-    "wait_for",
-    "sleep",
-    "result_of",
-    "progress",
-    "connection",
-)
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class LinkContext:
-    # The same for every attempt at a link. A task called as a function is no link, and gets a new one.
-    key: str = field(default_factory=lambda: str(uuid.uuid4()))
+    """Each call that takes a `name` is a boundary: once it has finished, later attempts get what it stored.
 
-    if not TYPE_CHECKING:
+    In a task that is called as a function there is no link, so calls go straight through and nothing is stored.
+    """
 
-        def __getattr__(self, name: str) -> NoReturn:
-            if name in _RESERVED:
-                raise NotSupported(f"self.ckpt.{name} is not supported in this version.")
-            raise AttributeError(f"self.ckpt has no attribute {name!r}")
+    def __init__(self, execution: Execution | None = None, item: int | None = None) -> None:
+        self._execution = execution
+        self._journal = execution.journal if execution else None
+        self._prefix = "" if item is None else f"{item}/"
+        self._connection: Any = None
+        key = execution.attempt.key if execution else str(uuid.uuid4())
+        #: This link's idempotency key, the same for every attempt.
+        self.key = key if item is None else f"{key}:{item}"
 
+    @property
+    def connection(self) -> Any:
+        """The connection or session of a task that has `ckpt_atomic`."""
+        if self._connection is None:
+            raise InvalidBoundary("self.ckpt.connection is for the body of a task that has ckpt_atomic.")
+        return self._connection
 
-_plain_call: ContextVar[tuple[Any, LinkContext] | None] = ContextVar("celery_ckpt.call", default=None)
+    def step(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        args: Sequence[Any] = (),
+        kwargs: Keywords = None,
+        *,
+        ttl: Duration | None = None,
+    ) -> T:
+        """Store what `fn` returns. It runs again only if it did not finish, its arguments differ or `ttl` passed."""
+        call, lasts = Call(name, fn, args, kwargs), None if ttl is None else seconds_of("ttl", ttl)
+        if self._journal is None:
+            return cast(T, call())
+        return cast(T, steps.step(self._journal, self._named(name), call, call.arguments, lasts))
 
+    def effect(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        args: Sequence[Any] = (),
+        kwargs: Keywords = None,
+        *,
+        lookup: Callable[[str], T | None] | None = None,
+        settle: Duration = 60,
+        idempotent: bool = False,
+        not_applied: Errors = (),
+    ) -> T:
+        """Record the intent, call `fn(key, *args, **kwargs)`, and record its result.
 
-_next_key: ContextVar[str | None] = ContextVar("celery_ckpt.next_key", default=None)
+        After a crash, or an exception not in `not_applied`, the effect is in doubt. The next attempt asks
+        `lookup(key)`, calls again if `idempotent` or if `lookup` still gives None after `settle`, or parks.
+        """
+        call = Call(name, fn, args, kwargs)
+        if lookup is not None and not callable(lookup):
+            raise InvalidBoundary(f"`lookup` of {name!r} must be a function of the key, not {type(lookup).__name__}.")
+        receiver = effects.Receiver(
+            lookup=lookup,
+            settle=seconds_of("settle", settle),
+            idempotent=idempotent,
+            not_applied=errors_of(not_applied),
+        )
+        if self._journal is None:
+            return cast(T, call(str(uuid.uuid4())))
+        return cast(T, effects.effect(self._journal, self._named(name), call, call.arguments, receiver))
 
+    def atomic(
+        self, name: str, fn: Callable[..., T], args: Sequence[Any] = (), kwargs: Keywords = None, *, using: Any
+    ) -> T:
+        """Commit `fn(connection, *args, **kwargs)` and its record in one transaction of the app's database.
 
-@contextmanager
-def called_as_function(task: Any) -> Iterator[None]:
-    key = _next_key.get()
-    with assigned(_plain_call, (task, LinkContext(key) if key else LinkContext())), assigned(_next_key, None):
-        yield
+        `using` is a SQLAlchemy engine, a sessionmaker (`fn` then gets a session) or a Django alias.
+        """
+        call, database, journal = Call(name, fn, args, kwargs), self._database(using), self._journal
+        if journal is None:
+            with database.transaction(None) as (connection, _):
+                return cast(T, call(connection))
+        name = self._named(name)
+        digest = journal.digest(name, call.arguments)
+        kept = blocks.atomic(
+            journal, name, lambda connection: journal.encode(name, call(connection))[0], digest, database
+        )
+        return cast(T, journal.decode(name, kept))
 
+    def iterate(
+        self, name: str, items: Items[T], *, key: Callable[[T], Any], every: int = 1, state: Any = None
+    ) -> Loop[T]:
+        """A loop whose cursor and `.state` are saved every `every` items. Those since the last save run again.
 
-def next_call_has_key(key: str) -> AbstractContextManager[None]:
-    """For an item of a map, which is a function call that a crash repeats."""
-    return assigned(_next_key, key)
+        `items` is an iterable, or a function that takes the last key, or None, and gives all the items after it.
+        """
+        if not callable(key) or type(every) is not int or every < 1:
+            raise InvalidBoundary(f"For {name!r}, `key` must be a function and `every` a whole number from 1.")
+        if isinstance(items, set | frozenset):
+            raise InvalidBoundary(f"The items of {name!r} are a set, whose order differs by process. Sort them.")
+        if self._execution is None:
+            return Loop(items, state)
+        report = self._execution.reporter.report
+        return SavedLoop(self._execution.journal, self._named(name), items, key, every, state, report)
 
+    def wait_for(self, name: str, *, timeout: Duration | None = None, subject: Any = None) -> Any:
+        """Free the worker until `run.signal(name, subject=subject)`. Returns its value, or raises `WaitTimeout`."""
+        lasts = None if timeout is None else seconds_of("timeout", timeout)
+        return waits.wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts)
 
-def as_link() -> AbstractContextManager[None]:
-    """An eager link may start inside a function call of the same task."""
-    return assigned(_plain_call, None)
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Free the worker for this long."""
+        if self._journal is None:
+            time.sleep(seconds_of("duration", duration))
+        else:
+            waits.sleep(self._journal, self._named(name), seconds_of("duration", duration))
 
+    def result_of(self, link: str) -> Any:
+        """The result of a link that comes before this one."""
+        return steps.result_of(self._needed("result_of"), link)
 
-def context_of(task: Any) -> LinkContext:
-    call, execution = _plain_call.get(), current_execution.get()
-    if call is not None and call[0] is task:
-        return call[1]
-    if execution is not None and execution.task is task:
-        return LinkContext(execution.attempt.key)
-    if call is None and execution is None and any(other.task is task for other in executions.copy()):
-        # A random key here would quietly defeat the receiver's check for repeats.
-        raise CheckpointError("self.ckpt belongs to the thread that runs the task. Read it there and pass it on.")
-    return LinkContext()
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Shown to operators."""
+        try:
+            figures = float(done), float(0 if total is None else total)
+        except (TypeError, ValueError, OverflowError):
+            figures = math.nan, math.nan
+        if not all(map(math.isfinite, figures)):
+            raise InvalidBoundary(f"progress() takes finite numbers, not {done!r} and {total!r}.")
+        if self._execution is not None:
+            self._execution.reporter.report(figures[0], None if total is None else figures[1], by_body=True)
+
+    def _as_one_block(self, task: Any, body: Callable[[], Any], arguments: Any) -> Any:
+        """For `ckpt_atomic`."""
+        database, execution, request = self._database(task.ckpt_atomic), self._execution, task.request
+
+        def connected(connection: Any) -> Any:
+            try:
+                self._connection = connection
+                return body()
+            finally:
+                self._connection = None
+
+        if execution is None:
+            with database.transaction(None) as (connection, _):
+                return connected(connection)
+        journal, name = execution.journal, self._prefix or execution.journal.link
+
+        def work(connection: Any) -> bytes:
+            followed, value = bool(request.chain), connected(connection)
+            execution.raise_if_asked()
+            # An attempt that only finds the record must end the chain too.
+            return journal.encode(name, value, **({"ends_chain": True} if followed and not request.chain else {}))[0]
+
+        try:
+            digest = journal.digest(name, arguments)
+        except InvalidBoundary:  # objects that only the task's serializer knows
+            digest = hashlib.sha256(repr(execution.attempt.inputs).encode()).hexdigest()
+        kept = blocks.atomic(journal, name, work, digest, database)
+        value = journal.decode(name, kept)
+        if marks_of(kept).get("ends_chain"):
+            request.chain = None
+        return value
+
+    def _named(self, name: str) -> str:
+        return self._prefix + name if isinstance(name, str) else name
+
+    def _database(self, using: Any) -> AppDatabase:
+        settings = self._journal.engine.settings if self._journal else Settings.model_construct(store_url="")
+        return open_database(using, settings.lease, create=settings.auto_migrate)
+
+    def _needed(self, call: str) -> Journal:
+        if self._journal is None:
+            raise InvalidBoundary(f"{call}() needs a run, and this task was called as a function. Send it instead.")
+        return self._journal

@@ -1,6 +1,7 @@
 """Turns a chain that is being sent into a submission."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from celery.backends.base import DisabledBackend
@@ -19,7 +20,7 @@ from celery_ckpt.model.requests import Submission
 from celery_ckpt.ops.run import Run
 from celery_ckpt.planning.compile import compile_plan
 from celery_ckpt.planning.links import Links
-from celery_ckpt.worker.execution import current_execution
+from celery_ckpt.worker.current import current_execution
 
 # What a stock canvas passes to one of its parts, and the request fields that they become.
 _CONTINUATION = {
@@ -43,11 +44,18 @@ def run_id_for(given: object) -> str:
 
 
 def send(app: Any, chain: Any, *, applied: bool = False) -> Run:
+    run, start = prepare(app, chain, applied=applied)
+    start()
+    return run
+
+
+def prepare(app: Any, chain: Any, *, applied: bool = False) -> tuple[Run, Callable[[], None]]:
+    """Check the chain and encode its arguments. Nothing is stored until the function is called."""
     run = Run(run_id_for(chain["options"].get("run_id")), app)
     run._applied = applied
     engine = engine_of(app, eager=applied)
-    submit(engine, _submission(app, engine, run.id, chain), resume=chain["options"].get("resume", True))
-    return run
+    submission, resume = _submission(app, engine, run.id, chain), chain["options"].get("resume", True)
+    return run, lambda: submit(engine, submission, resume=resume)
 
 
 def apply(app: Any, chain: Any, throw: bool | None) -> Run:
@@ -107,7 +115,7 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         }
         continuations[delivery] = engine.codec.encode(continuation_of(fields), app.conf.task_serializer)[0]
     root_id = options.get("root_id")
-    unheard = isinstance(app.backend, DisabledBackend) or getattr(engine.courier, "eager", False)
+    unheard = isinstance(app.backend, DisabledBackend) or engine.courier.eager
     return Submission(
         run_id=run_id,
         plan=plan,

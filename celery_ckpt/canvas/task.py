@@ -13,15 +13,17 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.apps import checked_options
 from celery_ckpt.bridge.messages import DELIVERY
 from celery_ckpt.canvas import builtins
+from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
-from celery_ckpt.canvas.context import LinkContext, as_link, called_as_function, context_of
+from celery_ckpt.canvas.context import LinkContext
 from celery_ckpt.canvas.sending import apply_alone
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.worker import steps, tracing
-from celery_ckpt.worker.execution import Execution, current_execution, raise_if_refused
+from celery_ckpt.worker.current import current_execution, raise_if_refused
+from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.request import LinkRequest
 
 
@@ -31,6 +33,7 @@ class CheckpointTask(compat.TracedTask):
     ckpt_enabled: bool = True
     ckpt_on_crash: Literal["retry", "park"] | None = "retry"
     ckpt_max_crashes: int | None = None
+    ckpt_atomic: Any = None
 
     Request: Any
 
@@ -151,9 +154,9 @@ def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:
             return inner(*args, **kwargs)
         execution = self._execution
         if execution is not None and not execution.entered:
-            return execution.run(partial(inner, *args, **kwargs))
+            return execution.run(partial(call_body, self, inner, args, kwargs))
         raise_if_refused()
         with called_as_function(self):
-            return inner(*args, **kwargs)
+            return call_body(self, inner, args, kwargs)
 
     return __call__

@@ -23,11 +23,12 @@ class Attempt:
         self.engine = engine
         self.run_id = run_id
         self.link = claimed.link
+        self.inputs = claimed.inputs
         self.key = idempotency_key(engine.settings.namespace, run_id, self.link.name)
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         self.ended = False
-        self._token = token
+        self.token = token
 
     @classmethod
     def begin(
@@ -83,7 +84,7 @@ class Attempt:
         try:
             change = until_answered(
                 engine,
-                lambda: engine.store.finish(self.run_id, name, self._token, outcome, engine.settings.grace),
+                lambda: engine.store.finish(self.run_id, name, self.token, outcome, engine.settings.grace),
             )
         except UnknownRun as error:
             log.error("The store has lost a running link's run: %s", error)
@@ -99,7 +100,7 @@ class Attempt:
         self.reach("after_commit")
         receipts = outbox.publish(engine, change.dispatches)
         self.reach("after_publish")
-        outbox.settle(engine, change, receipts)
+        outbox.settle(engine, change, receipts, in_pool=True)
         return True
 
 
@@ -128,7 +129,9 @@ def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
     return claimed
 
 
-def until_answered(engine: Engine, operation: Callable[[], T]) -> T:
+def until_answered(
+    engine: Engine, operation: Callable[[], T], interrupted: Callable[[Exception], None] | None = None
+) -> T:
     """Outlast a store outage. Giving up on a write would mean running the body again."""
     for tries in count():
         try:
@@ -138,6 +141,7 @@ def until_answered(engine: Engine, operation: Callable[[], T]) -> T:
         except StoreUnavailable as error:
             if tries % 30 == 0:
                 log.warning("Waiting for the store: %s", error)
-        except engine.courier.interruptions:
-            continue
+        except engine.courier.interruptions as error:
+            if interrupted:
+                interrupted(error)
     raise AssertionError("count() has no end")

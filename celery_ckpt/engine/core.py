@@ -4,7 +4,7 @@ import getpass
 import logging
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +17,10 @@ from celery_ckpt.settings import Settings
 from celery_ckpt.store.store import Store
 
 log = logging.getLogger("celery_ckpt")
+
+
+# Returns True if the parts after it are not to be given.
+Part = Callable[[], object]
 
 
 class BrokerUnavailable(Exception):
@@ -34,6 +38,10 @@ class Unsendable(Exception):
 class Courier(Protocol):
     # What a signal handler may raise in the middle of any call, such as a soft time limit.
     interruptions: tuple[type[Exception], ...]
+    eager: bool
+
+    def shutting_down(self) -> bool:
+        """Whether the worker that this process is part of has been asked to stop."""
 
     def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
         """Send a link's message. Returns the ticket as sent, with its lane."""
@@ -41,8 +49,11 @@ class Courier(Protocol):
     def announce(self, run_id: str) -> int:
         """Tell the result backend how a run stands. Returns the `state_revision` that it was told."""
 
-    def notify(self, run_id: str, notice: Notice) -> bool:
-        """Fire callbacks, errbacks or a continuation. False if it must wait."""
+    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[Part] | None:
+        """What firing callbacks, errbacks or a continuation takes. None if it must wait.
+
+        Only a worker's pool may run the app's code, so elsewhere a part sends a message there.
+        """
 
     def drive(self, run_id: str) -> None:
         """In eager mode, run all that is queued. Otherwise workers do."""

@@ -5,10 +5,12 @@ from typing import Literal
 
 Point = Literal["after_claim", "after_body", "after_commit", "after_publish"]
 
-# Each is called with the point, the run id and the link's name. Empty outside tests.
-hooks: list[Callable[[Point, str, str], None]] = []
+BoundaryPoint = Literal["after_intent", "in_transaction", "after_work", "after_record"]
+
+# Each is called with the point, the run id, the link's name and the boundary's, if any. Empty outside tests.
+hooks: list[Callable[[Point | BoundaryPoint, str, str, str | None], None]] = []
 
 
-def reach(point: Point, run_id: str, link: str) -> None:
+def reach(point: Point | BoundaryPoint, run_id: str, link: str, boundary: str | None = None) -> None:
     for hook in hooks:
-        hook(point, run_id, link)
+        hook(point, run_id, link, boundary)

@@ -21,12 +21,13 @@ class Holding:
 
 @dataclass(frozen=True)
 class Report:
-    """Something that the main process saw happen to a request. With neither field set, it crashed."""
+    """Something that the main process saw happen to a request. With no flag set, it crashed."""
 
     holding: Holding
     cause: str
     timeout: BaseException | None = None
     revoked: bool = False
+    terminated: bool = False  # it was revoked while it ran
 
 
 class Holdings:

@@ -75,7 +75,7 @@ class LeaseKeeper:
 
     def _act_on(self, report: Report, ticket: Ticket) -> None:
         if report.revoked:
-            revoking.task_revoked(self._engine, ticket, report.cause)
+            revoking.task_revoked(self._engine, ticket, report.cause, terminated=report.terminated)
             return
         for link in self._engine.store.read(ticket.run, [ticket.link]).links:
             if link.holder != report.holding.holder:

@@ -27,9 +27,9 @@ def deliver(engine: Engine, change: Change) -> None:
     engine.courier.drive(change.run.id)
 
 
-def settle(engine: Engine, change: Change, receipts: Sequence[Receipt]) -> None:
+def settle(engine: Engine, change: Change, receipts: Sequence[Receipt], *, in_pool: bool = False) -> None:
     confirm(engine, receipts)
-    give_notices(engine, change.run.id, change.notices)
+    give_notices(engine, change.run.id, change.notices, in_pool=in_pool)
 
 
 def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
@@ -93,22 +93,27 @@ def confirm(engine: Engine, receipts: Sequence[Receipt]) -> None:
         log.warning("Could not note %d sent messages, so they may be sent again: %s", len(receipts), error)
 
 
-def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice]) -> int:
+def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_pool: bool = False) -> int:
     """Returns how many were given."""
-    given, told_state = [], None
+    given, begun, told_state = [], [], None
     for notice in notices:
+        done = notice.done
         try:
             if notice.kind == "state":
                 told_state = engine.courier.announce(run_id)
-            elif not engine.courier.notify(run_id, notice):
+            elif (parts := engine.courier.parts_of(run_id, notice, in_pool=in_pool)) is None:
                 continue
+            else:
+                while done < len(parts) and parts[done]() is not True:
+                    done += 1
         except Exception as error:
             log.warning("Run %r: a notice (%s) was not given; a sweeper will try: %r", run_id, notice.kind, error)
+            begun += [notice._replace(done=done)] if done > notice.done else []
         else:
             given.append(notice)
     try:
-        if given:
-            engine.store.noticed(run_id, given, told_state)
+        if given or begun:
+            engine.store.noticed(run_id, given, told_state, begun)
     except Exception as error:
         log.warning("Run %r: could not note its notices, so they may be given again: %s", run_id, error)
     return len(given)

@@ -12,17 +12,22 @@ from celery_ckpt.model.transitions import Moment
 _BY_RUN_ID = "its run id was revoked"
 
 
-def task_revoked(engine: Engine, ticket: Ticket, worker: str) -> None:
+def task_revoked(engine: Engine, ticket: Ticket, worker: str, *, terminated: bool = False) -> None:
     def is_current(seen: Snapshot) -> bool:
-        return any(link.task_id == ticket.task_id and link.state != "SUCCESS" for link in seen.links)
+        links = [link for link in seen.links if link.task_id == ticket.task_id and link.state != "SUCCESS"]
+        # A copy that expires says nothing of a link that started in time.
+        return any(terminated or (link.state, link.epoch) == ("QUEUED", ticket.epoch) for link in links)
 
     _cancel(engine, ticket, Event("cancel", worker, "its task was revoked or expired", link=ticket.link), is_current)
 
 
 def run_id_revoked(engine: Engine, ticket: Ticket, worker: str) -> None:
     # Workers remember the id for hours, and must not undo a resume.
-    def is_first(_seen: Snapshot) -> bool:
-        return all(event.why != _BY_RUN_ID for event in engine.store.history(ticket.run))
+    def is_first(seen: Snapshot) -> bool:
+        # A lone task's run id is its first task id, whose revoking may have been dealt with as that.
+        lone = seen.run.delivery is not None
+        history = engine.store.history(ticket.run)
+        return not any(event.why == _BY_RUN_ID or (lone and event.action in ("cancel", "resume")) for event in history)
 
     _cancel(engine, ticket, Event("cancel", worker, _BY_RUN_ID), is_first)
 

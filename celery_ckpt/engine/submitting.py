@@ -1,5 +1,8 @@
 """Starts a run, or applies the rules for a run id that is already taken."""
 
+from dataclasses import replace
+from functools import partial
+
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.amending import amend
 from celery_ckpt.engine.core import Engine
@@ -22,13 +25,22 @@ def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
         return
     _refuse_another_plan(engine, run_id, submission.plan)
     if resume:
-        amend(engine, run_id, _resume_if_failed, Event("resume", submission.event.who, "it was sent again"))
+        amend(
+            engine,
+            run_id,
+            partial(_resume_if_failed, submission),
+            Event("resume", submission.event.who, "it was sent again"),
+        )
     for name, continuation in submission.continuations.items():
         outbox.deliver(engine, engine.store.attach(run_id, name, continuation, engine.settings.grace))
 
 
-def _resume_if_failed(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
-    return actions.resume(seen, at, event) if seen.run.state == "FAILURE" else None
+def _resume_if_failed(submission: Submission, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+    amendment = actions.resume(seen, at, event) if seen.run.state == "FAILURE" else None
+    if amendment is None or not submission.continuations:
+        return amendment
+    # The canvas around this submission takes over from those that were told of the failure.
+    return replace(amendment, retired=tuple(set(seen.run.continuations) - set(submission.continuations)))
 
 
 def _refuse_another_plan(engine: Engine, run_id: str, plan: Plan) -> None:

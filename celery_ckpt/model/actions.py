@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.graph import from_here_on, tasks_of
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.requests import Amendment
@@ -17,13 +18,13 @@ Values = Mapping[tuple[str, ValueKind], bytes | None]
 def resume(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
     if seen.run.state == "IGNORED":
         stopped = next(link for link in seen.links if link.state == "IGNORED")
-        raise _refusal(seen, stopped, "It raised Ignore to stop the run. To run it again, rewind to it.")
+        raise refusal(seen, stopped, "It raised Ignore to stop the run. To run it again, rewind to it.")
     stuck = [
         link for link in seen.links if link.state == "FAILURE" or (link.state == "PARKED" and link.parked_by != "crash")
     ]
     if seen.run.state == "SUCCESS" or not (stuck or seen.run.cancelled):
         return None
-    return _going_on(seen, at, event, [_again(link, at) for link in stuck])
+    return _going_on(seen, at, event, [again(link, at) for link in stuck])
 
 
 def cancel(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
@@ -38,39 +39,43 @@ def rerun(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | No
     link = find(seen, name)
     if link.state == "QUEUED" and link.kind != "checkpointed" and link.sends:
         # Nothing tells a plain task that was lost from one that is still running.
-        return _going_on(seen, at, event, [_again(link, at)])
+        return _going_on(seen, at, event, [again(link, at)])
     if link.state == "STARTED" or (link.state == "QUEUED" and not seen.run.cancelled):
         return None
     if link.parked_by != "crash":
         advice = "Use resume for a stopped run, or rewind to repeat a committed link."
-        raise _refusal(seen, link, f"It is {link.state}, not parked after a crash. {advice}")
-    return _going_on(seen, at, event, [_again(link, at)])
+        raise refusal(seen, link, f"It is {link.state}, not parked after a crash. {advice}")
+    return _going_on(seen, at, event, [again(link, at)])
 
 
 def skip(name: str, result: bytes, seen: Snapshot, at: Moment, event: Event) -> Amendment:
     link = find(seen, name)
     if link.state not in ("FAILURE", "PARKED"):
-        raise _refusal(seen, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
+        raise refusal(seen, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
+    _refuse_doubt(seen, link)
     skipped = moved(link, "SUCCESS", skipped=True, error=None, parked_by=None, finished_at=at.now)
     return _going_on(seen, at, event, [skipped], {(name, "result"): result})
 
 
-def rewind(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+def rewind(name: str, seen: Snapshot, at: Moment, event: Event, *, forgets: bool = False) -> Amendment | None:
     target = find(seen, name)
     undone = from_here_on(seen.links, name)
     for link in undone:
         if link.state == "STARTED":
-            raise _refusal(seen, link, "It is running. Cancel the run, wait for the link to end, then rewind.")
+            raise refusal(seen, link, "It is running. Cancel the run, wait for the link to end, then rewind.")
     if target.state == "PENDING":
-        raise _refusal(seen, target, "The run has not reached it. Rewind to an earlier link, or resume.")
-    if target.state == "QUEUED" and target.finished_at is None and not seen.run.halted:
+        raise refusal(seen, target, "The run has not reached it. Rewind to an earlier link, or resume.")
+    if target.state == "QUEUED" and target.finished_at is None and not (seen.run.halted or forgets):
         return None
     names = {link.name for link in undone}
     for link in seen.links:
         if link.ends_run and link.name not in names:
-            raise _refusal(seen, link, "It ended the run, so nothing else would start. Rewind to it, or to before it.")
+            raise refusal(seen, link, "It ended the run, so nothing else would start. Rewind to it, or to before it.")
+    for link in undone:
+        if link.parent in names:
+            _refuse_doubt(seen, link)
     kept = {link.name for link in seen.links if link.state == "SUCCESS"} - names
-    changed = [_again(_wiped(target), at)]
+    changed = [again(_wiped(target), at)]
     changed += [
         moved(_fresh(_wiped(link)), "PENDING", blockers=len(set(link.after) - kept), queued_at=None, due_at=None)
         for link in undone[1:]
@@ -84,6 +89,15 @@ def rewind(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | N
         **{(name, "call"): None for name in dropped},
     }
     return _going_on(seen, at, event, changed, values, dropped)
+
+
+def signal(sent: Boundary, seen: Snapshot, event: Event) -> Amendment:
+    if seen.run.state in ("SUCCESS", "IGNORED"):
+        raise InvalidAction(f"It has ended in {seen.run.state}, so nothing waits for a signal.", run_id=seen.run.id)
+    wakes = tuple(wait.link for wait in seen.boundaries.values() if (wait.kind, wait.digest) == ("wait", sent.name))
+    return Amendment(
+        seen=seen.run, event=event, cancelled=seen.run.cancelled, signal=sent, wakes=wakes, any_revision=True
+    )
 
 
 def find(seen: Snapshot, name: str) -> Link:
@@ -101,7 +115,7 @@ def forecast(seen: Snapshot, amendment: Amendment | None) -> tuple[tuple[str, ..
     for name in amendment.dropped if amendment else ():
         del links[name]
     reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.state == "SUCCESS")
-    if amendment is None or amendment.cancelled:
+    if amendment is None or amendment.cancelled or (amendment.signal and not amendment.wakes):
         return reuses, ()
     blocked: set[str] = set()
     for link in links.values():
@@ -129,11 +143,11 @@ def _going_on(
         settled = {*links, *dropped}
         for link in seen.links:
             if link.state == "QUEUED" and link.name not in settled and not (link.kind == "plain" and link.sends):
-                links[link.name] = _again(link, at)
+                links[link.name] = again(link, at)
     return Amendment(seen=seen.run, event=event, links=tuple(links.values()), values=values or {}, dropped=dropped)
 
 
-def _again(link: Link, at: Moment) -> Link:
+def again(link: Link, at: Moment) -> Link:
     return queued(_fresh(link), at, not_before=link.due_at if link.state == "QUEUED" else None)
 
 
@@ -153,8 +167,15 @@ def _wiped(link: Link) -> Link:
         started_at=None,
         finished_at=None,
         worker=None,
+        done=None,
+        total=None,
     )
 
 
-def _refusal(seen: Snapshot, link: Link, message: str) -> InvalidAction:
+def _refuse_doubt(seen: Snapshot, link: Link) -> None:
+    if link.doubt is not None:
+        raise refusal(seen, link, f"Its effect {link.doubt!r} is in doubt. Resolve that first.")
+
+
+def refusal(seen: Snapshot, link: Link, message: str) -> InvalidAction:
     return InvalidAction(message, run_id=seen.run.id, link=link.name)

@@ -36,7 +36,14 @@ def note(text: str) -> str:
     return _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text[:MAX_NOTE])
 
 
-def idempotency_key(namespace: str, run_id: str, link: str) -> str:
-    # The last two places are for an effect's name and generation.
-    parts = [namespace, run_id, link, None, 0]
+def idempotency_key(namespace: str, run_id: str, link: str, effect: str | None = None, generation: int = 0) -> str:
+    return _key([namespace, run_id, link, effect, generation])
+
+
+def run_key(namespace: str, run_id: str) -> str:
+    """Stands for a run outside the store, where its id may not fit."""
+    return _key([namespace, run_id])
+
+
+def _key(parts: list[object]) -> str:
     return str(uuid.uuid5(KEY_NAMESPACE, json.dumps(parts, separators=(",", ":"), ensure_ascii=False)))

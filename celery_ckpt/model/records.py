@@ -1,9 +1,10 @@
 """What a store keeps. Times are seconds since 1970 on the store's clock, and bytes are opaque to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.states import LinkState, RunState
 
 # A link's large values: its arguments as submitted, its arguments as `retry()` changed them, its result.
@@ -13,7 +14,12 @@ ValueKind = Literal["call", "retry", "result", "continuation"]
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
-ParkCause = Literal["crash", "unreadable", "unsendable"]
+ParkCause = Literal["crash", "unreadable", "unsendable", "doubt", "changed"]
+
+
+class Progress(NamedTuple):
+    done: float
+    total: float | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +47,7 @@ class Link:
     task_id: str = ""
     attempts: int = 0
     retries: int = 0
-    crashes: int = 0
+    crashes: int = 0  # since it last made progress
     retry_options: bytes | None = None
     error: bytes | None = None
     parked_by: ParkCause | None = None
@@ -53,6 +59,10 @@ class Link:
     started_at: float | None = None
     finished_at: float | None = None
     worker: str | None = None
+    doubt: str | None = None  # the one effect that has an intent and no result
+    awaits: str | None = None  # the boundary at which it is WAITING
+    done: float | None = None
+    total: float | None = None
 
     # The lease, while it is STARTED. The crash policy is here because a sweeper may not know the task.
     token: str | None = None  # fences the attempt's writes
@@ -62,6 +72,7 @@ class Link:
     park_on_crash: bool = False
 
     # The outbox, while it is QUEUED: `send_at`, or else the next two. A cancelled run's may have none.
+    # While it is WAITING, `send_at` is when it wakes.
     send_at: float | None = None  # no message is known to be in the broker; publish one then
     sent_at: float | None = None
     resend_at: float | None = None  # the message may count as lost from then on
@@ -83,6 +94,7 @@ class Notice(NamedTuple):
     revision: int
     subject: str  # a link's name or a continuation's id
     due_at: float  # when a sweeper takes it over
+    done: int = 0  # how many of its parts have been given
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -128,6 +140,7 @@ class Event:
     at: float = 0.0
     state: LinkState | None = None  # what an attempt's end made of the link
     task_id: str | None = None
+    detail: str | None = None  # what an operator's action was about
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +148,8 @@ class Snapshot:
     run: RunRecord
     links: tuple[Link, ...]  # in reading order, which puts each link after its predecessors
     now: float
+    # Those that its links doubt or wait at.
+    boundaries: Mapping[BoundaryKey, Boundary] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Union
 
-from celery_ckpt.model.records import Event, Link, Notice, ParkCause, RunRecord, ValueKind
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.records import Event, Link, Notice, ParkCause, Progress, RunRecord, ValueKind
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 
@@ -60,6 +61,28 @@ class Claimed:
     inputs: Inputs
 
 
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a running attempt records of itself."""
+
+    link: str
+    token: str
+    lease: float
+    boundary: Boundary | None = None
+    advances: bool = False  # it is work that no earlier attempt had done
+    lasts: float | None = None  # sets the boundary's `until`, by the store's clock
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """What a running attempt learns from the store."""
+
+    halted: bool
+    now: float
+    found: Mapping[BoundaryKey, Boundary]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
     """How an attempt ended."""
@@ -72,7 +95,9 @@ class Outcome:
     parked_by: ParkCause | None = None
     retried: bool = False
     crashed: bool = False
-    # For a link that is queued again.
+    progress: Progress | None = None
+    awaits: str | None = None
+    # For a link that is queued again, or waits.
     delay: float = 0.0
     not_before: float | None = None
     retry_call: bytes | None = None
@@ -90,7 +115,12 @@ class Amendment:
     links: tuple[Link, ...] = ()
     dropped: tuple[str, ...] = ()
     values: Mapping[tuple[str, ValueKind], bytes | None] = field(default_factory=dict)  # None deletes
-    # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel.
+    boundaries: Mapping[BoundaryKey, Boundary | None] = field(default_factory=dict)
+    # A signal to add, unless the run has it by then, and the links that were seen to wait for it.
+    signal: Boundary | None = None
+    wakes: tuple[str, ...] = ()
+    retired: tuple[str, ...] = ()  # continuations that are not to fire
+    # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel or a signal.
     any_revision: bool = False
 
 

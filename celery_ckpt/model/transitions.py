@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
-from celery_ckpt.model.requests import Amendment, Claim, Outcome, Submission
+from celery_ckpt.model.requests import Amendment, Claim, Entry, Outcome, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
 OUT_OF_OUTBOX: dict[str, Any] = {"send_at": None, "sent_at": None, "resend_at": None}
@@ -21,7 +21,7 @@ class Moment:
 def moved(link: Link, state: LinkState, **changes: Any) -> Link:
     if state not in MOVES[link.state]:
         raise AssertionError(f"link {link.name!r} cannot go from {link.state} to {state}")
-    return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, **changes})
+    return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, "awaits": None, **changes})
 
 
 def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
@@ -49,7 +49,7 @@ def send_later(link: Link, send_at: float) -> Link:
 
 
 def is_due(link: Link, now: float) -> bool:
-    return link.send_at is not None and link.due_at is not None and link.due_at <= now
+    return link.state == "QUEUED" and link.send_at is not None and (link.due_at or 0.0) <= now
 
 
 def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
@@ -74,6 +74,18 @@ def started(link: Link, claim: Claim, now: float) -> Link:
     )
 
 
+def recorded(link: Link, entry: Entry, now: float) -> Link:
+    changes: dict[str, Any] = entry.progress._asdict() if entry.progress else {}
+    if entry.advances:
+        changes["crashes"] = 0
+    if entry.boundary and entry.boundary.kind == "effect":
+        changes["doubt"] = entry.boundary.name if entry.boundary.state == "open" else None
+    # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
+    if (link.lease_until or 0.0) < now + entry.lease * 0.75:
+        changes["lease_until"] = now + entry.lease
+    return replace(link, **changes) if changes else link
+
+
 def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
     link = replace(
         link,
@@ -87,6 +99,10 @@ def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
     )
     if outcome.retry_options is not None:
         link = replace(link, retry_options=outcome.retry_options, lane=None)
+    if outcome.progress is not None:
+        link = replace(link, done=outcome.progress.done, total=outcome.progress.total)
+    if outcome.state == "WAITING":
+        return moved(link, "WAITING", awaits=outcome.awaits, due_at=outcome.not_before, send_at=outcome.not_before)
     if outcome.state == "QUEUED":
         return queued(link, at, outcome.delay, outcome.not_before)
     return moved(link, outcome.state)
@@ -145,7 +161,7 @@ def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
         return owing(run, owed, at)
     if run.reply_to is not None:
         owed.append(("state", ""))
-    if state == "FAILURE" and run.shares_errbacks:
+    if run.state == "STARTED" and tally["FAILURE"] and run.shares_errbacks:
         owed.append(("shared errbacks", ""))
     run = owing(replace(run, state=state, state_revision=run.revision), owed, at)
     return continued(run, run.continuations, at)

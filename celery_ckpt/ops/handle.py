@@ -14,7 +14,8 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.names import checked_run_id
 from celery_ckpt.model.states import LIVE_STATES, RunState
-from celery_ckpt.ops.views import HistoryEntry, RunStatus, entry_of, status_of
+from celery_ckpt.ops.describing import entry_of, status_of
+from celery_ckpt.ops.views import HistoryEntry, RunStatus
 
 
 class RunHandle:
@@ -69,6 +70,7 @@ class RunHandle:
             pause = min(pause * 1.5, interval)
             time.sleep(min(pause, left))
             try:
+                self._engine.courier.drive(self.id)
                 found = self._conclusion()
             except StoreUnavailable:
                 # The store answered at first, so this is an outage, which the run outlasts too.
@@ -82,7 +84,7 @@ class RunHandle:
 
     def status(self) -> RunStatus:
         """The run and all its links, at one moment."""
-        return status_of(self._engine.store.read(self.id))
+        return status_of(self._engine, self._engine.store.read(self.id))
 
     def history(self) -> list[HistoryEntry]:
         """Every attempt's start and end and every operator action, oldest first."""

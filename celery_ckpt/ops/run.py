@@ -4,18 +4,15 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NoReturn
 
-from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.amending import Decision, amend
 from celery_ckpt.engine.core import this_user
-from celery_ckpt.errors import NotSupported, UnstorableValue
+from celery_ckpt.errors import NotSupported
 from celery_ckpt.model import actions
 from celery_ckpt.model.names import note
-from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import Amendment
-from celery_ckpt.model.transitions import Moment
+from celery_ckpt.model.records import Event
+from celery_ckpt.ops.deciding import Decider
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.views import ActionResult
-from celery_ckpt.payload.compare import difference
 
 
 class Run(RunHandle):
@@ -50,10 +47,14 @@ class Run(RunHandle):
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> ActionResult:
-        """Run `link` and all after it again. Their idempotency keys stay the same."""
-        if forget:
-            self._unsupported("rewind(forget=...)")
-        return self._act("rewind", link, partial(actions.rewind, link), reason, dry_run, if_revision)
+        """Run `link` and all after it again. Their effects and atomic blocks are not repeated.
+
+        `forget` lists, as (link, name), those that should be. Each then gets a new key.
+        """
+        decide = partial(self._decider(dry_run).rewind, link, forget)
+        return self._act(
+            "rewind", link, decide, reason, dry_run, if_revision, f"forgot {list(forget)}" if forget else None
+        )
 
     def rerun(
         self, link: str, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
@@ -71,10 +72,37 @@ class Run(RunHandle):
         if_revision: int | None = None,
     ) -> ActionResult:
         """Commit a failed or parked link with a value given by hand, and go on."""
-        return self._act("skip", link, partial(self._skip, link, value), reason, dry_run, if_revision)
+        return self._act("skip", link, partial(self._decider(dry_run).skip, link, value), reason, dry_run, if_revision)
 
-    def resolve(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._unsupported("resolve()")
+    def resolve(
+        self,
+        link: str,
+        effect: str,
+        *,
+        happened: bool,
+        value: Any = ...,
+        reason: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> ActionResult:
+        """Settle an effect that is in doubt, and go on. If it happened, `value` stands for its result."""
+        decide = partial(self._decider(dry_run).resolve, link, effect, happened, value)
+        detail = f"{effect!r} {'happened' if happened else 'did not happen'}"
+        return self._act("resolve", link, decide, reason, dry_run, if_revision, detail)
+
+    def signal(
+        self,
+        name: str,
+        value: Any = None,
+        *,
+        subject: Any = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
+    ) -> ActionResult:
+        """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins."""
+        decide = partial(self._decider(dry_run).signal, name, value, subject)
+        return self._act("signal", None, decide, reason, dry_run, if_revision, repr(name))
 
     def accept_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._unsupported("accept_inputs()")
@@ -82,26 +110,11 @@ class Run(RunHandle):
     def replan(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._unsupported("replan()")
 
-    def signal(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._unsupported("signal()")
-
     def _unsupported(self, name: str) -> NoReturn:
         raise NotSupported(f"Run.{name} is not supported in this version.", run_id=self.id)
 
-    def _skip(self, name: str, value: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
-        engine, link = self._engine, actions.find(seen, name)
-        options = LinkOptions.of(link)
-        try:
-            stored, value = engine.codec.encode(
-                value, (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
-            )
-        except UnstorableValue as error:
-            raise UnstorableValue(f"The value cannot be stored: {error}", run_id=self.id, link=name) from error
-        if link.skipped:
-            earlier = engine.store.values(self.id, "result", [name]).get(name)
-            if earlier and not difference(engine.codec.decode(earlier), value, "value"):
-                return None
-        return actions.skip(name, stored, seen, at, event)
+    def _decider(self, dry_run: bool) -> Decider:
+        return Decider(self.app, self._engine, self.id, dry_run)
 
     def _act(
         self,
@@ -111,7 +124,10 @@ class Run(RunHandle):
         reason: str | None,
         dry_run: bool,
         if_revision: int | None,
+        detail: str | None = None,
     ) -> ActionResult:
-        event = Event(action, this_user(), note(str(reason)) if reason else None, link=link)
+        event = Event(
+            action, this_user(), note(str(reason)) if reason else None, link=link, detail=detail and note(detail)
+        )
         seen, amendment = amend(self._engine, self.id, decide, event, dry_run=dry_run, if_revision=if_revision)
         return ActionResult(amendment is not None, *actions.forecast(seen, amendment))

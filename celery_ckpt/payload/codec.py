@@ -17,8 +17,8 @@ class Codec:
     accept: Collection[str]  # content types, or serializer names
     max_size: int
 
-    def encode(self, value: Any, serializer: str) -> tuple[bytes, Any]:
-        """The bytes to store, and the value as every reader will see it."""
+    def encode(self, value: Any, serializer: str, **marks: Any) -> tuple[bytes, Any]:
+        """The bytes to store, and the value as every reader will see it. `marks_of` gives the marks back."""
         try:
             content_type, encoding, body = serialization.dumps(value, serializer)
             text = isinstance(body, str)
@@ -33,7 +33,7 @@ class Codec:
                 f"it takes {len(body)} bytes and ckpt_max_result_size is {self.max_size}. "
                 "Pass a reference to the data instead, or raise the limit."
             )
-        header = json.dumps({"format": FORMAT, "type": content_type, "encoding": encoding, "text": text})
+        header = json.dumps({"format": FORMAT, "type": content_type, "encoding": encoding, "text": text, **marks})
         stored = b"%b\n%b" % (header.encode(), body)
         try:
             return stored, self.decode(stored)
@@ -60,6 +60,12 @@ class Codec:
                 f"it does not decode as {content_type} ({error}). "
                 "Check accept_content and the types registered with kombu."
             ) from error
+
+
+def marks_of(stored: bytes) -> dict[str, Any]:
+    """For a value that has been decoded, and so is known to have a header."""
+    header: dict[str, Any] = json.loads(stored[: stored.index(b"\n")])
+    return header
 
 
 # For our own records, which are JSON whatever the app accepts.

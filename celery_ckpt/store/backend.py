@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, TypeVar
 
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Lane, Link, RunRecord, ValueKind
 from celery_ckpt.model.states import RunState
 
@@ -32,6 +33,15 @@ class RunView(Protocol):
 
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         """Those that exist. One of more than `limit` bytes is None."""
+
+    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+        """Those that exist, with their data."""
+
+    def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
+        """Without their data, and in no order. It may cost as much as the run is large."""
+
+    def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
+        """None drops one."""
 
     def task_id(self, link: str) -> str: ...
 

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from celery_ckpt.model import transitions
+from celery_ckpt.model.boundaries import SIGNALS, Boundary, BoundaryKey
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import INLINE_LIMIT, Amendment, Change, Claim, Inputs, Outcome, Plan, Submission
 from celery_ckpt.model.transitions import Moment, Move
@@ -34,13 +35,39 @@ def attach(run: RunView, name: str, continuation: bytes, grace: float) -> Change
 def amend(run: RunView, amendment: Amendment, grace: float) -> Change | None:
     if not transitions.may_amend(run.record, amendment):
         return None
+    if amendment.signal:
+        return _signal(run, amendment, amendment.signal, grace)
     wanted = {link.name: link for link in amendment.links}
     moves: list[Move] = [(link, wanted.get(link.name)) for link in run.links([*wanted, *amendment.dropped])]
     at = Moment(run.now(), grace)
     run.drop_values(amendment.values)
     run.add_values({key: value for key, value in amendment.values.items() if value is not None})
+    run.save_boundaries(amendment.boundaries)
     moves += _following(run, [link for link in amendment.links if link.state == "SUCCESS"], at)
-    return _revise(run, moves, at, amendment.event, cancelled=amendment.cancelled, ended_by=amendment.ended_by)
+    continuations = tuple(name for name in run.record.continuations if name not in amendment.retired)
+    fields = {"cancelled": amendment.cancelled, "ended_by": amendment.ended_by, "continuations": continuations}
+    return _revise(run, moves, at, amendment.event, None, **fields)
+
+
+def _signal(run: RunView, amendment: Amendment, signal: Boundary, grace: float) -> Change | None:
+    if run.boundaries([signal.key]):
+        return None
+    since = run.events(range(amendment.seen.revision + 1, run.record.revision + 1))
+    candidates = run.links({*amendment.wakes, *(event.link or "" for event in since if event.state == "WAITING")})
+    waits = run.boundaries([(link.name, link.awaits) for link in candidates if link.awaits])
+    woken = {wait.link for wait in waits.values() if wait.digest == signal.name}
+    at = Moment(run.now(), grace)
+    run.save_boundaries({signal.key: replace(signal, at=at.now)})
+    moves = [(link, transitions.queued(link, at)) for link in candidates if link.name in woken]
+    return _revise(run, moves, at, amendment.event)
+
+
+def wake(run: RunView, name: str) -> None:
+    """Queue a link whose wait is over, for the next sweep to send."""
+    for link in run.links([name]):
+        at = Moment(run.now(), 0.0)
+        if link.state == "WAITING" and link.send_at is not None and link.send_at <= at.now:
+            _revise(run, [(link, transitions.queued(link, at))], at, Event("woke", "sweeper", link=name))
 
 
 def claim(run: RunView, claim: Claim) -> tuple[Link, Inputs | None] | None:
@@ -72,6 +99,8 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
         return None
 
     after = transitions.finished(link, outcome, at)
+    if after.awaits and _is_answered(run, (name, after.awaits)):
+        after = transitions.queued(after, at)
     moves: list[Move] = [(link, after)]
     if outcome.result is not None:
         run.add_values({(name, "result"): outcome.result})
@@ -89,6 +118,13 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     event = replace(outcome.event, link=name, attempt=link.attempts, state=after.state, task_id=link.task_id)
     ended_by = run.record.ended_by or (name if outcome.ends_run else None)
     return _revise(run, moves, at, event, token, ended_by=ended_by, shares_errbacks=shares_errbacks)
+
+
+def _is_answered(run: RunView, key: BoundaryKey) -> bool:
+    """A signal may have come since the body looked for it, and found no link to wake."""
+    return any(
+        wait.kind == "wait" and run.boundaries([(SIGNALS, wait.digest)]) for wait in run.boundaries([key]).values()
+    )
 
 
 def _add(run: RunView, plan: Plan, at: Moment) -> list[Move]:

@@ -11,7 +11,7 @@ from celery_ckpt.model.records import Lane, Link, Notice
 from celery_ckpt.model.requests import Dispatch, Heartbeat, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, owing, send_later
-from celery_ckpt.store import reading
+from celery_ckpt.store import changes, reading
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
 
 
@@ -29,7 +29,7 @@ class Outbox:
             if link.holder in beat.holders:
                 return replace(link, lease_until=now + beat.lease)
             # If this worker falls silent, the messages that it holds are sent again.
-            in_outbox = link.send_at is not None or link.resend_at is not None
+            in_outbox = link.state == "QUEUED" and (link.send_at is not None or link.resend_at is not None)
             return send_later(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
 
         def heard(mark: float, lane: Lane, now: float) -> Lane:
@@ -43,17 +43,22 @@ class Outbox:
         return began
 
     def take_due(self, limit: int, grace: float) -> list[Dispatch]:
-        """Links whose `send_at` has come. Those of a halted run leave the outbox instead."""
+        """Links whose `send_at` has come, woken if they wait. Those of a halted run leave the outbox instead."""
 
         def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
-            return send_later(link, now + grace) if link.send_at is not None and link.send_at <= now else None
+            due = link.state == "QUEUED" and link.send_at is not None and link.send_at <= now
+            return send_later(link, now + grace) if due else None
 
         def dispatches(links: list[Link], run: RunView) -> list[Dispatch]:
             now = run.now()
             return [] if run.record.halted else [reading.dispatch(run, link, now) for link in links]
 
+        expired = self.backend.expired("send_at", limit)
+        for (run_id, name), link in expired:
+            if link.state == "WAITING":
+                self.wake(run_id, name)
         by_run = defaultdict(list)
-        for (run_id, _), link in self.backend.touch([key for key, _ in self.backend.expired("send_at", limit)], taken):
+        for (run_id, _), link in self.backend.touch([key for key, _ in expired], taken):
             by_run[run_id].append(link)
         due: list[Dispatch] = []
         for run_id, links in by_run.items():
@@ -64,13 +69,17 @@ class Outbox:
                     self._withdraw(run_id, links)
         return due
 
+    def wake(self, run_id: str, link: str) -> None:
+        with suppress(UnknownRun):
+            self.backend.on_run(run_id, partial(changes.wake, name=link), write=True, first=[link])
+
     def sent(self, receipts: Sequence[Receipt]) -> None:
         """Note that messages are in the broker. Links that have moved on are left alone."""
         by_link = {(receipt.ticket.run, receipt.ticket.link): receipt for receipt in receipts}
 
         def in_broker(key: LinkKey, link: Link, now: float) -> Link | None:
             ticket, resend_at = by_link[key].ticket, now + by_link[key].resend_after
-            if link.epoch != ticket.epoch or link.send_at is None:
+            if not _is_unsent(link, ticket):
                 return None
             link = replace(link, send_failures=0, error=None) if link.send_failures else link
             if link.kind == "plain":
@@ -84,8 +93,9 @@ class Outbox:
         """Note why a publish failed."""
 
         def noted(_key: LinkKey, link: Link, _now: float) -> Link | None:
-            current = link.epoch == ticket.epoch and link.send_at is not None
-            return replace(link, send_failures=link.send_failures + 1, error=error) if current else None
+            return (
+                replace(link, send_failures=link.send_failures + 1, error=error) if _is_unsent(link, ticket) else None
+            )
 
         self.backend.touch([(ticket.run, ticket.link)], noted)
 
@@ -120,12 +130,19 @@ class Outbox:
         taken = [(run_id, self.backend.on_run(run_id, take, write=True)) for run_id in self.backend.with_notices(limit)]
         return [(run_id, notices) for run_id, notices in taken if notices]
 
-    def noticed(self, run_id: str, given: Sequence[Notice], told_state: int | None = None) -> None:
-        """Drop notices that were given. If the result backend was told an old `state_revision`, it is told again."""
+    def noticed(
+        self, run_id: str, given: Sequence[Notice], told_state: int | None = None, begun: Sequence[Notice] = ()
+    ) -> None:
+        """Drop notices that were given, and note how far those that were `begun` have got.
+
+        If the result backend was told an old `state_revision`, it is told again.
+        """
         done = {notice[:3] for notice in given}
+        parts = {notice[:3]: notice.done for notice in begun}
 
         def drop(run: RunView) -> None:
-            left = replace(run.record, notices=tuple(notice for notice in run.record.notices if notice[:3] not in done))
+            owed = (notice for notice in run.record.notices if notice[:3] not in done)
+            left = replace(run.record, notices=tuple(n._replace(done=max(n.done, parts.get(n[:3], 0))) for n in owed))
             stale = told_state not in (None, left.state_revision)
             run.save_run(owing(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
 
@@ -142,12 +159,18 @@ class Outbox:
     def _withdraw(self, run_id: str, links: list[Link]) -> None:
         # Whatever lifts a cancel queues these again, under a new epoch.
         epochs = {(run_id, link.name): link.epoch for link in links}
-        self.backend.touch(
-            epochs, lambda key, link, _: replace(link, **OUT_OF_OUTBOX) if link.epoch == epochs[key] else None
-        )
+
+        def withdrawn(key: LinkKey, link: Link, _now: float) -> Link | None:
+            return replace(link, **OUT_OF_OUTBOX) if (link.state, link.epoch) == ("QUEUED", epochs[key]) else None
+
+        self.backend.touch(epochs, withdrawn)
 
     def _add_lanes(self, names: Iterable[str]) -> None:
         store = self.backend.identity()
         if new := {(store, name) for name in names} - self._lanes:
             self.backend.add_lanes(name for _, name in new)
             self._lanes |= new
+
+
+def _is_unsent(link: Link, ticket: Ticket) -> bool:
+    return (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.send_at is not None

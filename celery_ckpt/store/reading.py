@@ -45,6 +45,25 @@ def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     return None if before is None else Inputs(data, before)
 
 
+def precedes(run: RunView, name: str, link: Link) -> bool:
+    """Whether the link waited for the named one, which has then committed whatever the timing."""
+    seen: set[str] = set()
+    level = set(link.after)
+    while level and name not in level:
+        seen |= level
+        found = run.links(level)
+        # A replacement ends after its own link, so one that this link is part of does not come before it.
+        replacements = (one.replaced_by for one in found if one.replaced_by and not _within(run, link, one.name))
+        level = {*(earlier for one in found for earlier in one.after), *replacements} - seen
+    return bool(level) and not _within(run, link, name)
+
+
+def _within(run: RunView, link: Link, name: str) -> bool:
+    while link.parent not in (None, name):
+        [link] = run.links([link.parent or ""])
+    return link.parent == name
+
+
 def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
     return Dispatch(
         run_id=run.record.id,

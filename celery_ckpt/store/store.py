@@ -8,11 +8,23 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from celery_ckpt.model import transitions
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.graph import spliced
 from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKind
-from celery_ckpt.model.requests import Amendment, Change, Claim, Claimed, Inputs, Outcome, Result, Submission
+from celery_ckpt.model.requests import (
+    Amendment,
+    Change,
+    Claim,
+    Claimed,
+    Entry,
+    Inputs,
+    Outcome,
+    Result,
+    Sighting,
+    Submission,
+)
 from celery_ckpt.model.states import RunState
-from celery_ckpt.store import changes, reading
+from celery_ckpt.store import changes, inside, reading
 from celery_ckpt.store.backend import RunView
 from celery_ckpt.store.outbox import Outbox
 
@@ -37,9 +49,9 @@ class Store(Outbox):
         """The run with the named links, or with all of them."""
 
         def snapshot(run: RunView) -> Snapshot:
-            return Snapshot(
-                run.record, spliced(run.links(None)) if links is None else tuple(run.links(links)), run.now()
-            )
+            found = spliced(run.links(None)) if links is None else tuple(run.links(links))
+            keys = {(link.name, name) for link in found for name in (link.doubt, link.awaits) if name}
+            return Snapshot(run.record, found, run.now(), run.boundaries(keys))
 
         return self.backend.on_run(run_id, snapshot, write=False, first=links)
 
@@ -92,6 +104,26 @@ class Store(Outbox):
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
         return self.backend.on_run(run_id, lambda run: reading.inputs(run, link, None), write=False) or Inputs(b"", ())
+
+    def precedes(self, run_id: str, name: str, link: Link) -> bool:
+        return self.backend.on_run(run_id, lambda run: reading.precedes(run, name, link), write=False)
+
+    def boundaries(self, run_id: str, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+        return self.backend.on_run(run_id, lambda run: run.boundaries(keys), write=False)
+
+    def list_boundaries(
+        self, run_id: str, links: Collection[str] | None, kinds: Collection[BoundaryKind]
+    ) -> list[Boundary]:
+        """Without their data."""
+        return self.backend.on_run(run_id, lambda run: run.list_boundaries(links, kinds), write=False)
+
+    def look(self, run_id: str, link: str, token: str, keys: Collection[BoundaryKey]) -> Sighting | None:
+        """Boundaries, for a running attempt. None if `token` has lost the link."""
+        return self.backend.on_run(run_id, lambda run: inside.look(run, link, token, keys), write=False, first=[link])
+
+    def record(self, run_id: str, entry: Entry) -> Sighting | None:
+        """None if the entry's token has lost the link."""
+        return self.backend.on_run(run_id, partial(inside.record, entry=entry), write=True, first=[entry.link])
 
     def finish(
         self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False

@@ -1,18 +1,21 @@
 """Runs a link's body and turns how it ended, in Celery's terms, into one outcome."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_ckpt.appdb.watching import Watch, current_watch
 from celery_ckpt.bridge.apps import options_of
 from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.engine.inside.effects import in_doubt
+from celery_ckpt.engine.inside.journal import Interrupted, Journal
+from celery_ckpt.engine.inside.progress import Reporter
 from celery_ckpt.engine.outcomes import unrecorded, with_error
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.graph import JOIN_PREFIX
@@ -21,33 +24,9 @@ from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planning.compile import compile_plan
 from celery_ckpt.planning.links import Links
+from celery_ckpt.worker.current import assigned, current_execution, executions
 
 LARGE_RESULT = 1024 * 1024
-
-current_execution: ContextVar["Execution | None"] = ContextVar("celery_ckpt.execution", default=None)
-# Those of every thread in this process.
-executions: set["Execution"] = set()
-_refusal: ContextVar[Exception | None] = ContextVar("celery_ckpt.refusal", default=None)
-
-
-@contextmanager
-def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    previous = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(previous)
-
-
-def refusal(error: Exception) -> AbstractContextManager[None]:
-    """Have Celery fail a task with this error, in place of its body."""
-    return assigned(_refusal, error)
-
-
-def raise_if_refused() -> None:
-    if error := _refusal.get():
-        _refusal.set(None)
-        raise error
 
 
 class Execution:
@@ -57,10 +36,14 @@ class Execution:
         self.entered = False
         self.canvas: dict[str, Any] = {}  # a lone task's, for its body to see
         self._body_returned = False
-        self._options = options
+        self.options = options
         self._serializer: str = options.given.get("serializer") or task.serializer
         # A retry or a replacement. It is recorded when the body ends, however it ends.
         self._asked: tuple[Exception, Outcome] | None = None
+        self._watch = Watch()
+        self.journal = Journal(attempt, self._serializer, self._watch.uncommitted)
+        self.reporter = Reporter(attempt)
+        self.context: Any = None  # `self.ckpt`, made on first use
 
     @classmethod
     def begin(
@@ -80,11 +63,13 @@ class Execution:
         previous = current_execution.set(self)
         executions.add(self)
         try:
-            yield
+            with assigned(current_watch, self._watch):
+                yield
         except Exception as error:
             self.failed_outside_body(error)
             raise
         finally:
+            self.reporter.close()
             executions.discard(self)
             current_execution.reset(previous)
 
@@ -93,8 +78,10 @@ class Execution:
         self.entered = True
         try:
             value, outcome = self._commit_of(body)
-        except Exception as error:
-            raised, outcome = self._asked or self._failure(error)
+        except BaseException as error:
+            if not (isinstance(error, Exception) or self.journal.ending):
+                raise
+            raised, outcome = self._ending(error)
             self._record(outcome)
             if raised is error:
                 raise
@@ -111,7 +98,7 @@ class Execution:
         if new_arguments:
             with self._storing("The retry's arguments"):
                 call = encoded_call(self.attempt.engine.codec, signal.sig.args, signal.sig.kwargs, self._serializer)
-        changed = replace(self._options, given=self._options.given | given)
+        changed = replace(self.options, given=self.options.given | given)
         outcome = with_error(
             "QUEUED",
             "retried",
@@ -130,33 +117,44 @@ class Execution:
         attempt, name = self.attempt, self.attempt.link.name
         if attempt.ended:
             raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
-        links = Links(self.task.app, attempt.engine, allow_plain=self._options.allow_plain, parent=name)
-        plan = compile_plan(links, canvas, after=name, inherited=self._options)
+        if self.journal.in_boundary:
+            raise self.journal.misuse("replace() came from inside a boundary, which it would cut short. Call it after.")
+        links = Links(self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name)
+        plan = compile_plan(links, canvas, after=name, inherited=self.options)
         event = Event("replaced", attempt.link.worker or "")
         signal = Ignore("Replaced by new task")
         self._asked = (signal, Outcome(state="SUCCESS", event=event, replacement=plan))
         return signal
 
+    def raise_if_asked(self) -> None:
+        """For a body that has returned, though it had asked for a retry or been interrupted."""
+        if self.journal.ending:
+            raise Interrupted
+        if self._asked:
+            raise self._asked[0]
+
     def failed_outside_body(self, error: Any) -> None:
         """`before_start` raised, or the result backend did under `track_started`."""
         if not self.attempt.ended:
             cause = error if isinstance(error, Exception) else self._problem("Celery did not run its body.")
-            self.attempt.finish((self._asked or self._failure(cause))[1])
+            self.attempt.finish(self._ending(cause)[1])
 
     def _commit_of(self, body: Callable[[], Any]) -> tuple[Any, Outcome]:
         request, link = self.task.request, self.attempt.link
         # Something for the body to clear, which is how Celery users end a chain early.
         request.update(self.canvas)
-        followed = self._options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
+        followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
         if followed:
             request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
         try:
+            self.journal.in_body = True
             value = body()
             ends_run = followed and not request.chain
         finally:
+            self.journal.in_body = False
             request.update(dict.fromkeys(CANVAS))
-        if self._asked:
-            raise self._asked[0]
+        self.raise_if_asked()
+        self._refuse_doubt()
         self._body_returned = True
         self.attempt.reach("after_body")
         with self._storing("Its body finished, but the result"):
@@ -165,6 +163,19 @@ class Execution:
             request.ignore_result = True  # the store has it, and a result backend is no place for it
         event = Event("committed", link.worker or "")
         return value, Outcome(state="SUCCESS", event=event, result=stored, ends_run=ends_run)
+
+    def _refuse_doubt(self) -> None:
+        if self.journal.doubt is not None:
+            self.journal.end(in_doubt(self.journal, " So the link may not end."))
+
+    def _ending(self, error: Any) -> tuple[Exception, Outcome]:
+        if self.journal.ending is None:
+            raised, outcome = self._asked or self._failure(error)
+            if outcome.state in ("SUCCESS", "IGNORED"):
+                with suppress(Interrupted):
+                    self._refuse_doubt()
+        # A link that waits, parks or is handed over has neither failed nor succeeded, so no hook hears of it.
+        return (Ignore(), self.journal.ending) if self.journal.ending else (raised, outcome)
 
     def _failure(self, error: Exception) -> tuple[Exception, Outcome]:
         link = self.attempt.link
@@ -181,7 +192,7 @@ class Execution:
     def _record(self, outcome: Outcome) -> None:
         # Errbacks may run here, and are no part of this link.
         with assigned(current_execution, None):
-            recorded = self.attempt.finish(outcome)
+            recorded = self.attempt.finish(replace(outcome, progress=self.reporter.latest))
         if not recorded:
             # The link is another attempt's now. This one reaches no hook and no result backend.
             raise Ignore()

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
 
-from celery_ckpt.bridge.continuations import continuation_of
+from celery_ckpt.bridge.continuations import CANVAS, continuation_of
 from celery_ckpt.bridge.messages import DELIVERY, lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import lone
+from celery_ckpt.engine.attempt import Attempt, until_answered
 from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, is_name, note
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Plan, Submission
@@ -49,7 +52,10 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
         task_id=ticket.task_id,
         retries=request.get("retries") or 0,
         options=LinkOptions(
-            given=_options(request) | {"serializer": serializer}, allow_plain=True, followed=bool(request.get("chain"))
+            given=_options(request) | {"serializer": serializer},
+            allow_plain=True,
+            followed=bool(request.get("chain")),
+            continuation=delivery,
         ).encode(),
         lane=ticket.lane,
     )
@@ -65,6 +71,18 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
     return lone.record(engine, tickets, lambda run_id: submission(run_id=run_id))
+
+
+def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
+    """What the first message had of its canvas, for a retry or a recovery."""
+    if continuation is None:
+        return {}
+    engine = attempt.engine
+    stored = until_answered(engine, lambda: engine.store.values(attempt.run_id, "continuation", [continuation]))
+    with suppress(UnreadableValue):
+        fields = engine.codec.decode(stored.get(continuation, b""))
+        return {name: fields.get(name) for name in CANVAS}
+    return {}
 
 
 def _options(request: Mapping[str, Any]) -> dict[str, Any]:

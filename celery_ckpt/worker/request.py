@@ -91,7 +91,7 @@ class LinkRequest(Request):  # type: ignore[misc]
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         if self._holding:
-            self._holdings.reports.append(Report(self._holding, self.hostname, revoked=True))
+            self._holdings.reports.append(Report(self._holding, self.hostname, revoked=True, terminated=True))
         super().terminate(pool, signal)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from celery import bootsteps
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
+from celery_ckpt.bridge import shutdown
 from celery_ckpt.bridge.apps import checked_options, engine_of
 from celery_ckpt.bridge.compat import TracedTask
 from celery_ckpt.engine.core import Engine, log
@@ -28,6 +29,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         super().__init__(worker, **kwargs)
         self._engine: Engine
+        shutdown.reset()
         try:
             for task in worker.app.tasks.values():
                 if isinstance(task, TracedTask):
@@ -60,6 +62,9 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
         Loop("heartbeat", beat, settings.beat, done).start()
         sweeper.start()
+
+    def close(self, worker: Any) -> None:
+        shutdown.begin()
 
 
 class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]

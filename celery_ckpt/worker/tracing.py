@@ -10,7 +10,8 @@ from celery_ckpt.engine.core import log
 from celery_ckpt.errors import InvalidChain, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.worker import lone
-from celery_ckpt.worker.execution import Execution, current_execution, refusal
+from celery_ckpt.worker.current import current_execution, refusal
+from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, holdings_of
 
 
@@ -58,7 +59,7 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
             return tracer(task_id, args, kwargs, request)
     request.pop("ckpt_serializer", None)
     # The store fires the canvas from here on. Under some pools the worker's main thread has the same dict.
-    visible = {} if text else {name: request.get(name) for name in CANVAS}
+    visible = {name: request.get(name) for name in CANVAS}
     for fields in (request, shared):
         fields.update(dict.fromkeys(CANVAS))
 
@@ -66,7 +67,8 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
     execution = Execution.begin(engine, task, ticket, holder, worker, revoked=shared.get(RUN_REVOKED, False))
     if execution is None:
         return compat.dropped_trace()
-    attempt, execution.canvas = execution.attempt, visible
+    attempt = execution.attempt
+    execution.canvas = lone.canvas_of(attempt, execution.options.continuation) if text else visible
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
     with execution.active():
         trace = tracer(task_id, attempt.args, attempt.kwargs, request)

@@ -5,7 +5,9 @@ from collections import Counter
 from celery import chord, group
 
 from celery_ckpt import chain
+from celery_ckpt.engine.outbox import give_notices
 from celery_ckpt.model.records import Notice
+from tests.store import driving
 from tests.support.site import LEASE, result, stopped
 from tests.support.waiting import holds, until
 
@@ -71,6 +73,64 @@ def test_a_callback_that_is_sent_twice_runs_once(site, n):
     expected = {"a": 1, "lone": 1, "lone x": 1, "lone y": 1, "ours": 1}
     until(lambda: Counter(site.out.names()) == expected)
     # As after a crash between sending it and noting that.
-    assert site.engine.courier.notify(run.id, Notice("callbacks", run.status().revision, "a", 0))
+    assert give_notices(site.engine, run.id, [Notice("callbacks", run.status().revision, "a", 0)])
     until(lambda: site.workers[0].logs().count("dropped a message") == 3)
     assert Counter(site.out.names()) == expected
+
+
+def test_a_callback_that_cannot_be_sent_does_not_make_the_others_repeat(site, n):
+    site.worker()
+    run = chain(n("a")).apply_async(
+        link=[n("before", "stock_node"), site.tasks.join_late.s(), n("after", "stock_node")]
+    )
+    result(run)
+    until(lambda: len(site.out.effects()) == 3 and not site.store.read(run.id).run.notices)
+    assert sorted(site.out.names()) == ["a", "after", "before"]
+
+
+def test_a_notice_goes_on_from_the_part_that_failed(site, n, monkeypatch):
+    given, outages = [], [OSError()]
+
+    def second():
+        if outages:
+            raise outages.pop()
+        given.append(2)
+
+    monkeypatch.setattr(site.engine.courier, "parts_of", lambda *_, **__: [lambda: given.append(1), second])
+    driving.create(site.store, graph={"a": ""}, a={"has_callbacks": True})
+    driving.run_link(site.store, "a")
+    assert [give_notices(site.engine, "run", site.store.read("run").run.notices) for _ in range(3)] == [0, 1, 0]
+    assert given == [1, 2]
+
+
+def test_an_errback_that_kills_its_process_costs_only_pool_children(make_site):
+    site = make_site(ckpt_max_crashes=2)
+    worker = site.worker()
+    site.chain("a", a={"fail_until": "never"}).on_error(site.tasks.errback.s(name="deadly")).delay()
+    until(lambda: len(site.store.runs("FAILURE", 9)) == 2)
+    assert (len(site.out.effects("deadly")), worker.container.status) == (3, "running")
+
+
+def test_an_errback_runs_on_its_links_queue_whichever_service_finds_the_crash(site):
+    site.worker("-Q", "another service", test_without_errback=True)
+    site.worker()
+    site.out.set("kill worker after_claim a")
+    stopped(site.chain("a", task="fragile").on_error(site.tasks.errback.s()).delay())
+    site.worker()
+    assert "crashed 1 time" in until(lambda: site.out.effects("errback"))[0]["error"]
+
+
+def test_errbacks_around_a_group_outlast_a_cancel_and_forget_what_was_rewound(site, n):
+    site.worker(concurrency=2)
+    first = site.tasks.work.si([], "a", fail_until="a works").set(ckpt_name="a")
+    site.out.set("a works")
+    run = chain(first, group(n("b", fail_until="never"), n("c", gate="go"))).on_error(site.tasks.errback.s()).delay()
+    until(lambda: [link.state for link in run.status().links] == ["SUCCESS", "FAILURE", "STARTED"])
+    run.cancel()
+    site.out.set("go")
+    until(lambda: site.out.effects("errback") and not site.store.read(run.id).run.notices)
+    site.out.take("a works")
+    run.rewind("a")
+    stopped(run)
+    until(lambda: not site.store.read(run.id).run.notices)
+    assert [effect["error"] for effect in site.out.effects("errback")] == ["b failed", "declined with 51"]

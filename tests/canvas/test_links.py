@@ -5,6 +5,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_ckpt import InvalidChain, chain
+from celery_ckpt.engine.outbox import ticket_for
 from tests.support.canvas_tasks import Invoice
 from tests.support.site import LEASE, link_of, result, stopped
 from tests.support.waiting import holds, until
@@ -98,3 +99,16 @@ def test_a_run_keeps_its_identity_when_a_library_drops_our_header(site, n):
     site.out.set("go")
     assert result(run) == {"b": ["a"]}
     assert len(site.store.runs(None, 10)) == 1
+
+
+def test_a_copy_that_expires_does_not_stop_a_link_that_started_in_time(site):
+    worker = site.worker(concurrency=2)
+    run = site.chain("ab", a={"gate": "go"}).delay()
+    until(site.out.effects)
+    [link] = site.store.read(run.id, ["a"]).links
+    ticket = ticket_for(site.engine, run.id, link, 1.0).encode()
+    site.app.send_task("tests.work", task_id=link.task_id, headers={"ckpt": ticket}, expires=0.001, countdown=0.1)
+    until(lambda: "Discarding revoked task" in worker.logs())
+    holds(lambda: not site.store.read(run.id).run.cancelled, LEASE)
+    site.out.set("go")
+    assert result(run) == ["a", "b"]

@@ -127,3 +127,51 @@ def test_our_chain_as_a_callback_and_from_beat(site, n):
     runs = [scheduler.apply_async(scheduler.schedule["nightly"], producer=scheduler.producer) for _ in range(2)]
     assert [result(run) for run in runs] == [{"c": ["b"]}] * 2
     assert len(site.out.effects("c")) == 2
+
+
+def test_a_canvas_that_is_sent_again_after_a_failure_goes_on_in_place_of_the_first(site, n):
+    site.worker()
+
+    def send():
+        ours = chain(n("a", fail_until="fixed")).set(run_id="night")
+        return celery.chain(n("before", "stock_node"), ours, n("after", "stock_node")).delay()
+
+    with pytest.raises(ValueError, match="a failed"):
+        get(send())
+    site.out.set("fixed")
+    get(send())
+    until(lambda: not site.store.read("night").run.notices)
+    assert get(n("last", "stock_node").delay()) == "last"
+    assert len(site.out.effects("after")) == 1
+
+
+def test_a_stock_canvas_that_cannot_go_on_fails_and_fires_its_errback(site, n):
+    site.worker()
+    with pytest.raises(TypeError):
+        get((n("lone a") | site.tasks.join_late.s()).on_error(site.tasks.errback.s()).delay())
+    until(lambda: site.out.effects("errback"))
+
+
+def test_our_chain_does_not_swallow_the_plain_tasks_that_celery_joins_to_it(site, n):
+    site.worker()
+    header, tail = celery.group(n("x", "stock_node"), n("y", "stock_node")), n("p", "stock_node")
+    assert get(celery.chain(header, chain(n("a")), tail).delay()) == {"p": [{"a": [["x", "y"]]}]}
+    assert get(celery.chain(site.tasks.stock_become.s(canvas=chain(n("a"))), tail).delay()) == {"p": ["a"]}
+
+
+def test_a_lone_task_still_has_its_chord_after_a_retry(site, n):
+    site.worker()
+    assert sorted(
+        get(celery.chord([site.tasks.join_late.s()], n("body", "stock_node")).delay())["body"][0], key=str
+    ) == [None, "lone added"]
+
+
+def test_a_lone_task_that_was_terminated_resumes(site, n):
+    site.worker()
+    sent = n("lone a", gate="go").delay()
+    until(site.out.effects)
+    sent.revoke(terminate=True)
+    until(lambda: site.run(sent.id).state == "REVOKED")
+    site.out.set("go")
+    site.run(sent.id).resume()
+    assert result(site.run(sent.id)) == "lone a"

@@ -1,5 +1,7 @@
 """Tasks for the tests of groups, chords, callbacks and replacements."""
 
+import os
+import signal
 from decimal import Decimal
 
 import celery
@@ -51,11 +53,19 @@ def add_canvas_tasks(app, task, tasks, out):
 
     def errback(request, error, traceback, name="errback"):
         out.record(name, error=str(error), id=request.id)
+        if name == "deadly":
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    for function in (node, become, count_down, keyed, describe):
+    def join_late(self):
+        if not self.request.retries:
+            raise self.retry(countdown=0)
+        self.add_to_chord(tasks.node.s(name="lone added"))
+
+    for function in (node, become, count_down, keyed, describe, join_late):
         task(function.__name__, function)
     task("stock_node", node, base=app.Task)
     task("stock_become", become, base=app.Task)
     unbound = {"shared": False, "lazy": False}
     tasks.double = app.task(double, name="tests.double", base=type(tasks.node).__base__, pydantic=True, **unbound)
-    tasks.errback = app.task(errback, name="tests.errback", **unbound)
+    if not app.conf.get("test_without_errback"):
+        tasks.errback = app.task(errback, name="tests.errback", **unbound)

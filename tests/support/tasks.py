@@ -20,6 +20,7 @@ from kombu.utils.encoding import bytes_to_str
 
 from celery_ckpt import CheckpointTask, chain
 from tests.support.canvas_tasks import add_canvas_tasks
+from tests.support.money_tasks import add_money_tasks
 
 # Knows sets, which JSON does not.
 serialization.register(
@@ -118,8 +119,8 @@ def make_app(conf, out):
             chain(tasks.count.s(0)).delay()
         elif how == "child run":
             return chain(tasks.work.s([], "child")).apply_async(run_id=f"{self.ckpt.key}:child").id
-        elif how == "step":
-            self.ckpt.step("name", print)
+        elif how == "no connection":
+            return self.ckpt.connection
         elif how == "key in a thread":
             ThreadPoolExecutor(1).submit(lambda: self.ckpt.key).result()
         elif how == "call another":
@@ -163,6 +164,7 @@ def make_app(conf, out):
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
     add_canvas_tasks(app, task, tasks, out)
+    add_money_tasks(app, task, out)
     return app, tasks
 
 

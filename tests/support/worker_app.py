@@ -21,12 +21,16 @@ if skew := app.conf.get("test_clock_skew"):
     time_machine.travel(time.time() + skew, tick=True).start()
 
 
-def strike(point, run_id, link):
-    place = f"{point} {run_id} {link}".replace("/", "_")
+def strike(point, run_id, link, boundary):
+    link = (link if boundary is None else f"{link} {boundary}").replace("/", "_")
+    place = f"{point} {run_id} {link}"
     if out.is_set("chaos") and random.Random(place).random() < 0.04 and not out.is_set(place):
         out.set(place)
         out.record("killed", point=point, run=run_id)
         os.kill(os.getpid(), signal.SIGKILL)
+    if out.take(f"freeze {point} {link}"):
+        out.record("frozen")
+        os.kill(-os.getpgrp(), signal.SIGSTOP)
     for victim in ("child", "worker"):
         if out.take(f"kill {victim} {point} {link}"):
             out.record("killed", point=point)

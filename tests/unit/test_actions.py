@@ -3,7 +3,7 @@
 import pytest
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
-from celery_ckpt import InvalidAction, NotSupported, UnstorableValue, chain
+from celery_ckpt import InvalidAction, UnstorableValue, chain
 from tests.store import driving
 
 
@@ -95,10 +95,6 @@ def test_bad_arguments_to_an_action(run_in):
         run.rewind("c")
     with pytest.raises(UnstorableValue, match="link 'b'"):
         run.skip("b", value={1})
-    with pytest.raises(NotSupported, match="forget"):
-        run.rewind("b", forget=[("b", "pay")])
-    with pytest.raises(NotSupported, match="signal"):
-        run.signal("approved")
     run.skip("b", value=1)
     with pytest.raises(InvalidAction, match="It is SUCCESS"):
         run.skip("b", value=2)

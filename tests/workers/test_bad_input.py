@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_ckpt import CheckpointError, InvalidRunId, NotSupported, RunParked, UnstorableValue, chain
+from celery_ckpt import CheckpointError, InvalidRunId, RunParked, UnstorableValue, chain
 from tests.support.site import link_of, result, stopped
 from tests.support.tasks import Declined
 from tests.support.waiting import until
@@ -89,7 +89,7 @@ def test_inside_a_link(site):
 
     for how, error, advice in [
         ("no run id", InvalidRunId, r"self\.ckpt\.key"),
-        ("step", NotSupported, r"self\.ckpt\.step"),
+        ("no connection", CheckpointError, "ckpt_atomic"),
         ("key in a thread", CheckpointError, "pass it on"),
     ]:
         with pytest.raises(error, match=advice):

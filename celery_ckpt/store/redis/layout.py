@@ -8,6 +8,7 @@ import json
 from dataclasses import fields
 from typing import Any
 
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.records import PLAN_FIELDS, Event, Link, Notice, RunRecord
 from celery_ckpt.store.backend import LinkKey, ValueKey
 
@@ -15,6 +16,7 @@ FORMAT = 1
 
 RUN = "run"  # the field of a run's hash that holds its record
 
+BOUNDARY = "boundary:"
 _PROGRESS = tuple(field.name for field in fields(Link) if field.name not in (*PLAN_FIELDS, "name"))
 _BYTES = ("options", "retry_options", "error")
 
@@ -77,6 +79,14 @@ def value_field(key: ValueKey) -> str:
     return f"{key[1]}:{key[0]}"
 
 
+def boundary_field(key: BoundaryKey) -> str:
+    return BOUNDARY + member(key)
+
+
+def boundary_data_field(key: BoundaryKey) -> str:
+    return f"kept:{member(key)}"
+
+
 def event_field(revision: int) -> str:
     return f"event:{revision}"
 
@@ -117,6 +127,10 @@ def load_run(stored: bytes) -> RunRecord:
     found = load(stored)
     found.update(continuations=tuple(found["continuations"]), notices=tuple(Notice(*one) for one in found["notices"]))
     return RunRecord(**found)
+
+
+def load_boundary(stored: bytes, data: bytes | None = None) -> Boundary:
+    return Boundary(**json.loads(stored) | {"data": data})
 
 
 def load_event(stored: bytes) -> Event:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Link, RunRecord
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.redis import layout
-from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import TOO_LARGE, Server, Write
 
 
@@ -66,6 +68,33 @@ class RedisRunView:
             for key, data in found.items()
             if data is not None
         }
+
+    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+        places = {key: (layout.boundary_field(key), layout.boundary_data_field(key)) for key in keys}
+        self._fetch(name for pair in places.values() for name in pair)
+        stored = {key: [self._fields[name] for name in pair] for key, pair in places.items()}
+        return {key: layout.load_boundary(*pair) for key, pair in stored.items() if pair[0] is not None}
+
+    def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
+        wanted = None if links is None else set(links)
+        with self._server.client() as client:
+            found = (layout.load_boundary(data) for _, data in client.hscan_iter(self._key, f"{BOUNDARY}*", 1000))
+            # A scan may give a field twice.
+            once = {one.key: one for one in found if one.kind in kinds and (wanted is None or one.link in wanted)}
+        return list(once.values())
+
+    def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
+        # Read, so that it is guarded: a write that was given up on may still arrive after the next one.
+        self._fetch(layout.boundary_field(key) for key, boundary in changed.items() if boundary and self._strict)
+        for key, boundary in changed.items():
+            if boundary is None:
+                self._drop(layout.boundary_field(key))
+            else:
+                self._set(layout.boundary_field(key), layout.dump_record(replace(boundary, data=None)))
+            if boundary is None or boundary.data is None:
+                self._drop(layout.boundary_data_field(key))
+            else:
+                self._set(layout.boundary_data_field(key), boundary.data)
 
     def task_id(self, link: str) -> str:
         self._fetch([progress_field(link)])
@@ -147,7 +176,7 @@ class RedisRunView:
         for (_, name), data in found.items():
             self._fields[name] = data
             # Every other field changes only along with the run's record.
-            if self._strict and (name == RUN or name.startswith(progress_field(""))):
+            if self._strict and (name == RUN or name.startswith((progress_field(""), BOUNDARY))):
                 self.write.guards[self._key, name] = data
 
 

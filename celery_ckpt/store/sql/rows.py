@@ -1,5 +1,6 @@
 """Records to rows and back."""
 
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from celery_ckpt.model.records import PLAN_FIELDS, Event, Lane, Link, Notice, RunRecord
 from celery_ckpt.model.states import LINK_STATES
 
+_PART = 512 * 1024
 _TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 _RUN = [field.name for field in fields(RunRecord) if field.name != "tally"]
 _LINK = [field.name for field in fields(Link)]
@@ -51,6 +53,12 @@ def event_of(row: sa.RowMapping) -> Event:
 
 def lane_of(row: sa.RowMapping) -> Lane:
     return Lane(row["name"], row["mark"], row["probes"], row["probe_at"])
+
+
+def parts(data: bytes | None) -> Iterator[dict[str, Any]]:
+    """So that no statement meets MySQL's max_allowed_packet."""
+    for part, start in enumerate(range(0, len(data or b"") or 1, _PART)):
+        yield {"part": part, "data": data and data[start : start + _PART]}
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -58,6 +58,7 @@ links = _table(
     *_required(send_failures=sa.Integer, crash_limit=sa.Integer, park_on_crash=sa.Boolean),
     *_optional(not_before=sa.Double, retry_options=BYTES, error=BYTES, parked_by=WORD),
     *_optional(queued_at=sa.Double, due_at=sa.Double, started_at=sa.Double, finished_at=sa.Double),
+    *_optional(doubt=NAME, awaits=NAME, done=sa.Double, total=sa.Double),
     *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
     # Last, because they can be long and SQLite reads a row from its start.
@@ -76,11 +77,20 @@ values = _table(
     sa.PrimaryKeyConstraint("run_pk", "link", "kind", "part"),
 )
 
+# One with much data has several parts, which repeat the other columns.
+boundaries = _table(
+    "ckpt_boundaries",
+    *_required(run_pk=KEY, link=NAME, name=NAME, part=sa.Integer, kind=WORD, state=WORD, digest=WORD),
+    *_required(generation=sa.Integer, at=sa.Double),
+    *_optional(until=sa.Double, database=TEXT, data=BYTES),
+    sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
+)
+
 events = _table(
     "ckpt_events",
     *_required(run_pk=KEY, revision=sa.BigInteger, at=sa.Double, action=WORD, who=TEXT),
     *_optional(why=TEXT, link=NAME, attempt=sa.Integer, error=BYTES, token=WORD),
-    *_optional(state=WORD, task_id=NAME),
+    *_optional(state=WORD, task_id=NAME, detail=TEXT),
     sa.PrimaryKeyConstraint("run_pk", "revision"),
 )
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Link, RunRecord
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.batches import batches
-from celery_ckpt.store.sql import rows
+from celery_ckpt.store.sql import boundaries, rows
 from celery_ckpt.store.sql.database import Database
 from celery_ckpt.store.sql.tables import events, links, runs, values
-
-PART = 512 * 1024
 
 # Built once: making a statement costs more than running it.
 _RUN: Any = sa.bindparam("run")
@@ -81,6 +80,15 @@ class SqlRunView:
                     parts[row[0], row[1]].append(row[2])
         return {key: None if found[0] is None else b"".join(found) for key, found in parts.items()}
 
+    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+        return boundaries.read(self._connection, self._pk, keys)
+
+    def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
+        return boundaries.listed(self._connection, self._pk, links, kinds)
+
+    def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
+        boundaries.save(self._connection, self._pk, changed)
+
     def task_id(self, link: str) -> str:
         if link not in self._task_ids:
             self._task_ids[link] = next((row["task_id"] for row in self._rows(_TASK_ID, link=link)), "")
@@ -120,8 +128,8 @@ class SqlRunView:
             if len(data) <= 4096:
                 small.append(key | {"part": 0, "data": data})
                 continue
-            for part, start in enumerate(range(0, len(data), PART)):
-                self._connection.execute(values.insert(), key | {"part": part, "data": data[start : start + PART]})
+            for part in rows.parts(data):
+                self._connection.execute(values.insert(), key | part)
         for some in batches(small):
             self._connection.execute(values.insert(), some)
 

@@ -1,4 +1,4 @@
-"""Runs, links, values, history, lanes and task names."""
+"""Runs, links, values, boundaries, history, lanes and task names."""
 
 import sqlalchemy as sa
 
@@ -83,6 +83,10 @@ def upgrade() -> None:
         sa.Column("due_at", sa.Double),
         sa.Column("started_at", sa.Double),
         sa.Column("finished_at", sa.Double),
+        sa.Column("doubt", NAME),
+        sa.Column("awaits", NAME),
+        sa.Column("done", sa.Double),
+        sa.Column("total", sa.Double),
         sa.Column("worker", TEXT),
         sa.Column("token", WORD),
         sa.Column("holder", WORD),
@@ -110,6 +114,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run_pk", "link", "kind", "part"),
     )
     create_table(
+        "ckpt_boundaries",
+        sa.Column("run_pk", KEY, nullable=False),
+        sa.Column("link", NAME, nullable=False),
+        sa.Column("name", NAME, nullable=False),
+        sa.Column("part", sa.Integer, nullable=False),
+        sa.Column("kind", WORD, nullable=False),
+        sa.Column("state", WORD, nullable=False),
+        sa.Column("digest", WORD, nullable=False),
+        sa.Column("generation", sa.Integer, nullable=False),
+        sa.Column("at", sa.Double, nullable=False),
+        sa.Column("until", sa.Double),
+        sa.Column("database", TEXT),
+        sa.Column("data", BYTES),
+        sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
+    )
+    create_table(
         "ckpt_events",
         sa.Column("run_pk", KEY, nullable=False),
         sa.Column("revision", sa.BigInteger, nullable=False),
@@ -123,6 +143,7 @@ def upgrade() -> None:
         sa.Column("token", WORD),
         sa.Column("state", WORD),
         sa.Column("task_id", NAME),
+        sa.Column("detail", TEXT),
         sa.PrimaryKeyConstraint("run_pk", "revision"),
     )
     create_table(

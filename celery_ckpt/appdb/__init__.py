@@ -1,0 +1,1 @@
+"""The app's own database, as atomic blocks use it."""

@@ -1,0 +1,123 @@
+"""An app's database behind a SQLAlchemy engine or sessionmaker."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn
+from weakref import WeakSet
+
+import sqlalchemy as sa
+
+from celery_ckpt.appdb import limits
+from celery_ckpt.appdb.table import atomic_table
+from celery_ckpt.errors import InvalidBoundary, InvalidSetting
+from celery_ckpt.model.blocks import TABLE, BlockRecord
+
+_records = atomic_table(sa.MetaData())
+_prepared: "WeakSet[sa.Engine]" = WeakSet()
+
+
+def label_of(engine: sa.Engine) -> str:
+    url = engine.url.set(query={name: engine.url.query[name] for name in ("host", "port") if name in engine.url.query})
+    if engine.dialect.name == "sqlite" and url.database:
+        url = url.set(database=os.path.abspath(url.database))
+    return url.render_as_string(hide_password=True) + (f"#{schema}" if (schema := _schema_of(engine)) else "")
+
+
+def _schema_of(engine: sa.Engine) -> str | None:
+    return (engine.get_execution_options().get("schema_translate_map") or {}).get(None)
+
+
+class AlchemyDatabase:
+    def __init__(self, engine: sa.Engine, sessions: Any, patience: float, *, create: bool) -> None:
+        self.label = label_of(engine)
+        self._engine = engine
+        self._sessions = sessions
+        self._patience = patience
+        self._create = create
+
+    def prepare(self) -> None:
+        if self._engine not in _prepared and not self._has_table():
+            if not self._create:
+                raise InvalidSetting(
+                    f"{self.label} has no table {TABLE}. Add celery_ckpt.atomic_table(metadata) to your migrations."
+                )
+            try:
+                _records.create(self._engine)
+            except sa.exc.DBAPIError:
+                if not self._has_table():  # or another process has just made it
+                    raise
+        _prepared.add(self._engine)
+
+    @contextmanager
+    def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
+        vendor = self._engine.dialect.name
+        with self._engine.connect() as connection, ExitStack() as stack:
+            stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._patience))
+            stack.enter_context(connection.begin())
+            if autocommits(connection):
+                raise InvalidBoundary("This engine commits each statement. Pass one without AUTOCOMMIT as `using`.")
+            if record:
+                limits.limit_transaction(partial(_execute, connection), vendor, record.key, self._patience)
+                connection.execute(_records.insert(), {"id": record.key, "run": record.run, "digest": record.digest})
+            sa.event.listen(connection, "commit", _refuse_commit)
+            stack.callback(sa.event.remove, connection, "commit", _refuse_commit)
+            if self._sessions is None:
+                yield connection, partial(_keep, connection)
+                return
+            # The session's own commit() only flushes, so code that calls it can move into a block as it is.
+            with self._sessions(bind=connection, join_transaction_mode="rollback_only") as session:
+                if session.get_bind() is not connection:
+                    raise InvalidBoundary("This kind of session picks its own connection. Pass the engine as `using`.")
+                yield session, partial(_keep, connection)
+                session.commit()
+
+    def find(self, key: str) -> BlockRecord | None:
+        with self._engine.connect() as connection:
+            row = connection.execute(sa.select(_records).filter_by(id=key)).first()
+        return None if row is None else BlockRecord(*row)
+
+    def evict(self, key: str) -> None:
+        with self._engine.connect() as connection:
+            limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._patience)
+
+    def delete(self, run: str) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(_records.delete().filter_by(run=run))
+
+    def _has_table(self) -> bool:
+        return sa.inspect(self._engine).has_table(TABLE, _schema_of(self._engine))
+
+
+def _execute(connection: sa.Connection, statement: str) -> Any:
+    result = connection.exec_driver_sql(statement)
+    return result.first() if result.returns_rows else None
+
+
+def _execute_alone(connection: sa.Connection, statement: str) -> Any:
+    with connection.begin():
+        return _execute(connection, statement)
+
+
+def _keep(connection: sa.Connection, record: BlockRecord) -> None:
+    if not connection.execute(_records.update().filter_by(id=record.key), {"result": record.result}).rowcount:
+        raise InvalidBoundary("The block's transaction was rolled back, and its function went on. Let the error out.")
+
+
+def _refuse_commit(connection: sa.Connection) -> NoReturn:
+    # SQLAlchemy would count the transaction as over, and hand the connection to the next user with it still open.
+    connection.invalidate()
+    raise InvalidBoundary("An atomic block commits when its function returns. Remove the call to commit().")
+
+
+def autocommits(connection: sa.Connection) -> bool:
+    if connection.invalidated:
+        return False
+    driver: Any = connection.connection.dbapi_connection
+    if connection.dialect.name == "sqlite":
+        manual = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
+        return manual and not driver.in_transaction
+    return (
+        bool(driver.get_autocommit()) if hasattr(driver, "get_autocommit") else getattr(driver, "autocommit", 0) is True
+    )

@@ -1,0 +1,67 @@
+"""An app's database behind a Django alias."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.apps import apps
+from django.db import connections, transaction
+
+from celery_ckpt.appdb import limits
+from celery_ckpt.errors import InvalidBoundary, InvalidSetting
+from celery_ckpt.model.blocks import TABLE, BlockRecord
+
+PREFIX = "django:"
+_prepared: set[str] = set()
+
+
+class DjangoDatabase:
+    def __init__(self, alias: str, patience: float) -> None:
+        if alias not in connections:
+            raise InvalidSetting(f"Django has no database {alias!r}. Its aliases are {', '.join(connections)}.")
+        if not apps.is_installed("celery_ckpt.django"):
+            raise InvalidSetting("Add 'celery_ckpt.django' to INSTALLED_APPS, then run: manage.py migrate")
+        self.label = PREFIX + alias
+        self._alias = alias
+        self._patience = patience
+        self._connection = connections[alias]
+        self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
+
+    def prepare(self) -> None:
+        if self._alias not in _prepared and TABLE not in self._connection.introspection.table_names():
+            raise InvalidSetting(f"The table {TABLE} is missing. Run: manage.py migrate --database {self._alias}")
+        _prepared.add(self._alias)
+
+    @contextmanager
+    def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
+        vendor = self._connection.vendor
+        with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
+            if record:
+                limits.limit_transaction(self._execute, vendor, record.key, self._patience)
+                self._records.create(id=record.key, run=record.run, digest=record.digest)
+            yield self._connection, self._keep
+
+    def find(self, key: str) -> BlockRecord | None:
+        if not self._connection.in_atomic_block:
+            self._connection.close_if_unusable_or_obsolete()
+        for run, digest, result in self._records.filter(id=key).values_list("run", "digest", "result"):
+            return BlockRecord(key, run, digest, None if result is None else bytes(result))
+        return None
+
+    def evict(self, key: str) -> None:
+        limits.evict(self._execute, self._connection.vendor, key, self._patience)
+
+    def delete(self, run: str) -> None:
+        self._records.filter(run=run).delete()
+
+    def _keep(self, record: BlockRecord) -> None:
+        # Also raises if the function caught a database error, after which Django would roll back in silence.
+        if not self._records.filter(id=record.key).update(result=record.result):
+            raise InvalidBoundary(
+                "The block's transaction was rolled back, and its function went on. Let the error out."
+            )
+
+    def _execute(self, statement: str) -> Any:
+        with self._connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetchone() if cursor.description else None

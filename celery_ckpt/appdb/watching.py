@@ -1,0 +1,73 @@
+"""Notices a transaction of the app's that a link's thread has open, and that may still roll back."""
+
+import re
+import sys
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakSet
+
+import sqlalchemy as sa
+
+from celery_ckpt.appdb.alchemy import autocommits
+
+current_watch: ContextVar["Watch | None"] = ContextVar("celery_ckpt.watch", default=None)
+_WRITES = re.compile(r"\s*(INSERT|UPDATE|DELETE|MERGE|REPLACE)\b", re.IGNORECASE)
+_listening: set[str] = set()
+
+
+class Watch:
+    """SQLAlchemy opens a transaction for any read, so only those that have written count."""
+
+    def __init__(self) -> None:
+        self.writers: WeakSet[Any] = WeakSet()
+        self.sessions: WeakSet[Any] = WeakSet()
+        # In eager mode, the caller or a Django test case may have some open. They are not the link's.
+        self._django_depths = _django_depths()
+        _listen()
+
+    def uncommitted(self) -> str | None:
+        for alias, depth in _django_depths().items():
+            if depth > self._django_depths.get(alias, 0):
+                return f"a Django transaction on {alias!r}"
+        if any(
+            session.new or session.deleted or any(map(session.is_modified, session.dirty)) for session in self.sessions
+        ):
+            return "a SQLAlchemy session with changes"
+        if any(writer.is_active and not autocommits(writer.connection) for writer in self.writers):
+            return "a SQLAlchemy transaction that has written"
+        return None
+
+
+def _django_depths() -> dict[str, int]:
+    db = sys.modules.get("django.db")
+    if db is None or not sys.modules["django.conf"].settings.configured:
+        return {}
+    return {
+        connection.alias: len(connection.savepoint_ids) + (not connection.autocommit)
+        for connection in db.connections.all(initialized_only=True)
+        if connection.connection is not None
+    }
+
+
+def _listen() -> None:
+    if "core" not in _listening:
+        _listening.add("core")
+        sa.event.listen(sa.Engine, "after_cursor_execute", _executed)
+    if "orm" not in _listening and (orm := sys.modules.get("sqlalchemy.orm")):
+        _listening.add("orm")
+        sa.event.listen(orm.Session, "after_transaction_create", _began)
+
+
+def _executed(connection: sa.Connection, _cursor: Any, statement: str, _values: Any, context: Any, _many: bool) -> None:
+    watch = current_watch.get()
+    if (
+        watch
+        and (_WRITES.match(statement) or getattr(context, "is_crud", False))
+        and (transaction := connection.get_transaction())
+    ):
+        watch.writers.add(transaction)
+
+
+def _began(session: Any, _transaction: Any) -> None:
+    if watch := current_watch.get():
+        watch.sessions.add(session)

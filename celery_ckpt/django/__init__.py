@@ -1,0 +1,11 @@
+"""Add "celery_ckpt.django" to INSTALLED_APPS for atomic blocks on a Django alias."""
+
+from celery.contrib.django.task import DjangoTask
+
+from celery_ckpt.canvas.task import CheckpointTask
+
+__all__ = ["DjangoCheckpointTask"]
+
+
+class DjangoCheckpointTask(CheckpointTask, DjangoTask):  # type: ignore[misc]
+    """A `CheckpointTask` that keeps `delay_on_commit` and `apply_async_on_commit`."""

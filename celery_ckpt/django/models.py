@@ -1,0 +1,17 @@
+from django.db import models
+
+from celery_ckpt.model.blocks import TABLE
+
+
+class AtomicRecord(models.Model):  # type: ignore[misc]
+    """Commits with an atomic block's own rows, and so says whether they are there."""
+
+    id = models.CharField(max_length=36, primary_key=True)
+    run = models.CharField(max_length=36)
+    digest = models.CharField(max_length=64)
+    result = models.BinaryField(null=True)
+
+    class Meta:
+        db_table = TABLE
+        default_permissions = ()
+        indexes = (models.Index(fields=["run"], name="ckpt_atomic_records_by_run"),)

@@ -1,0 +1,100 @@
+"""`atomic`: writes to the app's database that commit with their own record, in that database."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from celery_ckpt.engine.core import log
+from celery_ckpt.engine.inside.effects import park_changed
+from celery_ckpt.engine.inside.journal import Journal
+from celery_ckpt.model.blocks import AppDatabase, BlockRecord
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.names import run_key
+
+
+def atomic(journal: Journal, name: str, work: Callable[[Any], bytes], digest: str, database: AppDatabase) -> bytes:
+    """`work` takes the connection, and gives the value to keep. Returns the value that was kept."""
+    with journal.entering(name, "atomic") as (stored, _):
+        if stored is None or stored.state != "done":
+            stored = _done(journal, name, stored, work, digest, database)
+        if stored.digest != digest:
+            park_changed(journal, name)
+        return stored.data or b""
+
+
+def _done(
+    journal: Journal,
+    name: str,
+    stored: Boundary | None,
+    work: Callable[[Any], bytes],
+    digest: str,
+    database: AppDatabase,
+) -> Boundary:
+    inherited = stored is not None and stored.state == "open"
+    if stored and inherited and stored.database != database.label:
+        log.warning("Run %r, link %r: %r was begun on %s.", journal.attempt.run_id, journal.link, name, stored.database)
+    database.prepare()
+    generation = stored.generation if stored else 0
+    while True:
+        intent = Boundary(
+            link=journal.link,
+            name=name,
+            kind="atomic",
+            state="open",
+            digest=digest,
+            generation=generation,
+            database=database.label,
+        )
+        journal.write(intent)
+        record = _committed(journal, intent, work, digest, database, inherited)
+        if not record.is_tombstone:
+            break
+        # An operator made sure that nothing commits under this key. If they skipped us, the next write is refused.
+        generation += 1
+    journal.reach("after_work", name)
+    if record.result is None:
+        journal.park(
+            "doubt",
+            f"The function of {name!r} committed its own transaction, so part of it may be done. Check its rows, "
+            f"then call resolve({journal.link!r}, {name!r}, happened=True, value=...).",
+        )
+    done = replace(intent, state="done", digest=record.digest, data=record.result)
+    journal.write(done, advances=True)
+    return done
+
+
+def _committed(
+    journal: Journal,
+    intent: Boundary,
+    work: Callable[[Any], bytes],
+    digest: str,
+    database: AppDatabase,
+    inherited: bool,
+) -> BlockRecord:
+    """The record under the intent's key: this attempt's, or whoever's came first."""
+    key = journal.key(intent.name, intent.generation)
+    record = BlockRecord(key, run_key(journal.engine.settings.namespace, journal.attempt.run_id), digest)
+    entered = committing = False
+    try:
+        if inherited:
+            database.evict(key)
+        with database.transaction(record) as (connection, keep):
+            entered = True
+            record = replace(record, result=work(connection))
+            keep(record)
+            journal.reach("in_transaction", intent.name)
+            committing = True
+    except Exception as error:
+        # The key was taken, or the reply to the commit was lost, or the block failed. The table says which.
+        try:
+            found = database.find(key)
+        except Exception:
+            raise error from None
+        if found is None:
+            if not (inherited or committing):
+                journal.write(replace(intent, state="void"))
+            raise
+        if entered:
+            log.warning("Run %r: %r has its record, despite: %s", journal.attempt.run_id, intent.name, type(error))
+        return found
+    return record

@@ -1,0 +1,156 @@
+"""What all boundaries of one attempt share: their names, their reads and writes, and the ways out of the body."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from celery_ckpt.engine import faults
+from celery_ckpt.engine.attempt import Attempt, until_answered
+from celery_ckpt.engine.inside.used import UsedNames
+from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
+from celery_ckpt.model.records import Event, ParkCause
+from celery_ckpt.model.requests import Entry, Outcome, Sighting
+from celery_ckpt.payload.digest import digest
+
+T = TypeVar("T")
+
+
+class Interrupted(BaseException):
+    """The attempt ends here. Not an `Exception`, so that it gets past `except Exception` and `autoretry_for`."""
+
+
+class Journal:
+    def __init__(self, attempt: Attempt, serializer: str, uncommitted: Callable[[], str | None]) -> None:
+        """`uncommitted` names a transaction of the app's that this thread has open, if there is one."""
+        self.attempt = attempt
+        self.engine = attempt.engine
+        self.link = attempt.link.name
+        self.doubt = attempt.link.doubt
+        self.used = UsedNames()
+        self.in_body = False
+        # Once set, it is the attempt's outcome, even if the body catches the interruption.
+        self.ending: Outcome | None = None
+        self._serializer = serializer
+        self._uncommitted = uncommitted
+        self._busy = threading.Lock()
+        self._deferred: list[Exception] = []
+
+    @contextmanager
+    def entering(self, name: str, kind: BoundaryKind) -> Iterator[tuple[Boundary | None, float]]:
+        """Gives what is stored under the name, and the time."""
+        if not is_name(name):
+            raise self.misuse(f"A boundary's name is text of 1 to {MAX_NAME} characters, not {str(name)[:40]!r}.")
+        with self.alone(name):
+            if name in self.used:
+                raise self.misuse(f"The name {name!r} was used twice in one attempt. In a loop, add the item's id.")
+            self.used.add(name)
+            seen = self.look((self.link, name))
+            self.stop_if_halted(seen)
+            stored = seen.found.get((self.link, name))
+            if stored and stored.kind != kind and stored.state not in ("void", "forgotten"):
+                self.park("changed", f"{name!r} was recorded as {stored.kind!r} and is now {kind!r}. Rename one.")
+            yield stored, seen.now
+
+    @contextmanager
+    def alone(self, name: str) -> Iterator[None]:
+        if self.ending:
+            raise Interrupted
+        if not self.in_body:
+            raise self.misuse(f"{name!r} came from a hook. Boundaries belong in the task's body.")
+        if not self._busy.acquire(blocking=False):
+            raise self.misuse(f"{name!r} began inside another boundary, or beside one. They nest only in iterate.")
+        try:
+            self.refuse_uncommitted(name)
+            yield
+        finally:
+            self._busy.release()
+        if self._deferred:
+            raise self._deferred.pop()
+
+    @property
+    def in_boundary(self) -> bool:
+        return self._busy.locked()
+
+    def refuse_uncommitted(self, name: str) -> None:
+        if transaction := self._uncommitted():
+            raise self.misuse(
+                f"{name!r} would be recorded inside {transaction}, which may still roll back. "
+                "Commit first, or do the writes in self.ckpt.atomic."
+            )
+
+    def look(self, *keys: BoundaryKey) -> Sighting:
+        return self._fenced(lambda: self.engine.store.look(self.attempt.run_id, self.link, self.attempt.token, keys))
+
+    def write(self, boundary: Boundary, *, advances: bool = False, lasts: float | None = None) -> Sighting:
+        entry = Entry(self.link, self.attempt.token, self.engine.settings.lease, boundary, advances, lasts)
+        seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
+        if boundary.kind == "effect":
+            self.doubt = boundary.name if boundary.state == "open" else None
+        self.reach("after_intent" if boundary.state == "open" and not advances else "after_record", boundary.name)
+        return seen
+
+    def reach(self, point: faults.BoundaryPoint, name: str) -> None:
+        faults.reach(point, self.attempt.run_id, self.link, name)
+
+    def key(self, name: str, generation: int) -> str:
+        return idempotency_key(self.engine.settings.namespace, self.attempt.run_id, self.link, name, generation)
+
+    def digest(self, name: str, arguments: Any) -> str:
+        try:
+            return digest(arguments)
+        except UnstorableValue as error:
+            raise self.misuse(f"The arguments of {name!r} cannot be compared: {error}") from None
+
+    def encode(self, name: str, value: Any, **marks: Any) -> tuple[bytes, Any]:
+        try:
+            return self.engine.codec.encode(value, self._serializer, **marks)
+        except UnstorableValue as error:
+            message = f"The value of {name!r} cannot be stored: {error}"
+            raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.link) from error
+
+    def decode(self, name: str, stored: bytes | None) -> Any:
+        try:
+            return self.engine.codec.decode(stored or b"")
+        except UnreadableValue as error:
+            self.park("unreadable", f"The value of {name!r} cannot be read: {error} Then resume the run.")
+
+    def stop_if_halted(self, seen: Sighting) -> None:
+        if seen.halted:
+            self.leave("stopped", "the run was cancelled or has ended")
+
+    def leave(self, action: str, why: str) -> NoReturn:
+        """Queue the link again, at no cost to its budgets."""
+        self.end(Outcome(state="QUEUED", event=Event(action, self.attempt.link.worker or "", why)))
+
+    def suspend(self, name: str, until: float | None) -> NoReturn:
+        event = Event("waiting", self.attempt.link.worker or "", f"at {name!r}")
+        self.end(Outcome(state="WAITING", event=event, awaits=name, not_before=until))
+
+    def park(self, cause: ParkCause, message: str) -> NoReturn:
+        self.end(self.parking(cause, message))
+
+    def parking(self, cause: ParkCause, message: str) -> Outcome:
+        parked = RunParked(message, run_id=self.attempt.run_id, link=self.link)
+        return with_error("PARKED", "parked", self.attempt.link, parked, parked_by=cause)
+
+    def end(self, outcome: Outcome) -> NoReturn:
+        self.ending = self.ending or outcome
+        raise Interrupted
+
+    def misuse(self, message: str) -> InvalidBoundary:
+        return InvalidBoundary(message, run_id=self.attempt.run_id, link=self.link)
+
+    def answered(self, operation: Callable[[], T]) -> T:
+        """A soft time limit that strikes in the middle is raised when the boundary is complete."""
+        return until_answered(self.engine, operation, self._deferred.append)
+
+    def _fenced(self, operation: Callable[[], Sighting | None]) -> Sighting:
+        try:
+            seen = self.answered(operation)
+        except UnknownRun:
+            seen = None
+        return seen or self.leave("stopped", "it lost its lease")

@@ -1,0 +1,105 @@
+"""`iterate`: a loop that saves its place."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from celery_ckpt.engine.inside.effects import in_doubt
+from celery_ckpt.engine.inside.journal import Journal
+from celery_ckpt.errors import UnstorableValue
+from celery_ckpt.model.boundaries import Boundary, BoundaryState
+from celery_ckpt.payload.compare import difference
+
+T = TypeVar("T")
+Items = Iterable[T] | Callable[[Any], Iterable[T]]
+
+
+class Loop(Generic[T]):
+    """Iterate over it once. `state` is saved with the cursor: change it in place, or assign to it."""
+
+    def __init__(self, items: Items[T], state: Any) -> None:
+        self.state = state
+        self._items = items
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items if isinstance(self._items, Iterable) else self._items(None))
+
+
+class SavedLoop(Loop[T]):
+    def __init__(
+        self,
+        journal: Journal,
+        name: str,
+        items: Items[T],
+        key: Callable[[T], Any],
+        every: int,
+        state: Any,
+        on_save: Callable[[int, int | None], None],
+    ) -> None:
+        self._journal, self._name, self._key, self._every, self._on_save = journal, name, key, every, on_save
+        with journal.entering(name, "loop") as (stored, _):
+            stored = stored if stored and stored.kind == "loop" else None
+            cursor: list[Any] = (
+                journal.decode(name, stored.data) if stored else [0, None, journal.encode(name, state)[1]]
+            )
+        self._count, self._last, state = cursor
+        self._trail = stored.digest if stored else ""  # stands for every key so far, in order
+        self._finished = stored is not None and stored.state == "done"
+        super().__init__(items, state)
+        self._rest = self._run()
+
+    def __iter__(self) -> Iterator[T]:
+        return self._rest
+
+    def _run(self) -> Iterator[T]:
+        rest, saved = self._remaining(), self._count
+        if self._finished:
+            return
+        for item in rest:
+            # Before the body, which may change the item.
+            key = self._key(item)
+            trail = self._extended(self._trail, key)
+            yield item
+            self._count, self._last, self._trail = self._count + 1, key, trail
+            if self._count - saved >= self._every:
+                self._save(finished=False)
+                saved = self._count
+        self._save(finished=True)
+
+    def _remaining(self) -> Iterator[T]:
+        if not isinstance(self._items, Iterable):
+            return iter(() if self._finished else self._items(self._last))
+        rest, trail = iter(self._items), ""
+        for item in islice(rest, self._count):
+            trail = self._extended(trail, self._key(item))
+        if trail != self._trail:
+            self._journal.park(
+                "changed",
+                f"The first {self._count} items of {self._name!r}, which are done, no longer have the same keys. "
+                f"Put them back and resume, or start the loop again with rewind({self._journal.link!r}).",
+            )
+        return rest
+
+    def _extended(self, trail: str, key: Any) -> str:
+        return hashlib.sha256(f"{trail}{self._journal.digest(self._name, key)}".encode()).hexdigest()
+
+    def _save(self, *, finished: bool) -> None:
+        journal, name = self._journal, self._name
+        with journal.alone(name):
+            if journal.doubt is not None and journal.doubt in journal.used:
+                # Past this item, no attempt would meet the effect again.
+                journal.end(in_doubt(journal, f" So the loop {name!r} may not go on."))
+            last = None if isinstance(self._items, Iterable) else self._last
+            data, (_, _, state) = journal.encode(name, [self._count, last, self.state])
+            if found := difference(self.state, state, "state"):
+                message = f"{name!r} would resume with another state than it has: {found}. Use text keys."
+                raise UnstorableValue(message, run_id=journal.attempt.run_id, link=journal.link)
+            kept: BoundaryState = "done" if finished else "open"
+            cursor = Boundary(link=journal.link, name=name, kind="loop", state=kept, digest=self._trail, data=data)
+            seen = journal.write(cursor, advances=True)
+            self._on_save(self._count, len(self._items) if isinstance(self._items, Sized) else None)
+            if not finished:
+                journal.stop_if_halted(seen)
+                if journal.engine.courier.shutting_down():
+                    journal.leave("handed over", "its worker is shutting down")

@@ -1,0 +1,44 @@
+"""`progress`: written beside the body and at most a few times a second, so that it costs a loop nothing."""
+
+import threading
+from contextlib import suppress
+
+from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.errors import CheckpointError
+from celery_ckpt.model.records import Progress
+from celery_ckpt.model.requests import Entry
+
+INTERVAL = 0.25
+
+
+class Reporter:
+    def __init__(self, attempt: Attempt) -> None:
+        self.latest: Progress | None = None
+        self._attempt = attempt
+        self._by_body = False
+        self._news = threading.Event()
+        self._closed = threading.Event()
+
+    def report(self, done: float, total: float | None, *, by_body: bool = False) -> None:
+        """A loop reports by itself, until the body does."""
+        self._by_body |= by_body
+        if by_body or not self._by_body:
+            first, self.latest = self.latest is None, Progress(done, total)
+            self._news.set()
+            if first:
+                threading.Thread(target=self._write, name="celery_ckpt-progress", daemon=True).start()
+
+    def close(self) -> None:
+        """The attempt's outcome carries the last figure."""
+        self._closed.set()
+        self._news.set()
+
+    def _write(self) -> None:
+        attempt, engine = self._attempt, self._attempt.engine
+        while self._news.wait() and not self._closed.is_set():
+            self._news.clear()
+            entry = Entry(attempt.link.name, attempt.token, engine.settings.lease, progress=self.latest)
+            with suppress(CheckpointError):
+                engine.store.record(attempt.run_id, entry)
+            if self._closed.wait(INTERVAL):
+                return

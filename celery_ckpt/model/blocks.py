@@ -1,0 +1,40 @@
+"""The record of an atomic block, which lives in the app's own database."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+TABLE = "ckpt_atomic_records"
+TOMBSTONE = "tombstone"
+
+
+@dataclass(frozen=True, slots=True)
+class BlockRecord:
+    key: str
+    run: str  # the run's own key, by which its records are pruned
+    digest: str  # of the block's arguments, or TOMBSTONE
+    result: bytes | None = None
+
+    @property
+    def is_tombstone(self) -> bool:
+        return self.digest == TOMBSTONE
+
+
+class AppDatabase(Protocol):
+    label: str  # names the database to other processes, and holds no secret
+
+    def prepare(self) -> None:
+        """Check that the table of records exists, or create it."""
+
+    def transaction(
+        self, record: BlockRecord | None
+    ) -> AbstractContextManager[tuple[Any, Callable[[BlockRecord], None]]]:
+        """Insert the record first, which raises if its key is taken. Gives a connection, and a way to add a result."""
+
+    def find(self, key: str) -> BlockRecord | None: ...
+
+    def evict(self, key: str) -> None:
+        """End a frozen process's transaction on this key, where the server's own timeout can miss it."""
+
+    def delete(self, run: str) -> None: ...

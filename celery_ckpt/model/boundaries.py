@@ -1,0 +1,38 @@
+"""The checkpoints inside a link, and the signals that a run has been sent."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BoundaryKind = Literal["step", "effect", "atomic", "loop", "sleep", "wait", "signal"]
+BoundaryState = Literal[
+    "open",  # an effect's intent, a block that may have committed, a loop's cursor, or a wait's deadline
+    "done",
+    "timed out",
+    "void",  # an effect or block that is known not to have happened. Its next try has the same key
+    "forgotten",  # one that happened, and may happen again under the key of a new generation
+]
+BoundaryKey = tuple[str, str]  # link, name
+
+# These changed the world, so they survive a rewind.
+LASTING: tuple[BoundaryKind, ...] = ("effect", "atomic")
+PASSING: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait")
+# Signals belong to the run. They are kept under this, which is no link's name.
+SIGNALS = "#signals"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Boundary:
+    link: str
+    name: str
+    kind: BoundaryKind
+    state: BoundaryState
+    digest: str = ""  # of its arguments. For a wait, the name of the signal's record
+    generation: int = 0
+    at: float = 0.0  # when it was written; the store fills it in
+    until: float | None = None  # a wait's deadline, or when an effect's call can no longer be in flight
+    database: str | None = None  # where a block's record is
+    data: bytes | None = None
+
+    @property
+    def key(self) -> BoundaryKey:
+        return self.link, self.name

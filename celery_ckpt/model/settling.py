@@ -1,0 +1,56 @@
+"""What an operator can do to a link's effects and atomic blocks."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model import actions
+from celery_ckpt.model.boundaries import LASTING, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.transitions import Moment
+
+
+def resolve(effect: Boundary, result: bytes | None, seen: Snapshot, at: Moment, event: Event) -> Amendment:
+    """`result` is None if the effect did not happen. A cancel stands: settling a doubt is no order to go on."""
+    link = actions.find(seen, effect.link)
+    if link.state == "STARTED":
+        raise actions.refusal(seen, link, "It is running, so its call may be in flight. Wait for it to stop.")
+    if effect.kind == "atomic" and result is None:
+        raise actions.refusal(seen, link, f"{effect.name!r} is an atomic block, which settles itself. Resume the run.")
+    settled = replace(effect, state="void" if result is None else "done", until=None, data=result, at=at.now)
+    link = replace(link, doubt=None) if link.doubt == effect.name else link
+    if link.state in ("PARKED", "FAILURE", "WAITING") and seen.run.ended_by is None:
+        link = actions.again(link, at)
+    return Amendment(
+        seen=seen.run,
+        event=event,
+        cancelled=seen.run.cancelled,
+        ended_by=seen.run.ended_by,
+        links=(link,),
+        boundaries={settled.key: settled},
+    )
+
+
+def cleared(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
+    """These boundaries, and the signals that they used."""
+    dropped: dict[BoundaryKey, Boundary | None] = {}
+    for boundary in boundaries:
+        dropped[boundary.key] = None
+        if boundary.kind == "wait" and boundary.state == "done":
+            dropped[SIGNALS, boundary.digest] = None
+    return dropped
+
+
+def forgotten(run_id: str, wanted: Mapping[BoundaryKey, Boundary | None], now: float) -> dict[BoundaryKey, Boundary]:
+    """The next generation of each effect or block. One that is already forgotten is left out."""
+    changed = {}
+    for (link, name), boundary in wanted.items():
+        if boundary is None or boundary.kind not in LASTING:
+            raise InvalidAction(f"It has no effect or atomic block named {name!r} to forget.", run_id=run_id, link=link)
+        if boundary.kind == "effect" and boundary.state == "open":
+            raise InvalidAction(f"The effect {name!r} is in doubt. Resolve it first.", run_id=run_id, link=link)
+        if boundary.state != "forgotten":
+            generation = boundary.generation + 1
+            changed[link, name] = replace(boundary, state="forgotten", generation=generation, data=None, at=now)
+    return changed

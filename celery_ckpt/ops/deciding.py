@@ -1,0 +1,122 @@
+"""The actions that need more than a snapshot: stored values, boundaries, or the app's own database."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidAction, UnstorableValue
+from celery_ckpt.model import actions, settling
+from celery_ckpt.model.boundaries import LASTING, PASSING, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.graph import from_here_on
+from celery_ckpt.model.names import is_name
+from celery_ckpt.model.records import Event, Link, Snapshot
+from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.transitions import Moment
+from celery_ckpt.ops.tombstones import bar
+from celery_ckpt.payload.compare import difference
+from celery_ckpt.payload.digest import digest
+
+
+@dataclass(frozen=True)
+class Decider:
+    """What it reads after the snapshot is current if the amendment applies: any attempt since has moved the run."""
+
+    app: Any
+    engine: Engine
+    run_id: str
+    dry_run: bool
+
+    def skip(self, name: str, value: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+        link = actions.find(seen, name)
+        stored, value = self._encoded(value, link)
+        if link.skipped and self._is(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
+            return None
+        amendment = actions.skip(name, stored, seen, at, event)
+        return replace(
+            amendment, boundaries=self._barred(self.engine.store.list_boundaries(self.run_id, [name], ["atomic"]))
+        )
+
+    def rewind(
+        self, name: str, forget: Collection[BoundaryKey], seen: Snapshot, at: Moment, event: Event
+    ) -> Amendment | None:
+        store = self.engine.store
+        undone = {link.name for link in from_here_on(seen.links, actions.find(seen, name).name)}
+        keys = [self._forgettable(pair, name, undone) for pair in forget]
+        found = store.boundaries(self.run_id, keys)
+        forgotten = settling.forgotten(self.run_id, {key: found.get(key) for key in keys}, at.now)
+        amendment = actions.rewind(name, seen, at, event, forgets=bool(forgotten))
+        if amendment is None:
+            return None
+        self._barred(found.values())
+        return replace(
+            amendment, boundaries=settling.cleared(store.list_boundaries(self.run_id, undone, PASSING)) | forgotten
+        )
+
+    def resolve(
+        self, name: str, effect: str, happened: bool, value: Any, seen: Snapshot, at: Moment, event: Event
+    ) -> Amendment | None:
+        link = actions.find(seen, name)
+        if not isinstance(happened, bool) or happened == (value is ...):
+            raise actions.refusal(seen, link, "Pass happened=True with its result as `value`, or happened=False alone.")
+        found = self.engine.store.boundaries(self.run_id, [(name, effect)] if is_name(effect) else []).get(
+            (name, effect)
+        )
+        instead = "" if link.doubt is None else f" {link.doubt!r} is."
+        if found is None or found.kind not in LASTING:
+            raise actions.refusal(seen, link, f"No effect named {effect!r} is in doubt.{instead}")
+        stored, value = self._encoded(value, link) if happened else (None, None)
+        if found.state == "open":
+            return settling.resolve(found, stored, seen, at, event)
+        if (found.state == "done") == happened and (not happened or self._is(found.data, value)):
+            return None
+        known = "has its result" if found.state == "done" else "did not happen"
+        raise actions.refusal(seen, link, f"The effect {effect!r} is not in doubt: it {known}.{instead}")
+
+    def signal(self, name: str, value: Any, subject: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+        if not is_name(name):
+            raise InvalidAction(
+                f"A signal's name is text of 1 to 200 characters, not {name!r:.60}.", run_id=self.run_id
+            )
+        try:
+            key = (SIGNALS, digest([name, subject]))
+        except UnstorableValue as error:
+            raise InvalidAction(f"Subjects cannot be compared: {error}", run_id=self.run_id) from None
+        stored, value = self._encoded(value, None)
+        if earlier := self.engine.store.boundaries(self.run_id, [key]).get(key):
+            if self._is(earlier.data, value):
+                return None
+            message = f"It has had the signal {name!r} for this subject, with another value. The first one stands."
+            raise InvalidAction(message, run_id=self.run_id)
+        return actions.signal(
+            Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), seen, event
+        )
+
+    def _forgettable(self, pair: Any, target: str, undone: set[str]) -> BoundaryKey:
+        if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_name, pair))):
+            raise InvalidAction(
+                f"`forget` is a list of (link, name) pairs, and {pair!r:.60} is none.", run_id=self.run_id
+            )
+        # A link of an earlier replacement is gone from the plan, and its effects are not.
+        if not any(pair[0] == name or pair[0].startswith(f"{name}/") for name in undone):
+            message = f"A rewind to {target!r} does not run it again, so its effects cannot be forgotten."
+            raise InvalidAction(message, run_id=self.run_id, link=pair[0])
+        return pair[0], pair[1]
+
+    def _barred(self, boundaries: Any) -> dict[BoundaryKey, Boundary | None]:
+        """Make sure that no unfinished block among these can commit any more."""
+        unfinished = [one for one in boundaries if (one.kind, one.state) == ("atomic", "open")]
+        return {one.key: bar(self.app, self.engine, self.run_id, one, dry_run=self.dry_run) for one in unfinished}
+
+    def _encoded(self, value: Any, link: Link | None) -> tuple[bytes, Any]:
+        options = LinkOptions.of(link) if link else LinkOptions()
+        serializer = (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
+        try:
+            return self.engine.codec.encode(value, serializer)
+        except UnstorableValue as error:
+            name = link.name if link else None
+            raise UnstorableValue(f"The value cannot be stored: {error}", run_id=self.run_id, link=name) from error
+
+    def _is(self, stored: bytes | None, value: Any) -> bool:
+        return stored is not None and not difference(self.engine.codec.decode(stored), value, "value")

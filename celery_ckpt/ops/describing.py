@@ -1,0 +1,141 @@
+"""From the store's records to the views."""
+
+from contextlib import suppress
+from datetime import datetime, timezone
+
+from celery_ckpt.bridge.conclusion import culprit
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.names import idempotency_key
+from celery_ckpt.model.records import Event, Link, Progress, RunRecord, Snapshot
+from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunStatus, RunSummary
+from celery_ckpt.payload.failures import Failure
+
+
+def status_of(engine: Engine, seen: Snapshot) -> RunStatus:
+    run = seen.run
+    return RunStatus(
+        id=run.id,
+        state=run.state,
+        reason=_reason(engine, seen),
+        revision=run.revision,
+        created_at=_time(run.created_at),
+        updated_at=_time(run.updated_at),
+        links=tuple(_link_status(engine, seen, link) for link in tasks_of(seen.links)),
+    )
+
+
+def summary_of(run: RunRecord) -> RunSummary:
+    return RunSummary(
+        id=run.id,
+        state=run.state,
+        committed=run.tally["SUCCESS"],
+        links=sum(run.tally.values()),
+        updated_at=_time(run.updated_at),
+    )
+
+
+def entry_of(event: Event) -> HistoryEntry:
+    return HistoryEntry(
+        action=event.action,
+        link=event.link,
+        attempt=event.attempt,
+        who=event.who,
+        when=_time(event.at),
+        why=event.why,
+        detail=event.detail,
+    )
+
+
+def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
+    failure = None if link.error is None else Failure.decode(link.error)
+    times = {name: getattr(link, name) for name in ("queued_at", "due_at", "started_at", "finished_at")}
+    return LinkStatus(
+        name=link.name,
+        task=link.task,
+        task_id=link.task_id,
+        state=link.state,
+        attempts=link.attempts,
+        retries=link.retries,
+        crashes=link.crashes,
+        skipped=link.skipped,
+        error=failure.summary if failure else None,
+        traceback=(failure.traceback or None) if failure else None,
+        worker=link.worker,
+        progress=None if link.done is None else Progress(_whole(link.done), link.total and _whole(link.total)),
+        doubt=_doubt(engine, seen, link),
+        awaits=_awaited(engine, seen, link),
+        **{name: None if at is None else _time(at) for name, at in times.items()},
+    )
+
+
+def _whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _doubt(engine: Engine, seen: Snapshot, link: Link) -> Doubt | None:
+    # A running link's call is only in flight.
+    intent = seen.boundaries.get((link.name, link.doubt or "")) if link.state != "STARTED" else None
+    if intent is None:
+        return None
+    key = idempotency_key(engine.settings.namespace, seen.run.id, link.name, intent.name, intent.generation)
+    return Doubt(intent.name, key, _time(intent.at))
+
+
+def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
+    wait = seen.boundaries.get((link.name, link.awaits or ""))
+    if wait is None or wait.kind != "wait":
+        return None
+    with suppress(UnreadableValue):
+        return Awaited(*engine.codec.decode(wait.data or b""))
+    return Awaited(wait.name, "(cannot be read here)")
+
+
+def _reason(engine: Engine, seen: Snapshot) -> str | None:
+    reason = _state_reason(engine, seen)
+    for link in seen.links:
+        if (doubt := _doubt(engine, seen, link)) and doubt.key not in (reason or ""):
+            warning = f"the effect {doubt.effect!r} of link {link.name!r}, with the key {doubt.key}, is in doubt"
+            return f"{reason}; {warning}" if reason else warning
+    return reason
+
+
+def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
+    run, link = seen.run, culprit(seen)
+    if run.state == "SUCCESS":
+        return run.ended_by and f"link {run.ended_by!r} ended the chain early"
+    if run.state == "REVOKED":
+        return "cancelled"
+    if link is None:
+        return next((_awaits(link, seen.now) for link in seen.links if link.state == "QUEUED"), None)
+    if link.state == "STARTED":
+        return f"link {link.name!r} is running on {link.worker}" + ("; cancelled" if run.cancelled else "")
+    if link.state == "WAITING":
+        return _waits(link, _awaited(engine, seen, link))
+    if link.state == "IGNORED":
+        return f"link {link.name!r} raised Ignore"
+    failure = Failure.decode(link.error or b"")
+    return failure.message if link.state == "PARKED" else f"link {link.name!r} failed: {failure.summary}"
+
+
+def _waits(link: Link, awaited: Awaited | None) -> str:
+    until = "" if link.due_at is None else f" until {_time(link.due_at).isoformat(timespec='seconds')}"
+    if awaited is None:
+        return f"link {link.name!r} sleeps at {link.awaits!r}{until}"
+    subject = "" if awaited.subject is None else f" about {repr(awaited.subject)[:200]}"
+    return f"link {link.name!r} waits for the signal {awaited.signal!r}{subject}{until}"
+
+
+def _awaits(link: Link, now: float) -> str:
+    if link.due_at is not None and link.due_at > now:
+        return f"link {link.name!r} is due at {_time(link.due_at).isoformat(timespec='seconds')}"
+    if link.send_failures:
+        return f"link {link.name!r} could not be sent: {Failure.decode(link.error or b'').summary}"
+    if link.kind != "checkpointed" and link.sends:
+        return f"link {link.name!r} was sent, and may be running as a plain task. If it was lost, rerun it"
+    return f"link {link.name!r} waits for a worker"
+
+
+def _time(at: float) -> datetime:
+    return datetime.fromtimestamp(at, timezone.utc)

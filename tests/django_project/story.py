@@ -1,0 +1,51 @@
+"""What a view would do, in a process that has Django set up. A worker is running."""
+
+import django
+import pytest
+from django.db import transaction
+
+from celery_ckpt import InvalidAction, InvalidBoundary, Run, RunParked, UnknownRun, chain
+from tests.django_project.app import app, out
+from tests.support.waiting import PATIENCE, until
+
+django.setup()
+
+from tests.django_project.shop import tasks  # noqa: E402
+from tests.django_project.shop.models import Order  # noqa: E402
+
+with transaction.atomic():
+    undone = chain(tasks.in_a_block.s("undone")).apply_async_on_commit()
+    tasks.in_a_block.delay_on_commit("undone too")
+    transaction.set_rollback(True)
+
+for flag in ("in_transaction order", "after_work order", "after_work as_a_whole"):
+    out.set(f"kill {flag}")
+with transaction.atomic():
+    run = chain(tasks.in_a_block.s("one"), tasks.as_a_whole.s()).apply_async_on_commit()
+    with pytest.raises(UnknownRun):
+        run.status()
+    with pytest.raises(TypeError):
+        chain(tasks.in_a_block.s()).delay_on_commit()
+
+with pytest.raises(RunParked):
+    Run(run.id, app).get(PATIENCE)
+with pytest.raises(InvalidAction, match="one again"):
+    run.skip("as_a_whole", value=None)
+run.rerun("as_a_whole")
+assert (run.get(PATIENCE), len(out.effects("killed"))) == ("one again", 3)
+
+with pytest.raises(InvalidBoundary, match="Django transaction on 'default'"):
+    chain(tasks.step_in_a_transaction.s()).delay().get(PATIENCE)
+with pytest.raises(transaction.TransactionManagementError):
+    chain(tasks.catch_a_database_error.s()).delay().get(PATIENCE)
+
+with transaction.atomic():  # as in a TestCase
+    assert tasks.in_a_block.apply(["in a test"]).get() == "in a test"
+    transaction.set_rollback(True)
+
+with transaction.atomic():
+    tasks.in_a_block.delay_on_commit("two")
+until(Order.objects.filter(name="two").exists)
+assert sorted(Order.objects.values_list("name", flat=True)) == ["one", "one again", "two"]
+with pytest.raises(UnknownRun):
+    undone.status()

@@ -1,0 +1,157 @@
+"""`iterate`, `wait_for` and signals."""
+
+from decimal import Decimal
+
+import pytest
+from celery import group
+
+from celery_ckpt import InvalidAction, UnstorableValue, WaitTimeout
+from tests.support.kinds import on_each_store
+from tests.support.waiting import until
+
+
+def looping(lab, items, seen, fail_at):
+    @lab.task
+    def work(self):
+        loop = self.ckpt.iterate("items", items, key=lambda item: item, every=2, state=Decimal(0))
+        for item in loop:
+            if item in fail_at:
+                fail_at.remove(item)
+                raise ValueError(item)
+            seen.append(item)
+            loop.state += item
+        if "end" in fail_at:
+            fail_at.remove("end")
+            raise ValueError
+        return loop.state
+
+    return lab.start(work.s())
+
+
+@on_each_store
+def test_a_loop_parks_if_its_done_part_has_changed_and_takes_what_is_added_after(lab):
+    items, seen = [1, 2, 3, 4, 5], []
+    run = looping(lab, items, seen, [4, "end"])
+    assert lab.link().progress == (2, 5)
+    items.insert(0, 9)
+    run.resume()
+    assert (run.state, seen) == ("PARKED", [1, 2, 3])
+    items.append(items.pop(0))
+    run.resume()
+    run.resume()
+    assert (run.get(), seen) == (24, [1, 2, 3, 3, 4, 5, 9])
+    run.rewind("work")
+    assert (run.get(), seen[7:]) == (24, items)
+
+
+def test_a_loop_over_a_function_gets_its_last_key(lab):
+    asked, seen = [], []
+    run = looping(lab, lambda last: asked.append(last) or range((last or 0) + 1, 6), seen, [4, "end"])
+    run.resume()
+    run.resume()
+    assert (run.get(), asked, seen) == (15, [None, 2], [1, 2, 3, 3, 4, 5])
+
+
+def test_a_loop_stops_at_its_next_save_on_cancel_and_loops_nest(lab):
+    seen = []
+
+    @lab.task
+    def work(self):
+        for row in self.ckpt.iterate("rows", "ab", key=str):
+            for cell in self.ckpt.iterate(f"cells:{row}", "123", key=str, every=2):
+                seen.append(row + cell)
+                if len(seen) == 4:
+                    lab.run.cancel()
+
+    assert (lab.start(work.s()).state, seen[-1]) == ("REVOKED", "b2")
+    lab.run.resume()
+    assert seen == ["a1", "a2", "a3", "b1", "b2", "b3"]
+
+
+def test_a_state_that_would_come_back_changed_is_refused(lab):
+    @lab.task
+    def work(self):
+        loop = self.ckpt.iterate("items", [1], key=int, state={})
+        for item in loop:
+            loop.state[item] = "an int as key"
+
+    assert isinstance(lab.start(work.s()).result, UnstorableValue)
+
+
+@pytest.fixture
+def approve(lab):
+    @lab.task
+    def approve(self, subject="invoice", timeout=None):
+        return self.ckpt.wait_for("approval", subject=subject, timeout=timeout)
+
+    return approve
+
+
+@on_each_store
+def test_signals_that_are_early_repeated_or_about_something_else(lab, approve):
+    subject = {"invoice": 7, "amount": Decimal("1.10")}
+    run = lab.start(approve.si(subject), approve.si("second"))
+    assert (run.state, run.ready(), lab.link().awaits.subject) == ("WAITING", False, subject)
+    assert "waits for the signal 'approval'" in run.status().reason
+    assert run.signal("approval", "early", subject="second").runs == ()
+    run.signal("approval", "for no subject")
+    run.signal("other", subject=subject)
+    assert (run.state, lab.link().attempts) == ("WAITING", 1)
+    assert run.signal("approval", "yes", subject=subject).runs == ("approve", "approve#2")
+    assert (run.get(), lab.link("approve#2").attempts) == ("early", 1)
+    assert not run.signal("approval", "yes", subject=subject).changed
+    with pytest.raises(InvalidAction, match="first one stands"):
+        run.signal("approval", "no", subject=subject)
+    with pytest.raises(InvalidAction, match="has ended"):
+        run.signal("new")
+    run.rewind("approve#2")
+    assert run.state == "WAITING"
+    run.signal("approval", "anew", subject="second")
+    assert run.get() == "anew"
+
+
+@on_each_store
+def test_a_late_signal_does_not_undo_a_timeout(lab, approve):
+    run = lab.start(approve.si(timeout=0.2))
+    until(lambda: lab.link().due_at.timestamp() < lab.engine.store.backend.now())
+    run.signal("approval", "late", subject="invoice")
+    assert isinstance(run.result, WaitTimeout)
+    run.resume()
+    assert isinstance(run.result, WaitTimeout)
+
+
+@on_each_store
+def test_a_signal_between_the_look_and_the_wait_is_not_missed(lab, approve, monkeypatch):
+    finish = lab.engine.store.finish
+
+    def signal_first(run_id, link, token, outcome, grace):
+        if outcome.state == "WAITING":
+            lab.run.signal("approval", "yes", subject="invoice")
+        return finish(run_id, link, token, outcome, grace)
+
+    monkeypatch.setattr(lab.engine.store, "finish", signal_first)
+    assert lab.start(approve.si()).result == "yes"
+
+
+def test_a_signal_wakes_every_link_that_waits_for_it_and_does_not_lift_a_cancel(lab, approve):
+    run = lab.start(group(approve.si(), approve.si()))
+    run.cancel()
+    run.signal("approval", 1, subject="invoice")
+    assert run.state == "REVOKED"
+    run.resume()
+    assert run.get() == [1, 1]
+
+
+def test_an_approval_does_not_carry_over_to_another_subject(lab):
+    amounts = [11, 11, 10, 10]
+
+    @lab.task
+    def pay(self):
+        amount = amounts.pop()
+        self.ckpt.wait_for("approval", subject=amount)
+        assert amount == 11
+
+    run = lab.start(pay.s())
+    run.signal("approval", subject=10)
+    run.resume()
+    assert (run.state, lab.link().awaits.subject) == ("WAITING", 11)

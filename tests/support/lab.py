@@ -1,0 +1,67 @@
+"""The real engine and a real store in this process, for rules that need no worker to show."""
+
+from celery import Celery
+
+from celery_ckpt import CheckpointTask, Run, chain
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine import faults, outcomes
+
+
+class Crash(BaseException):
+    pass
+
+
+class Lab:
+    def __init__(self, conf):
+        self.app = Celery("lab", broker="memory://", set_as_current=False)
+        self.app.conf.update(conf, task_always_eager=True)
+        self.run = Run("run", self.app)
+        self._crashes = []
+        faults.hooks.append(self._strike)
+
+    @property
+    def engine(self):
+        return engine_of(self.app)
+
+    def task(self, function=None, **options):
+        """Defining a name again replaces the task, as a deploy does."""
+        if function is None:
+            return lambda function: self.task(function, **options)
+        self.app.tasks.pop(function.__name__, None)
+        defaults = {"name": function.__name__, "base": CheckpointTask, "bind": True, "shared": False, "lazy": False}
+        return self.app.task(**defaults | options)(function)
+
+    def start(self, *signatures, run_id="run", **options):
+        self.run = Run(run_id, self.app)
+        return self.surviving(lambda: chain(*signatures).apply_async(run_id=run_id, **options))
+
+    def crash_at(self, point, boundary=None):
+        self._crashes.append((point, boundary))
+
+    def surviving(self, action):
+        """Does what a sweeper would after each crash."""
+        while True:
+            try:
+                action()
+                return self.run
+            except Crash:
+                for link in self.engine.store.read(self.run.id).links:
+                    if link.state == "STARTED":
+                        self.engine.store.finish(
+                            self.run.id, link.name, link.token, outcomes.crash("run", link, "test"), 0
+                        )
+                action = lambda: self.engine.courier.drive(self.run.id)  # noqa: E731
+
+    def link(self, name=None):
+        return next(link for link in self.run.status().links if name in (None, link.name))
+
+    def _strike(self, point, run_id, link, boundary):
+        if self._crashes[:1] == [(point, boundary)]:
+            del self._crashes[0]
+            raise Crash
+
+    def close(self):
+        faults.hooks.remove(self._strike)
+        self.engine.store.close()
+        self.app.close()
+        assert not self._crashes

@@ -1,0 +1,84 @@
+"""Tasks for the tests of `self.ckpt` on real workers."""
+
+import functools
+import os
+import signal
+import time
+
+import sqlalchemy as sa
+
+from celery_ckpt.store.sql.columns import TABLE_OPTIONS
+from tests.support.bank import ask
+
+journals = sa.Table("journals", sa.MetaData(), sa.Column("entry", sa.String(50)), **TABLE_OPTIONS)
+books_at = functools.cache(sa.create_engine)
+
+
+def post(connection, entry):
+    connection.execute(journals.insert(), {"entry": entry})
+    return f"posted {entry}"
+
+
+def add_money_tasks(app, task, out):
+    def effect(self, bank, invoice, how, timeout=30, settle=1):
+        def transfer(key, invoice):
+            return ask(bank, {"key": key, "invoice": invoice}, timeout)
+
+        lookup = (lambda key: ask(f"{bank}/{key}")) if how == "lookup" else None
+        return self.ckpt.effect(
+            f"pay:{invoice}", transfer, (invoice,), lookup=lookup, settle=settle, idempotent=how == "keys"
+        )
+
+    def pay(self, bank, how, **options):
+        try:
+            return effect(self, bank, "one", how, **options)
+        except TimeoutError as error:
+            raise self.retry(exc=error, countdown=0) from None
+
+    def book(self, books):
+        def work(connection):
+            out.record("block")
+            return post(connection, "one")
+
+        return self.ckpt.atomic("post", work, using=books_at(books))
+
+    def book_and_pay(self, books, bank, how, entries):
+        for entry in self.ckpt.iterate("entries", entries, key=str, every=7):
+            self.ckpt.atomic(f"post:{entry}", post, (entry,), using=books_at(books))
+            effect(self, bank, entry, how)
+        return len(entries)
+
+    def add_up(self, size, every=100, die_at=(), pause=0):
+        if die_at and not (out.is_set(f"die at {die_at[-1]}") or out.is_set("fixed")):
+            raise ValueError("before any progress")
+        loop = self.ckpt.iterate("items", range(size), key=int, every=every, state={"sum": 0})
+        for item in loop:
+            if item in die_at and out.take(f"die at {item}"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            out.record("item", item=item, worker=self.request.hostname)
+            loop.state["sum"] += item
+            time.sleep(pause)
+        return loop.state["sum"]
+
+    def approve(self, *_, timeout=None, nap=None):
+        out.record("approve")
+        try:
+            if nap:
+                self.ckpt.sleep("nap", nap)
+                return "rested"
+            return self.ckpt.wait_for("approval", timeout=timeout, subject="invoice 7")
+        except Exception as error:
+            return type(error).__name__
+
+    def many_effects(self, size):
+        """Fails after the last, so that a resume has them all to pass."""
+        for number in self.ckpt.iterate("never saved", range(size), key=int, every=size + 1):
+            self.ckpt.effect(f"pay:{number}", lambda key, number: key * 30, (number,))
+            if number == size - 1 and not out.is_set(f"finish {size}"):
+                raise ValueError("after the last")
+        return size
+
+    for function in (pay, book, book_and_pay, add_up, many_effects):
+        task(function.__name__, function)
+    task("careful_book", book, ckpt_on_crash="park")
+    task("approve", approve, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
