@@ -8,12 +8,14 @@ from celery_ckpt.errors import (
     InvalidAction,
     InvalidBoundary,
     InvalidChain,
+    InvalidExport,
     InvalidRunId,
     InvalidSetting,
     LinkFailed,
     NotSupported,
     RunConflict,
     RunParked,
+    RunPruned,
     RunStopped,
     StoreUnavailable,
     UnknownRun,
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from celery_ckpt.appdb.table import atomic_table
     from celery_ckpt.canvas.chain import chain
     from celery_ckpt.canvas.task import CheckpointTask
+    from celery_ckpt.files import file_digest
+    from celery_ckpt.ops.metrics import MetricsCollector
     from celery_ckpt.ops.run import Run
 
 __all__ = [
@@ -34,13 +38,16 @@ __all__ = [
     "InvalidAction",
     "InvalidBoundary",
     "InvalidChain",
+    "InvalidExport",
     "InvalidRunId",
     "InvalidSetting",
     "LinkFailed",
+    "MetricsCollector",
     "NotSupported",
     "Run",
     "RunConflict",
     "RunParked",
+    "RunPruned",
     "RunStopped",
     "StoreUnavailable",
     "UnknownRun",
@@ -49,14 +56,17 @@ __all__ = [
     "WaitTimeout",
     "atomic_table",
     "chain",
+    "file_digest",
 ]
 
 # Every `celery` command imports this package, so the heavy names load on first use.
 _LAZY = {
     "CheckpointTask": "celery_ckpt.canvas.task",
+    "MetricsCollector": "celery_ckpt.ops.metrics",
     "Run": "celery_ckpt.ops.run",
     "atomic_table": "celery_ckpt.appdb.table",
     "chain": "celery_ckpt.canvas.chain",
+    "file_digest": "celery_ckpt.files",
 }
 
 

@@ -32,6 +32,14 @@ class UnknownRun(CheckpointError, LookupError):
     """The store holds no run with this id."""
 
 
+class RunPruned(UnknownRun):
+    """The run has ended and was removed. Its id stays taken."""
+
+
+class InvalidExport(CheckpointError, ValueError):
+    """A file of exported runs is damaged, cut off, or does not fit this store."""
+
+
 class RunConflict(CheckpointError):
     """The run id is taken by a run with other tasks or arguments."""
 

@@ -1,17 +1,20 @@
 """The `ckpt_` settings of an app and the `ckpt_` options of a task, validated."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from celery_ckpt.errors import InvalidSetting, NotSupported
+from celery_ckpt.errors import InvalidSetting
 
 PREFIX = "ckpt_"
 IN_MEMORY = "sqlite:///eager mode?in_memory"
 MIB = 1024 * 1024
+MAX_VALUE = 256 * MIB
+CENTURY = 100 * 365 * 86_400
 
 
 def _number(value: object) -> object:
@@ -24,20 +27,23 @@ def _seconds(value: object) -> object:
     return value.total_seconds() if isinstance(value, timedelta) else _number(value)
 
 
+def _several(value: object) -> object:
+    return [value] if isinstance(value, str | bytes) else value
+
+
 Duration = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False), BeforeValidator(_seconds)]
+Period = Annotated[float, Field(ge=0, le=CENTURY, allow_inf_nan=False), BeforeValidator(_seconds)]
+Version = Annotated[int, Field(ge=1, le=1_000_000, strict=True)]
+# Keys are random, not passwords: nothing slows down a guess.
+Keys = Annotated[tuple[Annotated[bytes, Field(min_length=32)], ...], BeforeValidator(_several)]
 CrashLimit = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
 
 
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    # Names that are set aside, so that using one is refused and not reported as a typo.
-    reserved: ClassVar[tuple[str, ...]]
-
 
 class Settings(_Options):
-    reserved = ("retention", "task_retention", "blob_url", "encryption_keys")
-
     store_url: str = Field(repr=False, min_length=1)
     store_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     namespace: str = Field(default="default", pattern=r"^[A-Za-z0-9_.:-]{1,64}$")
@@ -46,7 +52,11 @@ class Settings(_Options):
     sweep_interval: Duration = 2.0
     resend_after: Duration = 30.0
     max_crashes: CrashLimit = 3
-    max_result_size: Annotated[int, Field(ge=1, le=256 * MIB), BeforeValidator(_number)] = 64 * MIB
+    max_result_size: Annotated[int, Field(ge=1, le=MAX_VALUE), BeforeValidator(_number)] = 64 * MIB
+    retention: Period | None = None
+    task_retention: Period = 7 * 86_400.0
+    blob_url: str | None = Field(default=None, repr=False, min_length=1)
+    encryption_keys: Keys = Field(default=(), repr=False)
 
     @property
     def beat(self) -> float:
@@ -60,12 +70,29 @@ class Settings(_Options):
 
 
 class TaskOptions(_Options):
-    reserved = ("version", "migrations", "inputs", "ttl", "keep_result")
-
     enabled: bool = True
     on_crash: Literal["retry", "park"] | None = None  # None leaves it to the plan, which retries unless told
     max_crashes: CrashLimit | None = None
     atomic: Any = None
+    version: Version = 1
+    migrations: dict[Version, Callable[[Any], Any]] = Field(default_factory=dict)
+    inputs: Callable[..., Any] | None = None
+    ttl: Period | None = None
+    keep_result: bool = True
+
+    @field_validator("migrations")
+    @classmethod
+    def _lead_to_the_version(cls, migrations: dict[int, Any], known: ValidationInfo) -> dict[int, Any]:
+        if max(migrations, default=0) >= known.data.get("version", math.inf):
+            raise ValueError("each key is the version that its function reads, so it must be below ckpt_version")
+        return migrations
+
+    @field_validator("ttl")
+    @classmethod
+    def _has_no_writes(cls, ttl: float, known: ValidationInfo) -> float:
+        if known.data.get("atomic") is not None:
+            raise ValueError("a task that runs again when its result expires may not have ckpt_atomic")
+        return ttl
 
 
 OptionsT = TypeVar("OptionsT", bound=_Options)
@@ -82,11 +109,8 @@ def suggestion(name: str, known: Collection[str]) -> str:
 
 def validated(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> OptionsT:
     """Build `model` from values keyed by their `ckpt_` names. `owner` says where they were found."""
-    for name, value in values.items():
-        if name.removeprefix(PREFIX) in model.reserved:
-            if value is not None:
-                raise NotSupported(f"{name} in {owner} is not supported in this version. Remove it.")
-        elif name not in names_of(model):
+    for name in values:
+        if name not in names_of(model):
             raise InvalidSetting(f"Unknown name {name!r} in {owner}. {suggestion(name, names_of(model))}")
     try:
         return model(**{name.removeprefix(PREFIX): v for name, v in values.items() if v is not None})
@@ -100,5 +124,5 @@ def _describe(problem: Mapping[str, Any], owner: str) -> str:
     name = f"{PREFIX}{problem['loc'][0]}"
     if problem["type"] == "missing":
         return f"{name} is not set in {owner}. Set it to a database URL, such as 'sqlite:///ckpt.db'."
-    shown = "" if name.startswith("ckpt_store") else f" {problem['input']!r}"
+    shown = "" if name.startswith(("ckpt_store", "ckpt_blob", "ckpt_encryption")) else f" {problem['input']!r}"
     return f"Bad value{shown} for {name} in {owner}: {problem['msg']}."

@@ -1,10 +1,13 @@
 import os
+import re
 import shutil
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.bank import Bank
+from tests.support.books import Books
 from tests.support.lab import Lab
 from tests.support.proxy import Proxy
 from tests.support.servers import rabbitmq, redis, sql
@@ -137,3 +140,24 @@ def lab(request, new_store):
     made = Lab(new_store(getattr(request, "param", "sqlite")))
     yield made
     made.close()
+
+
+@pytest.fixture
+def make_books(request, new_store, tmp_path):
+    def make(kind):
+        url = f"sqlite:///{tmp_path / 'books.db'}" if kind == "sqlite" else new_store(kind)["ckpt_store_url"]
+        books = Books(re.sub("^mysql:", "mysql+pymysql:", url))
+        request.addfinalizer(books.engine.dispose)
+        return books
+
+    return make
+
+
+@pytest.fixture
+def make_bank(request):
+    def make(*, honours_keys=False):
+        bank = Bank(honours_keys=honours_keys)
+        request.addfinalizer(bank.close)
+        return bank
+
+    return make

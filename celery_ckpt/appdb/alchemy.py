@@ -19,10 +19,12 @@ _prepared: "WeakSet[sa.Engine]" = WeakSet()
 
 
 def label_of(engine: sa.Engine) -> str:
+    """Its URL with no secret. It ends in # if that is not enough to reach the same table."""
     url = engine.url.set(query={name: engine.url.query[name] for name in ("host", "port") if name in engine.url.query})
+    incomplete = url.password or url.query != engine.url.query or _schema_of(engine)
     if engine.dialect.name == "sqlite" and url.database:
         url = url.set(database=os.path.abspath(url.database))
-    return url.render_as_string(hide_password=True) + (f"#{schema}" if (schema := _schema_of(engine)) else "")
+    return url.render_as_string(hide_password=True) + ("#" if incomplete else "")
 
 
 def _schema_of(engine: sa.Engine) -> str | None:
@@ -38,7 +40,7 @@ class AlchemyDatabase:
         self._create = create
 
     def prepare(self) -> None:
-        if self._engine not in _prepared and not self._has_table():
+        if self._engine not in _prepared and not self.has_table():
             if not self._create:
                 raise InvalidSetting(
                     f"{self.label} has no table {TABLE}. Add celery_ckpt.atomic_table(metadata) to your migrations."
@@ -46,7 +48,7 @@ class AlchemyDatabase:
             try:
                 _records.create(self._engine)
             except sa.exc.DBAPIError:
-                if not self._has_table():  # or another process has just made it
+                if not self.has_table():  # or another process has just made it
                     raise
         _prepared.add(self._engine)
 
@@ -56,7 +58,7 @@ class AlchemyDatabase:
         with self._engine.connect() as connection, ExitStack() as stack:
             stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._patience))
             stack.enter_context(connection.begin())
-            if autocommits(connection):
+            if autocommits(connection) and not (record and record.is_tombstone):
                 raise InvalidBoundary("This engine commits each statement. Pass one without AUTOCOMMIT as `using`.")
             if record:
                 limits.limit_transaction(partial(_execute, connection), vendor, record.key, self._patience)
@@ -83,10 +85,17 @@ class AlchemyDatabase:
             limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._patience)
 
     def delete(self, run: str) -> None:
-        with self._engine.begin() as connection:
-            connection.execute(_records.delete().filter_by(run=run))
+        # This runs in a worker's main process. A connection left in the app's own pool would be shared by its children.
+        options = self._engine.get_execution_options()
+        own = sa.create_engine(self._engine.url, pool=self._engine.pool.recreate(), execution_options=options)
+        try:
+            with own.begin() as connection:
+                if sa.inspect(connection).has_table(TABLE, _schema_of(own)):
+                    connection.execute(_records.delete().filter_by(run=run))
+        finally:
+            own.dispose()
 
-    def _has_table(self) -> bool:
+    def has_table(self) -> bool:
         return sa.inspect(self._engine).has_table(TABLE, _schema_of(self._engine))
 
 

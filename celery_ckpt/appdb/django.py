@@ -9,7 +9,7 @@ from django.db import connections, transaction
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.blocks import TABLE, BlockRecord
+from celery_ckpt.model.blocks import TABLE, BlockRecord, HookFailed
 
 PREFIX = "django:"
 _prepared: set[str] = set()
@@ -24,22 +24,35 @@ class DjangoDatabase:
         self.label = PREFIX + alias
         self._alias = alias
         self._patience = patience
-        self._connection = connections[alias]
         self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
 
+    @property
+    def _connection(self) -> Any:
+        return connections[self._alias]  # each thread has its own
+
     def prepare(self) -> None:
-        if self._alias not in _prepared and TABLE not in self._connection.introspection.table_names():
+        if self._alias not in _prepared and not self.has_table():
             raise InvalidSetting(f"The table {TABLE} is missing. Run: manage.py migrate --database {self._alias}")
         _prepared.add(self._alias)
 
     @contextmanager
     def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
         vendor = self._connection.vendor
-        with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
-            if record:
-                limits.limit_transaction(self._execute, vendor, record.key, self._patience)
-                self._records.create(id=record.key, run=record.run, digest=record.digest)
-            yield self._connection, self._keep
+        committed: list[bool] = []
+        try:
+            with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
+                if record:
+                    transaction.on_commit(lambda: committed.append(True), using=self._alias)
+                    limits.limit_transaction(self._execute, vendor, record.key, self._patience)
+                    self._records.create(id=record.key, run=record.run, digest=record.digest)
+                yield self._connection, self._keep
+        except Exception as error:
+            if committed:
+                raise HookFailed(error) from error
+            raise
+
+    def has_table(self) -> bool:
+        return TABLE in self._connection.introspection.table_names()
 
     def find(self, key: str) -> BlockRecord | None:
         if not self._connection.in_atomic_block:
@@ -52,7 +65,10 @@ class DjangoDatabase:
         limits.evict(self._execute, self._connection.vendor, key, self._patience)
 
     def delete(self, run: str) -> None:
-        self._records.filter(run=run).delete()
+        try:
+            self._records.filter(run=run).delete()
+        finally:
+            self._connection.close()  # a worker's main process may fork
 
     def _keep(self, record: BlockRecord) -> None:
         # Also raises if the function caught a database error, after which Django would roll back in silence.

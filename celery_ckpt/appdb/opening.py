@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+import time
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -38,20 +40,30 @@ def is_sessionmaker(using: Any) -> bool:
     return orm is not None and isinstance(using, orm.sessionmaker)
 
 
-def find_database(label: str, patience: float) -> AppDatabase:
-    """The label has no password, so prefer an engine that the app's own modules have made in this process."""
+def find_databases(label: str, patience: float) -> list[AppDatabase]:
+    """All that this process has under the label. Engines may differ in ways that it does not show, such as a schema."""
     if label.startswith("django:"):
-        return open_database(label.removeprefix("django:"), patience, create=False)
+        return [open_database(label.removeprefix("django:"), patience, create=False)]
     # By `type`, because asking a lazy proxy for its class would evaluate it.
-    engines = (found for found in gc.get_objects() if issubclass(type(found), sa.Engine))
-    engine = next((engine for engine in engines if label_of(engine) == label), None)
-    if engine is None:
-        url = sa.make_url(label)
-        if (
-            url.password
-            or "#" in label
-            or (url.get_backend_name() == "sqlite" and not os.path.exists(str(url.database)))
-        ):
-            raise InvalidSetting(f"This process has no engine for {label}. Import the module that makes it.")
-        engine = sa.create_engine(url, poolclass=sa.NullPool)
-    return open_database(engine, patience, create=False)
+    engines = [one for one in gc.get_objects() if issubclass(type(one), sa.Engine) and _is(one, label)]
+    if not engines:
+        url = sa.make_url(label.removesuffix("#"))
+        if label.endswith("#") or (url.get_backend_name() == "sqlite" and not os.path.exists(str(url.database))):
+            raise InvalidSetting(f"This process has no engine for {url}. Import the module that makes it.")
+        engines = [sa.create_engine(url, poolclass=sa.NullPool)]
+    return [open_database(engine, patience, create=False) for engine in engines]
+
+
+def _is(engine: sa.Engine, label: str) -> bool:
+    # Another thread may still be making it.
+    return hasattr(engine, "url") and label_of(engine) == label
+
+
+def erase_records(label: str, run: str) -> None:
+    for database in _found_lately(label, time.monotonic() // 60):
+        database.delete(run)
+
+
+@lru_cache(maxsize=16)
+def _found_lately(label: str, _minute: float) -> list[AppDatabase]:
+    return find_databases(label, 0.0)

@@ -11,7 +11,11 @@ import sqlalchemy as sa
 from celery_ckpt.appdb.alchemy import autocommits
 
 current_watch: ContextVar["Watch | None"] = ContextVar("celery_ckpt.watch", default=None)
-_WRITES = re.compile(r"\s*(INSERT|UPDATE|DELETE|MERGE|REPLACE)\b", re.IGNORECASE)
+_WRITES = re.compile(
+    r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+    r"(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|CALL|TRUNCATE|WITH\b.*[()]\s*(?:INSERT|UPDATE|DELETE|MERGE))\b",
+    re.IGNORECASE | re.DOTALL,
+)
 _listening: set[str] = set()
 
 

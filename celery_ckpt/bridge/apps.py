@@ -1,13 +1,19 @@
 """The engine of a Celery app, built from its configuration."""
 
+from functools import partial
 from typing import Any
 
+from celery_ckpt.bridge.catalog import known_task
 from celery_ckpt.bridge.courier import CeleryCourier
 from celery_ckpt.bridge.eager import EagerCourier
+from celery_ckpt.bridge.observing import observe
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.payload.blobs import Blobs
+from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
-from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, TaskOptions, names_of, validated
+from celery_ckpt.payload.versions import upgraded
+from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, names_of, validated
 from celery_ckpt.store.opening import open_store
 
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
@@ -34,8 +40,16 @@ def _engine(app: Any, *, eager: bool, in_memory: bool) -> Engine:
     )
     settings = settings.model_copy(update=_EAGER) if eager else settings
     store = open_store(settings)
-    codec = Codec(app.conf.accept_content, settings.max_result_size)
-    engine = Engine(settings, store, codec, (EagerCourier if eager else CeleryCourier)(app, store, codec))
+    store.observer = partial(observe, app)
+    catalog = partial(known_task, app)
+    codec = Codec(
+        app.conf.accept_content,
+        settings.max_result_size,
+        cipher=Cipher(settings.encryption_keys) if settings.encryption_keys else None,
+        blobs=Blobs(settings.blob_url) if settings.blob_url and not in_memory else None,
+        upgrade=partial(upgraded, catalog),
+    )
+    engine = Engine(settings, store, codec, (EagerCourier if eager else CeleryCourier)(app, store, codec), catalog)
     if isinstance(engine.courier, EagerCourier):
         engine.courier.engine = engine
     return engine
@@ -53,17 +67,3 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
                 )
             values[name] = app.conf[name]
     return validated(Settings, values | overrides, "the app's settings")
-
-
-def checked_options(task: Any) -> TaskOptions:
-    """The `ckpt_` options of a task or its class, with every such name checked."""
-    return _options(task, [name for name in dir(task) if name.startswith(PREFIX)])
-
-
-def options_of(task: Any) -> TaskOptions:
-    return _options(task, names_of(TaskOptions))
-
-
-def _options(task: Any, names: list[str]) -> TaskOptions:
-    owner = f"task {task.name or task.__name__!r}"
-    return validated(TaskOptions, {name: getattr(task, name, None) for name in names}, owner)

@@ -9,14 +9,16 @@ from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import Task
 from celery.app import utils as app_utils
 from celery.app.trace import TraceInfo, trace_ok_t
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore, Reject, Retry
 from celery.worker import state as worker_state
 
 # Runs one message: task id, args, kwargs and the request's fields.
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 
 # `celery report` and `inspect conf` show every setting whose name does not match this.
-app_utils.HIDDEN_SETTINGS = re.compile(f"{app_utils.HIDDEN_SETTINGS.pattern}|CKPT_STORE_URL", re.IGNORECASE)
+app_utils.HIDDEN_SETTINGS = re.compile(
+    f"{app_utils.HIDDEN_SETTINGS.pattern}|CKPT_STORE_URL|CKPT_BLOB_URL", re.IGNORECASE
+)
 
 
 class TracedTask(Task):  # type: ignore[misc]
@@ -45,6 +47,21 @@ def ignored(*, requeue: bool = False) -> Any:
 
 def dropped_trace() -> Any:
     return trace_ok_t(ignored(), TraceInfo("IGNORED"), 0.0, None)
+
+
+def withheld_trace(trace: Any, text: str, withheld: Callable[[BaseException], Exception]) -> Any:
+    """The main process makes its log lines and events from this."""
+    if trace.info is None or not isinstance(trace.retval, ExceptionInfo):
+        return trace._replace(retval=text, retstr=text)
+    error = error_of(trace.retval)
+    if isinstance(error, Ignore):
+        return trace
+    try:
+        if isinstance(error, Reject):
+            raise Reject(text, requeue=error.requeue) from None
+        raise Retry(exc=withheld(error.exc), when=error.when) if isinstance(error, Retry) else withheld(error) from None
+    except Exception:
+        return trace._replace(retval=ExceptionInfo(internal=trace.retval.internal))
 
 
 def error_of_trace(trace: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 from celery.exceptions import TaskRevokedError
 
 from celery_ckpt.engine.core import decoded
-from celery_ckpt.errors import RunStopped, UnreadableValue
+from celery_ckpt.errors import LinkFailed, RunStopped, UnreadableValue
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
 from celery_ckpt.model.requests import Result
 from celery_ckpt.model.states import LIVE_STATES
-from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.codec import Codec, is_large
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
 
@@ -21,6 +21,7 @@ class Conclusion:
     value: Any = None
     error: Exception | None = None
     traceback: str | None = None
+    large: bool = False
 
 
 def conclusion(store: Store, codec: Codec, run_id: str) -> Conclusion:
@@ -35,7 +36,12 @@ def conclusion(store: Store, codec: Codec, run_id: str) -> Conclusion:
             if store.read(run_id, ()).run.state_revision == run.state_revision:
                 return _success(codec, run, name, stored)
         elif (seen := store.read(run_id)).run.state == run.state:
-            return _stop(seen)
+            return _stop(codec, seen)
+
+
+def withheld(error: BaseException | None) -> Exception:
+    """What stands for an error where nothing is encrypted."""
+    return LinkFailed(f"{type(error).__name__}, whose text is encrypted. Read it with Run or `celery ckpt show`.")
 
 
 def culprit(seen: Snapshot) -> Link | None:
@@ -45,17 +51,17 @@ def culprit(seen: Snapshot) -> Link | None:
 
 def _success(codec: Codec, run: RunRecord, link: str, stored: Result) -> Conclusion:
     try:
-        return Conclusion(run, value=decoded(codec, stored))
+        return Conclusion(run, value=decoded(codec, stored), large=is_large(stored))
     except UnreadableValue as error:
         return Conclusion(run, error=UnreadableValue(f"The result cannot be read: {error}", run_id=run.id, link=link))
 
 
-def _stop(seen: Snapshot) -> Conclusion:
+def _stop(codec: Codec, seen: Snapshot) -> Conclusion:
     run, link = seen.run, culprit(seen)
     if link is None:
         return Conclusion(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
     if link.state == "IGNORED":
         stopped = RunStopped("It raised Ignore. To run it again, rewind to it.", run_id=run.id, link=link.name)
         return Conclusion(run, error=stopped)
-    failure = Failure.decode(link.error or b"")
+    failure = Failure.decode(link.error, codec)
     return Conclusion(run, error=failure.rebuilt(run.id, link.name), traceback=failure.traceback or None)

@@ -9,7 +9,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 
 from celery_ckpt.bridge import compat, shutdown
-from celery_ckpt.bridge.conclusion import conclusion
+from celery_ckpt.bridge.conclusion import conclusion, withheld
 from celery_ckpt.bridge.messages import Composer
 from celery_ckpt.bridge.notices import Notifier
 from celery_ckpt.engine.core import BrokerUnavailable, Expired, Part, Unsendable
@@ -17,7 +17,7 @@ from celery_ckpt.errors import StoreUnavailable, UnstorableValue
 from celery_ckpt.model.records import Notice
 from celery_ckpt.model.requests import Dispatch
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.codec import WITHHELD, Codec
 from celery_ckpt.store.store import Store
 
 
@@ -80,10 +80,13 @@ class CeleryCourier:
         if found.error is not None:
             # A caller of `AsyncResult.get()` waits for one of Celery's own final states.
             state = "REVOKED" if found.run.state == "REVOKED" else "FAILURE"
-            backend.store_result(run_id, found.error, state, traceback=found.traceback, request=request)
+            hidden = self._codec.cipher and state == "FAILURE"
+            error, traceback = (withheld(found.error), None) if hidden else (found.error, found.traceback)
+            backend.store_result(run_id, error, state, traceback=traceback, request=request)
         else:
+            hidden = found.run.state == "SUCCESS" and (self._codec.cipher or found.large)
             try:
-                backend.store_result(run_id, found.value, found.run.state, request=request)
+                backend.store_result(run_id, WITHHELD if hidden else found.value, found.run.state, request=request)
             except EncodeError as error:
                 problem = UnstorableValue(f"It succeeded, but {error}. Read it with Run.get().", run_id=run_id)
                 backend.store_result(run_id, problem, "FAILURE", request=request)

@@ -68,7 +68,7 @@ class EagerCourier(CeleryCourier):
         link = dispatch.link
         task = self._app.tasks[link.task]
         ticket = outbox.ticket_for(self.engine, dispatch.run_id, link, dispatch.stamp)
-        options = LinkOptions.of(link).given | {"task_id": link.task_id, "throw": False}
+        options = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.kind == "checkpointed":
             return task.apply_link(self.engine, ticket, options)
         done = task.apply(*self._composer.whole_call(dispatch), **options)

@@ -16,7 +16,7 @@ from celery_ckpt.engine.core import Expired, arguments
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.requests import Dispatch
 from celery_ckpt.model.ticket import HEADER, Ticket
-from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.codec import Codec, headers_of
 from celery_ckpt.store.store import Store
 
 # The tasks through which a plain task reports, as its callback and its errback.
@@ -46,7 +46,7 @@ class Composer:
     def compose(self, dispatch: Dispatch, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
         link = dispatch.link
         task = self._app.tasks.get(link.task)
-        stored = LinkOptions.of(link)
+        stored = LinkOptions.of(link, self._codec)
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
         if "expires" in options:
             options["expires"] = seconds_to_expiry(link, options["expires"], dispatch.stamp)
@@ -92,7 +92,11 @@ class Composer:
         """A checkpointed link's worker reads the store, so its message has only small arguments, for monitors."""
         if dispatch.link.kind != "checkpointed":
             return self.whole_call(dispatch)
-        if dispatch.inputs is not None:
+        inputs = dispatch.inputs
+        # One that has a size is small only because it is compressed, or in a blob.
+        if inputs and not any(
+            "size" in found or "key" in found for found in headers_of((inputs.call, *inputs.results))
+        ):
             with suppress(UnreadableValue, EncodeError):
                 call = self.whole_call(dispatch)
                 # The link before may have used a serializer that knows more types.

@@ -9,7 +9,7 @@ from typing import Any
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.conclusion import conclusion
+from celery_ckpt.bridge.conclusion import conclusion, withheld
 from celery_ckpt.bridge.continuations import as_request, stable
 from celery_ckpt.bridge.messages import ERRBACKS
 from celery_ckpt.bridge.options import ROUTING, LinkOptions
@@ -71,10 +71,14 @@ class Notifier:
         result = self._store.result(run_id, name)
         seen = self._store.read(run_id, [name])
         # After a rewind there is no result to give. They fire when the link commits again.
-        if result == b"" or [link.state for link in seen.links] != ["SUCCESS"]:
+        if result == b"" or not any(link.committed for link in seen.links):
             return []
         [link] = seen.links
-        fields = {"id": link.task_id, "root_id": seen.run.root_id, "callbacks": LinkOptions.of(link).callbacks}
+        fields = {
+            "id": link.task_id,
+            "root_id": seen.run.root_id,
+            "callbacks": LinkOptions.of(link, self._codec).callbacks,
+        }
         request, value = as_request(self._app, fields, seed, eager=self._eager), decoded(self._codec, result)
         return [partial(self._call_back, run_id, callback, value, request) for callback in request.callbacks]
 
@@ -87,7 +91,7 @@ class Notifier:
         seen = self._store.read(run_id, by_name)
         fired: list[Any] = []
         for link in seen.links:
-            options = LinkOptions.of(link)
+            options = LinkOptions.of(link, self._codec)
             watching = options.errbacks if notice.kind == "errbacks" else options.shared_errbacks
             errbacks = [errback for errback in watching if errback not in fired]
             if not errbacks:
@@ -99,9 +103,15 @@ class Notifier:
             error, traceback = self._failure(run_id, event, request)
             if not self._eager:
                 # An errback that takes only the task's id looks the error up there.
-                self._app.backend.store_result(request.id, error, "FAILURE", traceback=traceback, request=request)
+                self._store_error(request, error, traceback)
             with _dropped_if_hopeless(run_id):
                 compat.call_errbacks(self._app, request, error, traceback)
+
+    def _store_error(self, request: Any, error: Exception, traceback: str) -> None:
+        if self._codec.cipher:
+            self._app.backend.store_result(request.id, withheld(error), "FAILURE")
+        else:
+            self._app.backend.store_result(request.id, error, "FAILURE", traceback=traceback, request=request)
 
     def _success(self, run_id: str, notice: Notice, seed: str) -> list[Part] | None:
         request, found = self._request(run_id, notice, seed), conclusion(self._store, self._codec, run_id)
@@ -144,7 +154,7 @@ class Notifier:
         for link in self._store.read(run_id, [ending.link or ""]).links:
             with suppress(UnreadableValue):
                 request.args, request.kwargs = arguments(self._codec, self._store.inputs(run_id, link))
-        failure = Failure.decode(ending.error or b"")
+        failure = Failure.decode(ending.error, self._codec)
         return failure.rebuilt(run_id, ending.link or ""), failure.traceback
 
     def _request(self, run_id: str, notice: Notice, seed: str) -> Any:

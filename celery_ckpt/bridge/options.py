@@ -10,8 +10,8 @@ from kombu import compression
 
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.records import Link
-from celery_ckpt.payload.codec import RECORDS
-from celery_ckpt.settings import suggestion
+from celery_ckpt.payload.codec import RECORDS, Codec
+from celery_ckpt.settings import CENTURY, suggestion
 
 ROUTING = ("queue", "exchange", "routing_key", "priority")
 _STORED = (
@@ -25,10 +25,10 @@ _NOT_STORED = (
     *("countdown", "eta", "ckpt_name", "link", "link_error", "task_id", "retries", "use_link", "replaced_task_nesting"),
     *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
 )
-RUN_OPTIONS = ("run_id", "resume", "allow_plain")
-_UNSUPPORTED = ("fuse", "retention")
+RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention")
+_UNSUPPORTED = ("fuse",)
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
-MAX_DELAY = 100 * 365 * 86_400
+MAX_DELAY = CENTURY
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,18 @@ class LinkOptions:
     continuation: str | None = None  # a lone task's, which its body can see
 
     @classmethod
-    def of(cls, link: Link) -> "LinkOptions":
-        return cls(**RECORDS.decode(link.retry_options or link.options))
+    def of(cls, link: Link, codec: Codec) -> "LinkOptions":
+        return cls(**codec.records.decode(link.retry_options or link.options))
 
-    def encode(self) -> bytes:
+    def encode(self, codec: Codec) -> bytes:
+        # Routing stays in the clear, so that a process with no key can still send the link.
+        has_data = (
+            self.callbacks or self.errbacks or self.shared_errbacks or {"headers", "stamped_headers"} & {*self.given}
+        )
         try:
-            return RECORDS.encode({name: value for name, value in vars(self).items() if value}, "json")[0]
+            return (codec.records if has_data else RECORDS).encode(
+                {name: value for name, value in vars(self).items() if value}, "json"
+            )[0]
         except UnstorableValue as error:
             raise InvalidChain(f"Options must be JSON of at most {RECORDS.max_size} bytes: {error}") from None
 

@@ -6,7 +6,9 @@ from datetime import timedelta
 from typing import Any
 
 from celery_ckpt.bridge.options import MAX_DELAY
-from celery_ckpt.errors import InvalidBoundary
+from celery_ckpt.errors import InvalidBoundary, InvalidSetting
+from celery_ckpt.payload.versions import Migrations, Schema
+from celery_ckpt.settings import TaskOptions, validated
 
 Duration = float | timedelta
 Keywords = Mapping[str, Any] | None
@@ -33,6 +35,15 @@ def seconds_of(what: str, duration: Duration) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_DELAY:
         raise InvalidBoundary(f"`{what}` is seconds or a timedelta, from 0 to 100 years, not {duration!r}.")
     return float(seconds)
+
+
+def schema_of(name: str, version: int, migrations: Migrations | None) -> Schema:
+    if version != 1 or migrations is not None:
+        try:
+            validated(TaskOptions, {"ckpt_version": version, "ckpt_migrations": migrations}, repr(name))
+        except InvalidSetting as error:
+            raise InvalidBoundary(str(error).replace("ckpt_", "")) from None
+    return Schema(version, migrations or {})
 
 
 def errors_of(given: Errors) -> tuple[type[BaseException], ...]:

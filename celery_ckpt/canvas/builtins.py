@@ -44,7 +44,7 @@ def register(app: Any, checkpoint_task: Any) -> None:
             return
         engine = engine_of(app)
         [link] = engine.store.read(found.run, [found.link]).links
-        options = LinkOptions.of(link)
+        options = LinkOptions.of(link, engine.codec)
         if link.kind != "plain" and not options.allow_plain:
             log.error(
                 "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.task

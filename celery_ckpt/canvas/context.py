@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from celery_ckpt.appdb.opening import open_database
-from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, seconds_of
+from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, schema_of, seconds_of
 from celery_ckpt.engine.inside import blocks, effects, steps, waits
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.engine.inside.loops import Items, Loop, SavedLoop
 from celery_ckpt.errors import InvalidBoundary
 from celery_ckpt.model.blocks import AppDatabase
-from celery_ckpt.payload.codec import marks_of
+from celery_ckpt.payload.envelope import header_of
+from celery_ckpt.payload.versions import Migrations
 from celery_ckpt.settings import Settings
 from celery_ckpt.worker.execution import Execution
 
@@ -51,12 +52,19 @@ class LinkContext:
         kwargs: Keywords = None,
         *,
         ttl: Duration | None = None,
+        version: int = 1,
+        migrations: Migrations | None = None,
     ) -> T:
         """Store what `fn` returns. It runs again only if it did not finish, its arguments differ or `ttl` passed."""
         call, lasts = Call(name, fn, args, kwargs), None if ttl is None else seconds_of("ttl", ttl)
         if self._journal is None:
             return cast(T, call())
-        return cast(T, steps.step(self._journal, self._named(name), call, call.arguments, lasts))
+        return cast(
+            T,
+            steps.step(
+                self._journal, self._named(name), call, call.arguments, lasts, schema_of(name, version, migrations)
+            ),
+        )
 
     def effect(
         self,
@@ -107,7 +115,15 @@ class LinkContext:
         return cast(T, journal.decode(name, kept))
 
     def iterate(
-        self, name: str, items: Items[T], *, key: Callable[[T], Any], every: int = 1, state: Any = None
+        self,
+        name: str,
+        items: Items[T],
+        *,
+        key: Callable[[T], Any],
+        every: int = 1,
+        state: Any = None,
+        version: int = 1,
+        migrations: Migrations | None = None,
     ) -> Loop[T]:
         """A loop whose cursor and `.state` are saved every `every` items. Those since the last save run again.
 
@@ -120,7 +136,16 @@ class LinkContext:
         if self._execution is None:
             return Loop(items, state)
         report = self._execution.reporter.report
-        return SavedLoop(self._execution.journal, self._named(name), items, key, every, state, report)
+        return SavedLoop(
+            self._execution.journal,
+            self._named(name),
+            items,
+            key,
+            every,
+            state,
+            schema_of(name, version, migrations),
+            report,
+        )
 
     def wait_for(self, name: str, *, timeout: Duration | None = None, subject: Any = None) -> Any:
         """Free the worker until `run.signal(name, subject=subject)`. Returns its value, or raises `WaitTimeout`."""
@@ -169,7 +194,8 @@ class LinkContext:
             followed, value = bool(request.chain), connected(connection)
             execution.raise_if_asked()
             # An attempt that only finds the record must end the chain too.
-            return journal.encode(name, value, **({"ends_chain": True} if followed and not request.chain else {}))[0]
+            ending = {"ends_chain": True} if followed and not request.chain else {}
+            return journal.encode(name, value, **execution.marks(task), **ending)[0]
 
         try:
             digest = journal.digest(name, arguments)
@@ -177,7 +203,7 @@ class LinkContext:
             digest = hashlib.sha256(repr(execution.attempt.inputs).encode()).hexdigest()
         kept = blocks.atomic(journal, name, work, digest, database)
         value = journal.decode(name, kept)
-        if marks_of(kept).get("ends_chain"):
+        if header_of(kept).get("ends_chain"):
             request.chain = None
         return value
 

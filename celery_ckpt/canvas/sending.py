@@ -7,10 +7,10 @@ from typing import Any
 from celery.backends.base import DisabledBackend
 from celery.result import EagerResult
 
+from celery_ckpt.bridge import spans
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.bridge.messages import DELIVERY
-from celery_ckpt.bridge.options import RUN_OPTIONS, LinkOptions
 from celery_ckpt.engine.core import Engine, this_user
 from celery_ckpt.engine.submitting import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
@@ -18,8 +18,8 @@ from celery_ckpt.model.names import checked_run_id, is_name
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Submission
 from celery_ckpt.ops.run import Run
-from celery_ckpt.planning.compile import compile_plan
-from celery_ckpt.planning.links import Links
+from celery_ckpt.planning.compile import plan_of
+from celery_ckpt.settings import Settings, validated
 from celery_ckpt.worker.current import current_execution
 
 # What a stock canvas passes to one of its parts, and the request fields that they become.
@@ -100,13 +100,9 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
     options = dict(chain["options"])
     headers = dict(options.pop("headers", None) or {})
     delivery = str(headers.pop(DELIVERY, None) or uuid.uuid4())[:64]
-    for_links = {name: value for name, value in options.items() if name not in (*RUN_OPTIONS, *_CONTINUATION)}
-    links = Links(app, engine, allow_plain=bool(options.get("allow_plain")))
-    plan = compile_plan(
-        links,
-        {**chain, "options": for_links | ({"headers": headers} if headers else {})},
-        inherited=LinkOptions(followed=bool(options.get("chain"))),
-    )
+    for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
+    canvas = {**chain, "options": for_plan | ({"headers": headers} if headers else {})}
+    plan = plan_of(app, engine, canvas, followed=bool(options.get("chain")))
 
     continuations = {}
     if any(options.get(name) for name in ("task_id", "chain", "chord")):
@@ -123,4 +119,13 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         reply_to=None if unheard else app.thread_oid,
         event=Event("submitted", this_user()),
         continuations=continuations,
+        trace=spans.of_submission(run_id),
+        named=options.get("run_id") is not None,
+        retention=_retention(options.get("retention")),
     )
+
+
+def _retention(given: Any) -> float | None:
+    if given is None:
+        return None
+    return validated(Settings, {"ckpt_store_url": "unused", "ckpt_retention": given}, "the run's options").retention

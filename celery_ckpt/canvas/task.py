@@ -2,15 +2,16 @@
 
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
 from celery import Task
 from kombu.utils.imports import symbol_by_name
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.apps import checked_options
+from celery_ckpt.bridge import compat, spans
+from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.bridge.messages import DELIVERY
 from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
@@ -25,6 +26,7 @@ from celery_ckpt.worker import steps, tracing
 from celery_ckpt.worker.current import current_execution, raise_if_refused
 from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.request import LinkRequest
+from celery_ckpt.worker.withholding import DiscreetBackend
 
 
 class CheckpointTask(compat.TracedTask):
@@ -34,6 +36,11 @@ class CheckpointTask(compat.TracedTask):
     ckpt_on_crash: Literal["retry", "park"] | None = "retry"
     ckpt_max_crashes: int | None = None
     ckpt_atomic: Any = None
+    ckpt_version: int = 1
+    ckpt_migrations: Mapping[int, Callable[[Any], Any]] | None = None
+    ckpt_inputs: Callable[..., Any] | None = None
+    ckpt_ttl: float | timedelta | None = None
+    ckpt_keep_result: bool = True
 
     Request: Any
 
@@ -54,6 +61,15 @@ class CheckpointTask(compat.TracedTask):
     @property
     def ckpt(self) -> LinkContext:
         return context_of(self)
+
+    @property
+    def backend(self) -> Any:
+        backend, execution = super().backend, self._execution
+        return DiscreetBackend(backend) if execution and execution.attempt.engine.codec.cipher else backend
+
+    @backend.setter
+    def backend(self, value: Any) -> None:
+        Task.backend.fset(self, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inner = super().__call__
@@ -87,7 +103,7 @@ class CheckpointTask(compat.TracedTask):
         if execution is None:
             return None
         attempt = execution.attempt
-        with as_link(), execution.active():
+        with as_link(), execution.active(), spans.of_attempt(attempt, {}):
             done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
             execution.failed_outside_body(done.result)
             return done

@@ -1,19 +1,40 @@
-"""Text for a terminal."""
+"""Text for a terminal. Users' text is never read as markup, and cannot hold an escape."""
 
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+from celery_ckpt.ops.words import plain
+
+__all__ = ["console", "plain", "state_text", "table", "tracked"]
+
+T = TypeVar("T")
+_COLOURS = {"SUCCESS": "green", "STARTED": "blue", "FAILURE": "red", "PARKED": "yellow", "WAITING": "cyan"}
 
 
-def plain(value: object) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    if value is None:
-        return "-"
-    if isinstance(value, datetime):
-        return value.strftime("%Y-%m-%dT%H:%M:%SZ")
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+def console() -> Console:
+    found = Console(markup=False, emoji=False, highlight=False)
+    # Into a pipe, one row is one line.
+    return found if found.is_terminal else Console(markup=False, emoji=False, highlight=False, width=10_000)
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(headings), *([plain(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in cells)
+def state_text(state: str) -> Text:
+    return Text(state, _COLOURS.get(state, "dim"))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    made = Table(box=None, pad_edge=False)
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if hasattr(cell, "__rich_console__") else Text(plain(cell)) for cell in row))
+    return made
+
+
+def tracked(items: Iterable[T], total: int, doing: str) -> Iterable[T]:
+    errors = Console(stderr=True)
+    return track(items, doing, total=total, console=errors, disable=not errors.is_terminal)

@@ -3,8 +3,9 @@
 from celery.contrib.django.task import DjangoTask
 
 from celery_ckpt.canvas.task import CheckpointTask
+from celery_ckpt.django.mounting import dashboard_urls
 
-__all__ = ["DjangoCheckpointTask"]
+__all__ = ["DjangoCheckpointTask", "dashboard_urls"]
 
 
 class DjangoCheckpointTask(CheckpointTask, DjangoTask):  # type: ignore[misc]

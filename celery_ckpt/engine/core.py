@@ -13,6 +13,7 @@ from celery_ckpt.model.records import Notice
 from celery_ckpt.model.requests import Dispatch, Inputs, Result
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.versions import Catalog
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.store import Store
 
@@ -65,6 +66,7 @@ class Engine:
     store: Store
     codec: Codec
     courier: Courier
+    catalog: Catalog
 
 
 def decoded(codec: Codec, result: Result) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from celery_ckpt.engine.attempt import until_answered
 from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.model.requests import Submission
 from celery_ckpt.model.ticket import Ticket
 
@@ -16,7 +16,7 @@ def record(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[st
         for ticket in tickets:
             wanted = submission(ticket.run)
             made = engine.store.create(wanted, engine.settings.grace)
-            if made or engine.store.read(ticket.run, ()).run.delivery == wanted.delivery:
+            if made or engine.store.run_record(ticket.run).delivery == wanted.delivery:
                 break
         return replace(ticket, store=engine.store.identity(), namespace=engine.settings.namespace)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from celery_ckpt.engine import revoking
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, log, this_user
+from celery_ckpt.engine.outcomes import sealed
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.names import note
 from celery_ckpt.model.records import Event, Link, Notice
@@ -65,11 +66,14 @@ def publish(engine: Engine, dispatches: Sequence[Dispatch]) -> list[Receipt]:
 def _not_sent(engine: Engine, ticket: Ticket, error: Exception) -> None:
     failure = Failure.of(error.__cause__ or error if isinstance(error, Unsendable) else error)
     log.warning(
-        "Run %r, link %r is stored but not sent; a sweeper will try: %r", ticket.run, ticket.link, failure.summary
+        "Run %r, link %r is stored but not sent; a sweeper will try: %r",
+        ticket.run,
+        ticket.link,
+        engine.codec.shown(failure.summary),
     )
     # Whatever fails here leaves the link in the outbox.
     with suppress(Exception):
-        engine.store.not_sent(ticket, failure.encode())
+        engine.store.not_sent(ticket, engine.codec.sealed(failure.encode()))
         if isinstance(error, Unsendable):
             _park_if_hopeless(engine, ticket, failure)
 
@@ -80,8 +84,8 @@ def _park_if_hopeless(engine: Engine, ticket: Ticket, failure: Failure) -> None:
     if (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.send_failures >= MAX_SEND_FAILURES:
         advice = f"Its message cannot be made: {failure.summary}. Fix the cause, then resume the run."
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
-        parked = moved(link, "PARKED", parked_by="unsendable", error=error)
-        event = Event("parked", this_user(), note(advice), link=link.name)
+        event = sealed(engine, Event("parked", this_user(), note(advice), link=link.name, error=error))
+        parked = moved(link, "PARKED", parked_by="unsendable", error=event.error)
         engine.store.amend(Amendment(seen=seen.run, event=event, cancelled=seen.run.cancelled, links=(parked,)), 0.0)
 
 
@@ -107,7 +111,12 @@ def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_p
                 while done < len(parts) and parts[done]() is not True:
                     done += 1
         except Exception as error:
-            log.warning("Run %r: a notice (%s) was not given; a sweeper will try: %r", run_id, notice.kind, error)
+            log.warning(
+                "Run %r: a notice (%s) was not given; a sweeper will try: %s",
+                run_id,
+                notice.kind,
+                engine.codec.shown(repr(error)),
+            )
             begun += [notice._replace(done=done)] if done > notice.done else []
         else:
             given.append(notice)

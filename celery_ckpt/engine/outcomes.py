@@ -1,7 +1,9 @@
 """The ways in which an attempt ends badly."""
 
+from dataclasses import replace
 from typing import Any
 
+from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import LinkFailed, RunParked
 from celery_ckpt.model.names import note
 from celery_ckpt.model.records import Event, Link
@@ -16,9 +18,16 @@ def with_error(state: LinkState, action: str, link: Link, error: BaseException |
     return Outcome(state=state, event=Event(action, link.worker or "", why, error=stored), **rest)
 
 
+def sealed(engine: Engine, event: Event) -> Event:
+    """Where the app encrypts, history reads what went wrong from the encrypted error alone."""
+    if event.error is None or engine.codec.cipher is None:
+        return event
+    return replace(event, why=None, error=engine.codec.sealed(event.error))
+
+
 def unrecorded(run_id: str, link: Link, action: str, error: BaseException) -> Outcome:
     """The body did not fail, yet left no result. A failed run is resumed by sending it again; a parked one is not."""
-    if link.park_on_crash:
+    if link.park_on_crash and link.revisit != "check":
         return _parked(run_id, link, action, Failure.of(error).summary)
     return with_error("FAILURE", action, link, error)
 
@@ -35,7 +44,7 @@ def _parked(run_id: str, link: Link, action: str, cause: str, *, crashed: bool =
 
 def crash(run_id: str, link: Link, cause: str) -> Outcome:
     """What becomes of a link whose attempt vanished, by the policy that it was claimed under."""
-    if link.park_on_crash:
+    if link.park_on_crash and link.revisit != "check":
         return _parked(run_id, link, "crashed", cause, crashed=True)
     if link.crashes + 1 >= link.crash_limit:
         failed = LinkFailed(

@@ -1,13 +1,14 @@
 """What each operator action does to a run. None means that it is already in effect."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.graph import from_here_on, tasks_of
+from celery_ckpt.model.graph import from_here_on, sources_of, spliced, tasks_of
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
+from celery_ckpt.model.replanning import replanned
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment, moved, queued
 from celery_ckpt.settings import suggestion
@@ -53,8 +54,31 @@ def skip(name: str, result: bytes, seen: Snapshot, at: Moment, event: Event) -> 
     if link.state not in ("FAILURE", "PARKED"):
         raise refusal(seen, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
     _refuse_doubt(seen, link)
-    skipped = moved(link, "SUCCESS", skipped=True, error=None, parked_by=None, finished_at=at.now)
+    if link.revisit == "check":
+        raise refusal(
+            seen, link, "It has committed, and only its inputs are in question. Call accept_inputs or rewind."
+        )
+    skipped = moved(
+        replace(link, revisit=None, fingerprint=None, dropped=False),
+        "SUCCESS",
+        skipped=True,
+        error=None,
+        parked_by=None,
+        finished_at=at.now,
+    )
     return _going_on(seen, at, event, [skipped], {(name, "result"): result})
+
+
+def accept_inputs(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+    link = find(seen, name)
+    accepted = replace(link, fingerprint=link.offered, offered=None, error=None, parked_by=None)
+    if link.revisit == "check" and link.state in ("PARKED", "FAILURE"):
+        return _going_on(seen, at, event, [moved(accepted, "SUCCESS", revisit=None)])
+    if link.parked_by == "inputs":
+        return _going_on(seen, at, event, [again(accepted, at)])
+    if link.state == "SUCCESS" and link.fingerprint:
+        return None
+    raise refusal(seen, link, f"It is {link.state}, and has not parked over its inputs.")
 
 
 def rewind(name: str, seen: Snapshot, at: Moment, event: Event, *, forgets: bool = False) -> Amendment | None:
@@ -74,7 +98,8 @@ def rewind(name: str, seen: Snapshot, at: Moment, event: Event, *, forgets: bool
     for link in undone:
         if link.parent in names:
             _refuse_doubt(seen, link)
-    kept = {link.name for link in seen.links if link.state == "SUCCESS"} - names
+    refuse_dropped(seen, seen.links, undone)
+    kept = {link.name for link in seen.links if link.committed} - names
     changed = [again(_wiped(target), at)]
     changed += [
         moved(_fresh(_wiped(link)), "PENDING", blockers=len(set(link.after) - kept), queued_at=None, due_at=None)
@@ -112,16 +137,19 @@ def find(seen: Snapshot, name: str) -> Link:
 def forecast(seen: Snapshot, amendment: Amendment | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The links whose results are reused, and those that the amendment sets on their way to running."""
     links = {link.name: link for link in (*seen.links, *(amendment.links if amendment else ()))}
+    if amendment and amendment.plan:
+        links = {link.name: link for link in spliced(replanned(seen.links, amendment.plan))}
     for name in amendment.dropped if amendment else ():
         del links[name]
-    reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.state == "SUCCESS")
+    reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.committed and link.revisit != "renew")
     if amendment is None or amendment.cancelled or (amendment.signal and not amendment.wakes):
         return reuses, ()
     blocked: set[str] = set()
+    kept = set(reuses)
     for link in links.values():
         if link.state in ("FAILURE", "PARKED", "IGNORED") or not blocked.isdisjoint(link.after):
             blocked.add(link.name)
-    runs = (link for link in tasks_of(list(links.values())) if link.state != "SUCCESS" and link.name not in blocked)
+    runs = (link for link in tasks_of(list(links.values())) if link.name not in kept and link.name not in blocked)
     return reuses, tuple(link.name for link in runs)
 
 
@@ -169,7 +197,23 @@ def _wiped(link: Link) -> Link:
         worker=None,
         done=None,
         total=None,
+        fingerprint=None,
+        offered=None,
+        revisit=None,
+        asked_at=None,
+        transient=None,
+        dropped=False,
     )
+
+
+def refuse_dropped(seen: Snapshot, links: Sequence[Link], to_run: Sequence[Link]) -> None:
+    by_name, again = {link.name: link for link in links}, {link.name for link in to_run}
+    pending = {name for link in to_run if not link.immutable for name in link.after} - again
+    while pending:
+        source = by_name[pending.pop()]
+        if source.dropped:
+            raise refusal(seen, source, "Its result is needed, and was dropped by ckpt_keep_result. Rewind to it.")
+        pending |= set(sources_of(source)) - again
 
 
 def _refuse_doubt(seen: Snapshot, link: Link) -> None:

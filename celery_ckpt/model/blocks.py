@@ -9,6 +9,10 @@ TABLE = "ckpt_atomic_records"
 TOMBSTONE = "tombstone"
 
 
+class HookFailed(Exception):
+    """The block has committed, and then one of the app's own hooks raised the argument."""
+
+
 @dataclass(frozen=True, slots=True)
 class BlockRecord:
     key: str
@@ -31,6 +35,8 @@ class AppDatabase(Protocol):
         self, record: BlockRecord | None
     ) -> AbstractContextManager[tuple[Any, Callable[[BlockRecord], None]]]:
         """Insert the record first, which raises if its key is taken. Gives a connection, and a way to add a result."""
+
+    def has_table(self) -> bool: ...
 
     def find(self, key: str) -> BlockRecord | None: ...
 

@@ -9,6 +9,7 @@ BoundaryState = Literal[
     "done",
     "timed out",
     "void",  # an effect or block that is known not to have happened. Its next try has the same key
+    "refused",  # one that raised an error in `not_applied`, which the body caught before it made another write
     "forgotten",  # one that happened, and may happen again under the key of a new generation
 ]
 BoundaryKey = tuple[str, str]  # link, name
@@ -16,6 +17,7 @@ BoundaryKey = tuple[str, str]  # link, name
 # These changed the world, so they survive a rewind.
 LASTING: tuple[BoundaryKind, ...] = ("effect", "atomic")
 PASSING: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*LASTING, *PASSING, "signal")
 # Signals belong to the run. They are kept under this, which is no link's name.
 SIGNALS = "#signals"
 
@@ -31,6 +33,7 @@ class Boundary:
     at: float = 0.0  # when it was written; the store fills it in
     until: float | None = None  # a wait's deadline, or when an effect's call can no longer be in flight
     database: str | None = None  # where a block's record is
+    place: str | None = None  # the loops that it was in, and their items
     data: bytes | None = None
 
     @property

@@ -48,5 +48,12 @@ def from_here_on(links: Sequence[Link], start: str) -> list[Link]:
     return list(reached.values())
 
 
+def sources_of(link: Link) -> tuple[str, ...]:
+    """The links whose results stand for its own."""
+    if link.replaced_by:
+        return (link.replaced_by,)
+    return link.after if link.kind == "join" and not link.immutable else ()
+
+
 def tasks_of(links: Sequence[Link]) -> list[Link]:
     return [link for link in links if link.kind != "join"]

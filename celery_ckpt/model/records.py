@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.states import LinkState, RunState
+from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
 
 # A link's large values: its arguments as submitted, its arguments as `retry()` changed them, its result.
 # A continuation, the stock canvas around a submission, is kept the same way under an id of its own.
@@ -14,7 +14,14 @@ ValueKind = Literal["call", "retry", "result", "continuation"]
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
-ParkCause = Literal["crash", "unreadable", "unsendable", "doubt", "changed"]
+ParkCause = Literal["crash", "unreadable", "unsendable", "doubt", "changed", "inputs"]
+Revisit = Literal["check", "renew"]
+# What a link `needs` while the run's inputs are being checked.
+CHECKS = "#checks"
+# Which period a finished run is kept for: the setting for runs, the one for lone tasks, or its own.
+Shelf = Literal["run", "task", "own"]
+Listing = RunState | Literal["PRUNED"]
+_PRUNE_AGAIN_AFTER = 60.0
 
 
 class Progress(NamedTuple):
@@ -63,6 +70,19 @@ class Link:
     awaits: str | None = None  # the boundary at which it is WAITING
     done: float | None = None
     total: float | None = None
+    stored_bytes: int = 0
+    work_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
+
+    # Staying true to a world that changes.
+    fingerprint: str | None = None  # of the inputs that its result, or its boundaries so far, came from
+    offered: str | None = None  # the other fingerprint that parked it
+    revisit: Revisit | None = None  # it has committed, and is out of SUCCESS only for this
+    needs: str | None = None  # it is WAITING for CHECKS, or for this link's result to be renewed
+    asked_at: float | None = None  # when it first asked for a renewal, since its body last ran to an end
+    renewable: bool = False
+    transient: str | None = None  # the digest of a result that is to be dropped
+    dropped: bool = False
 
     # The lease, while it is STARTED. The crash policy is here because a sweeper may not know the task.
     token: str | None = None  # fences the attempt's writes
@@ -79,6 +99,10 @@ class Link:
     sends: int = 0
     send_failures: int = 0
     lane: str | None = None  # where its message went
+
+    @property
+    def committed(self) -> bool:
+        return self.state == "SUCCESS" or self.revisit is not None
 
 
 PLAN_FIELDS = (
@@ -116,6 +140,37 @@ class RunRecord:
     notices: tuple[Notice, ...]
     created_at: float
     updated_at: float
+    doubts: int = 0  # links that are not running and have an effect in doubt
+    checks: int = 0  # links whose inputs are being checked, or have failed the check
+    guarded: bool = False  # some link has had a fingerprint
+    transients: bool = False  # some result is to be dropped
+    named: bool = False  # its id was the caller's, and stays taken when it is pruned
+    trace: str | None = None  # the W3C traceparent under which it was submitted
+    retention: float | None = None
+    pruned: Literal["begun", "done"] | None = None
+
+    @property
+    def listing(self) -> Listing:
+        return "PRUNED" if self.pruned else self.state
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Nothing runs, is owed or is in doubt, so it can be pruned."""
+        return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or self.notices)
+
+    @property
+    def shelf(self) -> Shelf | None:
+        if self.pruned:
+            return "own" if self.pruned == "begun" else None
+        if self.state not in ("SUCCESS", "IGNORED") or not self.is_at_rest:
+            return None
+        return "own" if self.retention is not None else "run" if self.delivery is None else "task"
+
+    @property
+    def shelved_at(self) -> float | None:
+        """When its shelf's period began."""
+        own = _PRUNE_AGAIN_AFTER if self.pruned else self.retention or 0.0
+        return None if self.shelf is None else self.updated_at + own
 
     @property
     def halted(self) -> bool:

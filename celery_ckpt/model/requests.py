@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Union
+from typing import NamedTuple, Union
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.records import Event, Link, Notice, ParkCause, Progress, RunRecord, ValueKind
@@ -32,6 +32,9 @@ class Submission:
     reply_to: str | None
     event: Event
     delivery: str | None = None
+    named: bool = False
+    trace: str | None = None
+    retention: float | None = None
     continuations: Mapping[str, bytes] = field(default_factory=dict)
 
 
@@ -59,6 +62,7 @@ class Inputs:
 class Claimed:
     link: Link
     inputs: Inputs
+    trace: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +76,7 @@ class Entry:
     advances: bool = False  # it is work that no earlier attempt had done
     lasts: float | None = None  # sets the boundary's `until`, by the store's clock
     progress: Progress | None = None
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,29 @@ class Sighting:
     halted: bool
     now: float
     found: Mapping[BoundaryKey, Boundary]
+
+
+class Search(NamedTuple):
+    """Narrows a listing. A backend may give runs whose ids only nearly start with `prefix`."""
+
+    prefix: str = ""
+    task: str | None = None
+    link: str | None = None
+    created_by: float | None = None
+    oldest_first: bool = False
+
+
+class Need(NamedTuple):
+    """A result that has expired."""
+
+    link: str
+    attempt: int | None  # that made it
+
+
+class Cost(NamedTuple):
+    stored_bytes: int = 0
+    work_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,6 +125,13 @@ class Outcome:
     crashed: bool = False
     progress: Progress | None = None
     awaits: str | None = None
+    need: Need | None = None
+    offered: str | None = None
+    cost: Cost = field(default_factory=Cost)
+    # With a result.
+    fingerprint: str | None = None
+    renewable: bool = False
+    transient: str | None = None
     # For a link that is queued again, or waits.
     delay: float = 0.0
     not_before: float | None = None
@@ -119,6 +154,7 @@ class Amendment:
     # A signal to add, unless the run has it by then, and the links that were seen to wait for it.
     signal: Boundary | None = None
     wakes: tuple[str, ...] = ()
+    plan: Plan | None = None  # to adopt
     retired: tuple[str, ...] = ()  # continuations that are not to fire
     # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel or a signal.
     any_revision: bool = False
@@ -141,6 +177,17 @@ class Change:
     run: RunRecord
     dispatches: tuple[Dispatch, ...]
     notices: tuple[Notice, ...] = ()
+    event: Event | None = None  # None if nothing was changed
+    dropped: tuple[bytes, ...] = ()  # results whose blobs can go
+
+
+@dataclass(frozen=True, slots=True)
+class WholeRun:
+    record: RunRecord
+    links: tuple[Link, ...]
+    values: Mapping[tuple[str, ValueKind], bytes]
+    boundaries: tuple[Boundary, ...]
+    events: tuple[Event, ...]
 
 
 @dataclass(frozen=True, slots=True)

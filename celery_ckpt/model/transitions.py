@@ -21,7 +21,7 @@ class Moment:
 def moved(link: Link, state: LinkState, **changes: Any) -> Link:
     if state not in MOVES[link.state]:
         raise AssertionError(f"link {link.name!r} cannot go from {link.state} to {state}")
-    return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, "awaits": None, **changes})
+    return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, "awaits": None, "needs": None, **changes})
 
 
 def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
@@ -58,24 +58,25 @@ def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
 
 
 def started(link: Link, claim: Claim, now: float) -> Link:
+    if link.revisit != "check":
+        park_on_crash = link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash
+        link = replace(link, attempts=link.attempts + 1, started_at=now, finished_at=None, park_on_crash=park_on_crash)
     return moved(
         link,
         "STARTED",
-        attempts=link.attempts + 1,
-        started_at=now,
-        finished_at=None,
         worker=claim.worker,
         token=claim.token,
         holder=claim.holder,
         lease_until=now + claim.lease,
         crash_limit=claim.crash_limit,
-        park_on_crash=link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash,
         lane=claim.ticket.lane,
     )
 
 
 def recorded(link: Link, entry: Entry, now: float) -> Link:
     changes: dict[str, Any] = entry.progress._asdict() if entry.progress else {}
+    if entry.fingerprint:
+        changes["fingerprint"] = entry.fingerprint
     if entry.advances:
         changes["crashes"] = 0
     if entry.boundary and entry.boundary.kind == "effect":
@@ -91,21 +92,38 @@ def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
         link,
         error=outcome.event.error,
         parked_by=outcome.parked_by,
-        retries=link.retries + outcome.retried,
+        offered=outcome.offered,
         crashes=link.crashes + outcome.crashed,
-        finished_at=at.now,
-        ends_run=outcome.ends_run,
-        replaced_by=outcome.replacement.last if outcome.replacement else None,
     )
-    if outcome.retry_options is not None:
-        link = replace(link, retry_options=outcome.retry_options, lane=None)
-    if outcome.progress is not None:
-        link = replace(link, done=outcome.progress.done, total=outcome.progress.total)
+    if link.revisit != "check":
+        link = _after_body(link, outcome, at.now)
+    if outcome.need:
+        return moved(link, "WAITING", needs=outcome.need.link, asked_at=link.asked_at or at.now)
+    link = replace(link, asked_at=None)
     if outcome.state == "WAITING":
         return moved(link, "WAITING", awaits=outcome.awaits, due_at=outcome.not_before, send_at=outcome.not_before)
     if outcome.state == "QUEUED":
         return queued(link, at, outcome.delay, outcome.not_before)
-    return moved(link, outcome.state)
+    return moved(link, outcome.state, revisit=None if outcome.state == "SUCCESS" else link.revisit)
+
+
+def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
+    changes: dict[str, Any] = {name: getattr(link, name) + more for name, more in outcome.cost._asdict().items()}
+    if outcome.retry_options is not None:
+        changes.update(retry_options=outcome.retry_options, lane=None)
+    if outcome.progress is not None:
+        changes.update(outcome.progress._asdict())
+    if outcome.state == "SUCCESS":
+        changes.update(
+            ends_run=outcome.ends_run and link.revisit is None,
+            replaced_by=outcome.replacement.last if outcome.replacement else None,
+            fingerprint=outcome.fingerprint,
+            renewable=outcome.renewable,
+            transient=outcome.transient,
+            dropped=False,
+            skipped=False,
+        )
+    return replace(link, retries=link.retries + outcome.retried, finished_at=now, **changes)
 
 
 def may_amend(run: RunRecord, amendment: Amendment) -> bool:
@@ -117,6 +135,15 @@ def may_amend(run: RunRecord, amendment: Amendment) -> bool:
 
 # A link before and after a change. None where it was added or dropped.
 Move = tuple[Link | None, Link | None]
+
+
+def merged(moves: Sequence[Move]) -> list[Move]:
+    """One move for each link, from where it first was to where it last went. Adding it stays a move of its own."""
+    net: dict[str, Move] = {}
+    for before, after in moves:
+        if before is not None:
+            net[before.name] = (net.get(before.name, (before,))[0], after)
+    return [*(move for move in moves if move[0] is None), *net.values()]
 
 
 def created(submission: Submission, now: float) -> RunRecord:
@@ -139,21 +166,32 @@ def created(submission: Submission, now: float) -> RunRecord:
         notices=(),
         created_at=now,
         updated_at=now,
+        named=submission.named,
+        trace=submission.trace,
+        retention=submission.retention,
     )
 
 
 def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
     """The run's next revision, with a notice for all that the moves oblige it to tell."""
-    tally = dict(run.tally)
+    tally, doubts, checks = dict(run.tally), run.doubts, run.checks
+    guarded, transients = run.guarded, run.transients
     owed: list[tuple[NoticeKind, str]] = []
     for before, after in moves:
         for link, step in ((before, -1), (after, 1)):
             if link is not None and link.kind != "join":
                 tally[link.state] += step
-        if after is not None and after.state == "SUCCESS" and after.has_callbacks and not after.replaced_by:
-            owed.append(("callbacks", after.name))
-        if after is not None and after.state == "FAILURE" and after.has_errbacks:
+                doubts += step * (link.doubt is not None and link.state != "STARTED")
+                checks += step * (link.revisit == "check")
+        if after is None:
+            continue
+        if after.committed and not (before and before.committed):
+            guarded, transients = guarded or bool(after.fingerprint), transients or bool(after.transient)
+            if after.has_callbacks and not after.replaced_by:
+                owed.append(("callbacks", after.name))
+        if after.state == "FAILURE" and after.has_errbacks:
             owed.append(("errbacks", after.name))
+    run = replace(run, doubts=doubts, checks=checks, guarded=guarded, transients=transients)
     state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
     size = run.size + sum(before is None for before, _ in moves)
     run = replace(run, tally=tally, size=size, revision=run.revision + 1, updated_at=at.now)

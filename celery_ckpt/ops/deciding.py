@@ -14,9 +14,10 @@ from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.ops.tombstones import bar
+from celery_ckpt.ops.tombstones import bar, record_of
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.digest import digest
+from celery_ckpt.payload.versions import marks_for
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Decider:
 
     def skip(self, name: str, value: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
         link = actions.find(seen, name)
-        stored, value = self._encoded(value, link)
+        stored, value = self._encoded(value, link, **marks_for(self.engine.catalog, link.task, link, at.now))
         if link.skipped and self._is(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
             return None
         amendment = actions.skip(name, stored, seen, at, event)
@@ -68,6 +69,10 @@ class Decider:
             raise actions.refusal(seen, link, f"No effect named {effect!r} is in doubt.{instead}")
         stored, value = self._encoded(value, link) if happened else (None, None)
         if found.state == "open":
+            if found.kind == "atomic" and not record_of(self.app, self.engine, self.run_id, found, barring=False):
+                raise actions.refusal(
+                    seen, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
+                )
             return settling.resolve(found, stored, seen, at, event)
         if (found.state == "done") == happened and (not happened or self._is(found.data, value)):
             return None
@@ -109,14 +114,15 @@ class Decider:
         unfinished = [one for one in boundaries if (one.kind, one.state) == ("atomic", "open")]
         return {one.key: bar(self.app, self.engine, self.run_id, one, dry_run=self.dry_run) for one in unfinished}
 
-    def _encoded(self, value: Any, link: Link | None) -> tuple[bytes, Any]:
-        options = LinkOptions.of(link) if link else LinkOptions()
+    def _encoded(self, value: Any, link: Link | None, /, **marks: Any) -> tuple[bytes, Any]:
+        options = LinkOptions.of(link, self.engine.codec) if link else LinkOptions()
         serializer = (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
         try:
-            return self.engine.codec.encode(value, serializer)
+            return self.engine.codec.encode(value, serializer, **marks)
         except UnstorableValue as error:
             name = link.name if link else None
             raise UnstorableValue(f"The value cannot be stored: {error}", run_id=self.run_id, link=name) from error
 
     def _is(self, stored: bytes | None, value: Any) -> bool:
-        return stored is not None and not difference(self.engine.codec.decode(stored), value, "value")
+        codec = self.engine.codec.for_display if self.dry_run else self.engine.codec
+        return stored is not None and not difference(codec.decode(stored), value, "value")

@@ -8,7 +8,7 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.names import idempotency_key
-from celery_ckpt.model.records import Event, Link, Progress, RunRecord, Snapshot
+from celery_ckpt.model.records import CHECKS, Event, Link, Progress, RunRecord, Snapshot
 from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.failures import Failure
 
@@ -18,10 +18,10 @@ def status_of(engine: Engine, seen: Snapshot) -> RunStatus:
     return RunStatus(
         id=run.id,
         state=run.state,
-        reason=_reason(engine, seen),
+        reason=reason_of(engine, seen),
         revision=run.revision,
-        created_at=_time(run.created_at),
-        updated_at=_time(run.updated_at),
+        created_at=time_of(run.created_at),
+        updated_at=time_of(run.updated_at),
         links=tuple(_link_status(engine, seen, link) for link in tasks_of(seen.links)),
     )
 
@@ -32,24 +32,32 @@ def summary_of(run: RunRecord) -> RunSummary:
         state=run.state,
         committed=run.tally["SUCCESS"],
         links=sum(run.tally.values()),
-        updated_at=_time(run.updated_at),
+        link_states={state: count for state, count in run.tally.items() if count},
+        revision=run.revision,
+        cursor=cursor_of(run),
+        created_at=time_of(run.created_at),
+        updated_at=time_of(run.updated_at),
     )
 
 
-def entry_of(event: Event) -> HistoryEntry:
+def cursor_of(run: RunRecord) -> str:
+    return f"{run.created_at!r}:{run.id.encode().hex()}"
+
+
+def entry_of(engine: Engine, event: Event) -> HistoryEntry:
     return HistoryEntry(
         action=event.action,
         link=event.link,
         attempt=event.attempt,
         who=event.who,
-        when=_time(event.at),
-        why=event.why,
+        when=time_of(event.at),
+        why=event.why or (Failure.decode(event.error, engine.codec).summary if event.error else None),
         detail=event.detail,
     )
 
 
 def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
-    failure = None if link.error is None else Failure.decode(link.error)
+    failure = None if link.error is None else Failure.decode(link.error, engine.codec)
     times = {name: getattr(link, name) for name in ("queued_at", "due_at", "started_at", "finished_at")}
     return LinkStatus(
         name=link.name,
@@ -64,9 +72,13 @@ def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
         traceback=(failure.traceback or None) if failure else None,
         worker=link.worker,
         progress=None if link.done is None else Progress(_whole(link.done), link.total and _whole(link.total)),
+        heartbeat_age=link.lease_until and max(0.0, seen.now + engine.settings.lease - link.lease_until),
+        parked_by=link.parked_by,
+        size=link.stored_bytes,
+        result_digest=link.transient,
         doubt=_doubt(engine, seen, link),
         awaits=_awaited(engine, seen, link),
-        **{name: None if at is None else _time(at) for name, at in times.items()},
+        **{name: None if at is None else time_of(at) for name, at in times.items()},
     )
 
 
@@ -80,7 +92,7 @@ def _doubt(engine: Engine, seen: Snapshot, link: Link) -> Doubt | None:
     if intent is None:
         return None
     key = idempotency_key(engine.settings.namespace, seen.run.id, link.name, intent.name, intent.generation)
-    return Doubt(intent.name, key, _time(intent.at))
+    return Doubt(intent.name, key, time_of(intent.at))
 
 
 def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
@@ -88,11 +100,11 @@ def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
     if wait is None or wait.kind != "wait":
         return None
     with suppress(UnreadableValue):
-        return Awaited(*engine.codec.decode(wait.data or b""))
+        return Awaited(*engine.codec.for_display.decode(wait.data or b""))
     return Awaited(wait.name, "(cannot be read here)")
 
 
-def _reason(engine: Engine, seen: Snapshot) -> str | None:
+def reason_of(engine: Engine, seen: Snapshot) -> str | None:
     reason = _state_reason(engine, seen)
     for link in seen.links:
         if (doubt := _doubt(engine, seen, link)) and doubt.key not in (reason or ""):
@@ -108,34 +120,40 @@ def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
     if run.state == "REVOKED":
         return "cancelled"
     if link is None:
-        return next((_awaits(link, seen.now) for link in seen.links if link.state == "QUEUED"), None)
+        return next((_awaits(engine, link, seen.now) for link in seen.links if link.state == "QUEUED"), None)
+    if link.state == "STARTED" and link.revisit == "check":
+        return f"the inputs of link {link.name!r} are being checked on {link.worker}"
     if link.state == "STARTED":
         return f"link {link.name!r} is running on {link.worker}" + ("; cancelled" if run.cancelled else "")
     if link.state == "WAITING":
         return _waits(link, _awaited(engine, seen, link))
     if link.state == "IGNORED":
         return f"link {link.name!r} raised Ignore"
-    failure = Failure.decode(link.error or b"")
+    failure = Failure.decode(link.error, engine.codec)
     return failure.message if link.state == "PARKED" else f"link {link.name!r} failed: {failure.summary}"
 
 
 def _waits(link: Link, awaited: Awaited | None) -> str:
-    until = "" if link.due_at is None else f" until {_time(link.due_at).isoformat(timespec='seconds')}"
+    if link.needs:
+        return f"link {link.name!r} waits for " + (
+            "its run's inputs to be checked" if link.needs == CHECKS else f"{link.needs!r} to be renewed"
+        )
+    until = "" if link.due_at is None else f" until {time_of(link.due_at).isoformat(timespec='seconds')}"
     if awaited is None:
         return f"link {link.name!r} sleeps at {link.awaits!r}{until}"
     subject = "" if awaited.subject is None else f" about {repr(awaited.subject)[:200]}"
     return f"link {link.name!r} waits for the signal {awaited.signal!r}{subject}{until}"
 
 
-def _awaits(link: Link, now: float) -> str:
+def _awaits(engine: Engine, link: Link, now: float) -> str:
     if link.due_at is not None and link.due_at > now:
-        return f"link {link.name!r} is due at {_time(link.due_at).isoformat(timespec='seconds')}"
+        return f"link {link.name!r} is due at {time_of(link.due_at).isoformat(timespec='seconds')}"
     if link.send_failures:
-        return f"link {link.name!r} could not be sent: {Failure.decode(link.error or b'').summary}"
+        return f"link {link.name!r} could not be sent: {Failure.decode(link.error, engine.codec).summary}"
     if link.kind != "checkpointed" and link.sends:
         return f"link {link.name!r} was sent, and may be running as a plain task. If it was lost, rerun it"
     return f"link {link.name!r} waits for a worker"
 
 
-def _time(at: float) -> datetime:
+def time_of(at: float) -> datetime:
     return datetime.fromtimestamp(at, timezone.utc)

@@ -88,7 +88,7 @@ class RunHandle:
 
     def history(self) -> list[HistoryEntry]:
         """Every attempt's start and end and every operator action, oldest first."""
-        return [entry_of(event) for event in self._engine.store.history(self.id)]
+        return [entry_of(self._engine, event) for event in self._engine.store.history(self.id)]
 
     @property
     def _engine(self) -> Engine:

@@ -1,13 +1,90 @@
 """Questions about many runs."""
 
+import heapq
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.model.names import is_name
+from celery_ckpt.model.records import Link, RunRecord, Snapshot
+from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.describing import summary_of
 from celery_ckpt.ops.views import RunSummary
 
+UNFINISHED: tuple[RunState, ...] = ("STARTED", "WAITING", "PARKED", "REVOKED", "FAILURE")
+# In multiples of ckpt_resend_after.
+STUCK_AFTER = 10
 
-def list_runs(app: Any, *, state: RunState | None = None, limit: int = 50) -> list[RunSummary]:
-    """Newest first."""
-    return [summary_of(run) for run in engine_of(app).store.runs(state, limit)]
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    states: tuple[RunState, ...] = ()
+    task: str | None = None
+    link: str | None = None
+    at: str | None = None  # a link that the run has reached and not passed
+    prefix: str | None = None
+    older_than: float | None = None  # seconds since it was submitted
+    newer_than: float | None = None
+    stuck: bool = False
+
+
+def list_runs(app: Any, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
+    """Newest first. `after` is a summary's `cursor`."""
+    return [summary_of(run) for run in islice(each_run(engine_of(app), wanted, after, min(limit + 2, 500)), limit)]
+
+
+def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int = 200) -> Iterator[RunRecord]:
+    if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):
+        return
+    now = engine.store.backend.now()
+    latest = None if wanted.older_than is None else now - wanted.older_than
+    search = Search(wanted.prefix or "", wanted.task or None, wanted.link or wanted.at or None, latest)
+    states = wanted.states or (("STARTED", "PARKED", "FAILURE") if wanted.stuck else (None,))
+    listings = (engine.store.each_run(state, search, _cursor(after), page) for state in dict.fromkeys(states))
+    for run in heapq.merge(*listings, key=lambda run: (run.created_at, run.id), reverse=True):
+        if wanted.newer_than is not None and run.created_at < now - wanted.newer_than:
+            return
+        with suppress(UnknownRun):
+            if (not wanted.at or _is_at(engine, run, wanted.at)) and (not wanted.stuck or is_stuck(engine, run, now)):
+                yield run
+
+
+def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
+    """It needs a person, or nothing has taken up a link that should be running."""
+    if run.state != "STARTED":
+        return run.state in ("PARKED", "FAILURE")
+    if now - run.updated_at < engine.settings.lease:
+        return False
+    seen = engine.store.read(run.id)
+    return any(is_stalled(engine, seen, link) for link in seen.links)
+
+
+def is_stalled(engine: Engine, seen: Snapshot, link: Link) -> bool:
+    if link.state == "STARTED":
+        return (link.lease_until or 0.0) < seen.now
+    waited = seen.now - max(link.due_at or 0.0, seen.run.updated_at)
+    return link.state == "QUEUED" and not seen.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
+
+
+def counts(app: Any) -> dict[str, int]:
+    return engine_of(app).store.backend.counts()
+
+
+def _is_at(engine: Engine, run: RunRecord, name: str) -> bool:
+    return any(link.state not in ("PENDING", "SUCCESS") for link in engine.store.read(run.id, [name]).links)
+
+
+def _cursor(text: str | None) -> tuple[float, str] | None:
+    if not text:
+        return None
+    created_at, _, run_id = text.partition(":")
+    with suppress(ValueError):
+        if 0 <= float(created_at) < 1e11:
+            return float(created_at), bytes.fromhex(run_id).decode()
+    raise InvalidAction("That is no cursor. Use the `cursor` of the last run that was listed.")

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from celery_ckpt.engine.amending import Decision, amend
 from celery_ckpt.engine.core import this_user
-from celery_ckpt.errors import NotSupported
 from celery_ckpt.model import actions
 from celery_ckpt.model.names import note
 from celery_ckpt.model.records import Event
 from celery_ckpt.ops.deciding import Decider
 from celery_ckpt.ops.handle import RunHandle
+from celery_ckpt.ops.replanning import replan
 from celery_ckpt.ops.views import ActionResult
 
 
@@ -21,6 +21,8 @@ class Run(RunHandle):
     Every action takes `reason`, which history keeps; `dry_run`, which changes nothing; and
     `if_revision`, which refuses the action if the run has moved since `status()` gave that revision.
     """
+
+    _actor: str | None = None  # who a front end acts for
 
     def resume(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
@@ -104,14 +106,17 @@ class Run(RunHandle):
         decide = partial(self._decider(dry_run).signal, name, value, subject)
         return self._act("signal", None, decide, reason, dry_run, if_revision, repr(name))
 
-    def accept_inputs(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._unsupported("accept_inputs()")
+    def accept_inputs(
+        self, link: str, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+    ) -> ActionResult:
+        """Keep what a link made of its inputs although they have changed, and go on."""
+        return self._act("accept_inputs", link, partial(actions.accept_inputs, link), reason, dry_run, if_revision)
 
-    def replan(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._unsupported("replan()")
-
-    def _unsupported(self, name: str) -> NoReturn:
-        raise NotSupported(f"Run.{name} is not supported in this version.", run_id=self.id)
+    def replan(
+        self, chain: Any, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+    ) -> ActionResult:
+        """Adopt a new plan, in which every link that has started keeps its name, task, arguments and predecessors."""
+        return self._act("replan", None, partial(replan, self.app, self._engine, chain), reason, dry_run, if_revision)
 
     def _decider(self, dry_run: bool) -> Decider:
         return Decider(self.app, self._engine, self.id, dry_run)
@@ -127,7 +132,11 @@ class Run(RunHandle):
         detail: str | None = None,
     ) -> ActionResult:
         event = Event(
-            action, this_user(), note(str(reason)) if reason else None, link=link, detail=detail and note(detail)
+            action,
+            self._actor or this_user(),
+            note(str(reason)) if reason else None,
+            link=link,
+            detail=detail and note(detail),
         )
         seen, amendment = amend(self._engine, self.id, decide, event, dry_run=dry_run, if_revision=if_revision)
         return ActionResult(amendment is not None, *actions.forecast(seen, amendment))

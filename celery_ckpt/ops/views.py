@@ -1,10 +1,11 @@
 """The frozen records that a `Run` hands out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from celery_ckpt.model.records import Progress
+from celery_ckpt.model.records import ParkCause, Progress
 from celery_ckpt.model.states import LinkState, RunState
 
 
@@ -39,6 +40,10 @@ class LinkStatus:
     started_at: datetime | None
     finished_at: datetime | None
     progress: Progress | None
+    heartbeat_age: float | None  # seconds, while it runs
+    parked_by: ParkCause | None
+    size: int  # bytes written for its results and boundaries
+    result_digest: str | None  # under ckpt_keep_result=False
     doubt: Doubt | None
     awaits: Awaited | None
 
@@ -60,7 +65,11 @@ class RunSummary:
     state: RunState
     committed: int
     links: int
+    link_states: Mapping[LinkState, int]
+    revision: int
+    created_at: datetime
     updated_at: datetime
+    cursor: str  # lists the runs after this one
 
 
 @dataclass(frozen=True, kw_only=True)

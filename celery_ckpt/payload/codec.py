@@ -1,24 +1,45 @@
-"""A stored value: one line of JSON that says how to read it, then the serializer's bytes."""
+"""From a value to stored bytes and back: serialized, then compressed, then encrypted, then perhaps moved to a blob."""
 
-import json
-from collections.abc import Collection
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kombu import serialization
 
 from celery_ckpt.errors import UnreadableValue, UnstorableValue
+from celery_ckpt.model.requests import INLINE_LIMIT, Result
+from celery_ckpt.payload import envelope
+from celery_ckpt.payload.blobs import Blobs
+from celery_ckpt.payload.cipher import Cipher, missing_key
+from celery_ckpt.payload.envelope import Header, header_of
+from celery_ckpt.settings import MAX_VALUE, MIB
 
-FORMAT = 1
+LARGE = MIB
+WITHHELD = "(withheld: it is in the store)"
 
 
 @dataclass(frozen=True)
 class Codec:
     accept: Collection[str]  # content types, or serializer names
     max_size: int
+    cipher: Cipher | None = None
+    blobs: Blobs | None = None
+    # Brings a link's result up to the code's version.
+    upgrade: Callable[[Any, Header], Any] | None = None
+
+    @cached_property
+    def records(self) -> "Codec":
+        return replace(RECORDS, cipher=self.cipher)
+
+    @cached_property
+    def for_display(self) -> "Codec":
+        """It runs none of the app's code, and never unpickles, whatever the app accepts."""
+        return replace(self, accept=("json", "application/x-msgpack", "text/plain"), upgrade=None)
 
     def encode(self, value: Any, serializer: str, **marks: Any) -> tuple[bytes, Any]:
-        """The bytes to store, and the value as every reader will see it. `marks_of` gives the marks back."""
+        """The bytes to store, and the value as every reader will see it. `marks` go in the header."""
         try:
             content_type, encoding, body = serialization.dumps(value, serializer)
             text = isinstance(body, str)
@@ -33,39 +54,90 @@ class Codec:
                 f"it takes {len(body)} bytes and ckpt_max_result_size is {self.max_size}. "
                 "Pass a reference to the data instead, or raise the limit."
             )
-        header = json.dumps({"format": FORMAT, "type": content_type, "encoding": encoding, "text": text, **marks})
-        stored = b"%b\n%b" % (header.encode(), body)
+        header = {"format": envelope.FORMAT, "type": content_type, "encoding": encoding, "text": text, **marks}
         try:
-            return stored, self.decode(stored)
+            value = self._loaded(header, body)
         except UnreadableValue as error:
             raise UnstorableValue(f"it would not read back, because {error}") from error
+        if len(body) > INLINE_LIMIT:
+            header["size"] = len(body)
+            # A sample first: compressing what is already dense costs much and saves nothing.
+            if len(zlib.compress(body[:65_536], 1)) < 0.9 * min(len(body), 65_536):
+                header["zip"], body = "zlib", zlib.compress(body, 1)
+        return self._packed(header, body), value
 
     def decode(self, stored: bytes) -> Any:
-        line, _, body = stored.partition(b"\n")
+        stored = self.inlined(stored)
+        header, body = header_of(stored), envelope.body_of(stored)
+        envelope.verify(header, body)
+        if "key" in header:
+            if self.cipher is None:
+                raise missing_key(header["key"])
+            body = self.cipher.decrypt(header["key"], body, envelope.covered(header))
+        value = self._loaded(header, _unzipped(body) if "zip" in header else body)
+        return self.upgrade(value, header) if self.upgrade and "task" in header else value
+
+    def sealed(self, stored: bytes) -> bytes:
+        """Encrypt one of our own records, if the app encrypts."""
+        if self.cipher is None or "key" in (header := header_of(stored)):
+            return stored
+        return self._packed(header, envelope.body_of(stored))
+
+    def shown(self, text: object) -> str:
+        """For a log line that may quote the app's data."""
+        return WITHHELD if self.cipher else str(text)
+
+    def offloaded(self, stored: bytes, folder: str) -> bytes:
+        """What to keep in the store: a large value's header alone, once its body is in a blob."""
+        if self.blobs is None or not is_large(stored) or "blob" in (header := header_of(stored)):
+            return stored
+        return envelope.joined(header | {"blob": self.blobs.write(folder, envelope.body_of(stored))}, b"")
+
+    def inlined(self, stored: bytes) -> bytes:
+        if not stored.endswith(b"\n") or "blob" not in (header := header_of(stored)):
+            return stored
+        if self.blobs is None:
+            raise UnreadableValue("it is in a blob, and ckpt_blob_url is not set. Set it.")
+        body = self.blobs.read(header.pop("blob"))
+        return envelope.joined(header, body)
+
+    def _packed(self, header: Header, body: bytes) -> bytes:
+        if self.cipher:
+            header = header | {"key": self.cipher.key_id}
+            body = self.cipher.encrypt(body, envelope.covered(header))
+        return envelope.pack(header, body)
+
+    def _loaded(self, header: Header, body: bytes) -> Any:
         try:
-            header = json.loads(line)
-            version = header["format"]
-            if version == FORMAT:
-                content_type, encoding, text = header["type"], header["encoding"], header["text"]
-        except (ValueError, TypeError, KeyError):
-            raise UnreadableValue("it is missing or damaged. Rewind to the link that made it.") from None
-        if version != FORMAT:
-            raise UnreadableValue(f"it has format {version!r} and this process reads {FORMAT}. Upgrade celery_ckpt.")
-        try:
-            data = body.decode() if text else body
+            data = body.decode() if header["text"] else body
             accept = serialization.prepare_accept_content(self.accept)
-            return serialization.loads(data, content_type, encoding, accept=accept)
+            return serialization.loads(data, header["type"], header["encoding"], accept=accept)
         except Exception as error:
             raise UnreadableValue(
-                f"it does not decode as {content_type} ({error}). "
+                f"it does not decode as {header.get('type')} ({error}). "
                 "Check accept_content and the types registered with kombu."
             ) from error
 
 
-def marks_of(stored: bytes) -> dict[str, Any]:
-    """For a value that has been decoded, and so is known to have a header."""
-    header: dict[str, Any] = json.loads(stored[: stored.index(b"\n")])
-    return header
+def _unzipped(body: bytes) -> bytes:
+    try:
+        return zlib.decompressobj().decompress(body, MAX_VALUE + 1)
+    except zlib.error:
+        raise UnreadableValue("it is damaged: it does not decompress. Rewind to the link that made it.") from None
+
+
+def headers_of(result: Result) -> list[Header]:
+    """Of each value in it that has one. Whoever decodes the others will say what is wrong."""
+    if not isinstance(result, bytes):
+        return [header for part in result for header in headers_of(part)]
+    try:
+        return [header_of(result)]
+    except UnreadableValue:
+        return []
+
+
+def is_large(result: Result) -> bool:
+    return sum(size for header in headers_of(result) if isinstance(size := header.get("size"), int)) > LARGE
 
 
 # For our own records, which are JSON whatever the app accepts.

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from datetime import timedelta
+from decimal import MAX_PREC, Context, Decimal
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -56,6 +57,9 @@ def _simpler(value: Any) -> Any:
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Decimal) and value.is_finite():
+        # 1.5 and 1.50 are one amount. The default context would round a long one.
+        return _KOMBU.default(value.normalize(Context(prec=MAX_PREC)))
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, timedelta):

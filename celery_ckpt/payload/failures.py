@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from celery_ckpt.errors import CheckpointError, LinkFailed, UnreadableValue
-from celery_ckpt.payload.codec import RECORDS
+from celery_ckpt.payload.codec import RECORDS, Codec
 
 _MAX_MESSAGE = 2000
 _MAX_TRACEBACK = 12_000
@@ -46,9 +46,9 @@ class Failure:
         )
 
     @classmethod
-    def decode(cls, stored: bytes) -> "Failure":
+    def decode(cls, stored: bytes | None, codec: Codec) -> "Failure":
         try:
-            return cls(**RECORDS.decode(stored))
+            return cls(**codec.records.decode(stored or b""))
         except (UnreadableValue, TypeError) as error:
             return cls.of(UnreadableValue(f"The stored error cannot be read: {error}"))
 

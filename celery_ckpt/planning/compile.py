@@ -6,7 +6,8 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.bridge.options import RUN_OPTIONS, LinkOptions
+from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.requests import Plan
 from celery_ckpt.planning.links import Call, Links
@@ -15,6 +16,13 @@ from celery_ckpt.planning.shapes import CHAINS, check_size, chunks_of, kind_of, 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 # Options of a canvas that are not handed on to its first tasks.
 _OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name")
+
+
+def plan_of(app: Any, engine: Engine, chain: Mapping[str, Any], *, followed: bool) -> Plan:
+    """`followed` if a stock chain goes on after it."""
+    options = {name: value for name, value in chain["options"].items() if name not in RUN_OPTIONS}
+    links = Links(app, engine, allow_plain=bool(chain["options"].get("allow_plain")))
+    return compile_plan(links, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
 
 
 def compile_plan(links: Links, canvas: Any, *, after: str | None = None, inherited: LinkOptions | None = None) -> Plan:

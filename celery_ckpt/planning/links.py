@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from celery_ckpt.bridge import compat
@@ -74,7 +74,14 @@ class Links:
         links = []
         for link, options in self._links.values():
             flags: dict[str, Any] = {"has_callbacks": bool(options.callbacks), "has_errbacks": bool(options.errbacks)}
-            links.append(replace(link, options=self._counted(options.encode), parent=self._parent, **flags))
+            links.append(
+                replace(
+                    link,
+                    options=self._counted(partial(options.encode, self._engine.codec)),
+                    parent=self._parent,
+                    **flags,
+                )
+            )
         shared = any(options.shared_errbacks for _, options in self._links.values())
         return Plan(wired(links), self._calls, last, shared)
 

@@ -5,12 +5,12 @@ durable when it returns, and `StoreUnavailable` means that it may or may not hav
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from celery_ckpt.errors import UnknownRun
+from celery_ckpt.errors import RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.records import Event, Lane, Link, RunRecord, ValueKind
-from celery_ckpt.model.states import RunState
+from celery_ckpt.model.records import Event, Lane, Link, Listing, RunRecord, Shelf, ValueKind
+from celery_ckpt.model.requests import Search
 
 T = TypeVar("T")
 
@@ -19,6 +19,11 @@ ValueKey = tuple[str, ValueKind]
 Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
 Touch = Callable[[LinkKey, Link, float], Link | None]
+
+
+class Hazard(NamedTuple):
+    text: str
+    certain: bool = False  # it takes no crash for it to lose runs
 
 
 class RunView(Protocol):
@@ -59,6 +64,8 @@ class RunView(Protocol):
     def save_link(self, before: Link, after: Link | None) -> None:
         """Write its progress, never its plan. None drops it."""
 
+    def value_keys(self) -> list[ValueKey]: ...
+
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None: ...
 
     def drop_values(self, keys: Collection[ValueKey]) -> None: ...
@@ -67,6 +74,14 @@ class RunView(Protocol):
 
     def log(self, event: Event, token: str | None = None) -> None:
         """Keep the event under the run's current revision."""
+
+    def count(self, name: str, amount: int) -> None: ...
+
+    def log_all(self, history: Sequence[Event]) -> None:
+        """Keep a whole history, from the first revision on."""
+
+    def erase(self, tombstone: RunRecord | None) -> None:
+        """Remove all of the run, and leave only this record, if any."""
 
 
 class Backend(Protocol):
@@ -93,11 +108,18 @@ class Backend(Protocol):
         """Add the record, made from the time, and do `work` on it in the same transaction. None if its id is taken."""
 
     def on_run(
-        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+        self,
+        run_id: str,
+        work: Callable[[RunView], T],
+        *,
+        write: bool,
+        first: Collection[str] | None = (),
+        pruned: bool = False,
     ) -> T:
         """Do `work` as if nothing else touched the run. It may be called again, so it has no other effect.
 
-        `first` names the links that it will read, or is None for all. Raises `UnknownRun`.
+        `first` names the links that it will read, or is None for all. Raises `UnknownRun`, and `RunPruned` unless
+        `pruned` is set.
         """
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
@@ -128,8 +150,20 @@ class Backend(Protocol):
 
     def save_tasks(self, named: Mapping[str, bool]) -> None: ...
 
-    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
-        """Newest first."""
+    def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
+        """Newest first. With no listing, all but those that were pruned."""
+
+    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+        """Ids of runs whose `shelved_at` is at least this long ago."""
+
+    def counts(self) -> dict[str, int]:
+        """Runs by state, and what `count` has counted. Its cost does not grow with successful runs."""
+
+    def tidy(self) -> None:
+        """Housekeeping, which some worker should do every few seconds."""
+
+    def hazards(self) -> list[Hazard]:
+        """The server's settings under which it can lose a write that it has acknowledged."""
 
 
 def unknown_run(run_id: str, store: str, namespace: str) -> UnknownRun:
@@ -137,3 +171,7 @@ def unknown_run(run_id: str, store: str, namespace: str) -> UnknownRun:
         f"No such run in {store}, namespace {namespace!r}. Check the id, ckpt_store_url and ckpt_namespace.",
         run_id=run_id,
     )
+
+
+def pruned_run(run_id: str) -> RunPruned:
+    return RunPruned("It has ended and was pruned, and its id stays taken. Use a new id for new work.", run_id=run_id)

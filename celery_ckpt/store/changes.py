@@ -1,26 +1,24 @@
 """The transactions that move a run on, each written against a view of it."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
 from celery_ckpt.model import transitions
-from celery_ckpt.model.boundaries import SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.boundaries import SIGNALS, BoundaryKey
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import INLINE_LIMIT, Amendment, Change, Claim, Inputs, Outcome, Plan, Submission
+from celery_ckpt.model.requests import INLINE_LIMIT, Change, Claim, Inputs, Outcome, Submission
 from celery_ckpt.model.transitions import Moment, Move
-from celery_ckpt.store import reading
+from celery_ckpt.store import dropping, reading, revisits
 from celery_ckpt.store.backend import RunView
+from celery_ckpt.store.revising import MAX_DISPATCHES, add, change_of, following, revise
 
-# Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
-MAX_DISPATCHES = 100
+# Ends of an attempt after which the world may have changed.
+_BREAKS = ("crashed", "handed over", "stopped")
 
 
 def create(run: RunView, submission: Submission, grace: float) -> Change:
     at = Moment(run.record.created_at, grace)
     run.add_values({(name, "continuation"): data for name, data in submission.continuations.items()})
-    return _revise(run, _add(run, submission.plan, at), at, submission.event)
+    return revise(run, add(run, submission.plan, at), at, submission.event)
 
 
 def attach(run: RunView, name: str, continuation: bytes, grace: float) -> Change:
@@ -32,58 +30,37 @@ def attach(run: RunView, name: str, continuation: bytes, grace: float) -> Change
     return Change(run.record, (), run.record.notices[len(before.notices) :])
 
 
-def amend(run: RunView, amendment: Amendment, grace: float) -> Change | None:
-    if not transitions.may_amend(run.record, amendment):
-        return None
-    if amendment.signal:
-        return _signal(run, amendment, amendment.signal, grace)
-    wanted = {link.name: link for link in amendment.links}
-    moves: list[Move] = [(link, wanted.get(link.name)) for link in run.links([*wanted, *amendment.dropped])]
-    at = Moment(run.now(), grace)
-    run.drop_values(amendment.values)
-    run.add_values({key: value for key, value in amendment.values.items() if value is not None})
-    run.save_boundaries(amendment.boundaries)
-    moves += _following(run, [link for link in amendment.links if link.state == "SUCCESS"], at)
-    continuations = tuple(name for name in run.record.continuations if name not in amendment.retired)
-    fields = {"cancelled": amendment.cancelled, "ended_by": amendment.ended_by, "continuations": continuations}
-    return _revise(run, moves, at, amendment.event, None, **fields)
-
-
-def _signal(run: RunView, amendment: Amendment, signal: Boundary, grace: float) -> Change | None:
-    if run.boundaries([signal.key]):
-        return None
-    since = run.events(range(amendment.seen.revision + 1, run.record.revision + 1))
-    candidates = run.links({*amendment.wakes, *(event.link or "" for event in since if event.state == "WAITING")})
-    waits = run.boundaries([(link.name, link.awaits) for link in candidates if link.awaits])
-    woken = {wait.link for wait in waits.values() if wait.digest == signal.name}
-    at = Moment(run.now(), grace)
-    run.save_boundaries({signal.key: replace(signal, at=at.now)})
-    moves = [(link, transitions.queued(link, at)) for link in candidates if link.name in woken]
-    return _revise(run, moves, at, amendment.event)
-
-
-def wake(run: RunView, name: str) -> None:
+def wake(run: RunView, name: str) -> Change | None:
     """Queue a link whose wait is over, for the next sweep to send."""
     for link in run.links([name]):
         at = Moment(run.now(), 0.0)
         if link.state == "WAITING" and link.send_at is not None and link.send_at <= at.now:
-            _revise(run, [(link, transitions.queued(link, at))], at, Event("woke", "sweeper", link=name))
+            return revise(
+                run, [(link, transitions.queued(link, at))], at, Event("woke", "sweeper", link=name), interrupted=True
+            )
+    return None
 
 
-def claim(run: RunView, claim: Claim) -> tuple[Link, Inputs | None] | None:
+def claim(run: RunView, claim: Claim) -> tuple[Change, Link, Inputs | None] | None:
     """The inputs are None if they are large: those are not read while others wait for the run."""
     for link in run.links([claim.ticket.link]):
         now = run.now()
         if link.token == claim.token:
             mine = replace(link, lease_until=now + claim.lease)
             run.save_link(link, mine)
+            change = Change(run.record, ())
         elif transitions.may_claim(run.record, link, claim):
             mine = transitions.started(link, claim, now)
-            event = Event("started", claim.worker, link=link.name, attempt=mine.attempts)
-            _revise(run, [(link, mine)], Moment(now, 0.0), event)
+            event = Event(
+                "checking" if link.revisit == "check" else "started",
+                claim.worker,
+                link=link.name,
+                attempt=mine.attempts,
+            )
+            change = revise(run, [(link, mine)], Moment(now, 0.0), event)
         else:
             return None
-        return mine, reading.inputs(run, mine, INLINE_LIMIT)
+        return change, mine, reading.inputs(run, mine, INLINE_LIMIT)
     return None
 
 
@@ -94,7 +71,7 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
         # History outlasts the link's own state, which a retry or a rewind may have replaced by now.
         if run.ending_of(token) != outcome.event.action:
             return None
-        return _change(run, run.links([name, *link.successors[:MAX_DISPATCHES]]) if link else [], at.now)
+        return change_of(run, run.links([name, *link.successors[:MAX_DISPATCHES]]) if link else [], at.now)
     if if_lapsed and (link.lease_until or 0.0) > at.now:
         return None
 
@@ -102,7 +79,10 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     if after.awaits and _is_answered(run, (name, after.awaits)):
         after = transitions.queued(after, at)
     moves: list[Move] = [(link, after)]
+    if outcome.need:
+        moves += revisits.renewal(run, after, outcome.need, at)
     if outcome.result is not None:
+        run.drop_values([(name, "result")] if link.revisit else [])
         run.add_values({(name, "result"): outcome.result})
     if outcome.retry_call is not None:
         run.drop_values([(name, "retry")])
@@ -111,13 +91,19 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     if plan := outcome.replacement:
         # What waited for this link now waits for the last of its replacement.
         links = (replace(new, successors=link.successors) if new.name == plan.last else new for new in plan.links)
-        moves += _add(run, replace(plan, links=tuple(links)), at)
+        moves += add(run, replace(plan, links=tuple(links)), at)
         shares_errbacks |= plan.shares_errbacks
-    elif outcome.state == "SUCCESS" and not outcome.ends_run:
-        moves += _following(run, [link], at)
+    elif outcome.state == "SUCCESS" and not (outcome.ends_run or link.revisit):
+        moves += following(run, [link], at)
     event = replace(outcome.event, link=name, attempt=link.attempts, state=after.state, task_id=link.task_id)
-    ended_by = run.record.ended_by or (name if outcome.ends_run else None)
-    return _revise(run, moves, at, event, token, ended_by=ended_by, shares_errbacks=shares_errbacks)
+    ended_by = run.record.ended_by or (name if after.ends_run else None)
+    if outcome.crashed:
+        run.count("recoveries" if after.state == "QUEUED" else "unrecovered", 1)
+    interrupted = event.action in _BREAKS and link.revisit != "check"
+    change = revise(run, moves, at, event, token, interrupted, ended_by=ended_by, shares_errbacks=shares_errbacks)
+    if run.record.transients and after.state == "SUCCESS":
+        return replace(change, dropped=dropping.drop_used(run, after))
+    return change
 
 
 def _is_answered(run: RunView, key: BoundaryKey) -> bool:
@@ -125,46 +111,3 @@ def _is_answered(run: RunView, key: BoundaryKey) -> bool:
     return any(
         wait.kind == "wait" and run.boundaries([(SIGNALS, wait.digest)]) for wait in run.boundaries([key]).values()
     )
-
-
-def _add(run: RunView, plan: Plan, at: Moment) -> list[Move]:
-    run.add_links(plan.links)
-    run.add_values({(name, "call"): call for name, call in plan.calls.items()})
-    first = [(link, transitions.released(link, at)) for link in plan.links if not link.blockers]
-    empty_joins = [after for _, after in first if after.state == "SUCCESS"]
-    return [*((None, link) for link in plan.links), *first, *_following(run, empty_joins, at)]
-
-
-def _following(run: RunView, committed: list[Link], at: Moment) -> list[Move]:
-    """Release what waited for these links. A join that is released commits, and releases more."""
-    moves: list[Move] = []
-    while committed:
-        for ready in run.unblock(committed.pop().successors):
-            after = transitions.released(ready, at)
-            moves.append((ready, after))
-            if after.state == "SUCCESS":
-                committed.append(after)
-    return moves
-
-
-def _change(run: RunView, candidates: Iterable[Link], now: float) -> Change:
-    due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_DISPATCHES)
-    return Change(run.record, () if run.record.halted else tuple(reading.dispatch(run, link, now) for link in due))
-
-
-def _revise(
-    run: RunView, moves: Sequence[Move], at: Moment, event: Event, token: str | None = None, **fields: Any
-) -> Change:
-    due: list[Link] = []
-    for before, after in moves:
-        if after is not None and transitions.is_due(after, at.now):
-            if len(due) < MAX_DISPATCHES:
-                due.append(after)
-            else:
-                after = transitions.send_later(after, at.now)
-        if before is not None:
-            run.save_link(before, after)
-    known = len(run.record.notices)
-    run.save_run(transitions.revised(replace(run.record, **fields), moves, at))
-    run.log(replace(event, at=at.now), token)
-    return replace(_change(run, due, at.now), notices=run.record.notices[known:])

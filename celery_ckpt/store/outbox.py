@@ -1,14 +1,14 @@
 """What is yet to be told to the broker and to those who watch a run, and what workers say that they hold."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.records import Lane, Link, Notice
-from celery_ckpt.model.requests import Dispatch, Heartbeat, Receipt
+from celery_ckpt.model.requests import Change, Dispatch, Heartbeat, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, owing, send_later
 from celery_ckpt.store import changes, reading
@@ -18,6 +18,7 @@ from celery_ckpt.store.backend import Backend, LinkKey, RunView
 class Outbox:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.observer: Callable[[Change], None] | None = None  # hears of each revision that this process makes
         self._lanes: set[tuple[str, str]] = set()
 
     def heartbeat(self, beat: Heartbeat) -> float:
@@ -71,7 +72,7 @@ class Outbox:
 
     def wake(self, run_id: str, link: str) -> None:
         with suppress(UnknownRun):
-            self.backend.on_run(run_id, partial(changes.wake, name=link), write=True, first=[link])
+            self._seen(self.backend.on_run(run_id, partial(changes.wake, name=link), write=True, first=[link]))
 
     def sent(self, receipts: Sequence[Receipt]) -> None:
         """Note that messages are in the broker. Links that have moved on are left alone."""
@@ -147,6 +148,11 @@ class Outbox:
             run.save_run(owing(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
 
         self.backend.on_run(run_id, drop, write=True)
+
+    def _seen(self, change: Change | None) -> Change | None:
+        if change and change.event and self.observer:
+            self.observer(change)
+        return change
 
     def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:

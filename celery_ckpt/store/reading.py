@@ -1,6 +1,6 @@
 """What a link receives, gathered through joins and replacements."""
 
-from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.model.graph import JOIN_PREFIX, sources_of
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import INLINE_LIMIT, Dispatch, Inputs, Result
 from celery_ckpt.store.backend import RunView, ValueKey
@@ -22,12 +22,12 @@ def results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Re
             stored[name] = data
         found = run.links([name for name in wanted if name not in stored])
         indirect.update((link.name, link) for link in found)
-        wanted = [name for link in found for name in _sources(link)]
+        wanted = [name for link in found for name in sources_of(link)]
     if limit is not None and sum(map(len, stored.values())) > limit:
         return None
     gathered: dict[str, Result] = dict(stored)
     for link in reversed(indirect.values()):
-        parts = tuple(gathered.get(name, b"") for name in _sources(link))
+        parts = tuple(gathered.get(name, b"") for name in sources_of(link))
         gathered[link.name] = parts if link.kind == "join" else parts[0] if parts else b""
     return tuple(gathered.get(name, b"") for name in names)
 
@@ -73,9 +73,3 @@ def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
         parent_id=run.task_id(link.after[-1]) if link.after else None,
         stamp=now,
     )
-
-
-def _sources(link: Link) -> tuple[str, ...]:
-    if link.replaced_by:
-        return (link.replaced_by,)
-    return link.after if link.kind == "join" and not link.immutable else ()

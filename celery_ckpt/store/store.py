@@ -5,12 +5,13 @@ hands them to someone else.
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.graph import spliced
-from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKind
+from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.requests import (
     Amendment,
     Change,
@@ -23,13 +24,13 @@ from celery_ckpt.model.requests import (
     Sighting,
     Submission,
 )
-from celery_ckpt.model.states import RunState
-from celery_ckpt.store import changes, inside, reading
-from celery_ckpt.store.backend import RunView
+from celery_ckpt.store import amendments, changes, inside, reading
+from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.outbox import Outbox
+from celery_ckpt.store.shelving import Shelves
 
 
-class Store(Outbox):
+class Store(Outbox, Shelves):
     def identity(self) -> str:
         return self.backend.identity()
 
@@ -43,7 +44,7 @@ class Store(Outbox):
     def create(self, submission: Submission, grace: float) -> Change | None:
         """Store a run and queue its first links. None if the id is taken."""
         record = partial(transitions.created, submission)
-        return self.backend.create_run(record, lambda run: changes.create(run, submission, grace))
+        return self._seen(self.backend.create_run(record, lambda run: changes.create(run, submission, grace)))
 
     def read(self, run_id: str, links: Collection[str] | None = None) -> Snapshot:
         """The run with the named links, or with all of them."""
@@ -59,6 +60,10 @@ class Store(Outbox):
         """The values of this kind that the named links have."""
         found = self.backend.on_run(run_id, lambda run: run.values([(link, kind) for link in links]), write=False)
         return {link: data for (link, _), data in found.items() if data is not None}
+
+    def small_values(self, run_id: str, keys: Collection[ValueKey], limit: int) -> dict[ValueKey, bytes | None]:
+        """Those that exist. One of more than `limit` bytes is None."""
+        return self.backend.on_run(run_id, lambda run: run.values(keys, limit), write=False)
 
     def result(self, run_id: str, link: str) -> Result:
         """Through joins and replacements. Empty where it is missing."""
@@ -82,15 +87,11 @@ class Store(Outbox):
         if changed := dict(tasks.items() - self.backend.tasks().items()):
             self.backend.save_tasks(changed)
 
-    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
-        """Newest first."""
-        return self.backend.runs(state, limit)
-
     def amend(self, amendment: Amendment, grace: float) -> Change | None:
         """Apply an operator's change. None if the run has moved."""
         names = [link.name for link in amendment.links]
-        work = partial(changes.amend, amendment=amendment, grace=grace)
-        return self.backend.on_run(amendment.seen.id, work, write=True, first=names)
+        work = partial(amendments.amend, amendment=amendment, grace=grace)
+        return self._seen(self.backend.on_run(amendment.seen.id, work, write=True, first=names))
 
     def claim(self, claim: Claim) -> Claimed | None:
         """Start an attempt. None if the ticket is stale. Repeating a claim gives the same answer."""
@@ -98,8 +99,9 @@ class Store(Outbox):
         claimed = self.backend.on_run(ticket.run, partial(changes.claim, claim=claim), write=True, first=[ticket.link])
         if claimed is None:
             return None
-        link, inputs = claimed
-        return Claimed(link, inputs or self.inputs(ticket.run, link))
+        change, link, inputs = claimed
+        self._seen(change)
+        return Claimed(link, inputs or self.inputs(ticket.run, link), change.run.trace)
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
@@ -133,7 +135,12 @@ class Store(Outbox):
         Repeating a finish that went through changes nothing and is accepted again.
         """
         work = partial(changes.finish, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed)
-        return self.backend.on_run(run_id, work, write=True, first=[link])
+        return self._seen(self.backend.on_run(run_id, work, write=True, first=[link]))
+
+    def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:
+        self.backend.touch(
+            [(run_id, link)], lambda _, found, __: replace(found, checkpoint_seconds=found.checkpoint_seconds + seconds)
+        )
 
     def lapsed(self, limit: int) -> list[tuple[str, Link]]:
         """Running links whose lease has run out, with their run ids."""

@@ -1,5 +1,7 @@
 """Runs a link's body and turns how it ended, in Celery's terms, into one outcome."""
 
+import hashlib
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,11 +10,13 @@ from typing import Any
 from celery.exceptions import Ignore, Reject, Retry
 
 from celery_ckpt.appdb.watching import Watch, current_watch
-from celery_ckpt.bridge.apps import options_of
+from celery_ckpt.bridge.catalog import options_of
 from celery_ckpt.bridge.continuations import CANVAS
+from celery_ckpt.bridge.observing import about
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
+from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.engine.core import Engine, encoded_call, log
 from celery_ckpt.engine.inside.effects import in_doubt
 from celery_ckpt.engine.inside.journal import Interrupted, Journal
 from celery_ckpt.engine.inside.progress import Reporter
@@ -22,11 +26,13 @@ from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.planning.compile import compile_plan
+from celery_ckpt.payload.codec import is_large
+from celery_ckpt.payload.versions import marks_for
+from celery_ckpt.planning.compile import MAPS, compile_plan
 from celery_ckpt.planning.links import Links
 from celery_ckpt.worker.current import assigned, current_execution, executions
 
-LARGE_RESULT = 1024 * 1024
+_warned_of_size: set[str] = set()
 
 
 class Execution:
@@ -43,6 +49,7 @@ class Execution:
         self._watch = Watch()
         self.journal = Journal(attempt, self._serializer, self._watch.uncommitted)
         self.reporter = Reporter(attempt)
+        self.withholds = attempt.engine.codec.cipher is not None  # its result is for the store alone
         self.context: Any = None  # `self.ckpt`, made on first use
 
     @classmethod
@@ -52,8 +59,14 @@ class Execution:
         attempt = Attempt.begin(engine, ticket, holder, worker, options_of(task), revoked=revoked)
         if attempt is None:
             return None
+        if attempt.link.revisit == "check":
+            freshness.check(attempt)
+            return None
+        if renewal := freshness.expired(attempt, attempt.inputs.results):
+            attempt.finish(renewal)
+            return None
         try:
-            return cls(task, attempt, LinkOptions.of(attempt.link))
+            return cls(task, attempt, LinkOptions.of(attempt.link, engine.codec))
         except UnreadableValue as error:
             attempt.park_unreadable(error)
             return None
@@ -63,7 +76,7 @@ class Execution:
         previous = current_execution.set(self)
         executions.add(self)
         try:
-            with assigned(current_watch, self._watch):
+            with assigned(current_watch, self._watch), about(self.attempt.run_id, self.attempt.link.name):
                 yield
         except Exception as error:
             self.failed_outside_body(error)
@@ -108,7 +121,7 @@ class Execution:
             delay=delay,
             not_before=not_before,
             retry_call=call,
-            retry_options=changed.encode() if given else None,
+            retry_options=changed.encode(self.attempt.engine.codec) if given else None,
         )
         self._asked = (signal, outcome)
 
@@ -119,12 +132,21 @@ class Execution:
             raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
         if self.journal.in_boundary:
             raise self.journal.misuse("replace() came from inside a boundary, which it would cut short. Call it after.")
+        if attempt.options.ttl is not None or attempt.link.revisit:
+            raise self.journal.misuse("A task with ckpt_ttl must return its result, and may not call replace().")
         links = Links(self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name)
         plan = compile_plan(links, canvas, after=name, inherited=self.options)
         event = Event("replaced", attempt.link.worker or "")
         signal = Ignore("Replaced by new task")
-        self._asked = (signal, Outcome(state="SUCCESS", event=event, replacement=plan))
+        self._asked = (signal, Outcome(state="SUCCESS", event=event, replacement=plan, fingerprint=self._fingerprint()))
         return signal
+
+    def marks(self, task: Any) -> dict[str, Any]:
+        """For the header of a result of this task. A map's result is a list of its own task's."""
+        attempt = self.attempt
+        each = task.name in MAPS.values()
+        marks = marks_for(attempt.engine.catalog, attempt.args[0] if each else task.name, attempt.link, attempt.now())
+        return marks | {"each": True} if each else marks
 
     def raise_if_asked(self) -> None:
         """For a body that has returned, though it had asked for a retry or been interrupted."""
@@ -146,23 +168,47 @@ class Execution:
         followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
         if followed:
             request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
+        began = time.monotonic()
         try:
+            self._guard_inputs()
             self.journal.in_body = True
             value = body()
             ends_run = followed and not request.chain
         finally:
             self.journal.in_body = False
+            self.attempt.work_seconds = time.monotonic() - began - self.journal.seconds
             request.update(dict.fromkeys(CANVAS))
         self.raise_if_asked()
         self._refuse_doubt()
         self._body_returned = True
         self.attempt.reach("after_body")
         with self._storing("Its body finished, but the result"):
-            stored, value = self.attempt.engine.codec.encode(value, self._serializer)
-        if len(stored) > LARGE_RESULT:
-            request.ignore_result = True  # the store has it, and a result backend is no place for it
-        event = Event("committed", link.worker or "")
-        return value, Outcome(state="SUCCESS", event=event, result=stored, ends_run=ends_run)
+            stored, value = self.attempt.engine.codec.encode(value, self._serializer, **self.marks(self.task))
+        if is_large(stored):
+            self.withholds = True
+            _warn_of_size(self.task.name)
+        if self.withholds:
+            request.ignore_result = True
+        options = self.attempt.options
+        return value, Outcome(
+            state="SUCCESS",
+            event=Event("committed", link.worker or ""),
+            result=stored,
+            ends_run=ends_run,
+            fingerprint=self._fingerprint(),
+            renewable=options.ttl is not None,
+            transient=None if options.keep_result else hashlib.sha256(stored).hexdigest(),
+        )
+
+    def _guard_inputs(self) -> None:
+        found, parked = freshness.changed_inputs(self.attempt)
+        if parked and self.attempt.link.revisit is None:
+            self.journal.end(parked)
+        self.journal.fingerprint = None if found == freshness.UNAVAILABLE else found
+
+    def _fingerprint(self) -> str | None:
+        """From before the body, so that a change while it ran is noticed. Or from now, if the body made the file."""
+        return self.journal.fingerprint or freshness.fingerprint(self.attempt)
 
     def _refuse_doubt(self) -> None:
         if self.journal.doubt is not None:
@@ -207,3 +253,11 @@ class Execution:
         except UnstorableValue as error:
             message = f"{what} cannot be stored: {error} Then resume the run, or skip the link if its work is done."
             raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.attempt.link.name) from error
+
+
+def _warn_of_size(task: str) -> None:
+    if task not in _warned_of_size:
+        _warned_of_size.add(task)
+        log.warning(
+            "%s returns results over 1 MiB. Return a reference, or set ckpt_blob_url or ckpt_keep_result.", task
+        )

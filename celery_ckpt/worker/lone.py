@@ -11,12 +11,14 @@ from typing import Any
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
 
+from celery_ckpt.bridge import spans
 from celery_ckpt.bridge.continuations import CANVAS, continuation_of
 from celery_ckpt.bridge.messages import DELIVERY, lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import lone
-from celery_ckpt.engine.attempt import Attempt, until_answered
+from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, is_name, note
 from celery_ckpt.model.records import Event, Link
@@ -56,7 +58,7 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
             allow_plain=True,
             followed=bool(request.get("chain")),
             continuation=delivery,
-        ).encode(),
+        ).encode(engine.codec),
         lane=ticket.lane,
     )
     ignored = task.ignore_result if request.get("ignore_result") is None else request["ignore_result"]
@@ -68,6 +70,7 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
         reply_to=None,
         event=Event("submitted", note(str(request.get("origin") or ""))),
         delivery=delivery,
+        trace=spans.of_submission(ticket.run, request.get("traceparent")),
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
     return lone.record(engine, tickets, lambda run_id: submission(run_id=run_id))

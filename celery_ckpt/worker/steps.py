@@ -1,19 +1,25 @@
 """The bootsteps that switch recovery on in every worker of an app that has a `CheckpointTask`."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from celery import bootsteps
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
+from celery_ckpt.appdb.opening import erase_records
 from celery_ckpt.bridge import shutdown
-from celery_ckpt.bridge.apps import checked_options, engine_of
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.bridge.compat import TracedTask
+from celery_ckpt.bridge.observing import label_log_records, observe
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.leases import LeaseKeeper
+from celery_ckpt.engine.pruning import Pruner
 from celery_ckpt.engine.sweeper import Sweeper
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.model.names import is_name
+from celery_ckpt.model.requests import Change
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.opening import open_store
 from celery_ckpt.worker import children
@@ -48,10 +54,20 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = worker.blueprint.shutdown_complete
-        sweeper = Loop("sweeper", Sweeper(self._engine, tasks).sweep, settings.sweep_interval, done)
+        # The app's receivers may block, so the sweeper calls them for the heartbeat.
+        unheard: deque[Change] = deque(maxlen=10_000)
+        store_sweep = Sweeper(self._engine, tasks).sweep
+
+        def sweep() -> bool:
+            while unheard:
+                observe(worker.app, unheard.popleft())
+            return store_sweep()
+
+        sweeper = Loop("sweeper", sweep, settings.sweep_interval, done)
         # On connections of its own: under threads or gevent, the bodies may hold all of the others.
         own_store = open_store(settings)
         own_store.backend.limit_waiting(settings.beat)
+        own_store.observer = unheard.append
         keeper = LeaseKeeper(replace(self._engine, store=own_store), holdings, sweeper.wake)
         has_children = isinstance(worker.pool, PreforkPool)
 
@@ -62,6 +78,9 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
         Loop("heartbeat", beat, settings.beat, done).start()
         sweeper.start()
+        # Apart from the sweeper, because a blob store or the app's database may be slow.
+        pruner = Pruner(self._engine, erase_records)
+        Loop("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
 
     def close(self, worker: Any) -> None:
         shutdown.begin()
@@ -108,5 +127,6 @@ def _give_back(consumer: Any, patience: float) -> None:
 
 
 def install(app: Any) -> None:
+    label_log_records()
     app.steps["worker"].add(Recovery)
     app.steps["consumer"].add(Prefetched)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from celery_ckpt.bridge import compat
+from celery_ckpt.bridge import compat, spans
 from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.conclusion import withheld
 from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.messages import DELIVERY, FAILED, ticket_text
 from celery_ckpt.engine.core import log
 from celery_ckpt.errors import InvalidChain, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
+from celery_ckpt.payload.codec import WITHHELD
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.current import current_execution, refusal
 from celery_ckpt.worker.execution import Execution
@@ -70,7 +72,7 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
     attempt = execution.attempt
     execution.canvas = lone.canvas_of(attempt, execution.options.continuation) if text else visible
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
-    with execution.active():
+    with execution.active(), spans.of_attempt(attempt, request):
         trace = tracer(task_id, attempt.args, attempt.kwargs, request)
         execution.failed_outside_body(compat.error_of_trace(trace))
-        return trace
+        return compat.withheld_trace(trace, WITHHELD, withheld) if execution.withholds else trace

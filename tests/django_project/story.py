@@ -3,6 +3,7 @@
 import django
 import pytest
 from django.db import transaction
+from django.test import Client
 
 from celery_ckpt import InvalidAction, InvalidBoundary, Run, RunParked, UnknownRun, chain
 from tests.django_project.app import app, out
@@ -31,13 +32,26 @@ with pytest.raises(RunParked):
     Run(run.id, app).get(PATIENCE)
 with pytest.raises(InvalidAction, match="one again"):
     run.skip("as_a_whole", value=None)
-run.rerun("as_a_whole")
+browser = Client(enforce_csrf_checks=True)
+assert browser.get("/ops/ckpt/").status_code == 403
+browser.cookies["user"] = "ann"
+assert b'href="/ops/ckpt/run?id=' in browser.get("/ops/ckpt/").content
+action = {"id": run.id, "link": "as_a_whole", "action": "rerun", "revision": run.status().revision}
+assert browser.post("/ops/ckpt/act", action).status_code == 403
+assert browser.post("/ops/ckpt/act", action | {"csrf": browser.cookies["ckpt_csrf"].value}).status_code == 303
+assert "ann (dashboard)" in [entry.who for entry in run.history()]
 assert (run.get(PATIENCE), len(out.effects("killed"))) == ("one again", 3)
 
 with pytest.raises(InvalidBoundary, match="Django transaction on 'default'"):
     chain(tasks.step_in_a_transaction.s()).delay().get(PATIENCE)
 with pytest.raises(transaction.TransactionManagementError):
     chain(tasks.catch_a_database_error.s()).delay().get(PATIENCE)
+
+hooked = chain(tasks.with_a_failing_hook.s()).delay()
+with pytest.raises(ZeroDivisionError):
+    hooked.get(PATIENCE)
+hooked.resume()
+assert hooked.get(PATIENCE) == "hooked"
 
 with transaction.atomic():  # as in a TestCase
     assert tasks.in_a_block.apply(["in a test"]).get() == "in a test"
@@ -46,6 +60,6 @@ with transaction.atomic():  # as in a TestCase
 with transaction.atomic():
     tasks.in_a_block.delay_on_commit("two")
 until(Order.objects.filter(name="two").exists)
-assert sorted(Order.objects.values_list("name", flat=True)) == ["one", "one again", "two"]
+assert sorted(Order.objects.values_list("name", flat=True)) == ["hooked", "one", "one again", "two"]
 with pytest.raises(UnknownRun):
     undone.status()

@@ -156,7 +156,9 @@ def in_session(books, ckpt):
 def in_loop(books, ckpt):
     with books.engine.begin() as connection:
         for entry in ckpt.iterate("a", "ab", key=str):
-            connection.exec_driver_sql(f"insert into journals values ('{entry}')")
+            connection.exec_driver_sql(
+                f"-- a comment\n/* and more */ with x as (select 1) insert into journals values ('{entry}')"
+            )
 
 
 def in_block(books, ckpt):
@@ -165,7 +167,7 @@ def in_block(books, ckpt):
 
 @pytest.mark.parametrize("misuse", [in_core, in_session, in_loop, in_block])
 def test_a_boundary_inside_a_transaction_that_may_roll_back_is_an_error(lab, make_books, misuse):
-    books = make_books("sqlite")
+    books = make_books("postgres")
 
     @lab.task
     def book(self):
@@ -225,3 +227,37 @@ def test_the_table_can_come_from_the_apps_own_migrations(lab, make_books):
     metadata.create_all(books.engine)
     lab.run.resume()
     assert (lab.run.get(), books.entries()) == ("posted a", ["a"])
+
+
+def test_a_block_is_barred_in_every_schema_that_it_may_be_in_and_cannot_be_declared_done(lab, make_books):
+    books, engines = make_books("postgres"), []
+    for schema in ("one", "two"):
+        with books.engine.begin() as connection:
+            connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
+        engines.append(
+            sa.create_engine(books.url, connect_args={"options": f"-csearch_path={schema}"}, poolclass=sa.NullPool)
+        )
+        atomic_table(sa.MetaData()).create(engines[-1])
+
+    @lab.task(ckpt_atomic=engines[1], ckpt_on_crash="park")
+    def book(self):
+        pass
+
+    lab.crash_at("after_intent", "book")
+    with pytest.raises(InvalidAction, match="has not committed"):
+        lab.start(book.s()).resolve("book", "book", happened=True, value=1)
+    lab.run.skip("book", value=1)
+    with engines[1].connect() as connection:
+        assert connection.exec_driver_sql("SELECT digest FROM ckpt_atomic_records").all() == [("tombstone",)]
+
+
+def test_a_caught_timeout_cannot_be_made_good_in_a_block(lab, make_books):
+    books = make_books("sqlite")
+
+    @lab.task
+    def pay(self):
+        with suppress(ZeroDivisionError):
+            self.ckpt.effect("transfer", lambda key: 1 / 0)
+        self.ckpt.atomic("credit", post, ("a",), using=books.engine)
+
+    assert (lab.start(pay.s()).state, books.entries()) == ("PARKED", [])

@@ -212,3 +212,26 @@ def test_resolving_does_not_lift_a_cancel(lab):
     assert (run.state, teller.paid) == ("REVOKED", {})
     run.resume()
     assert run.get() == "paid 10"
+
+
+@on_each_store
+def test_a_refusal_is_final_once_the_body_has_fallen_back_on_another_write(lab):
+    card, wire = Teller("decline"), Teller()
+
+    @lab.task
+    def pay(self):
+        try:
+            return self.ckpt.effect("card", card, (10,), not_applied=Declined)
+        except Declined as error:
+            return error.code, self.ckpt.effect("wire", wire, (10,))
+
+    lab.crash_at("after_record", "wire")
+    assert (lab.start(pay.s()).get(), card.paid, len(wire.paid)) == ([51, "paid 10"], {}, 1)
+    lab.run.rewind("pay", forget=[("pay", "card")])
+    assert (lab.run.get(), len(set(card.keys))) == ("paid 10", 2)
+
+
+def test_a_refusal_that_fails_the_link_is_tried_again_under_the_same_key(lab):
+    teller = Teller("decline")
+    paying(lab, teller, not_applied=Declined).resume()
+    assert (lab.run.get(), teller.keys) == ("paid 10", teller.keys[:1] * 2)

@@ -155,3 +155,43 @@ def test_an_approval_does_not_carry_over_to_another_subject(lab):
     run.signal("approval", subject=10)
     run.resume()
     assert (run.state, lab.link().awaits.subject) == ("WAITING", 11)
+
+
+@on_each_store
+def test_a_name_that_was_used_before_the_cursor_is_still_used_twice(lab):
+    paid = []
+
+    @lab.task
+    def work(self):
+        for item in self.ckpt.iterate("items", "ab", key=str):
+            self.ckpt.wait_for("approval")
+            paid.append(item)
+
+    lab.start(work.s()).signal("approval")
+    lab.run.resume()
+    assert (paid, "used twice" in str(lab.run.result)) == (["a"], True)
+
+
+def test_a_tuple_for_a_key_comes_back_as_one(lab):
+    @lab.task
+    def work(self):
+        rows = [(1, "a"), (1, "b")]
+        return list(self.ckpt.iterate("rows", lambda last: [row for row in rows if row > (last or ())], key=tuple))
+
+    lab.crash_at("after_record", "rows")
+    assert lab.start(work.s()).get() == [[1, "b"]]
+
+
+def test_a_rewind_drops_an_approval_that_an_earlier_subject_used(lab):
+    amounts = [10, 11, 10, 10]
+
+    @lab.task
+    def pay(self):
+        self.ckpt.wait_for("approval", subject=amounts.pop())
+        raise ValueError
+
+    run = lab.start(pay.s())
+    run.signal("approval", subject=10)
+    run.resume()
+    run.rewind("pay")
+    assert (run.state, lab.link().awaits.subject) == ("WAITING", 10)

@@ -221,9 +221,9 @@ class Point:
 
 
 def test_digests_and_keys_are_a_stored_format():
-    stored = "ab9fefec2a0327f7499704ddcfe070aa084057c4694e72ed84952fbbf8f6710d"
+    stored = "abace71f6260d0cfbb590d6b2b08d82e90cd958a3e73510ea30eef779abaeee7"
     assert digest({"b": (1, Decimal("1.10")), 3: date(2026, 1, 2)}) == stored
-    assert digest({"3": date(2026, 1, 2), "b": [1, Decimal("1.10")]}) == stored
+    assert digest({"3": date(2026, 1, 2), "b": [1, Decimal("1.1")]}) == stored
     assert digest(Point(Decimal(1))) == digest(Invoice(amount=1)) == digest({"amount": Decimal(1)})
     assert len({digest(value) for value in (1, "1", True, 1.0, Decimal(1), b"1", [1], None)}) == 8
     assert (

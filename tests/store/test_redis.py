@@ -63,7 +63,8 @@ def test_nothing_scans_nothing_expires_and_a_finished_run_leaves_no_timer(on_ser
     server.ask("ACL", "SETUSER", "default", "+keys")
     keys = server.ask("KEYS", "*")
     assert {server.ask("TTL", key) for key in keys} == {-1}
-    assert {key.partition(b"}:")[2] for key in keys} == {b"meta", b"lanes", b"run:run", b"runs:all", b"runs:SUCCESS"}
+    kept = {b"meta", b"lanes", b"run:run", b"runs:all", b"runs:SUCCESS", b"shelf:run"}
+    assert {key.partition(b"}:")[2] for key in keys} == kept
 
 
 def test_an_evicted_run_is_an_error_and_does_not_clog_the_sweeps(on_server):

@@ -1,14 +1,28 @@
 """The real engine and a real store in this process, for rules that need no worker to show."""
 
+import json
+from types import SimpleNamespace
+
 from celery import Celery
+from click.testing import CliRunner
 
 from celery_ckpt import CheckpointTask, Run, chain
 from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.cli import ckpt
 from celery_ckpt.engine import faults, outcomes
 
 
 class Crash(BaseException):
     pass
+
+
+def cli(app, *arguments, code=0, **options):
+    """What `celery ckpt` prints, or with --json what it means."""
+    done = CliRunner().invoke(
+        ckpt, list(map(str, arguments)), obj=SimpleNamespace(app=app), catch_exceptions=False, **options
+    )
+    assert done.exit_code == code, done.output
+    return json.loads(done.stdout) if "--json" in arguments else done.output
 
 
 class Lab:
@@ -39,18 +53,22 @@ class Lab:
         self._crashes.append((point, boundary))
 
     def surviving(self, action):
-        """Does what a sweeper would after each crash."""
         while True:
             try:
                 action()
                 return self.run
             except Crash:
-                for link in self.engine.store.read(self.run.id).links:
-                    if link.state == "STARTED":
-                        self.engine.store.finish(
-                            self.run.id, link.name, link.token, outcomes.crash("run", link, "test"), 0
-                        )
+                self.crash()
                 action = lambda: self.engine.courier.drive(self.run.id)  # noqa: E731
+
+    def crash(self):
+        """End each running attempt, as a sweeper would."""
+        for link in self.engine.store.read(self.run.id).links:
+            if link.state == "STARTED":
+                self.engine.store.finish(self.run.id, link.name, link.token, outcomes.crash("run", link, "test"), 0)
+
+    def cli(self, *arguments, code=0, **options):
+        return cli(self.app, *arguments, code=code, **options)
 
     def link(self, name=None):
         return next(link for link in self.run.status().links if name in (None, link.name))

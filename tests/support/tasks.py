@@ -20,6 +20,7 @@ from kombu.utils.encoding import bytes_to_str
 
 from celery_ckpt import CheckpointTask, chain
 from tests.support.canvas_tasks import add_canvas_tasks
+from tests.support.changing_tasks import add_changing_tasks
 from tests.support.money_tasks import add_money_tasks
 
 # Knows sets, which JSON does not.
@@ -164,6 +165,7 @@ def make_app(conf, out):
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
     add_canvas_tasks(app, task, tasks, out)
+    add_changing_tasks(app, task, out)
     add_money_tasks(app, task, out)
     return app, tasks
 

@@ -9,7 +9,16 @@ import celery
 import pytest
 from kombu.utils import json
 
-from celery_ckpt import InvalidChain, InvalidRunId, NotSupported, Run, UnknownRun, UnstorableValue, chain
+from celery_ckpt import (
+    InvalidChain,
+    InvalidRunId,
+    InvalidSetting,
+    NotSupported,
+    Run,
+    UnknownRun,
+    UnstorableValue,
+    chain,
+)
 from celery_ckpt.planning.shapes import MAX_LINKS
 
 THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
@@ -84,7 +93,7 @@ REFUSED = [
     (lambda t: chain(t.plain.s(1)), InvalidChain, "tests.plain is not checkpointed"),
     (lambda t: chain(t.disabled.s(1)), InvalidChain, "allow_plain"),
     (lambda t: chain(t.count.s(1), fuse=True), NotSupported, "fuse"),
-    (lambda t: chain(t.count.s(1), retention=0), NotSupported, "retention"),
+    (lambda t: chain(t.count.s(1), retention=-1), InvalidSetting, "retention"),
     (lambda t: chain(t.count.s(1), celery.chord([t.count.s()])), InvalidChain, "no body"),
     (lambda t: chain(t.count.chunks([(1,)], 0)), InvalidChain, "size of a chunk"),
     (lambda t: chain(celery.group(t.count.s(n) for n in itertools.count())), InvalidChain, "50000 links"),

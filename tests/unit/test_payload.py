@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import celery_ckpt
 from celery_ckpt import CheckpointError, LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.failures import Failure
 from tests.support.tasks import Declined
@@ -34,7 +34,7 @@ def test_a_value_reads_back_as_it_was_handed_on(value):
 
 def test_the_stored_formats():
     stored = (
-        b'{"format": 1, "type": "application/json", "encoding": "utf-8", "text": true}\n'
+        b'{"format":1,"type":"application/json","encoding":"utf-8","text":true,"sum":"5a1bbbed2f71eae6"}\n'
         + b'[{"__type__": "decimal", "__value__": "1.10"}]'
     )
     assert CODEC.encode([Decimal("1.10")], "json") == (stored, [Decimal("1.10")])
@@ -50,7 +50,7 @@ def test_the_stored_formats():
         (b"", "damaged"),
         (b'{"format": 2}\n1', "format 2.*Upgrade"),
         (Codec(["pickle"], 100).encode({1}, "pickle")[0], "accept_content"),
-        (CODEC.encode([1, 2], "json")[0][:-2], "does not decode"),
+        (CODEC.encode([1, 2], "json")[0][:-2], "checksum"),
     ],
 )
 def test_an_unreadable_value(stored, message):
@@ -84,7 +84,7 @@ class Unprintable(Exception):
 
 
 def stored_and_rebuilt(error):
-    return Failure.decode(Failure.of(error).encode()).rebuilt("run", "link")
+    return Failure.decode(Failure.of(error).encode(), RECORDS).rebuilt("run", "link")
 
 
 @pytest.mark.parametrize(

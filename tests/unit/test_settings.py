@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from celery import Celery
 
-from celery_ckpt import CheckpointTask, InvalidSetting, NotSupported, chain
+from celery_ckpt import CheckpointTask, InvalidSetting, chain
 from celery_ckpt.bridge.apps import engine_of, settings_of
 
 
@@ -69,7 +69,7 @@ def test_settings_under_djangos_prefix():
         ({"ckpt_store_options": {"isolation_level": "AUTOCOMMIT"}}, InvalidSetting, "its own transactions"),
         ({"ckpt_store_url": "mysql://host/db?autocommit=1"}, InvalidSetting, "its own transactions"),
         ({"ckpt_namespace": "a}b"}, InvalidSetting, "ckpt_namespace"),
-        ({"ckpt_encryption_keys": ["hunter2"]}, NotSupported, "ckpt_encryption_keys"),
+        ({"ckpt_encryption_keys": ["hunter2"]}, InvalidSetting, "ckpt_encryption_keys"),
     ],
 )
 def test_a_bad_setting_says_what_to_do_and_shows_no_secret(conf, error, message):
@@ -84,7 +84,10 @@ def test_a_bad_setting_says_what_to_do_and_shows_no_secret(conf, error, message)
         ({"ckpt_on_crush": "park"}, InvalidSetting, "task 'pay'. Did you mean 'ckpt_on_crash'"),
         ({"ckpt_on_crash": "ignore"}, InvalidSetting, "'retry' or 'park'"),
         ({"ckpt_max_crashes": -1}, InvalidSetting, "ckpt_max_crashes"),
-        ({"ckpt_ttl": 60}, NotSupported, "ckpt_ttl"),
+        ({"ckpt_ttl": -1}, InvalidSetting, "ckpt_ttl"),
+        ({"ckpt_ttl": 1, "ckpt_atomic": "default"}, InvalidSetting, "may not have ckpt_atomic"),
+        ({"ckpt_version": 2, "ckpt_migrations": {2: str}}, InvalidSetting, "below ckpt_version"),
+        ({"ckpt_inputs": "path"}, InvalidSetting, "ckpt_inputs"),
     ],
 )
 def test_a_bad_task_option(options, error, message):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.inside.effects import park_changed
+from celery_ckpt.engine.inside.effects import in_doubt, park_changed, settle_refusals
 from celery_ckpt.engine.inside.journal import Journal
-from celery_ckpt.model.blocks import AppDatabase, BlockRecord
+from celery_ckpt.model.blocks import AppDatabase, BlockRecord, HookFailed
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.names import run_key
 
@@ -33,6 +33,9 @@ def _done(
     inherited = stored is not None and stored.state == "open"
     if stored and inherited and stored.database != database.label:
         log.warning("Run %r, link %r: %r was begun on %s.", journal.attempt.run_id, journal.link, name, stored.database)
+    if journal.doubt is not None and journal.doubt in journal.used:
+        journal.end(in_doubt(journal, f" So {name!r} may not start."))
+    settle_refusals(journal)
     database.prepare()
     generation = stored.generation if stored else 0
     while True:
@@ -80,10 +83,15 @@ def _committed(
             database.evict(key)
         with database.transaction(record) as (connection, keep):
             entered = True
+            # The key is ours. It may be so only because the run was pruned while this process was frozen.
+            journal.look()
             record = replace(record, result=work(connection))
             keep(record)
             journal.reach("in_transaction", intent.name)
             committing = True
+    except HookFailed as failed:
+        journal.write(replace(intent, state="done", data=record.result), advances=True)
+        raise failed.args[0] from None
     except Exception as error:
         # The key was taken, or the reply to the commit was lost, or the block failed. The table says which.
         try:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from celery_ckpt.engine.core import log
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.requests import Outcome
+from celery_ckpt.payload.failures import Failure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,11 @@ def effect(journal: Journal, name: str, call: Callable[[str], Any], arguments: A
             if stored.digest != digest:
                 park_changed(journal, name)
             return journal.decode(name, stored.data)
-        refuse_other_doubt(journal, name)
+        if stored and stored.state == "refused":
+            _refuse_again(journal, stored, digest, receiver)
+        if journal.doubt not in (None, name):
+            journal.end(in_doubt(journal, f" So {name!r} may not start."))
+        settle_refusals(journal)
         void = Boundary(link=journal.link, name=name, kind="effect", state="void", digest=digest)
         return _called(journal, stored if stored and stored.state == "open" else _after(stored, void), call, receiver)
 
@@ -61,8 +67,12 @@ def _called(journal: Journal, before: Boundary, call: Callable[[str], Any], rece
         journal.stop_if_halted(seen)
     try:
         value = call(journal.key(intent.name, intent.generation))
-    except receiver.not_applied:
+    except receiver.not_applied as error:
         journal.write(before)
+        if before.state == "void":
+            journal.refusals.append(
+                replace(before, state="refused", data=journal.engine.codec.sealed(Failure.of(error).encode()))
+            )
         raise
     journal.reach("after_work", intent.name)
     # If the call wrote through a transaction that is still open, nobody knows yet whether it happened.
@@ -77,9 +87,22 @@ def _done(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any
     return done, value
 
 
-def refuse_other_doubt(journal: Journal, name: str) -> None:
-    if journal.doubt not in (None, name):
-        journal.end(in_doubt(journal, f" So {name!r} may not start."))
+def settle_refusals(journal: Journal) -> None:
+    """The write that comes next may be a fallback, so a later attempt must not get another answer."""
+    while journal.refusals:
+        journal.write(journal.refusals.pop())
+
+
+def _refuse_again(journal: Journal, refused: Boundary, digest: str, receiver: Receiver) -> NoReturn:
+    error = Failure.decode(refused.data, journal.engine.codec).rebuilt(journal.attempt.run_id, journal.link)
+    story = (
+        f"{refused.name!r} was refused, and the body went on to another write. To try it again, call "
+        f"rewind({journal.link!r}, forget=[({journal.link!r}, {refused.name!r})])."
+    )
+    if refused.digest != digest or not isinstance(error, receiver.not_applied):
+        journal.park("changed", story)
+    log.info("Run %r: %s", journal.attempt.run_id, story)
+    raise error
 
 
 def in_doubt(journal: Journal, consequence: str) -> Outcome:

@@ -1,16 +1,19 @@
 """What all boundaries of one attempt share: their names, their reads and writes, and the ways out of the body."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery_ckpt.engine import faults
-from celery_ckpt.engine.attempt import Attempt, until_answered
+from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.inside.used import UsedNames
 from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
-from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.boundaries import LASTING, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
 from celery_ckpt.model.records import Event, ParkCause
 from celery_ckpt.model.requests import Entry, Outcome, Sighting
@@ -23,6 +26,14 @@ class Interrupted(BaseException):
     """The attempt ends here. Not an `Exception`, so that it gets past `except Exception` and `autoretry_for`."""
 
 
+class Turn(NamedTuple):
+    """A loop at one of its items."""
+
+    loop: str
+    key: str
+    resumed: bool
+
+
 class Journal:
     def __init__(self, attempt: Attempt, serializer: str, uncommitted: Callable[[], str | None]) -> None:
         """`uncommitted` names a transaction of the app's that this thread has open, if there is one."""
@@ -31,7 +42,13 @@ class Journal:
         self.link = attempt.link.name
         self.doubt = attempt.link.doubt
         self.used = UsedNames()
+        self.loops: list[Turn] = []
+        self.refusals: list[
+            Boundary
+        ] = []  # effects that were not applied, as they are to be recorded if the body goes on
         self.in_body = False
+        self.fingerprint: str | None = None
+        self.seconds = 0.0  # of the body's, spent on checkpoints
         # Once set, it is the attempt's outcome, even if the body catches the interruption.
         self.ending: Outcome | None = None
         self._serializer = serializer
@@ -44,15 +61,23 @@ class Journal:
         """Gives what is stored under the name, and the time."""
         if not is_name(name):
             raise self.misuse(f"A boundary's name is text of 1 to {MAX_NAME} characters, not {str(name)[:40]!r}.")
+        if kind in LASTING and self.attempt.options.ttl is not None:
+            raise self.misuse(
+                f"A task with ckpt_ttl runs again by itself, so it may not use {kind}. Move {name!r} out."
+            )
         with self.alone(name):
             if name in self.used:
-                raise self.misuse(f"The name {name!r} was used twice in one attempt. In a loop, add the item's id.")
+                raise self._used_twice(name)
             self.used.add(name)
             seen = self.look((self.link, name))
             self.stop_if_halted(seen)
             stored = seen.found.get((self.link, name))
             if stored and stored.kind != kind and stored.state not in ("void", "forgotten"):
                 self.park("changed", f"{name!r} was recorded as {stored.kind!r} and is now {kind!r}. Rename one.")
+            # Its first use may lie before a loop's cursor, where this attempt has not been.
+            here, there = self._place(), stored.place if stored else None
+            if here and there and here != there and here[:32] == there[:32] and any(at.resumed for at in self.loops):
+                raise self._used_twice(name)
             yield stored, seen.now
 
     @contextmanager
@@ -86,7 +111,10 @@ class Journal:
         return self._fenced(lambda: self.engine.store.look(self.attempt.run_id, self.link, self.attempt.token, keys))
 
     def write(self, boundary: Boundary, *, advances: bool = False, lasts: float | None = None) -> Sighting:
-        entry = Entry(self.link, self.attempt.token, self.engine.settings.lease, boundary, advances, lasts)
+        with self._timed():
+            boundary = replace(boundary, place=self._place(), data=boundary.data and self.attempt.kept(boundary.data))
+        lease = self.engine.settings.lease
+        entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, fingerprint=self.fingerprint)
         seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
         if boundary.kind == "effect":
             self.doubt = boundary.name if boundary.state == "open" else None
@@ -107,14 +135,20 @@ class Journal:
 
     def encode(self, name: str, value: Any, **marks: Any) -> tuple[bytes, Any]:
         try:
-            return self.engine.codec.encode(value, self._serializer, **marks)
+            with self._timed():
+                return self.engine.codec.encode(value, self._serializer, **marks)
         except UnstorableValue as error:
             message = f"The value of {name!r} cannot be stored: {error}"
             raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.link) from error
 
     def decode(self, name: str, stored: bytes | None) -> Any:
+        with self.reading(name):
+            return self.answered(lambda: self.engine.codec.decode(stored or b""))
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
         try:
-            return self.engine.codec.decode(stored or b"")
+            yield
         except UnreadableValue as error:
             self.park("unreadable", f"The value of {name!r} cannot be read: {error} Then resume the run.")
 
@@ -146,7 +180,22 @@ class Journal:
 
     def answered(self, operation: Callable[[], T]) -> T:
         """A soft time limit that strikes in the middle is raised when the boundary is complete."""
-        return until_answered(self.engine, operation, self._deferred.append)
+        with self._timed():
+            return until_answered(self.engine, operation, self._deferred.append)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds += time.monotonic() - began
+
+    def _place(self) -> str | None:
+        if not self.loops:
+            return None
+        return digest([at.loop for at in self.loops])[:32] + digest([at.key for at in self.loops])[:32]
+
+    def _used_twice(self, name: str) -> InvalidBoundary:
+        return self.misuse(f"The name {name!r} was used twice. In a loop, add the item's id.")
 
     def _fenced(self, operation: Callable[[], Sighting | None]) -> Sighting:
         try:

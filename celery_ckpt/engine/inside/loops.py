@@ -6,10 +6,12 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from celery_ckpt.engine.inside.effects import in_doubt
-from celery_ckpt.engine.inside.journal import Journal
+from celery_ckpt.engine.inside.journal import Journal, Turn
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.boundaries import Boundary, BoundaryState
 from celery_ckpt.payload.compare import difference
+from celery_ckpt.payload.envelope import header_of
+from celery_ckpt.payload.versions import Schema
 
 T = TypeVar("T")
 Items = Iterable[T] | Callable[[Any], Iterable[T]]
@@ -35,6 +37,7 @@ class SavedLoop(Loop[T]):
         key: Callable[[T], Any],
         every: int,
         state: Any,
+        schema: Schema,
         on_save: Callable[[int, int | None], None],
     ) -> None:
         self._journal, self._name, self._key, self._every, self._on_save = journal, name, key, every, on_save
@@ -44,23 +47,38 @@ class SavedLoop(Loop[T]):
                 journal.decode(name, stored.data) if stored else [0, None, journal.encode(name, state)[1]]
             )
         self._count, self._last, state = cursor
+        if stored and header_of(stored.data or b"").get("tuple"):
+            self._last = tuple(self._last)
+        self._version = schema.version
+        if stored:
+            with journal.reading(name):
+                state = schema.upgraded(state, stored.data or b"", name)
         self._trail = stored.digest if stored else ""  # stands for every key so far, in order
         self._finished = stored is not None and stored.state == "done"
         super().__init__(items, state)
-        self._rest = self._run()
+        self._begun = False
 
     def __iter__(self) -> Iterator[T]:
-        return self._rest
+        if self._begun:
+            raise self._journal.misuse(f"The loop {self._name!r} was begun twice. Go through it in one `for`.")
+        self._begun = True
+        return self._run()
 
     def _run(self) -> Iterator[T]:
         rest, saved = self._remaining(), self._count
+        resumed = saved > 0
         if self._finished:
             return
         for item in rest:
             # Before the body, which may change the item.
             key = self._key(item)
             trail = self._extended(self._trail, key)
-            yield item
+            turn = Turn(self._name, self._journal.digest(self._name, key), resumed)
+            self._journal.loops.append(turn)
+            try:
+                yield item
+            finally:
+                self._journal.loops.remove(turn)
             self._count, self._last, self._trail = self._count + 1, key, trail
             if self._count - saved >= self._every:
                 self._save(finished=False)
@@ -91,7 +109,9 @@ class SavedLoop(Loop[T]):
                 # Past this item, no attempt would meet the effect again.
                 journal.end(in_doubt(journal, f" So the loop {name!r} may not go on."))
             last = None if isinstance(self._items, Iterable) else self._last
-            data, (_, _, state) = journal.encode(name, [self._count, last, self.state])
+            data, (_, _, state) = journal.encode(
+                name, [self._count, last, self.state], version=self._version, tuple=isinstance(last, tuple)
+            )
             if found := difference(self.state, state, "state"):
                 message = f"{name!r} would resume with another state than it has: {found}. Use text keys."
                 raise UnstorableValue(message, run_id=journal.attempt.run_id, link=journal.link)

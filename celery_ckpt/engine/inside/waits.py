@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine.inside.journal import Journal
-from celery_ckpt.errors import WaitTimeout
+from celery_ckpt.errors import UnstorableValue, WaitTimeout
 from celery_ckpt.model.boundaries import SIGNALS, Boundary
 from celery_ckpt.payload.digest import canonical
 
@@ -23,7 +23,13 @@ def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: fl
     with journal.entering(name, "wait") as (stored, _):
         # What answered another subject does not answer this one.
         if stored is None or stored.digest != awaited:
-            data = journal.encode(name, [signal, canonical(subject)])[0]
+            if stored and stored.state == "done":
+                # A rewind must still find the signal that it used.
+                journal.write(replace(stored, name=stored.digest, data=None))
+            try:
+                data = journal.encode(name, [signal, subject])[0]
+            except UnstorableValue:
+                data = journal.encode(name, [signal, canonical(subject)])[0]
             wait = Boundary(link=journal.link, name=name, kind="wait", state="open", digest=awaited, data=data)
             stored = journal.write(wait, lasts=timeout).found[wait.key]
         if stored.state == "open":

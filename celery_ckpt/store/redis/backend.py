@@ -9,12 +9,13 @@ from itertools import count
 from typing import TypeVar
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
-from celery_ckpt.model.records import Lane, Link, RunRecord
-from celery_ckpt.model.states import RunState
+from celery_ckpt.model.records import Lane, Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.requests import Search
+from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import LinkKey, RunView, Timer, Touch, unknown_run
+from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pruned_run, unknown_run
 from celery_ckpt.store.redis import layout
-from celery_ckpt.store.redis.durability import log, warn_if_lossy
+from celery_ckpt.store.redis.durability import hazards, log
 from celery_ckpt.store.redis.layout import FORMAT, RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.staging import Staging
@@ -40,8 +41,8 @@ class RedisBackend:
                     f"{label} has format {int(found[meta, 'format'])}, and this version of celery_ckpt knows only "
                     f"up to {FORMAT}. Upgrade celery_ckpt in this process."
                 )
-            with self.server.client() as client:
-                warn_if_lossy(client, meta, label)
+            for hazard in self.hazards():
+                log.warning("%s", hazard.text)
             self._identity = found[meta, "id"].decode()
         return self._identity
 
@@ -73,18 +74,25 @@ class RedisBackend:
         """Nothing here waits."""
 
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
-        new = record(self.now())
+        now = self.now()
+        new = record(now)
         with self.server.client() as client:
             # Also if only its index entry is left: the caller then finds the run missing, and starts nothing.
             if client.zscore(self.keys.runs(None), new.id) is not None:
                 return None
         view = RedisRunView(self.server, self.keys, new.id, write=True)
-        view.create(new)
+        view.create(new, now)
         result = work(view)
         return result if all(self.server.write(view.write)) else None
 
     def on_run(
-        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+        self,
+        run_id: str,
+        work: Callable[[RunView], T],
+        *,
+        write: bool,
+        first: Collection[str] | None = (),
+        pruned: bool = False,
     ) -> T:
         self.identity()
         with Staging(self.server, self.keys.run(run_id)) as staging:
@@ -92,6 +100,8 @@ class RedisBackend:
                 view = RedisRunView(self.server, self.keys, run_id, write=write)
                 if not view.open(first):
                     raise self._missing(run_id)
+                if view.record.pruned and not pruned:
+                    raise pruned_run(run_id)
                 result = work(view)
                 if not view.write.commands or all(self.server.write(staging.lightened(view.write))):
                     return result
@@ -149,11 +159,7 @@ class RedisBackend:
                 return changed is not None
 
     def with_notices(self, limit: int) -> list[str]:
-        index = self.keys.notices
-        ids = [member.decode() for member in self.server.due([index], limit)[0]]
-        found = [run.id for run in self._records(ids)]
-        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
-        return found
+        return self._existing(self.keys.notices, self.server.due([self.keys.notices], limit)[0])
 
     def tasks(self) -> dict[str, bool]:
         with self.server.client() as client:
@@ -162,11 +168,52 @@ class RedisBackend:
     def save_tasks(self, named: Mapping[str, bool]) -> None:
         self.server.write(Write(commands=[("HSET", self.keys.tasks, name, int(flag)) for name, flag in named.items()]))
 
-    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
+    def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
+        self.identity()
+        index, latest = self.keys.runs(listing), "+inf" if search.created_by is None else repr(search.created_by)
+        page = max(limit, 1000) if search.prefix else limit
+        found: list[RunRecord] = []
+        for start in count(0, page):
+            with self.server.client() as client:
+                if search.oldest_first:
+                    members = client.zrangebyscore(index, "-inf", latest, start, page)
+                else:
+                    members = client.zrevrangebyscore(index, latest, "-inf", start, page)
+            ids = [run_id for run_id in map(bytes.decode, members) if run_id.startswith(search.prefix)]
+            found += (run for run in self._records(ids) if self._has(run.id, search))
+            if len(members) < page or len(found) >= limit:
+                break
+        return found[:limit]
+
+    def _has(self, run_id: str, search: Search) -> bool:
+        if search.link is not None and not self._links([(run_id, search.link)])[1]:
+            return False
+        view = RedisRunView(self.server, self.keys, run_id, write=False)
+        return search.task is None or (view.open(None) and any(link.task == search.task for link in view.links(None)))
+
+    def counts(self) -> dict[str, int]:
         self.identity()
         with self.server.client() as client:
-            ids = [member.decode() for member in client.zrevrange(self.keys.runs(state), 0, limit - 1)]
-        return [run for run in self._records(ids) if state in (None, run.state)]
+            counted = {name.decode(): int(amount) for name, amount in client.hgetall(self.keys.counts).items()}
+            return counted | {state: client.zcard(self.keys.runs(state)) for state in RUN_STATES}
+
+    def tidy(self) -> None:
+        """Nothing piles up."""
+
+    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+        index, before = self.keys.shelf(shelf), self.now() - age
+        with self.server.client() as client:
+            return self._existing(index, client.zrangebyscore(index, "-inf", repr(before), 0, limit))
+
+    def hazards(self) -> list[Hazard]:
+        with self.server.client() as client:
+            return hazards(client, self.keys.meta, self.server.label)
+
+    def _existing(self, index: str, members: list[bytes]) -> list[str]:
+        ids = [member.decode() for member in members]
+        found = [run.id for run in self._records(ids)]
+        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
+        return found
 
     def _records(self, ids: list[str]) -> list[RunRecord]:
         found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
@@ -194,8 +241,12 @@ class RedisBackend:
     def _forget(self, index: str, run_ids: dict[str, str]) -> None:
         """Drop the entries of runs that are gone, or they would fill every sweep."""
         for member, run_id in run_ids.items():
-            log.error("%s", self._missing(run_id))
-            self.server.write(Write({(self.keys.run(run_id), RUN): None}, [("ZREM", index, member)]))
+            with self.server.client() as client:
+                indexed = client.zscore(index, member) is not None  # not if it has just been pruned
+            if indexed and all(
+                self.server.write(Write({(self.keys.run(run_id), RUN): None}, [("ZREM", index, member)]))
+            ):
+                log.error("%s", self._missing(run_id))
 
     def _missing(self, run_id: str) -> UnknownRun:
         with self.server.client() as client:

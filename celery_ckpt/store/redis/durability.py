@@ -1,4 +1,4 @@
-"""Warns about Redis settings under which an acknowledged write can be lost."""
+"""Finds Redis settings under which an acknowledged write can be lost."""
 
 import logging
 from contextlib import suppress
@@ -6,21 +6,26 @@ from typing import Any
 
 import redis
 
+from celery_ckpt.store.backend import Hazard
+
 log = logging.getLogger("celery_ckpt")
 
 
-def warn_if_lossy(client: Any, key: str, label: str) -> None:
+def hazards(client: Any, key: str, label: str) -> list[Hazard]:
     if isinstance(client, redis.RedisCluster):
         client = client.get_redis_connection(client.get_node_from_key(key))
-    found = _settings(client)
-    if not found:
+    settings, found = _settings(client), []
+    if not settings:
         log.info("%s allows neither CONFIG nor INFO, so check its persistence and eviction yourself.", label)
-    if found.get("maxmemory-policy", "").startswith("allkeys"):
-        log.warning("%s may evict runs, and links would run again. Set maxmemory-policy to noeviction.", label)
-    if found.get("appendonly") == "no":
-        log.warning("%s loses commits when it restarts. Set appendonly yes and appendfsync always.", label)
-    elif found.get("appendfsync", "always") != "always":
-        log.warning("%s can lose its last commits if its machine fails. Set appendfsync always.", label)
+    if settings.get("maxmemory-policy", "").startswith("allkeys"):
+        found.append(
+            Hazard(f"{label} may evict runs, and links would run again. Set maxmemory-policy to noeviction.", True)
+        )
+    if settings.get("appendonly") == "no":
+        found.append(Hazard(f"{label} loses commits when it restarts. Set appendonly yes and appendfsync always."))
+    elif settings.get("appendfsync", "always") != "always":
+        found.append(Hazard(f"{label} can lose its last commits if its machine fails. Set appendfsync always."))
+    return found
 
 
 def _settings(client: Any) -> dict[str, str]:

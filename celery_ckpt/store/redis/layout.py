@@ -28,6 +28,7 @@ class Keys:
         self.meta = self._prefix + "meta"
         self.lanes = self._prefix + "lanes"
         self.tasks = self._prefix + "tasks"
+        self.counts = self._prefix + "counts"
         self.notices = self._prefix + "notice_at"
 
     def run(self, run_id: str) -> str:
@@ -49,9 +50,17 @@ class Keys:
         }
         return {key: score for key, score in scores.items() if score is not None}
 
+    def shelf(self, name: str | None) -> str:
+        return f"{self._prefix}shelf:{name}"
+
     def indexes_of(self, run: RunRecord) -> dict[str, float]:
-        notices = {} if run.notice_at is None else {self.notices: run.notice_at}
-        return {self.runs(None): run.created_at, self.runs(run.state): run.created_at, **notices}
+        scores = {
+            self.runs(None): None if run.pruned else run.created_at,
+            self.runs(run.listing): run.created_at,
+            self.notices: run.notice_at,
+            self.shelf(run.shelf): run.shelved_at,
+        }
+        return {key: score for key, score in scores.items() if score is not None}
 
 
 def member(key: LinkKey) -> str:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.records import Event, Link, RunRecord
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKind
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, progress_field
@@ -44,8 +44,8 @@ class RedisRunView:
                 self.record = record
                 return True
 
-    def create(self, record: RunRecord) -> None:
-        self.record, self._now, self._strict = record, record.created_at, False
+    def create(self, record: RunRecord, now: float) -> None:
+        self.record, self._now, self._strict = record, now, False
         self.write.guards[self._key, RUN] = None
         self._set(RUN, layout.dump_record(record))
         self.write.reindex(self._id, {}, self._keys.indexes_of(record))
@@ -127,6 +127,7 @@ class RedisRunView:
             self._set(layout.position_field(position), link.name.encode())
             self._set(plan_field(link.name), layout.dump_plan(link, position))
             self._set(progress_field(link.name), layout.dump_progress(link))
+            self.write.reindex(layout.member((self._id, link.name)), {}, self._keys.timers_of(link))
 
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
@@ -136,6 +137,11 @@ class RedisRunView:
             self._set(progress_field(after.name), layout.dump_progress(after))
         timers = {} if after is None else self._keys.timers_of(after)
         self.write.reindex(layout.member((self._id, before.name)), self._keys.timers_of(before), timers)
+
+    def value_keys(self) -> list[ValueKey]:
+        with self._server.client() as client:
+            fields = [name.decode().partition(":") for name in client.hkeys(self._key)]
+        return [(link, kind) for kind, _, link in fields if kind in get_args(ValueKind)]
 
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
         for key, data in added.items():
@@ -154,6 +160,22 @@ class RedisRunView:
         self._set(layout.event_field(self.record.revision), layout.dump_record(event))
         if token is not None:
             self._set(layout.ending_field(token), event.action.encode())
+
+    def count(self, name: str, amount: int) -> None:
+        self.write.commands.append(("HINCRBY", self._keys.counts, name, amount))
+
+    def log_all(self, history: Sequence[Event]) -> None:
+        for revision, event in enumerate(history, 1):
+            self._set(layout.event_field(revision), layout.dump_record(event))
+
+    def erase(self, tombstone: RunRecord | None) -> None:
+        for link in self.links(None):
+            self.write.reindex(layout.member((self._id, link.name)), self._keys.timers_of(link), {})
+        self.write.commands.append(("UNLINK", self._key))
+        if tombstone is None:
+            self.write.reindex(self._id, self._keys.indexes_of(self.record), {})
+        else:
+            self.save_run(tombstone)
 
     def _order(self) -> list[str]:
         positions = [layout.position_field(position) for position in range(self.record.size)]

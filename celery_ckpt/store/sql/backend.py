@@ -1,7 +1,6 @@
 """The backend on SQL."""
 
 import random
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
@@ -9,28 +8,19 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from celery_ckpt.errors import InvalidSetting
-from celery_ckpt.model.records import Lane, Link, RunRecord
-from celery_ckpt.model.states import RunState
+from celery_ckpt.model.records import Lane, Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.requests import Search
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import LinkKey, RunView, Timer, Touch, unknown_run
+from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pruned_run, unknown_run
 from celery_ckpt.store.batches import batches
-from celery_ckpt.store.sql import rows, schema
-from celery_ckpt.store.sql.database import Database, RolledBack
-from celery_ckpt.store.sql.mysql import MySql
-from celery_ckpt.store.sql.postgres import Postgres
-from celery_ckpt.store.sql.sqlite import Sqlite
+from celery_ckpt.store.sql import listings, rows, schema
+from celery_ckpt.store.sql.database import RolledBack
 from celery_ckpt.store.sql.tables import lanes, links, pulses, runs, tasks
+from celery_ckpt.store.sql.urls import database_of
 from celery_ckpt.store.sql.view import SqlRunView
 
 T = TypeVar("T")
 
-_DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
-    "sqlite": Sqlite,
-    "postgresql": Postgres,
-    "mysql": MySql,
-    "mariadb": MySql,
-}
 _RUN = sa.select(runs).where(runs.c.namespace == sa.bindparam("ns"), runs.c.id == sa.bindparam("run_id"))
 _LOCKED_RUN = _RUN.with_for_update()
 _WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk)
@@ -47,7 +37,7 @@ _SAVE_LINKS = links.update().where(_BY_PK)
 
 class SqlBackend:
     def __init__(self, settings: Settings) -> None:
-        self.database = _database(settings)
+        self.database = database_of(settings)
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
@@ -87,14 +77,20 @@ class SqlBackend:
             insert = self.database.insert_if_absent(runs).execution_options(preserve_rowcount=True)
             if not connection.execute(insert, rows.run_row(new) | {"namespace": self._namespace}).rowcount:
                 return None
-            return work(self._view(connection, new.id, write=True))
+            return work(self._view(connection, new.id, True, True))
 
         return self._twice_if_ended(create, write=True)
 
     def on_run(
-        self, run_id: str, work: Callable[[RunView], T], *, write: bool, first: Collection[str] | None = ()
+        self,
+        run_id: str,
+        work: Callable[[RunView], T],
+        *,
+        write: bool,
+        first: Collection[str] | None = (),
+        pruned: bool = False,
     ) -> T:
-        return self._twice_if_ended(lambda connection: work(self._view(connection, run_id, write=write)), write=write)
+        return self._twice_if_ended(lambda connection: work(self._view(connection, run_id, write, pruned)), write=write)
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
@@ -156,11 +152,26 @@ class SqlBackend:
                 connection.execute(self.database.insert_if_absent(tasks), row)
                 connection.execute(tasks.update().filter_by(namespace=self._namespace, name=name).values(row))
 
-    def runs(self, state: RunState | None, limit: int) -> list[RunRecord]:
-        query = sa.select(runs).where(runs.c.namespace == self._namespace).order_by(runs.c.pk.desc()).limit(limit)
+    def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         with self._transaction(write=False) as connection:
-            found = connection.execute(query if state is None else query.where(runs.c.state == state))
-            return [rows.run_of(row) for row in found.mappings()]
+            return listings.listed(connection, self._namespace, listing, limit, search)
+
+    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+        with self._transaction(write=False) as connection:
+            return listings.shelved(connection, self._namespace, shelf, self.database.now(connection) - age, limit)
+
+    def counts(self) -> dict[str, int]:
+        with self._transaction(write=False) as connection:
+            return listings.counted(connection, self._namespace)
+
+    def tidy(self) -> None:
+        with self._transaction(write=True) as connection:
+            listings.fold_counts(connection, self._namespace)
+
+    def hazards(self) -> list[Hazard]:
+        with self._transaction(write=False) as connection:
+            lax = [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
+        return [Hazard(f"{self.database.label} can lose commits in a crash. Set {name}.") for name in lax]
 
     def _transaction(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
         self.identity()
@@ -172,11 +183,13 @@ class SqlBackend:
         with self._transaction(write=write) as connection:
             return work(connection)
 
-    def _view(self, connection: sa.Connection, run_id: str, *, write: bool) -> SqlRunView:
+    def _view(self, connection: sa.Connection, run_id: str, write: bool, pruned: bool) -> SqlRunView:
         found = connection.execute(_LOCKED_RUN if write else _RUN, {"ns": self._namespace, "run_id": run_id})
         row = found.mappings().first()
         if row is None:
             raise unknown_run(run_id, self.database.label, self._namespace)
+        if row["pruned"] and not pruned:
+            raise pruned_run(run_id)
         return SqlRunView(self.database, connection, row, write=write)
 
     def _touch(self, connection: sa.Connection, keys: set[LinkKey], change: Touch) -> dict[LinkKey, Link]:
@@ -205,23 +218,3 @@ class SqlBackend:
     def _overdue(self, connection: sa.Connection, lane: Any) -> tuple[sa.ColumnElement[bool], ...]:
         now = self.database.now(connection)
         return links.c.namespace == self._namespace, links.c.lane == lane, links.c.resend_at <= now
-
-
-def _database(settings: Settings) -> Database:
-    try:
-        # Celery's result backends put db+ in front, and some hosts hand out postgres://.
-        url = sa.make_url(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
-    except (sa.exc.ArgumentError, ValueError):
-        url = None
-    kind = _DATABASES.get(url.get_backend_name()) if url else None
-    if url and kind and (kind is Sqlite or not _has_stray_at(settings.store_url)):
-        return kind(url, settings)
-    raise InvalidSetting(
-        "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
-        "'postgresql+psycopg://user:password@host/database', with the password percent-encoded."
-    )
-
-
-def _has_stray_at(url: str) -> bool:
-    """An unescaped @ in a password leaves the rest of it where errors would show it."""
-    return url.partition("://")[2].partition(":")[2].count("@") > 1

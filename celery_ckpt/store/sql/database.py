@@ -25,6 +25,8 @@ class Database(ABC):
     install_hint: ClassVar[str]
     discards_connections = True  # not where the connection is the database
     has_schemas: ClassVar[bool] = False
+    # What to set, and a query that says whether it needs setting.
+    lax_settings: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, url: sa.URL, settings: Settings, defaults: Mapping[str, Any]) -> None:
         # A query string may hold a password too.

@@ -1,6 +1,8 @@
 """MySQL and MariaDB."""
 
 import math
+from collections.abc import Mapping
+from typing import ClassVar
 
 import sqlalchemy as sa
 
@@ -14,6 +16,9 @@ _TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE())
 class MySql(Database):
     # NOW() and UNIX_TIMESTAMP() go through the session's time zone, in which one hour a year happens twice.
     clock = sa.text("SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
+    lax_settings: ClassVar[Mapping[str, str]] = {
+        "innodb_flush_log_at_trx_commit = 1": "SELECT @@innodb_flush_log_at_trx_commit IN (0, 2)"
+    }
     install_hint = "Install celery_ckpt's `mysql` extra, or run: pip install 'PyMySQL[rsa]'"
 
     def __init__(self, url: sa.URL, settings: Settings) -> None:

@@ -1,5 +1,8 @@
 """PostgreSQL."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
@@ -30,6 +33,9 @@ _END_FROZEN = sa.text(
 class Postgres(Database):
     clock = sa.text("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)")
     has_schemas = True
+    lax_settings: ClassVar[Mapping[str, str]] = {
+        f"{name} = on": f"SELECT current_setting('{name}') = 'off'" for name in ("fsync", "synchronous_commit")
+    }
     install_hint = "Install celery_ckpt's `postgres` extra, or run: pip install 'psycopg[binary]'"
 
     def __init__(self, url: sa.URL, settings: Settings) -> None:

@@ -19,7 +19,7 @@ _EVENT = [field.name for field in fields(Event)]
 
 def run_row(run: RunRecord) -> dict[str, Any]:
     tally = {column: run.tally[state] for state, column in _TALLY.items()}
-    return {name: getattr(run, name) for name in (*_RUN, "notice_at")} | tally
+    return {name: getattr(run, name) for name in (*_RUN, "notice_at", "listing", "shelf", "shelved_at")} | tally
 
 
 def run_of(row: sa.RowMapping) -> RunRecord:

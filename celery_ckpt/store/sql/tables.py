@@ -23,7 +23,7 @@ def _optional(**types: Any) -> list[sa.Column[Any]]:
 
 
 def _sweep_index(name: str, *columns: str) -> sa.Index:
-    """Holds only unfinished work, so that a sweep's cost does not grow with history."""
+    """Holds only rows that a sweep may want, so that its cost does not grow with history."""
     unfinished = sa.text(f"{columns[-1]} IS NOT NULL")
     return sa.Index(name, "namespace", *columns, postgresql_where=unfinished, sqlite_where=unfinished)
 
@@ -40,9 +40,13 @@ runs = _table(
     *_required(**{f"links_{state.lower()}": sa.Integer for state in LINK_STATES}),
     *_optional(ended_by=NAME, reply_to=NAME, delivery=WORD, notice_at=sa.Double),
     *_required(size=sa.Integer, shares_errbacks=sa.Boolean, continuations=sa.JSON, notices=sa.JSON),
+    *_required(doubts=sa.Integer, checks=sa.Integer, guarded=sa.Boolean, transients=sa.Boolean, named=sa.Boolean),
+    *_required(listing=WORD),
+    *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
     sa.Index("ckpt_runs_by_id", "namespace", "id", unique=True),
-    sa.Index("ckpt_runs_by_age", "namespace", "pk"),
-    sa.Index("ckpt_runs_by_state", "namespace", "state", "pk"),
+    sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
+    sa.Index("ckpt_runs_by_state", "namespace", "listing", "created_at"),
+    _sweep_index("ckpt_runs_shelved", "shelf", "shelved_at"),
     _sweep_index("ckpt_runs_with_notices", "notice_at"),
 )
 
@@ -59,6 +63,9 @@ links = _table(
     *_optional(not_before=sa.Double, retry_options=BYTES, error=BYTES, parked_by=WORD),
     *_optional(queued_at=sa.Double, due_at=sa.Double, started_at=sa.Double, finished_at=sa.Double),
     *_optional(doubt=NAME, awaits=NAME, done=sa.Double, total=sa.Double),
+    *_required(stored_bytes=sa.BigInteger, work_seconds=sa.Double, checkpoint_seconds=sa.Double),
+    *_optional(fingerprint=WORD, offered=WORD, revisit=WORD, needs=NAME, asked_at=sa.Double, transient=WORD),
+    *_required(renewable=sa.Boolean, dropped=sa.Boolean),
     *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
     # Last, because they can be long and SQLite reads a row from its start.
@@ -82,7 +89,7 @@ boundaries = _table(
     "ckpt_boundaries",
     *_required(run_pk=KEY, link=NAME, name=NAME, part=sa.Integer, kind=WORD, state=WORD, digest=WORD),
     *_required(generation=sa.Integer, at=sa.Double),
-    *_optional(until=sa.Double, database=TEXT, data=BYTES),
+    *_optional(until=sa.Double, database=TEXT, place=WORD, data=BYTES),
     sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
 )
 
@@ -104,6 +111,11 @@ tasks = _table(
     "ckpt_tasks",
     *_required(namespace=WORD, name=NAME, checkpointed=sa.Boolean),
     sa.PrimaryKeyConstraint("namespace", "name"),
+)
+
+# A count is the sum of its rows. A change adds a row, and so waits for nobody; workers fold them together.
+counts = _table(
+    "ckpt_counts", sa.Column("pk", KEY, primary_key=True), *_required(namespace=WORD, name=WORD, amount=sa.BigInteger)
 )
 
 # Heartbeats write here to learn that writes go through. Several rows, so that they seldom wait for each other.

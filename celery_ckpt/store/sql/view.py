@@ -10,7 +10,7 @@ from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Link, RunRecord
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.batches import batches
-from celery_ckpt.store.sql import boundaries, rows
+from celery_ckpt.store.sql import boundaries, rows, tables
 from celery_ckpt.store.sql.database import Database
 from celery_ckpt.store.sql.tables import events, links, runs, values
 
@@ -38,6 +38,7 @@ _SMALL_VALUES = sa.select(values.c.link, values.c.kind, _SMALL).where(*_OF_LINKS
 _DROP_VALUES = values.delete().where(*_OF_LINKS, values.c.kind == sa.bindparam("its_kind"))
 _IN_RANGE = events.c.revision.between(sa.bindparam("first"), sa.bindparam("last"))
 _EVENTS = sa.select(events).where(events.c.run_pk == _RUN, _IN_RANGE).order_by(events.c.revision)
+_COUNT = tables.counts.insert()
 _ENDING = sa.select(events.c.action).where(events.c.run_pk == _RUN, events.c.token == sa.bindparam("its_token"))
 
 
@@ -121,6 +122,10 @@ class SqlRunView:
             self._task_ids[after.name] = after.task_id
             self._execute(_SAVE_LINK, link=before.name, **changed)
 
+    def value_keys(self) -> list[ValueKey]:
+        query = sa.select(values.c.link, values.c.kind).filter_by(run_pk=self._pk, part=0)
+        return [(row.link, row.kind) for row in self._connection.execute(query)]
+
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
         small = []
         for (link, kind), data in added.items():
@@ -141,11 +146,29 @@ class SqlRunView:
     def save_run(self, after: RunRecord) -> None:
         if changed := rows.changes(rows.run_row(self.record), rows.run_row(after)):
             self._execute(_SAVE_RUN, **changed)
+        if succeeded := (after.listing == "SUCCESS") - (self.record.listing == "SUCCESS"):
+            self.count("SUCCESS", succeeded)
         self.record = after
+
+    def count(self, name: str, amount: int) -> None:
+        self._connection.execute(_COUNT, {"namespace": self._namespace, "name": name, "amount": amount})
 
     def log(self, event: Event, token: str | None = None) -> None:
         key = {"run_pk": self._pk, "revision": self.record.revision, "token": token}
         self._connection.execute(events.insert(), rows.event_row(event) | key)
+
+    def log_all(self, history: Sequence[Event]) -> None:
+        for some in batches(enumerate(history, 1)):
+            added = [rows.event_row(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
+            self._connection.execute(events.insert(), added)
+
+    def erase(self, tombstone: RunRecord | None) -> None:
+        for table in (links, values, tables.boundaries, events):
+            self._connection.execute(table.delete().filter_by(run_pk=self._pk))
+        if tombstone is None:
+            self._connection.execute(runs.delete().filter_by(pk=self._pk))
+        else:
+            self.save_run(tombstone)
 
     def _execute(self, statement: sa.Executable, **parameters: Any) -> None:
         self._connection.execute(statement, {"run": self._pk, **parameters})

@@ -31,3 +31,9 @@ def catch_a_database_error():
     order(None, "rolled back")
     with suppress(IntegrityError):
         order(None, None)
+
+
+@shared_task(ckpt_atomic="default")
+def with_a_failing_hook():
+    transaction.on_commit(lambda: 1 / 0)
+    return order(None, "hooked")

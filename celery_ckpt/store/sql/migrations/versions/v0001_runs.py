@@ -1,4 +1,4 @@
-"""Runs, links, values, boundaries, history, lanes and task names."""
+"""Runs, links, values, boundaries, history, lanes, task names and counts."""
 
 import sqlalchemy as sa
 
@@ -41,10 +41,22 @@ def upgrade() -> None:
         sa.Column("shares_errbacks", sa.Boolean, nullable=False),
         sa.Column("continuations", sa.JSON, nullable=False),
         sa.Column("notices", sa.JSON, nullable=False),
+        sa.Column("doubts", sa.Integer, nullable=False),
+        sa.Column("checks", sa.Integer, nullable=False),
+        sa.Column("guarded", sa.Boolean, nullable=False),
+        sa.Column("transients", sa.Boolean, nullable=False),
+        sa.Column("named", sa.Boolean, nullable=False),
+        sa.Column("listing", WORD, nullable=False),
+        sa.Column("trace", WORD),
+        sa.Column("retention", sa.Double),
+        sa.Column("pruned", WORD),
+        sa.Column("shelf", WORD),
+        sa.Column("shelved_at", sa.Double),
     )
     create_index("ckpt_runs_by_id", "ckpt_runs", ["namespace", "id"], unique=True)
-    create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "pk"])
-    create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "state", "pk"])
+    create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "created_at"])
+    create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "listing", "created_at"])
+    sweep_index("ckpt_runs_shelved", "ckpt_runs", "shelf", "shelved_at")
     sweep_index("ckpt_runs_with_notices", "ckpt_runs", "notice_at")
 
     create_table(
@@ -87,6 +99,17 @@ def upgrade() -> None:
         sa.Column("awaits", NAME),
         sa.Column("done", sa.Double),
         sa.Column("total", sa.Double),
+        sa.Column("stored_bytes", sa.BigInteger, nullable=False),
+        sa.Column("work_seconds", sa.Double, nullable=False),
+        sa.Column("checkpoint_seconds", sa.Double, nullable=False),
+        sa.Column("renewable", sa.Boolean, nullable=False),
+        sa.Column("dropped", sa.Boolean, nullable=False),
+        sa.Column("fingerprint", WORD),
+        sa.Column("offered", WORD),
+        sa.Column("revisit", WORD),
+        sa.Column("needs", NAME),
+        sa.Column("asked_at", sa.Double),
+        sa.Column("transient", WORD),
         sa.Column("worker", TEXT),
         sa.Column("token", WORD),
         sa.Column("holder", WORD),
@@ -126,6 +149,7 @@ def upgrade() -> None:
         sa.Column("at", sa.Double, nullable=False),
         sa.Column("until", sa.Double),
         sa.Column("database", TEXT),
+        sa.Column("place", WORD),
         sa.Column("data", BYTES),
         sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
     )
@@ -161,6 +185,13 @@ def upgrade() -> None:
         sa.Column("name", NAME, nullable=False),
         sa.Column("checkpointed", sa.Boolean, nullable=False),
         sa.PrimaryKeyConstraint("namespace", "name"),
+    )
+    create_table(
+        "ckpt_counts",
+        sa.Column("pk", KEY, primary_key=True),
+        sa.Column("namespace", WORD, nullable=False),
+        sa.Column("name", WORD, nullable=False),
+        sa.Column("amount", sa.BigInteger, nullable=False),
     )
     create_table(
         "ckpt_pulses",

@@ -1,0 +1,50 @@
+"""What this process knows of a task: its `ckpt_` options, and the model that it returns."""
+
+import inspect
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+from celery_ckpt.bridge.compat import TracedTask
+from celery_ckpt.payload.fields import Fields, fields_of
+from celery_ckpt.payload.versions import KnownTask
+from celery_ckpt.settings import PREFIX, TaskOptions, names_of, validated
+
+
+def known_task(app: Any, name: str) -> KnownTask | None:
+    task = app.tasks.get(name)
+    return KnownTask(options_of(task), _returned_fields(task)) if isinstance(task, TracedTask) else None
+
+
+def checked_options(task: Any) -> TaskOptions:
+    """The `ckpt_` options of a task or its class, with every such name checked."""
+    return _options(task, [name for name in dir(task) if name.startswith(PREFIX)])
+
+
+def options_of(task: Any) -> TaskOptions:
+    return _options(task, names_of(TaskOptions))
+
+
+def _options(task: Any, names: list[str]) -> TaskOptions:
+    owner = f"task {task.name or task.__name__!r}"
+    return validated(TaskOptions, {name: _unbound(task, name) for name in names}, owner)
+
+
+def _unbound(task: Any, name: str) -> Any:
+    """A function that is given as an option becomes a method, and should not get the task."""
+    value = getattr(task, name, None)
+    if inspect.ismethod(value) and value.__self__ is task and value.__name__ != name:
+        return value.__func__
+    return value
+
+
+def _returned_fields(task: Any) -> Fields:
+    # Only this annotation is resolved: another may name what is imported only for type checkers.
+    with suppress(Exception):
+        function = inspect.unwrap(task.run)
+        returned = function.__annotations__["return"]
+        if isinstance(returned, str):
+            holder = SimpleNamespace(__annotations__={"return": returned})
+            returned = get_type_hints(holder, function.__globals__)["return"]
+        return fields_of(returned)
+    return {}

@@ -1,0 +1,59 @@
+"""Turns each change to a run into signals and a log line, and says on every log record which link it came from."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from celery_ckpt import signals
+from celery_ckpt.engine.core import log
+from celery_ckpt.model.requests import Change
+
+_about: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
+_UNREMARKABLE = ("submitted", "started", "checking", "woke", "committed")
+
+
+@contextmanager
+def about(run_id: str, link: str | None) -> Iterator[None]:
+    previous = _about.set((run_id, link))
+    try:
+        yield
+    finally:
+        _about.reset(previous)
+
+
+@cache
+def label_log_records() -> None:
+    make = logging.getLogRecordFactory()
+
+    def labelled(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        # As text that cannot start a line of its own.
+        record.ckpt_run, record.ckpt_link = (name and repr(name)[1:-1] for name in _about.get())
+        return record
+
+    logging.setLogRecordFactory(labelled)
+
+
+def observe(app: Any, change: Change) -> None:
+    run, event = change.run, change.event
+    if event is None:
+        return
+    with about(run.id, event.link):
+        level = logging.DEBUG if event.action in _UNREMARKABLE else logging.INFO
+        log.log(
+            level, "Run %r, link %r: %s, by %r. The run is %s.", run.id, event.link, event.action, event.who, run.state
+        )
+        if event.action == "submitted":
+            signals.run_submitted.send(app, run_id=run.id)
+        elif event.action == "started":
+            signals.link_started.send(app, run_id=run.id, link=event.link, attempt=event.attempt, worker=event.who)
+        elif event.state is not None:
+            details = {"attempt": event.attempt, "state": event.state, "action": event.action}
+            signals.link_finished.send(app, run_id=run.id, link=event.link, **details)
+        elif event.action not in _UNREMARKABLE:
+            signals.run_acted_on.send(app, run_id=run.id, action=event.action, link=event.link, who=event.who)
+        if run.state_revision == run.revision:
+            signals.run_state_changed.send(app, run_id=run.id, state=run.state)

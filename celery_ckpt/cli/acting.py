@@ -1,0 +1,81 @@
+"""The actions that repeat or discard work. Each shows its plan and asks."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from celery_ckpt.cli.actions import How, act, action_options
+from celery_ckpt.cli.common import command, imported, json_value, stacked
+from celery_ckpt.errors import InvalidChain
+from celery_ckpt.ops.run import Run
+
+_on_link = stacked(click.argument("run_id"), click.argument("link"), action_options)
+
+
+@command("rewind")
+@_on_link
+@click.option("--forget", nargs=2, multiple=True, metavar="LINK NAME", help="Do this effect or block again too.")
+def rewind(app: Any, run_id: str, link: str, forget: tuple[tuple[str, str], ...], **how: Any) -> None:
+    """Run a link and all after it again."""
+    run, repeating = Run(run_id, app), f", and repeat {len(forget)} effect(s) of," if forget else ""
+    act(run, (f"rewind{repeating}", "Rewound"), partial(run.rewind, link, forget=forget), How(**how))
+
+
+@command("skip")
+@_on_link
+@click.option("--value", required=True, metavar="JSON", help="The result to commit for it.")
+def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
+    """Commit a failed or parked link with a value given by hand."""
+    run = Run(run_id, app)
+    act(run, ("skip a link of", "Skipped a link of"), partial(run.skip, link, value=json_value(value)), How(**how))
+
+
+@command("rerun")
+@_on_link
+def rerun(app: Any, run_id: str, link: str, **how: Any) -> None:
+    """Let a link that parked after a crash run again."""
+    run = Run(run_id, app)
+    act(run, ("rerun a link of", "Rerunning a link of"), partial(run.rerun, link), How(**how))
+
+
+@command("resolve")
+@_on_link
+@click.argument("effect")
+@click.option("--happened/--not-happened", default=None, help="What its receiver says.")
+@click.option("--value", metavar="JSON", help="Its result, if it happened.")
+def resolve(
+    app: Any, run_id: str, link: str, effect: str, happened: bool | None, value: str | None, **how: Any
+) -> None:
+    """Settle an effect that is in doubt."""
+    if happened is None or happened == (value is None):
+        raise click.UsageError("Pass --happened with --value, or --not-happened alone.")
+    run = Run(run_id, app)
+    action = partial(run.resolve, link, effect, happened=happened, value=... if value is None else json_value(value))
+    verb = "count the effect as done in" if happened else "let the effect be called again in"
+    act(run, (verb, "Resolved the effect in"), action, How(**how))
+
+
+@command("accept-inputs")
+@_on_link
+def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
+    """Keep a link's result although its inputs have changed."""
+    run = Run(run_id, app)
+    act(run, ("accept changed inputs in", "Accepted the inputs in"), partial(run.accept_inputs, link), How(**how))
+
+
+@command("replan")
+@click.argument("run_id")
+@click.argument("plan", metavar="MODULE:NAME")
+@action_options
+def replan(app: Any, run_id: str, plan: str, **how: Any) -> None:
+    """Adopt a new plan: a chain, or a function that takes the run id and returns one."""
+    run, chain = Run(run_id, app), imported(plan)
+    if callable(chain) and not isinstance(chain, dict):
+        if hasattr(chain, "apply_async"):
+            raise InvalidChain("That is a task. Name a chain, or a function that returns one.")
+        try:
+            chain = chain(run_id)
+        except Exception as error:
+            raise InvalidChain(f"Called with the run id, {plan} raised {error!r}.") from None
+    act(run, ("replan", "Replanned"), partial(run.replan, chain), How(**how))

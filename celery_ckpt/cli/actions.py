@@ -1,0 +1,50 @@
+"""The steps of every command that acts on one run: look, show the plan, ask, act."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import click
+
+from celery_ckpt.cli.common import confirm, print_json, stacked
+from celery_ckpt.cli.text import plain
+from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.views import ActionResult
+from celery_ckpt.ops.words import some
+
+action_options = stacked(
+    click.option("--reason", help="Why, for the run's history."),
+    click.option("--dry-run", is_flag=True, help="Only show what would be reused and what would run."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask."),
+    click.option("--if-revision", type=int, help="Refuse if the run is not at this revision."),
+)
+
+
+@dataclass(frozen=True)
+class How:
+    reason: str | None
+    dry_run: bool
+    yes: bool
+    if_revision: int | None
+    as_json: bool
+
+
+def act(run: Run, verbs: tuple[str, str], action: Callable[..., ActionResult], how: How, *, asks: bool = True) -> None:
+    """`verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused."""
+    revision = how.if_revision
+    if asks and not how.dry_run:
+        revision = run.status().revision if revision is None else revision
+        plan = action(dry_run=True, if_revision=revision)
+        if plan.changed and not how.yes:
+            click.echo(_described(f"This will {verbs[0]} {plain(run.id)}.", plan), err=True)
+            confirm("Go ahead?", yes=False)
+    done = action(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
+    if how.as_json:
+        print_json({"id": run.id, "state": run.state, "dry_run": how.dry_run, **asdict(done)})
+    elif done.changed:
+        click.echo(_described(f"{f'Would {verbs[0]}' if how.dry_run else verbs[1]} {plain(run.id)}.", done))
+    else:
+        click.echo(f"Nothing to {verbs[0]}: {plain(run.id)} is {run.state}.")
+
+
+def _described(headline: str, result: ActionResult) -> str:
+    return f"{headline}\nReuses: {some(result.reuses)}\nRuns: {some(result.runs)}"

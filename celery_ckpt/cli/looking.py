@@ -1,0 +1,149 @@
+"""`ls`, `show` and `history`."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import fields
+from typing import Any
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from celery_ckpt.cli.common import app_name, command, filtered, print_json
+from celery_ckpt.cli.text import console, plain, state_text, table
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model.states import LIVE_STATES
+from celery_ckpt.ops import words
+from celery_ckpt.ops.advice import next_steps
+from celery_ckpt.ops.details import RunDetails, run_details
+from celery_ckpt.ops.queries import Filter, list_runs
+from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.views import LinkStatus
+
+_MAX_LINKS, _MAX_ERRORS = 40, 3
+
+
+@command("ls")
+@filtered
+@click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True, help="How many.")
+@click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
+def ls(app: Any, wanted: Filter, limit: int, after: str | None, as_json: bool) -> None:
+    """List runs, newest first."""
+    runs = list_runs(app, wanted, limit=limit + 1, after=after)
+    found, following = runs[:limit], runs[limit:]
+    rows = [(state_text(run.state), f"{run.committed}/{run.links}", run.updated_at, run.id) for run in found]
+    if as_json:
+        print_json(found)
+    else:
+        console().print(table(("STATE", "COMMITTED", "UPDATED", "RUN"), rows) if rows else "No runs.")
+    if following:
+        click.echo(f"There are more. Add: --after {found[-1].cursor}", err=True)
+
+
+@command("show")
+@click.argument("run_id")
+@click.option("--watch", is_flag=True, help="Follow it until it ends or stops. Exits with 1 unless it succeeds.")
+@click.option("--all", "every_link", is_flag=True, help=f"Every link, not the {_MAX_LINKS} most urgent.")
+def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) -> None:
+    """Show where a run stands, why, and what to do next."""
+    details = run_details(app, run_id)
+    with (
+        Live(console=console(), transient=True, auto_refresh=False) if watch and not as_json else nullcontext() as live
+    ):
+        while watch and details.status.state in LIVE_STATES:
+            if live:
+                live.update(Group(*_overview(details, every_link)), refresh=True)
+            time.sleep(0.5 + len(details.status.links) / 5000)
+            details = run_details(app, run_id)
+    status, advice = details.status, next_steps(details.status, app_name())
+    resume = None
+    with suppress(InvalidAction):
+        resume = Run(run_id, app).resume(dry_run=True) if status.state not in (*LIVE_STATES, "SUCCESS") else None
+    if as_json:
+        print_json(
+            {field.name: getattr(status, field.name) for field in fields(status)} | {"resume": resume, "next": advice}
+        )
+    else:
+        console().print(Group(*_overview(details, every_link)))
+        for line in _troubles(status.links):
+            click.echo(line)
+        if resume and resume.changed:
+            click.echo(f"\nA resume reuses {words.some(resume.reuses)}, and runs {words.some(resume.runs)}.")
+        for step in advice:
+            click.echo(f"\n{step.when}:\n  {step.command}")
+    if watch and status.state != "SUCCESS":
+        raise SystemExit(1)
+
+
+def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]:
+    status, links = details.status, list(details.status.links)
+    states = Counter(link.state for link in links)
+    yield Text.assemble(f"{plain(status.id)}: ", state_text(status.state), f" (revision {status.revision})")
+    if status.reason:
+        yield Text(plain(status.reason))
+    if details.stalled:
+        yield Text(
+            f"Nothing has taken up {words.some(sorted(details.stalled))}. Check that its queue has a worker.", "red"
+        )
+    yield _bar(states["SUCCESS"], len(links), ", ".join(f"{count:,} {state}" for state, count in states.items()))
+    if len(links) > _MAX_LINKS and not every_link:
+        links = words.by_urgency(status.links)[:_MAX_LINKS]
+    yield Text()
+    headings = ("LINK", "STATE", "ATTEMPTS", "DURATION", "SIZE", "WORKER", "HEARTBEAT", "PROGRESS")
+    yield table(headings, (_row(link, details) for link in links))
+    if len(links) < len(status.links):
+        yield Text(f"and {len(status.links) - len(links):,} more; --all shows them", "dim")
+
+
+def _row(link: LinkStatus, details: RunDetails) -> tuple[Any, ...]:
+    progress: Any = words.progress_of(link)
+    if link.progress and link.progress.total:
+        progress = _bar(link.progress.done, link.progress.total, progress)
+    beat = None if link.heartbeat_age is None else f"{words.span(link.heartbeat_age)} ago"
+    duration = words.duration_of(link, details.now)
+    return (
+        link.name,
+        state_text(link.state),
+        link.attempts,
+        duration,
+        words.size(link.size),
+        link.worker,
+        beat,
+        progress,
+    )
+
+
+def _bar(done: float, total: float, label: str) -> RenderableType:
+    if not console().is_terminal:
+        return Text(label)
+    grid = Table.grid(padding=(0, 1))
+    grid.add_row(ProgressBar(total, done, width=12), Text(label))
+    return grid
+
+
+def _troubles(links: tuple[LinkStatus, ...]) -> Iterator[str]:
+    for link in [link for link in links if link.error and link.state != "PARKED"][:_MAX_ERRORS]:
+        yield f"\nLink {plain(link.name)}:\n{words.plain_lines(link.traceback or link.error or '')}"
+    for link in links:
+        if doubt := link.doubt:
+            yield f"\nIn doubt since {plain(doubt.since)}: {plain(doubt.effect)} of {plain(link.name)}, key {doubt.key}"
+
+
+@command("history")
+@click.argument("run_id")
+def history(app: Any, run_id: str, as_json: bool) -> None:
+    """List every attempt and action: who, when and why."""
+    entries = Run(run_id, app).history()
+    if as_json:
+        print_json(entries)
+        return
+    rows = [
+        (e.when, e.action, e.link, e.attempt, e.who, ": ".join(filter(None, (e.detail, e.why))) or None)
+        for e in entries
+    ]
+    console().print(table(("WHEN", "ACTION", "LINK", "ATTEMPT", "WHO", "WHY"), rows))

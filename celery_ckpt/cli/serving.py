@@ -1,0 +1,81 @@
+"""`serve` and `metrics`."""
+
+import ipaddress
+import os
+from typing import Any
+
+import click
+
+from celery_ckpt.cli.common import app_name, command, imported, print_json
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.ops.metrics import MetricsCollector, exposition
+
+PASSWORD = "CKPT_DASHBOARD_PASSWORD"
+
+
+@command("serve")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs --user or --authorize.")
+@click.option("--port", type=click.IntRange(0, 65_535), default=5556, show_default=True)
+@click.option("--actions", is_flag=True, help="Allow actions. Needs --user or --authorize.")
+@click.option("--user", help=f"Ask for this name, and the password in ${PASSWORD}.")
+@click.option("--authorize", metavar="MODULE:FUNCTION", help="Takes the request. Returns a user's name, or None.")
+@click.option("--redact", metavar="MODULE:FUNCTION", help="Takes a run's text. Returns what to show.")
+@click.option("--allow-host", "hosts", multiple=True, help="A name by which browsers reach it.")
+def serve(
+    app: Any,
+    host: str,
+    port: int,
+    actions: bool,
+    user: str | None,
+    authorize: str | None,
+    redact: str | None,
+    hosts: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Serve the dashboard, and Prometheus figures at /metrics."""
+    try:
+        import waitress
+
+        from celery_ckpt.dashboard.access import LOOPBACK, Access
+        from celery_ckpt.dashboard.application import application
+    except ImportError:
+        raise InvalidSetting("The dashboard needs celery_ckpt's `web` extra: pip install 'celery-ckpt[web]'") from None
+    if not (user or authorize) and (actions or hosts or not _is_loopback(host)):
+        raise InvalidSetting("Actions, or an address other than loopback, need --user or --authorize.")
+    if user and not os.environ.get(PASSWORD):
+        raise InvalidSetting(f"--user needs a password. Put it in the environment variable {PASSWORD}.")
+    access = Access(
+        credentials={user: os.environ[PASSWORD]} if user else None,
+        authorize=imported(authorize) if authorize else None,
+        hosts=(*LOOPBACK, host, *hosts),
+        actions=actions,
+    )
+    site = application(app, access, imported(redact) if redact else None, app_name())
+    try:
+        server = waitress.create_server(site, host="127.0.0.1" if host == "localhost" else host, port=port)
+    except (OSError, ValueError) as error:
+        raise InvalidSetting(f"Cannot listen on {host} port {port}: {error}. Try another --port.") from None
+    url = f"http://{f'[{host}]' if ':' in host else host}:{getattr(server, 'effective_port', port)}/"
+    if as_json:
+        print_json({"url": url})
+    else:
+        click.echo(f"The dashboard is at {url}{'' if actions else ' (read-only)'}")
+    server.run()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@command("metrics")
+def metrics(app: Any, as_json: bool) -> None:
+    """Print the Prometheus figures once."""
+    text = exposition(app)
+    if as_json:
+        samples = (sample for family in MetricsCollector(app).collect() for sample in family.samples)
+        print_json([{"name": sample.name, "labels": sample.labels, "value": sample.value} for sample in samples])
+    else:
+        click.echo(text, nl=False)

@@ -1,0 +1,97 @@
+"""`resume` and `cancel`, for one run or for all that match a filter."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from celery_ckpt.cli.actions import How, act, action_options
+from celery_ckpt.cli.common import command, confirm, filtered, print_json, stacked
+from celery_ckpt.cli.text import plain, tracked
+from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.model.states import RunState
+from celery_ckpt.ops.queries import Filter, list_runs
+from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.words import some
+
+_one_or_many = stacked(
+    click.argument("run_id", required=False),
+    action_options,
+    filtered,
+    click.option("--rate", type=click.FloatRange(0.001), default=10, show_default=True, help="Runs a second, in bulk."),
+    click.option(
+        "--limit", type=click.IntRange(1, 1_000_000), default=10_000, show_default=True, help="Most runs, in bulk."
+    ),
+)
+
+
+@command("resume")
+@_one_or_many
+def resume(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
+    """Continue a failed, cancelled or parked run. In bulk it takes failed runs, unless --state says otherwise."""
+    how = How(**rest)
+    if _is_bulk(run_id, wanted, how):
+        _in_bulk(app, "resume", wanted, ("FAILURE",), rate, limit, how)
+        return
+    run = Run(run_id or "", app)
+    status = run.status()
+    if status.state == "PARKED" and not run.resume(dry_run=True).changed:
+        raise InvalidAction(f"It stays parked: {status.reason}")
+    how = replace(how, if_revision=status.revision) if how.if_revision is None and status.state != "STARTED" else how
+    act(run, ("resume", "Resumed"), run.resume, how, asks=False)
+
+
+@command("cancel")
+@_one_or_many
+def cancel(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
+    """Start no further link. It can be resumed."""
+    how = How(**rest)
+    if _is_bulk(run_id, wanted, how):
+        _in_bulk(app, "cancel", wanted, ("STARTED", "WAITING", "PARKED", "FAILURE"), rate, limit, how)
+    else:
+        # With no revision, unless one is given: a busy run would outpace every cancel.
+        run = Run(run_id or "", app)
+        act(run, ("cancel", "Cancelled"), run.cancel, how, asks=False)
+
+
+def _is_bulk(run_id: str | None, wanted: Filter, how: How) -> bool:
+    if (run_id is None) == (wanted == Filter()) or "" in (wanted.prefix, wanted.task, wanted.link, wanted.at):
+        raise click.UsageError("Give either a run id, or a filter such as --state FAILURE that is not empty.")
+    if run_id is None and how.if_revision is not None:
+        raise click.UsageError("--if-revision is for one run.")
+    return run_id is None
+
+
+def _in_bulk(
+    app: Any, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: How
+) -> None:
+    runs = list_runs(app, replace(wanted, states=wanted.states or states), limit=limit + 1)
+    if len(runs) > limit:
+        click.echo(f"More runs match than --limit. These are the newest {limit:,}.", err=True)
+    runs = runs[:limit][::-1]
+    if runs and not how.dry_run:
+        confirm(f"This will {verb} {len(runs):,} runs: {some([run.id for run in runs], 10)}. Go ahead?", how.yes)
+    results: list[dict[str, Any]] = []
+    for run in tracked(runs, len(runs), verb):
+        began = time.monotonic()
+        try:
+            revision = run.revision if verb == "resume" else None
+            done = getattr(Run(run.id, app), verb)(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
+            results.append({"id": run.id, "changed": done.changed, "error": None})
+        except (InvalidAction, UnknownRun) as error:
+            results.append({"id": run.id, "changed": False, "error": str(error)})
+        if not how.dry_run and run is not runs[-1]:
+            time.sleep(max(0.0, began + 1 / rate - time.monotonic()))
+    errors = [result["error"] for result in results if result["error"]]
+    if how.as_json:
+        print_json(results)
+    else:
+        changed = [result["id"] for result in results if result["changed"]]
+        click.echo(
+            f"{len(changed):,} of {len(runs):,} runs {'would change' if how.dry_run else 'changed'}: {some(changed)}."
+        )
+        for error_text in errors:
+            click.echo(f"Error: {plain(error_text)}", err=True)
+    if errors:
+        raise SystemExit(1)

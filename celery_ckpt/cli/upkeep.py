@@ -1,0 +1,97 @@
+"""`check`, `stats`, `prune` and `db`."""
+
+from typing import Any
+
+import click
+
+from celery_ckpt.cli.common import command, confirm, duration, filtered, print_json
+from celery_ckpt.cli.text import console, plain, table, tracked
+from celery_ckpt.model.states import RunState
+from celery_ckpt.ops import checking, schema
+from celery_ckpt.ops.pruning import PRUNABLE, Pruning
+from celery_ckpt.ops.queries import Filter
+from celery_ckpt.ops.stats import task_stats
+from celery_ckpt.ops.words import size, some, span
+
+_MAX_FINDINGS = 100
+
+
+@command("check")
+@click.option("--strict", is_flag=True, help="Count warnings as problems.")
+def check(app: Any, strict: bool, as_json: bool) -> None:
+    """Hold every unfinished run against this code. Exits with 1 on a problem."""
+    report = checking.check(app)
+    if as_json:
+        print_json(report)
+    else:
+        for label, findings in (("Warning", report.warnings), ("Problem", report.problems)):
+            for found in findings[:_MAX_FINDINGS]:
+                where = f"run {found.run!r}, link {found.link!r}: " if found.run else ""
+                click.echo(plain(f"{label}: {where}{found.message}"))
+        if report.oldest_resumable_seconds is not None:
+            click.echo(f"The oldest checkpoint that can resume is {span(report.oldest_resumable_seconds)} old.")
+        click.echo(
+            f"{report.runs:,} unfinished runs, {len(report.problems):,} problems, {len(report.warnings)} warnings."
+        )
+    if report.problems or (strict and report.warnings):
+        raise SystemExit(1)
+
+
+@command("stats")
+@filtered
+@click.option("--limit", type=click.IntRange(1), default=1000, show_default=True, help="How many of the newest runs.")
+def stats(app: Any, wanted: Filter, limit: int, as_json: bool) -> None:
+    """For each task, what its checkpoints cost beside its work."""
+    found = task_stats(app, wanted, limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            *(one.task, one.links, size(one.bytes_stored), span(one.work_seconds), span(one.checkpoint_seconds)),
+            "costs more than its work" if one.costs_more_than_it_protects else "",
+        )
+        for one in found
+    ]
+    console().print(table(("TASK", "LINKS", "STORED", "WORKING", "CHECKPOINTING", ""), rows) if rows else "No links.")
+
+
+@command("prune")
+@click.option("--state", "states", multiple=True, type=click.Choice(PRUNABLE, case_sensitive=False))
+@click.option("--older-than", type=duration, help="How long they have been in that state, such as 30d.")
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def prune(
+    app: Any, states: tuple[RunState, ...], older_than: float | None, dry_run: bool, yes: bool, as_json: bool
+) -> None:
+    """Remove runs whose retention has passed, or old ones in the given states. Never one with a doubt."""
+    if bool(states) != (older_than is not None):
+        raise click.UsageError("--state and --older-than go together.")
+    pruning = Pruning(app, states, older_than or 0.0)
+    gone = pruning.ids
+    if gone and not dry_run:
+        confirm(f"This will remove {len(gone):,} runs for good: {some(gone, 10)}. Go ahead?", yes or not states)
+        gone = [run_id for run_id, went in tracked(pruning.carry_out(), len(gone), "prune") if went]
+    left = sorted(set(pruning.ids) - set(gone))
+    if as_json:
+        print_json({"pruned": gone, "in_doubt": pruning.in_doubt, "left": left, "dry_run": dry_run})
+        return
+    click.echo(f"{'Would prune' if dry_run else 'Pruned'} {len(gone):,} runs: {some(gone, 10)}.")
+    if pruning.in_doubt:
+        click.echo(f"Kept, with an effect in doubt: {some(pruning.in_doubt)}.")
+    if left:
+        click.echo(f"Left, because they moved or their blobs or records could not be removed: {some(left)}.")
+
+
+db = click.Group("db", help="Manage the store's schema.")
+
+
+@command("upgrade", db)
+@click.option("--sql", is_flag=True, help="Print the SQL, and change nothing.")
+def upgrade(app: Any, sql: bool, as_json: bool) -> None:
+    """Create or upgrade the store's tables."""
+    found = schema.upgrade_script(app) if sql else schema.upgrade(app)
+    if as_json:
+        print_json({"sql" if sql else "version": found})
+    else:
+        click.echo(found if sql else f"The store is at version {found}.")

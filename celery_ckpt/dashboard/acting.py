@@ -1,0 +1,76 @@
+"""An action's page: first what it would reuse and run, then, by POST, the action."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from flask import Blueprint, abort, current_app, g, redirect, render_template, request, url_for
+from kombu.utils import json
+
+from celery_ckpt.dashboard.pages import celery
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.ops.details import acting_as
+from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.views import ActionResult, LinkStatus
+
+routes = Blueprint("acting", __name__)
+
+TITLES = {
+    "resume": "Resume",
+    "cancel": "Cancel the run",
+    "rewind": "Rewind",
+    "rerun": "Run it again",
+    "skip": "Skip",
+    "accept-inputs": "Keep the old result",
+    "happened": "It happened",
+    "not-happened": "It did not happen",
+    "approve": "Approve",
+    "reject": "Reject",
+}
+_WITH_VALUE = ("skip", "happened")
+
+
+@routes.route("/act", methods=["GET", "POST"])
+def act() -> Any:
+    current_app.config["ACCESS"].require_actions()
+    # The id and the link come in the query even with a form, which would change their line endings.
+    given = request.values
+    name, revision = given.get("action", ""), given.get("revision", type=int)
+    if name not in TITLES or revision is None:
+        abort(400, "An action needs its name, and the revision of the page that offered it.")
+    run = acting_as(celery(), given.get("id", ""), f"{g.user} (dashboard)")
+    status = run.status()
+    if status.revision != revision:
+        raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
+    link = next((link for link in status.links if link.name == given.get("link")), None)
+    action = partial(_action(run, name, link, given.get("value", "null")), if_revision=revision)
+    if request.method == "POST":
+        action(reason=given.get("reason") or None)
+        return redirect(url_for("pages.run", id=run.id), 303)
+    plan = action(dry_run=True)
+    return render_template(
+        "act.html", run=status, link=link, action=name, title=TITLES[name], plan=plan, with_value=name in _WITH_VALUE
+    )
+
+
+def _action(run: Run, name: str, link: LinkStatus | None, value: str) -> Callable[..., ActionResult]:
+    if name in ("resume", "cancel"):
+        return run.resume if name == "resume" else run.cancel
+    if link is not None:
+        if name in ("rewind", "rerun", "accept-inputs"):
+            return partial(getattr(run, name.replace("-", "_")), link.name)
+        if name == "skip":
+            return partial(run.skip, link.name, value=_parsed(value))
+        if name in ("happened", "not-happened") and link.doubt:
+            result = _parsed(value) if name == "happened" else ...
+            return partial(run.resolve, link.name, link.doubt.effect, happened=name == "happened", value=result)
+        if name in ("approve", "reject") and link.awaits:
+            return partial(run.signal, link.awaits.signal, name == "approve", subject=link.awaits.subject)
+    raise InvalidAction("It has no link that this applies to.", run_id=run.id)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        abort(400, 'The value is not JSON. Text needs its quotes, as in "paid". Go back and correct it.')

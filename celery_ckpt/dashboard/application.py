@@ -1,0 +1,49 @@
+"""Puts the Flask app together."""
+
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Any
+
+from flask import Flask, render_template
+from werkzeug.exceptions import HTTPException
+
+from celery_ckpt.dashboard import acting, pages
+from celery_ckpt.dashboard.access import Access
+from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable, UnknownRun
+from celery_ckpt.ops import words
+
+_STATUS = ((UnknownRun, 404), (InvalidAction, 409), (StoreUnavailable, 503), (CheckpointError, 400))
+_MAX_FORM = 1024 * 1024
+
+
+def application(app: Any, access: Access, redact: Callable[[str], str] | None, app_name: str) -> Flask:
+    site = Flask(__name__)
+    site.config.update(CELERY=app, APP_NAME=app_name, ACCESS=access, MAX_CONTENT_LENGTH=_MAX_FORM)
+    site.before_request(access.admit)
+    site.after_request(access.guard)
+    site.register_blueprint(pages.routes)
+    site.register_blueprint(acting.routes)
+
+    def shown(text: object) -> str:
+        return "" if text is None else words.plain_lines(str(redact(str(text)) if redact else text))
+
+    def ago(at: datetime) -> str:
+        return words.span(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
+
+    site.jinja_env.filters.update(plain=words.plain, shown=shown, ago=ago, repr=repr)
+    site.jinja_env.globals.update(words=words, actions=access.actions)
+    site.register_error_handler(CheckpointError, _refused)
+    site.register_error_handler(HTTPException, _failed)
+    return site
+
+
+def _refused(error: CheckpointError) -> Any:
+    status = next(status for kind, status in _STATUS if isinstance(error, kind))
+    run_id = error.run_id if status == 409 else None
+    return render_template(
+        "error.html", title="Refused" if status == 409 else "Error", text=error, run_id=run_id
+    ), status
+
+
+def _failed(error: HTTPException) -> Any:
+    return render_template("error.html", title=error.name, text=error.description), error.code, error.get_headers()

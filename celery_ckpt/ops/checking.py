@@ -1,0 +1,96 @@
+"""Holds every unfinished run against this process's code and settings."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.catalog import checked_options
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.records import Link
+from celery_ckpt.model.requests import WholeRun
+from celery_ckpt.ops.hazards import setting_hazards
+from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
+from celery_ckpt.planning.compile import MAPS
+from celery_ckpt.planning.links import is_checkpointed
+
+
+@dataclass(frozen=True)
+class Finding:
+    message: str
+    run: str | None = None
+    link: str | None = None
+
+
+@dataclass
+class Report:
+    runs: int = 0
+    oldest_resumable_seconds: float | None = None
+    problems: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+
+
+def check(app: Any) -> Report:
+    app.loader.import_default_modules()
+    engine, report = engine_of(app), Report()
+    for task in filter(is_checkpointed, app.tasks.values()):
+        checked_options(task)
+    for hazard in [*engine.store.backend.hazards(), *setting_hazards(app, engine.settings)]:
+        (report.problems if hazard.certain else report.warnings).append(Finding(hazard.text))
+    now = engine.store.backend.now()
+    for run in each_run(engine, Filter(states=UNFINISHED)):
+        with suppress(UnknownRun):
+            whole = engine.store.whole(run.id)
+            found = [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]
+            report.runs += 1
+            report.problems += found
+            made = [link.finished_at for link in whole.links if link.committed and link.finished_at]
+            if not found and (times := [*made, *(boundary.at for boundary in whole.boundaries)]):
+                report.oldest_resumable_seconds = max(report.oldest_resumable_seconds or 0.0, now - min(times))
+    return report
+
+
+def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, str]]:
+    values: dict[tuple[str, str], Any] = {}
+    stored = [(key, key[1], data) for key, data in whole.values.items()]
+    stored += [((one.link, ""), f"value {one.name!r}", one.data) for one in whole.boundaries if one.data]  # type: ignore[misc]
+    for link in tasks_of(whole.links):
+        if link.committed and not (link.replaced_by or link.dropped or (link.name, "result") in whole.values):
+            yield link.name, "Its result is missing. Rewind to it."
+        try:
+            engine.codec.records.decode(link.retry_options or link.options)
+        except UnreadableValue as error:
+            yield link.name, f"Its options cannot be read: {error}"
+    for key, what, data in stored:
+        try:
+            value = engine.codec.decode(data)
+        except UnreadableValue as error:
+            yield key[0], f"Its {what} cannot be read: {error}"
+        else:
+            values |= {key: value} if what in ("call", "retry") else {}
+    for link in tasks_of(whole.links):
+        if link.state != "SUCCESS" or link.fingerprint or link.renewable:
+            retry, call = values.get((link.name, "retry")), values.get((link.name, "call"))
+            results = 0 if retry or link.immutable else len(link.after)
+            if problem := _unfit(app, link, retry or call, results):
+                yield link.name, problem
+
+
+def _unfit(app: Any, link: Link, call: Any, results: int) -> str | None:
+    name = call[0][0] if call and link.task in MAPS.values() else link.task
+    task = app.tasks.get(name)
+    if task is None:
+        # One that was sent by name belongs to another service.
+        return None if link.kind == "by name" else f"Its task {name} is unknown. Keep it, or replan the run."
+    if link.kind == "checkpointed" and name == link.task and not is_checkpointed(task):
+        return f"Its task {name} is no longer checkpointed. Keep it so until its runs have ended."
+    if call and name == link.task:
+        try:
+            inspect.signature(task.run).bind(*[None] * results, *call[0], **call[1])
+        except TypeError as error:
+            return f"Its arguments no longer fit {name}: {error}. Give new parameters defaults, and keep old ones."
+    return None

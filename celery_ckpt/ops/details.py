@@ -1,0 +1,142 @@
+"""What a front end shows of one run beyond its status."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain, islice
+from typing import Any
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.model import actions
+from celery_ckpt.model.boundaries import ALL_KINDS, LASTING
+from celery_ckpt.model.names import checked_run_id, idempotency_key, note
+from celery_ckpt.ops.describing import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
+from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
+from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.views import HistoryEntry, LinkStatus, RunStatus, RunSummary
+from celery_ckpt.payload.codec import headers_of
+
+_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "crashed")
+_MAX_SHOWN = 64 * 1024
+_MAX_TEXT = 4000
+MAX_BOUNDARIES = 200
+
+
+@dataclass(frozen=True)
+class RunDetails:
+    status: RunStatus
+    now: datetime
+    history: list[HistoryEntry]
+    after: Mapping[str, tuple[str, ...]]  # the graph, with its joins, in reading order
+    reused: frozenset[str]  # links that had committed when the run last went on after a break
+    stalled: frozenset[str]
+
+
+@dataclass(frozen=True)
+class BoundaryStatus:
+    link: str
+    name: str
+    kind: str
+    state: str
+    key: str | None
+    at: datetime
+
+
+@dataclass(frozen=True)
+class LinkDetails:
+    texts: Mapping[str, str]  # its arguments and result, as text
+    boundaries: list[BoundaryStatus]  # the newest
+    counts: Mapping[str, int]
+
+
+def acting_as(app: Any, run_id: str, who: str) -> Run:
+    run = Run(run_id, app)
+    run._actor = note(who)
+    return run
+
+
+def run_details(app: Any, run_id: str) -> RunDetails:
+    engine = engine_of(app)
+    seen = engine.store.read(checked_run_id(run_id))
+    events = engine.store.history(run_id, range(1, seen.run.revision + 1))
+    last_break = max((event.at for event in events if event.action in _BREAKS), default=0.0)
+    reused = (link for link in seen.links if link.committed and (link.finished_at or last_break) < last_break)
+    return RunDetails(
+        status=status_of(engine, seen),
+        now=time_of(seen.now),
+        history=[entry_of(engine, event) for event in events],
+        after={link.name: link.after for link in seen.links},
+        reused=frozenset(link.name for link in reused),
+        stalled=frozenset(link.name for link in seen.links if is_stalled(engine, seen, link)),
+    )
+
+
+def effects_of(app: Any, run_id: str) -> list[BoundaryStatus]:
+    """The newest effects and atomic blocks, after any that are open."""
+    return _boundaries(engine_of(app), run_id, None, LASTING)[0]
+
+
+def link_details(app: Any, run_id: str, name: str) -> LinkDetails:
+    engine = engine_of(app)
+    actions.find(engine.store.read(checked_run_id(run_id)), name)
+    found = engine.store.small_values(run_id, [(name, "call"), (name, "retry"), (name, "result")], _MAX_SHOWN)
+    labels = {"call": "Arguments", "retry": "Arguments of its retry", "result": "Result"}
+    values = {label: _text(engine, found[name, kind]) for kind, label in labels.items() if (name, kind) in found}  # type: ignore[index]
+    return LinkDetails(values, *_boundaries(engine, run_id, [name], ALL_KINDS))
+
+
+def needing_attention(app: Any, limit: int) -> list[tuple[RunSummary, str | None]]:
+    """Each with its reason: the parked, then those that no worker takes up, then the failed."""
+    engine = engine_of(app)
+    now = engine.store.backend.now()
+    stalled = (run for run in engine.store.runs("STARTED", 5 * limit, oldest_first=True) if is_stuck(engine, run, now))
+    found = []
+    with suppress(UnknownRun):
+        for run in islice(
+            chain(engine.store.runs("PARKED", limit), stalled, engine.store.runs("FAILURE", limit)), limit
+        ):
+            found.append((summary_of(run), reason_of(engine, engine.store.read(run.id))))
+    return found
+
+
+def waiting_links(app: Any, limit: int, after: str | None) -> tuple[list[tuple[RunStatus, LinkStatus]], str | None]:
+    """Links that wait for a signal, from the newest runs on, and the cursor of the next page."""
+    engine = engine_of(app)
+    found: list[tuple[RunStatus, LinkStatus]] = []
+    # A run with one link waiting may have another that runs, has failed or is parked.
+    for run in each_run(engine, Filter(states=("WAITING", "STARTED", "PARKED", "FAILURE")), after):
+        if run.tally["WAITING"]:
+            with suppress(UnknownRun):
+                status = status_of(engine, engine.store.read(run.id))
+                found += [(status, link) for link in status.links if link.awaits][:limit]
+        if len(found) >= limit:
+            return found, cursor_of(run)
+    return found, None
+
+
+def _boundaries(engine: Engine, run_id: str, links: Any, kinds: Any) -> tuple[list[BoundaryStatus], Counter[str]]:
+    listed = engine.store.list_boundaries(run_id, links, kinds)
+    listed.sort(key=lambda one: (one.state == "open", one.at), reverse=True)
+    shown = []
+    for one in listed[:MAX_BOUNDARIES]:
+        key = idempotency_key(engine.settings.namespace, run_id, one.link, one.name, one.generation)
+        shown.append(
+            BoundaryStatus(
+                one.link, one.name, one.kind, one.state, key if one.kind in LASTING else None, time_of(one.at)
+            )
+        )
+    return shown, Counter(one.kind for one in listed)
+
+
+def _text(engine: Engine, stored: bytes | None) -> str:
+    if stored is None or any(header.get("size", 0) > _MAX_SHOWN for header in headers_of(stored)):
+        return "(too large to show)"
+    try:
+        text = repr(engine.codec.for_display.decode(stored))
+    except UnreadableValue as error:
+        return f"(not shown: {error})"
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"

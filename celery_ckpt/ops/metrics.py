@@ -1,0 +1,79 @@
+"""Prometheus figures, read from the store at each scrape. Any one process can serve them for all workers."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidSetting, UnknownRun
+from celery_ckpt.model.states import RUN_STATES, RunState
+from celery_ckpt.ops.queries import is_stuck
+
+_SAMPLE_RUNS, _SAMPLE_SIZE, _LIVE_RUNS = 20, 200, 50
+
+
+class MetricsCollector:
+    """Register it: `prometheus_client.REGISTRY.register(MetricsCollector(app))`."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def describe(self) -> list[Any]:
+        """So that registering it does not need the store."""
+        return []
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        engine = engine_of(self._app)
+        counts = engine.store.backend.counts()
+
+        def family(kind: Any, name: str, meaning: str, label: str, values: dict[str, float]) -> Any:
+            made = kind(f"celery_ckpt_{name}", meaning, labels=["namespace", label])
+            for key, value in values.items():
+                made.add_metric([engine.settings.namespace, key], value)
+            return made
+
+        by_state: dict[str, float] = {state: counts.get(state, 0) for state in RUN_STATES}
+        crashes: dict[str, float] = {"requeued": counts.get("recoveries", 0), "stopped": counts.get("unrecovered", 0)}
+        stuck: dict[str, float] = {state: _oldest_stuck(engine, state) for state in ("STARTED", "PARKED", "FAILURE")}
+        yield family(GaugeMetricFamily, "runs", "Runs in the store.", "state", by_state)
+        yield family(GaugeMetricFamily, "oldest_stuck_run_seconds", "Since it last moved; 0 if none.", "state", stuck)
+        yield family(CounterMetricFamily, "recoveries", "Attempts that vanished.", "outcome", crashes)
+        yield family(
+            GaugeMetricFamily, "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine)
+        )
+
+
+def exposition(app: Any) -> bytes:
+    try:
+        from prometheus_client import CollectorRegistry, generate_latest
+    except ImportError:
+        raise InvalidSetting("Metrics need celery_ckpt's `metrics` extra, or: pip install prometheus-client") from None
+    registry = CollectorRegistry()
+    registry.register(MetricsCollector(app))
+    return generate_latest(registry)
+
+
+def percentiles(values: list[float]) -> dict[str, float]:
+    ordered = sorted(values)
+    return {str(share): ordered[int(share * len(ordered))] for share in (0.5, 0.99) if ordered}
+
+
+def _oldest_stuck(engine: Engine, state: RunState) -> float:
+    now = engine.store.backend.now()
+    for run in sorted(engine.store.runs(state, _LIVE_RUNS, oldest_first=True), key=lambda run: run.updated_at):
+        with suppress(UnknownRun):
+            if is_stuck(engine, run, now):
+                return now - run.updated_at
+    return 0.0
+
+
+def _latency(engine: Engine) -> dict[str, float]:
+    seconds: list[float] = []
+    for run in engine.store.runs(None, _SAMPLE_RUNS):
+        with suppress(UnknownRun):
+            links = engine.store.read(run.id).links if run.size <= _SAMPLE_SIZE else ()
+            seconds += [link.checkpoint_seconds / link.attempts for link in links if link.checkpoint_seconds]
+    return percentiles(seconds)

@@ -1,0 +1,42 @@
+"""Pruning on demand."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from celery_ckpt.appdb.opening import erase_records
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.pruning import Pruner
+from celery_ckpt.model.records import RunRecord
+from celery_ckpt.model.states import RunState
+from celery_ckpt.ops.queries import Filter, each_run
+
+PRUNABLE: tuple[RunState, ...] = ("SUCCESS", "IGNORED", "FAILURE", "REVOKED")
+MAX_RUNS = 1_000_000
+
+
+class Pruning:
+    """With no states, the runs whose retention has passed. Otherwise those that have been in one for `older_than`."""
+
+    def __init__(self, app: Any, states: Sequence[RunState] = (), older_than: float = 0.0) -> None:
+        self._app = app
+        self._engine = engine_of(app)
+        self._pruner = Pruner(self._engine, erase_records)
+        self._states = tuple(state for state in states if state in PRUNABLE)
+        self._older_than = older_than
+        self.ids: list[str] = []
+        self.in_doubt: list[str] = []
+        if not states:
+            self.ids += self._pruner.due(MAX_RUNS)
+        now = self._engine.store.backend.now()
+        for run in each_run(self._engine, Filter(states=self._states, older_than=older_than)) if self._states else ():
+            if self._is_old(run, now) and (run.is_at_rest or run.doubts):
+                (self.in_doubt if run.doubts else self.ids).append(run.id)
+
+    def carry_out(self) -> Iterator[tuple[str, bool]]:
+        """Each run's id, and whether it went. One that has moved since it was listed stays."""
+        self._app.loader.import_default_modules()  # they make the engines of atomic blocks
+        for run_id in self.ids:
+            yield run_id, self._pruner.prune(run_id, self._is_old if self._states else self._pruner.is_due)
+
+    def _is_old(self, run: RunRecord, now: float) -> bool:
+        return run.state in self._states and run.updated_at <= now - self._older_than

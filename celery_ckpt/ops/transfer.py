@@ -1,0 +1,144 @@
+"""Export and import of whole runs. The lines are a stored format."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import IO, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.names import checked_run_id, run_key
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKind
+from celery_ckpt.model.requests import Search, WholeRun
+from celery_ckpt.ops import jsonl
+from celery_ckpt.ops.queries import Filter, each_run
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Value:
+    link: str
+    kind: ValueKind
+    data: bytes
+
+
+_PARTS: dict[str, type] = {"link": Link, "value": _Value, "boundary": Boundary, "event": Event}
+
+
+def export(app: Any, ids: Iterable[str] = (), wanted: Filter | None = None) -> Iterator[str]:
+    """The named runs, or those that match, or else all, with the ids of those that were pruned."""
+    engine, runs = engine_of(app), 0
+    named = [engine.store.run_record(checked_run_id(run_id)) for run_id in dict.fromkeys(ids)]
+    listings = [named or each_run(engine, wanted or Filter())]
+    if not named and wanted in (None, Filter()):
+        listings.append(engine.store.each_run("PRUNED", Search()))
+    yield jsonl.dumped({"type": "celery_ckpt", "format": FORMAT, "namespace": engine.settings.namespace})
+    for record in (record for listing in listings for record in listing):
+        with suppress(UnknownRun):  # it has just been pruned
+            whole = engine.store.whole(record.id)
+            if whole.record.named or not whole.record.pruned:
+                yield from _lines(engine, whole)
+                runs += 1
+    yield jsonl.dumped({"type": "end", "runs": runs})
+
+
+def _lines(engine: Engine, whole: WholeRun) -> Iterator[str]:
+    values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
+    parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
+    kinds = {kind: name for name, kind in _PARTS.items()}
+    yield jsonl.dumped({"type": "run", "lines": len(parts), **asdict(whole.record)})
+    for position, part in enumerate(parts):
+        fields = asdict(part)
+        try:
+            fields |= {"data": engine.codec.inlined(fields["data"])} if fields.get("data") else {}
+        except UnreadableValue as error:
+            raise UnreadableValue(f"A value cannot be exported: {error}", run_id=whole.record.id) from None
+        yield jsonl.dumped({"type": kinds[type(part)], "run": whole.record.id, "position": position, **fields})
+
+
+def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each run's id, and whether it was added. One whose id is taken is left as it is."""
+    engine = engine_of(app)
+    for whole in _runs(jsonl.loaded(file), engine.settings.namespace):
+        try:
+            engine.store.run_record(whole.record.id)
+        except UnknownRun:
+            yield whole.record.id, dry_run or engine.store.restore(_offloaded(engine, whole))
+        else:
+            yield whole.record.id, False
+
+
+def _runs(lines: Iterator[tuple[int, jsonl.Line]], namespace: str) -> Iterator[WholeRun]:
+    number, runs, ended = 0, 0, True
+    for number, line in lines:
+        kind = line.get("type")
+        if kind == "celery_ckpt" and ended:
+            _check_header(number, line, namespace)
+            runs, ended = 0, False
+        elif kind == "run" and not ended:
+            number, whole = _whole(number, line, lines)
+            runs += 1
+            yield whole
+        elif kind == "end" and not ended and line.get("runs") == runs:
+            ended = True
+        else:
+            raise jsonl.problem(
+                number, "it does not belong here. Lines before it are missing, repeated or out of order"
+            )
+    if not (ended and number):
+        raise jsonl.problem(number + 1, "the file ends here, so it is empty or cut off")
+
+
+def _check_header(number: int, line: jsonl.Line, namespace: str) -> None:
+    if line.get("format") != FORMAT:
+        raise jsonl.problem(
+            number, f"it has format {line.get('format')!r} and this reads {FORMAT}. Upgrade celery_ckpt"
+        )
+    if line.get("namespace") != namespace:
+        found = (
+            f"the runs are from the namespace {line.get('namespace')!r}, and in {namespace!r} their keys would change"
+        )
+        raise jsonl.problem(number, f"{found}. Set ckpt_namespace")
+
+
+def _whole(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line]]) -> tuple[int, WholeRun]:
+    record: RunRecord = _record(RunRecord, number, first)
+    parts: dict[str, list[Any]] = {kind: [] for kind in _PARTS}
+    for position in range(first.get("lines", 0)):
+        number, line = next(lines, (number + 1, {}))
+        if (line.get("run"), line.get("position")) != (record.id, position) or line.get("type") not in _PARTS:
+            raise jsonl.problem(
+                number, f"a line of the run {record.id!r} should be here. It is cut off or out of order"
+            )
+        parts[line["type"]].append(_record(_PARTS[line["type"]], number, line))
+    values = {(value.link, value.kind): value.data for value in parts["value"]}
+    return number, WholeRun(record, tuple(parts["link"]), values, tuple(parts["boundary"]), tuple(parts["event"]))
+
+
+def _record(kind: type, number: int, line: jsonl.Line) -> Any:
+    try:
+        return _adapter(kind).validate_python(line)
+    except ValidationError as error:
+        raise jsonl.problem(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _offloaded(engine: Engine, whole: WholeRun) -> WholeRun:
+    folder, codec = run_key(engine.settings.namespace, whole.record.id), engine.codec
+    return replace(
+        whole,
+        values={
+            key: codec.offloaded(data, folder) if key[1] == "result" else data for key, data in whole.values.items()
+        },
+        boundaries=tuple(replace(one, data=one.data and codec.offloaded(one.data, folder)) for one in whole.boundaries),
+    )

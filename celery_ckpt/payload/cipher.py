@@ -1,0 +1,44 @@
+"""AES-256-GCM, under a key of its own for each value, so that no number of writes can repeat a nonce."""
+
+import hmac
+import os
+from collections.abc import Sequence
+
+from celery_ckpt.errors import InvalidSetting, UnreadableValue
+
+_SALT = 24
+_NONCE = bytes(12)
+
+
+class Cipher:
+    def __init__(self, secrets: Sequence[bytes]) -> None:
+        try:
+            from cryptography.exceptions import InvalidTag
+            from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+        except ImportError:
+            raise InvalidSetting(
+                "ckpt_encryption_keys needs celery_ckpt's `crypto` extra. Install it, or run: pip install cryptography"
+            ) from None
+        self._aes, self._forged = AESGCM, InvalidTag
+        self._secrets = {_derived(secret, b"id").hex()[:12]: secret for secret in secrets}
+        self.key_id = next(iter(self._secrets))
+
+    def encrypt(self, body: bytes, header: bytes) -> bytes:
+        salt = os.urandom(_SALT)
+        return salt + self._aes(_derived(self._secrets[self.key_id], salt)).encrypt(_NONCE, body, header)
+
+    def decrypt(self, key_id: str, body: bytes, header: bytes) -> bytes:
+        if key_id not in self._secrets:
+            raise missing_key(key_id)
+        try:
+            return self._aes(_derived(self._secrets[key_id], body[:_SALT])).decrypt(_NONCE, body[_SALT:], header)
+        except self._forged:
+            raise UnreadableValue("it was altered after it was encrypted. Restore it.") from None
+
+
+def missing_key(key_id: str) -> UnreadableValue:
+    return UnreadableValue(f"it is encrypted with the key {key_id}, which is not in ckpt_encryption_keys. Add it.")
+
+
+def _derived(secret: bytes, purpose: bytes) -> bytes:
+    return hmac.digest(secret, b"celery_ckpt " + purpose, "sha256")

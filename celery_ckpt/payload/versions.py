@@ -1,0 +1,77 @@
+"""Brings a stored value up to the version that the code expects."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.records import Link
+from celery_ckpt.payload.envelope import Header, header_of
+from celery_ckpt.payload.fields import Fields, changed_field
+from celery_ckpt.settings import TaskOptions
+
+Migrations = Mapping[int, Callable[[Any], Any]]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A step's or a loop's."""
+
+    version: int
+    migrations: Migrations
+
+    def upgraded(self, value: Any, stored: bytes, name: str) -> Any:
+        return migrated(value, header_of(stored).get("version", 1), self.version, self.migrations, repr(name))
+
+
+@dataclass(frozen=True)
+class KnownTask:
+    options: TaskOptions
+    fields: Fields  # of the pydantic models that it returns
+
+
+# None for a task that this process does not have.
+Catalog = Callable[[str], KnownTask | None]
+
+
+def marks_for(catalog: Catalog, task: str, link: Link, now: float) -> Header:
+    """What a reader of a link's result needs to know of the code that made it."""
+    known = catalog(task)
+    if known is None:
+        return {}
+    marks = {"task": task, "link": link.name, "attempt": link.attempts, "at": now, "version": known.options.version}
+    return marks | {name: value for name, value in (("ttl", known.options.ttl), ("fields", known.fields)) if value}
+
+
+def upgraded(catalog: Catalog, value: Any, header: Header) -> Any:
+    task, known = header["task"], catalog(header["task"])
+    if known is None:
+        return value
+    found, options = header["version"], known.options
+    if found == options.version and (change := changed_field(header.get("fields", {}), known.fields)):
+        raise UnreadableValue(
+            f"the model that {task} returns has changed since this result was stored: {change}. "
+            "Raise its ckpt_version, and add a function to its ckpt_migrations."
+        )
+
+    def one(item: Any) -> Any:
+        return migrated(item, found, options.version, options.migrations, task)
+
+    return [one(item) for item in value] if header.get("each") else one(value)
+
+
+def migrated(value: Any, found: int, wanted: int, migrations: Migrations, owner: str) -> Any:
+    if found > wanted:
+        raise UnreadableValue(f"it has version {found}, and {owner} here knows only up to {wanted}. Deploy newer code.")
+    for version in range(found, wanted):
+        if version not in migrations:
+            raise UnreadableValue(f"it has version {found}, and {owner} has no migration from {version}. Add one.")
+        try:
+            value, before = migrations[version](value), value
+        except Exception as error:
+            raise UnreadableValue(
+                f"the migration of {owner} from version {version} raised {error!r}. Fix it."
+            ) from error
+        if value is None and before is not None:
+            raise UnreadableValue(f"the migration of {owner} from version {version} returned None. Return the value.")
+    return value

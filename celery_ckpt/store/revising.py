@@ -1,0 +1,71 @@
+"""What every change to a run does: release links, save them, and make the run's next revision."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from celery_ckpt.model import transitions
+from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.requests import Change, Plan
+from celery_ckpt.model.transitions import Moment, Move
+from celery_ckpt.store import reading, revisits
+from celery_ckpt.store.backend import RunView
+
+# Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
+MAX_DISPATCHES = 100
+
+
+def revise(
+    run: RunView,
+    moves: Sequence[Move],
+    at: Moment,
+    event: Event,
+    token: str | None = None,
+    interrupted: bool = False,
+    **fields: Any,
+) -> Change:
+    record = replace(run.record, **fields)
+    moves = transitions.merged(revisits.completed(run, moves, at, interrupted=interrupted and not record.halted))
+    due: list[Link] = []
+    for before, after in moves:
+        if after is not None and transitions.is_due(after, at.now):
+            if len(due) < MAX_DISPATCHES:
+                due.append(after)
+            else:
+                after = transitions.send_later(after, at.now)
+        if before is not None:
+            run.save_link(before, after)
+    known = len(run.record.notices)
+    run.save_run(transitions.revised(record, moves, at))
+    event = replace(event, at=at.now)
+    run.log(event, token)
+    return replace(change_of(run, due, at.now), notices=run.record.notices[known:], event=event)
+
+
+def change_of(run: RunView, candidates: Iterable[Link], now: float) -> Change:
+    due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_DISPATCHES)
+    return Change(run.record, () if run.record.halted else tuple(reading.dispatch(run, link, now) for link in due))
+
+
+def add(run: RunView, plan: Plan, at: Moment) -> list[Move]:
+    run.add_links(plan.links)
+    run.add_values({(name, "call"): call for name, call in plan.calls.items()})
+    return [*((None, link) for link in plan.links), *released(run, plan.links, at)]
+
+
+def released(run: RunView, links: Iterable[Link], at: Moment) -> list[Move]:
+    first = [(link, transitions.released(link, at)) for link in links if link.state == "PENDING" and not link.blockers]
+    return [*first, *following(run, [after for _, after in first if after.state == "SUCCESS"], at)]
+
+
+def following(run: RunView, committed: list[Link], at: Moment) -> list[Move]:
+    """Release what waited for these links. A join that is released commits, and releases more."""
+    moves: list[Move] = []
+    while committed:
+        for ready in run.unblock(committed.pop().successors):
+            after = transitions.released(ready, at)
+            moves.append((ready, after))
+            if after.state == "SUCCESS":
+                committed.append(after)
+    return moves

@@ -1,0 +1,63 @@
+"""Committed links that are visited again, to check their inputs or renew their result, and the links held meanwhile."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+
+from celery_ckpt.model import settling
+from celery_ckpt.model.boundaries import PASSING
+from celery_ckpt.model.records import CHECKS, Link, Revisit
+from celery_ckpt.model.requests import Need
+from celery_ckpt.model.transitions import Moment, Move, moved, queued
+from celery_ckpt.store.backend import RunView
+
+
+def renewal(run: RunView, waiter: Link, need: Need, at: Moment) -> list[Move]:
+    """For a link that found a result too old."""
+    [source] = run.links([need.link])
+    if source.state != "SUCCESS":
+        return []
+    if source.attempts != need.attempt:
+        return [(waiter, queued(waiter, at))]  # it has been renewed since
+    run.save_boundaries(settling.cleared(run.list_boundaries([source.name], PASSING)))
+    return [(source, _revisited(replace(source, retries=0), "renew", at))]
+
+
+def completed(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: bool) -> list[Move]:
+    """The moves, with those that they bring about. `interrupted` if what they queue goes on after a break."""
+    moves = list(moves)
+    renewed = {b.name for b, a in moves if b and a and b.revisit == "renew" and a.state == "SUCCESS"}
+    if not (renewed or run.record.guarded):
+        return moves
+    if renewed:
+        moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs in renewed]
+    going = [link for link in _latest(moves).values() if link and link.state == "QUEUED"]
+    if interrupted and going:
+        guards = [link for link in _links(run, moves) if link.state == "SUCCESS" and link.fingerprint]
+        moves += [(link, _revisited(link, "check", at)) for link in guards]
+    checks = run.record.checks + sum(_is_check(after) - _is_check(before) for before, after in moves)
+    if checks:
+        moves += [(link, moved(link, "WAITING", needs=CHECKS)) for link in going if link.revisit != "check"]
+    elif run.record.checks:
+        moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs]
+    return moves
+
+
+def _revisited(link: Link, why: Revisit, at: Moment) -> Link:
+    return queued(replace(link, revisit=why, task_id=str(uuid.uuid4()), crashes=0), at)
+
+
+def _woken(link: Link, at: Moment) -> Link:
+    return queued(link, at, not_before=link.due_at)
+
+
+def _is_check(link: Link | None) -> bool:
+    return link is not None and link.revisit == "check"
+
+
+def _latest(moves: Sequence[Move]) -> dict[str, Link | None]:
+    return {link.name: after for before, after in moves if (link := after or before)}
+
+
+def _links(run: RunView, moves: Sequence[Move]) -> list[Link]:
+    return [link for link in ({link.name: link for link in run.links(None)} | _latest(moves)).values() if link]

@@ -1,0 +1,104 @@
+"""Whole runs: listing them, taking them out of the store, and putting them in."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from celery_ckpt.model.boundaries import ALL_KINDS
+from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.requests import Search, WholeRun
+from celery_ckpt.model.transitions import send_later
+from celery_ckpt.store.backend import Backend, RunView
+
+# A run's place in a listing.
+Cursor = tuple[float, str]
+
+
+class Shelves:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def each_run(
+        self, listing: Listing | None, search: Search, after: Cursor | None = None, page: int = 200
+    ) -> Iterator[RunRecord]:
+        """Newest first. With no listing, all but those that were pruned."""
+        while True:
+            search = search._replace(created_by=after[0]) if after else search
+            found = self.backend.runs(listing, page, search)
+            ordered = sorted(found, key=_place, reverse=True)
+            if len(found) == page:
+                # The page may end among runs of one instant, which a backend gives in any order.
+                ordered = [run for run in ordered if run.created_at > ordered[-1].created_at]
+            ordered = [run for run in ordered if after is None or _place(run) < after]
+            listed = (run for run in ordered if run.listing == listing or (listing is None and not run.pruned))
+            yield from (run for run in listed if run.id.startswith(search.prefix))
+            if len(found) < page:
+                return
+            after, page = (_place(ordered[-1]), page) if ordered else (after, page * 2)
+
+    def runs(self, listing: Listing | None, limit: int, *, oldest_first: bool = False) -> list[RunRecord]:
+        return self.backend.runs(listing, limit, Search(oldest_first=oldest_first))
+
+    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+        return self.backend.shelved(shelf, age, limit)
+
+    def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> set[str] | None:
+        """From here on the run counts as pruned. Returns the databases of its atomic blocks, or None if it stays."""
+
+        def begin(run: RunView) -> set[str] | None:
+            record, now = run.record, run.now()
+            if record.pruned == "done" or not (record.pruned or record.is_at_rest) or not may(record, now):
+                return None
+            run.save_run(replace(record, pruned="begun", updated_at=now))
+            return {block.database for block in run.list_boundaries(None, ["atomic"]) if block.database}
+
+        return self.backend.on_run(run_id, begin, write=True, pruned=True)
+
+    def end_pruning(self, run_id: str) -> None:
+        def end(run: RunView) -> None:
+            if run.record.pruned == "begun":
+                run.erase(replace(run.record, pruned="done", size=0, continuations=()) if run.record.named else None)
+
+        self.backend.on_run(run_id, end, write=True, pruned=True)
+
+    def whole(self, run_id: str) -> WholeRun:
+        def read(run: RunView) -> WholeRun:
+            if run.record.pruned:
+                return WholeRun(replace(run.record, pruned="done", size=0), (), {}, (), ())
+            values = {key: data or b"" for key, data in run.values(run.value_keys()).items()}
+            boundaries = run.boundaries([one.key for one in run.list_boundaries(None, ALL_KINDS)])
+            events = run.events(range(1, run.record.revision + 1))
+            return WholeRun(run.record, tuple(run.links(None)), values, tuple(boundaries.values()), tuple(events))
+
+        while True:
+            found = self.backend.on_run(run_id, read, write=False, first=None, pruned=True)
+            # Redis reads it in several trips.
+            if self.run_record(run_id).revision == found.record.revision:
+                return found
+
+    def run_record(self, run_id: str) -> RunRecord:
+        """Even of a run that was pruned."""
+        return self.backend.on_run(run_id, lambda run: run.record, write=False, pruned=True)
+
+    def restore(self, whole: WholeRun) -> bool:
+        """False if its id is taken."""
+
+        def write(run: RunView) -> bool:
+            run.add_links([_to_be_sent(link, run.now()) for link in whole.links])
+            run.add_values(whole.values)
+            run.save_boundaries({boundary.key: boundary for boundary in whole.boundaries})
+            run.log_all(whole.events)
+            run.save_run(replace(whole.record, size=len(whole.links)))
+            return True
+
+        return bool(
+            self.backend.create_run(lambda _: replace(whole.record, size=0, state="STARTED", pruned=None), write)
+        )
+
+
+def _place(run: RunRecord) -> Cursor:
+    return run.created_at, run.id
+
+
+def _to_be_sent(link: Link, now: float) -> Link:
+    """A message that is in the broker names the store that it came from."""
+    return send_later(link, now) if link.resend_at is not None else link

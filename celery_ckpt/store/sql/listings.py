@@ -1,0 +1,59 @@
+"""Queries over many runs."""
+
+from collections import Counter
+
+import sqlalchemy as sa
+
+from celery_ckpt.model.records import Listing, RunRecord, Shelf
+from celery_ckpt.model.requests import Search
+from celery_ckpt.model.states import RUN_STATES
+from celery_ckpt.store.batches import batches
+from celery_ckpt.store.sql import rows
+from celery_ckpt.store.sql.tables import counts, links, runs
+
+_FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
+
+
+def listed(
+    connection: sa.Connection, namespace: str, listing: Listing | None, limit: int, search: Search
+) -> list[RunRecord]:
+    wanted = [runs.c.namespace == namespace, runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing]
+    if search.prefix:
+        wanted.append(runs.c.id.startswith(search.prefix, autoescape=True))
+    if search.created_by is not None:
+        wanted.append(runs.c.created_at <= search.created_by)
+    for column, value in ((links.c.task, search.task), (links.c.name, search.link)):
+        if value is not None:
+            wanted.append(sa.exists().where(links.c.run_pk == runs.c.pk, column == value))
+    order = runs.c.created_at if search.oldest_first else runs.c.created_at.desc()
+    found = connection.execute(sa.select(runs).where(*wanted).order_by(order).limit(limit))
+    return [rows.run_of(row) for row in found.mappings()]
+
+
+def shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
+    query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(runs.c.shelved_at <= before)
+    return list(connection.scalars(query.order_by(runs.c.shelved_at).limit(limit)))
+
+
+def counted(connection: sa.Connection, namespace: str) -> dict[str, int]:
+    others = runs.c.listing.in_([state for state in RUN_STATES if state != "SUCCESS"])
+    queries = (
+        sa.select(runs.c.listing, sa.func.count())
+        .where(runs.c.namespace == namespace, others)
+        .group_by(runs.c.listing),
+        sa.select(counts.c.name, sa.func.sum(counts.c.amount)).filter_by(namespace=namespace).group_by(counts.c.name),
+    )
+    return {row[0]: int(row[1]) for query in queries for row in connection.execute(query)}
+
+
+def fold_counts(connection: sa.Connection, namespace: str) -> None:
+    query = sa.select(counts).filter_by(namespace=namespace).limit(_FOLD_AT_MOST).with_for_update(skip_locked=True)
+    found = connection.execute(query).all()
+    if len(found) >= _FOLD_FROM:
+        sums: Counter[str] = Counter()
+        for some in batches(found):
+            connection.execute(counts.delete().where(counts.c.pk.in_([row.pk for row in some])))
+            for row in some:
+                sums[row.name] += row.amount
+        folded = [{"namespace": namespace, "name": name, "amount": amount} for name, amount in sums.items()]
+        connection.execute(counts.insert(), folded)

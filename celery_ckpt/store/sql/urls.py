@@ -1,0 +1,40 @@
+"""From `ckpt_store_url` to a database."""
+
+import re
+from collections.abc import Callable
+
+import sqlalchemy as sa
+
+from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.settings import Settings
+from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.mysql import MySql
+from celery_ckpt.store.sql.postgres import Postgres
+from celery_ckpt.store.sql.sqlite import Sqlite
+
+_DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
+    "sqlite": Sqlite,
+    "postgresql": Postgres,
+    "mysql": MySql,
+    "mariadb": MySql,
+}
+
+
+def database_of(settings: Settings) -> Database:
+    try:
+        # Celery's result backends put db+ in front, and some hosts hand out postgres://.
+        url = sa.make_url(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    kind = _DATABASES.get(url.get_backend_name()) if url else None
+    if url and kind and (kind is Sqlite or not _has_stray_at(settings.store_url)):
+        return kind(url, settings)
+    raise InvalidSetting(
+        "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
+        "'postgresql+psycopg://user:password@host/database', with the password percent-encoded."
+    )
+
+
+def _has_stray_at(url: str) -> bool:
+    """An unescaped @ in a password leaves the rest of it where errors would show it."""
+    return url.partition("://")[2].partition(":")[2].count("@") > 1

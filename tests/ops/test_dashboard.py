@@ -1,0 +1,153 @@
+"""The dashboard's rules, over WSGI."""
+
+import html
+import re
+
+import pytest
+from celery import group
+from flask import Flask
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.test import Client
+
+from celery_ckpt import InvalidSetting, chain
+from celery_ckpt.dashboard import create_app
+from tests.ops.conftest import NASTY
+from tests.unit.conftest import local  # noqa: F401
+
+ANN = ("ann", "secret")
+
+
+def client_of(lab, **options):
+    site = create_app(lab.app, **{"credentials": dict([ANN]), "actions": True} | options)
+    return Client(DispatcherMiddleware(Flask("theirs"), {"/ops/ckpt": site}))
+
+
+def get(client, path, status=200, **query):
+    response = client.get(path if path.startswith("/ops") else f"/ops/ckpt{path}", query_string=query or None, auth=ANN)
+    assert response.status_code == status, response.text
+    return response.text
+
+
+def form_of(client, run, label):
+    """Where the button with this label leads, and the fields that it would send."""
+    [url] = re.findall(rf'href="([^"]*)">{label}</a>', get(client, "/run", id=run.id))
+    page = get(client, html.unescape(url))
+    fields = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page))
+    return html.unescape(re.search(r'method="post" action="([^"]*)"', page)[1]), fields
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "value", "result"),
+    [
+        ("nasty", "Resume", None, "fail"),
+        ("failed", "Skip", '"by hand"', "by hand"),
+        ("doubt", "It happened", "7", 7),
+        ("doubt", "It did not happen", None, 1),
+        ("waiting", "Approve", None, True),
+        ("changed", "Use the new inputs", None, "fail"),
+        ("changed", "Keep the old result", None, "fail"),
+        ("crashed", "Run it again", None, "pay"),
+    ],
+)
+def test_each_action_has_a_preview_and_history_says_who(lab, runs, name, label, value, result):
+    client, run, runs.fixed = client_of(lab), getattr(runs, name), True
+    revision = run.status().revision
+    url, fields = form_of(client, run, label)
+    assert run.status().revision == revision
+    assert client.post(url, data=fields | {"value": value, "reason": "checked"}, auth=ANN).status_code == 303
+    assert (run.get(), run.history()[revision].who, run.history()[revision].why) == (
+        result,
+        "ann (dashboard)",
+        "checked",
+    )
+
+
+def test_an_action_from_a_stale_page_is_refused(lab, runs):
+    client = client_of(lab)
+    url, fields = form_of(client, runs.failed, "Skip")
+    runs.failed.resume()
+    assert client.post(url, data=fields | {"value": "1"}, auth=ANN).status_code == 409
+    assert runs.failed.state == "FAILURE"
+
+
+def test_who_may_look_and_act(lab, runs):
+    with pytest.raises(InvalidSetting, match="needs `authorize`"):
+        create_app(lab.app)
+    client = client_of(lab)
+    url, fields = form_of(client, runs.failed, "Cancel")
+    for status, changes in [
+        (401, {"auth": None}),
+        (401, {"auth": ("ann", "wrong")}),
+        (401, {"auth": ("nobody", "")}),
+        (400, {"headers": {"Host": "other.example"}}),
+        (403, {"data": fields | {"csrf": "é"}}),
+        (403, {"headers": {"Origin": "http://localhost:81"}}),
+        (403, {"headers": {"Sec-Fetch-Site": "same-site"}}),
+    ]:
+        assert client.post(url, **{"data": fields, "auth": ANN} | changes).status_code == status
+    assert client_of(lab).post(url, data=fields, auth=ANN).status_code == 403  # no cookie
+    read_only = client_of(lab, actions=False)
+    assert "Cancel" not in get(read_only, "/run", id="failed")
+    read_only.set_cookie("ckpt_csrf", fields["csrf"])
+    assert read_only.post(url, data=fields, auth=ANN).status_code == 403
+    for answer, status in ((None, 403), (True, 403), ("bob", 200)):
+        get(client_of(lab, credentials=None, authorize=lambda request, answer=answer: answer), "/", status)
+    assert runs.failed.state == "FAILURE"
+
+
+def test_every_page_keeps_text_as_text_and_honours_the_redaction_hook(lab, runs):
+    lab.start(runs.pay.s(NASTY + "the bank is closed", "wait"), run_id="about it")
+    client = client_of(lab, redact=lambda text: text.replace("the bank is closed", "(hidden)"))
+    seen, pending = set(), ["/ops/ckpt/"]
+    while pending:
+        page = get(client, pending.pop())
+        assert not re.search("<script>|<b>|\x1b|\u202e|the bank is closed", page)
+        found = {html.unescape(url) for url in re.findall(r'<a [^>]*href="([^"]*)"', page)} - seen
+        seen |= found
+        pending += found
+    assert len(seen) > 50
+    assert "&lt;script&gt;" in get(client, "/link", id=NASTY, link="<b>[i]\x1b")
+    assert "(hidden)" in get(client, "/inbox")
+    for path, status, query in [
+        ("/run", 404, {"id": "no"}),
+        ("/run", 400, {"id": "\0"}),
+        ("/", 400, {"state": "x"}),
+        ("/", 200, {"task": "\0"}),
+    ]:
+        get(client, path, status, **query)
+
+
+class Bomb:
+    loaded = 0
+
+    def __reduce__(self):
+        return explode, ()
+
+
+def explode():
+    Bomb.loaded += 1
+    return Bomb()
+
+
+def test_nothing_is_unpickled_to_be_shown(lab):
+    lab.app.conf.update(accept_content=["json", "pickle"], task_serializer="pickle")
+
+    @lab.task
+    def make(self):
+        return Bomb()
+
+    lab.start(make.s())
+    loaded = Bomb.loaded
+    assert "not shown" in get(client_of(lab), "/link", id="run", link="make")
+    lab.cli("show", "run")
+    assert Bomb.loaded == loaded > 0
+
+
+def test_the_page_of_a_group_of_ten_thousand_stays_small(local):  # noqa: F811
+    run = chain(
+        local.tasks.count.s(0), group(local.tasks.count.s() for _ in range(10_000)), local.tasks.show.s()
+    ).delay()
+    client = client_of(local)
+    page = get(client, "/run", id=run.id)
+    assert (len(page) < 100_000, "10,000 links" in page, "Page 1 of 201" in page) == (True, True, True)
+    assert "count#9876" in get(client, "/run", id=run.id, find="9876")
