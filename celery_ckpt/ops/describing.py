@@ -130,7 +130,7 @@ def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
     if link.state == "IGNORED":
         return f"link {link.name!r} raised Ignore"
     failure = Failure.decode(link.error, engine.codec)
-    return failure.message if link.state == "PARKED" else f"link {link.name!r} failed: {failure.summary}"
+    return failure.message.removeprefix(f"run {run.id!r}, ") if link.state == "PARKED" else f"link {link.name!r} failed: {failure.summary}"
 
 
 def _waits(link: Link, awaited: Awaited | None) -> str:
