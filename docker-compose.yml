@@ -6,6 +6,7 @@ x-app: &app
   build: .
   environment:
     EXAMPLE_DATABASE_URL: postgresql+psycopg://example:example@postgres/example
+    EXAMPLE_BANK_URL: http://bank:8642
     CELERY_BROKER_URL: amqp://example:example@rabbitmq//
     CELERY_RESULT_BACKEND: redis://redis/0
 
@@ -22,6 +23,7 @@ x-worker: &worker
     postgres: {condition: service_healthy}
     rabbitmq: {condition: service_healthy}
     redis: {condition: service_healthy}
+    bank: {condition: service_started}
   healthcheck:
     <<: *check
     test: celery -A example_project.app inspect ping --timeout 5 --destination "celery@$$(hostname)"
@@ -51,6 +53,10 @@ services:
     healthcheck:
       <<: *check
       test: redis-cli ping
+
+  bank:
+    <<: *app
+    command: python -m example_project.bank_server 0.0.0.0
 
   worker-1: *worker
   worker-2: *worker

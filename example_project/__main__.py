@@ -19,14 +19,21 @@ def _printable(text: object) -> str:
     return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
 
 
+def _compare(stock: demo.Report, ours: demo.Report) -> None:
+    click.echo(f"\n{'':34}{'stock chain':>12}{'celery_ckpt':>14}")
+    for label, field in (
+        ("Workers killed", "kills"),
+        ("Times it had to be sent", "sends"),
+        ("Journals and notices written twice", "repeated_writes"),
+        ("Invoices paid twice", "repeated_payments"),
+    ):
+        click.echo(f"{label:34}{getattr(stock, field):>12}{getattr(ours, field):>14}")
+
+
 def _print(report: demo.Report) -> None:
-    click.echo("\nLINK    ATTEMPTS")
-    for name, attempts in report.attempts.items():
-        note = "reused after the kill" if name in report.reused else "cut short, ran again" if attempts > 1 else ""
-        click.echo(f"{name:8}{attempts:<10}{note}".rstrip())
+    click.echo("\nAttempts: " + ", ".join(f"{name} {count}" for name, count in report.attempts.items()))
     summary = report.summary
-    click.echo(f"\n{summary['entries']} entries, net {summary['net']:f}, {summary['payouts']} payouts.")
-    click.echo(f"Duplicates at the books, the bank and the inbox: {report.duplicates}")
+    click.echo(f"{summary['entries']} entries, net {summary['net']:f}, {summary['payouts']} payouts.")
     click.echo(f"Entries to review: {len(summary['unmatched'])}")
     for entry in summary["unmatched"][:5]:
         click.echo(f"{entry['amount']:>14}  {_printable(entry['text'])[:70]}")
@@ -58,10 +65,21 @@ def main(path: Path, as_json: bool, running_workers: bool) -> None:
         if not as_json:
             click.echo(text)
 
-    report = demo.on_running_workers(path, statement, say) if running_workers else demo.with_a_kill(statement, say)
+    if running_workers:
+        report = demo.on_running_workers(path, statement, say)
+    else:
+        with demo.demo(statement, say) as running:
+            stock = None if as_json else running.on_stock_celery()
+            report = running.checkpointed()
+        if stock:
+            _compare(stock, report)
     if as_json:
         totals = {"entries": report.summary["entries"], "net": f"{report.summary['net']:f}"}
-        click.echo(json.dumps({**totals, "kills": report.kills, "duplicates": report.duplicates}))
+        click.echo(
+            json.dumps(
+                {**totals, "kills": report.kills, "duplicates": report.repeated_writes + report.repeated_payments}
+            )
+        )
     else:
         _print(report)
 

@@ -1,23 +1,33 @@
-"""A stand-in for a bank that honours idempotency keys."""
+"""The client of the stand-in bank at EXAMPLE_BANK_URL."""
 
-import time
+import json
+import os
+import urllib.error
+import urllib.request
+from typing import Any
 
-from example_project import database
-from example_project.database import stalls
-
-
-def transfer(night: str, invoice: str, amount: str, *, key: str) -> None:
-    database.write_once(database.payments, night, [{"key": key, "invoice": invoice, "amount": amount}])
-    with database.transaction() as connection:
-        stalled = connection.execute(stalls.delete().where(stalls.c.night == night, stalls.c.invoice == invoice))
-    if stalled.rowcount:
-        time.sleep(60)
+TOKEN_LIFE = 4
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def stall_once(night: str, invoice: str) -> None:
-    """Take this invoice's payment and then hang: the worst moment for the caller to die."""
-    database.write_once(stalls, night, [{"invoice": invoice}])
+class TokenExpired(ConnectionError):
+    """The bank has refused the call, and done nothing."""
 
 
-def has_stalled(night: str) -> bool:
-    return not database.rows_of(stalls, night)
+def login() -> str:
+    return str(call("login"))
+
+
+def transfer(token: str, key: str, night: str, payable: dict[str, Any]) -> Any:
+    return call("transfer", token=token, key=key, night=night, invoice=payable["invoice"], amount=payable["amount"])
+
+
+def call(what: str, **fields: Any) -> Any:
+    url = os.environ.get("EXAMPLE_BANK_URL", "http://127.0.0.1:8642")
+    try:
+        with _direct.open(f"{url}/{what}", json.dumps(fields).encode(), timeout=60) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise TokenExpired from None
+        raise

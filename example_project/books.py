@@ -1,52 +1,100 @@
-"""A stand-in for the accounting system."""
+"""A stand-in for the accounting system. It would take a journal twice, so `duplicates` is a real count."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
-from example_project import database
-from example_project.statement import Entry
+import sqlalchemy as sa
+
+from example_project.app import app
 
 BANK, RECEIVABLES, PAYABLES, SUSPENSE = "1200 bank", "1400 receivables", "1600 payables", "1590 suspense"
+Entry = Mapping[str, Any]
+metadata = sa.MetaData()
 
 
-def make_up_ledger(night: str, entries: list[Entry]) -> None:
+def _table(name: str, *columns: str) -> sa.Table:
+    night = sa.Column("night", sa.Text, index=True)
+    return sa.Table(f"example_{name}", metadata, night, *(sa.Column(column, sa.Text) for column in columns))
+
+
+items = _table("open_items", "item", "account")
+invoices = _table("payables", "invoice", "amount")
+journals = _table("journals", "entry", "debit", "credit", "amount", "text")
+notices = _table("notices", "text")
+
+
+@cache
+def engine() -> sa.Engine:
+    return sa.create_engine(app.conf.books_url, pool_pre_ping=True)
+
+
+def make_up_ledger(night: str, entries: Sequence[Entry]) -> None:
     """Open items for six entries in seven, and from 4 to 40 invoices that are due."""
-    with database.transaction() as connection:
-        database.metadata.create_all(connection)
-    items = [
-        {
-            "reference": e["reference"],
-            "amount": str(e["amount"]),
-            "account": RECEIVABLES if e["amount"] > 0 else PAYABLES,
-        }
-        for e in entries
-        if e["number"] % 7
+    metadata.create_all(engine())
+    known = [
+        {"item": _item(e), "account": RECEIVABLES if e["amount"] > 0 else PAYABLES} for e in entries if e["number"] % 7
     ]
-    invoices = [
-        {"invoice": f"INV-{number:04}", "amount": str(Decimal("87.35") * number)}
-        for number in range(1, min(max(len(entries) // 3, 4), 40) + 1)
-    ]
-    database.write_once(database.open_items, night, items)
-    database.write_once(database.payables, night, invoices)
+    numbers = range(1, min(max(len(entries) // 3, 4), 40) + 1)
+    with engine().begin() as connection:
+        _add(connection, items, night, known)
+        _add(
+            connection,
+            invoices,
+            night,
+            [{"invoice": f"INV-{n:04}", "amount": str(Decimal("87.35") * n)} for n in numbers],
+        )
 
 
-def open_items(night: str) -> list[dict[str, Any]]:
-    return database.rows_of(database.open_items, night)
+def open_items(night: str) -> dict[str, list[str]]:
+    accounts: dict[str, list[str]] = {}
+    for row in rows_of(items, night):
+        accounts.setdefault(row["item"], []).append(row["account"])
+    return accounts
+
+
+def take_account(accounts: dict[str, list[str]], entry: Entry) -> str:
+    """That of an open item with the same reference and amount."""
+    candidates = accounts.get(_item(entry))
+    return candidates.pop() if candidates else SUSPENSE
 
 
 def payables(night: str) -> list[dict[str, Any]]:
-    return sorted(database.rows_of(database.payables, night), key=lambda payable: payable["invoice"])
+    return sorted(rows_of(invoices, night), key=lambda payable: payable["invoice"])
 
 
-def post_journals(night: str, entries_by_key: Mapping[str, Mapping[str, Any]]) -> None:
+def post_journals(connection: sa.Connection, night: str, entries: Sequence[Entry]) -> None:
     rows = []
-    for key, entry in entries_by_key.items():
+    for entry in entries:
         debit, credit = (BANK, entry["account"]) if entry["amount"] > 0 else (entry["account"], BANK)
         details = {"entry": str(entry["number"]), "amount": str(abs(entry["amount"])), "text": entry["text"]}
-        rows.append({"key": key, "debit": debit, "credit": credit, **details})
-    database.write_once(database.journals, night, rows)
+        rows.append({"debit": debit, "credit": credit, **details})
+    _add(connection, journals, night, rows)
 
 
-def send_notice(night: str, text: str, *, key: str) -> None:
-    database.write_once(database.notices, night, [{"key": key, "text": text}])
+def send_notice(connection: sa.Connection, night: str, text: str) -> None:
+    _add(connection, notices, night, [{"text": text}])
+
+
+def duplicates(night: str | None = None) -> int:
+    """How many journals and notices arrived beyond the first for the same thing."""
+    written = [(row["night"], row.get("entry")) for table in (journals, notices) for row in rows_of(table, night)]
+    return len(written) - len(set(written))
+
+
+def rows_of(table: sa.Table, night: str | None) -> list[dict[str, Any]]:
+    with engine().connect() as connection:
+        return [
+            dict(row)
+            for row in connection.execute(table.select().filter_by(**{"night": night} if night else {})).mappings()
+        ]
+
+
+def _item(entry: Entry) -> str:
+    return f"{entry['reference']} {entry['amount']}"
+
+
+def _add(connection: sa.Connection, table: sa.Table, night: str, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        connection.execute(table.insert(), [{**row, "night": night} for row in rows])

@@ -1,14 +1,15 @@
 """Celery's settings, from the environment.
 
 EXAMPLE_FOLDER alone needs no server. EXAMPLE_DATABASE_URL, with Celery's own CELERY_BROKER_URL and
-CELERY_RESULT_BACKEND, uses real ones.
+CELERY_RESULT_BACKEND, uses real ones. EXAMPLE_STORE_URL then puts the store elsewhere.
 """
 
 import os
 from pathlib import Path
 
 if "EXAMPLE_DATABASE_URL" in os.environ:
-    ckpt_store_url = books_url = os.environ["EXAMPLE_DATABASE_URL"]
+    books_url = os.environ["EXAMPLE_DATABASE_URL"]
+    ckpt_store_url = os.environ.get("EXAMPLE_STORE_URL", books_url)
 else:
     _folder = Path(os.environ.get("EXAMPLE_FOLDER", ".")).resolve()
     ckpt_store_url = f"sqlite:///{_folder / 'ckpt.db'}"

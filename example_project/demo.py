@@ -1,4 +1,4 @@
-"""Runs the reconciliation, and kills a worker while it pays."""
+"""Runs the reconciliation, and kills its worker while it pays."""
 
 import os
 import time
@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from celery_ckpt import Run
-from example_project import bank, books, database
+from example_project import bank, books, stock, tasks
 from example_project.app import app
+from example_project.bank_server import Bank
 from example_project.statement import Statement
-from example_project.tasks import reconciliation
 from example_project.workers import Worker
 
 PATIENCE = 300.0
@@ -23,76 +23,108 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Report:
+    kills: int
+    sends: int
+    repeated_writes: int
+    repeated_payments: int
     summary: dict[str, Any]
     attempts: dict[str, int]
-    reused: list[str]
-    kills: int
-    duplicates: int
 
 
-def with_a_kill(statement: Statement, say: Say) -> Report:
-    with _scratch() as (folder, workers):
-        copy = folder / "statement.sta"
-        copy.write_text(statement.text, encoding="utf-8")
-        night = _new_night(statement)
+class Demo:
+    def __init__(self, statement: Statement, folder: Path, server: Bank, say: Say) -> None:
+        self._statement, self._folder, self._bank, self._say = statement, folder, server, say
+        self._path = folder / "statement.sta"
+        self._path.write_text(statement.text, encoding="utf-8")
+        self.workers = [Worker("worker0", folder)]
+
+    def on_stock_celery(self) -> Report:
+        night, before = self._new_night("stock"), len(self.workers)
+        stock.reconciliation(night, self._path).delay()
+        self._wait(lambda: not self._bank.stalls)
+        self._kill()
+        self._say("The chain is lost, so it is sent again.")
+        stock.reconciliation(night, self._path).delay()
+        self._wait(lambda: bool(books.rows_of(books.notices, night)))
+        return Report(len(self.workers) - before, 2, books.duplicates(night), self._bank.duplicates(night), {}, {})
+
+    def checkpointed(self) -> Report:
+        night, before = self._new_night("recon"), len(self.workers)
+        run = tasks.reconciliation(night, self._path).apply_async(run_id=night)
+        self._wait(lambda: _has_stopped(run, self._say) or not self._bank.stalls)
+        if not run.ready():
+            self._kill()
+            self._wait(run.ready)
+        return _report(run, kills=len(self.workers) - before)
+
+    def _new_night(self, kind: str) -> str:
+        night = _new_night(self._statement, kind)
         invoices = [payable["invoice"] for payable in books.payables(night)]
-        half = len(invoices) // 2
-        bank.stall_once(night, invoices[half - 1])
+        self._bank.stalls.add((night, invoices[len(invoices) // 2 - 1]))
+        self._say(f"Sending {night}.")
+        return night
 
-        say(f"Starting two workers and the run {night}.")
-        run = reconciliation(night, copy).apply_async(run_id=night)
-        _wait(lambda: bank.has_stalled(night) or run.ready(), workers)
-        links = run.status().links
-        reused = [link.name for link in links if link.state == "SUCCESS"]
-        for worker in workers:
-            if any(link.state == "STARTED" and link.worker == worker.name for link in links):
-                worker.kill()
-                say(
-                    f"SIGKILL to {worker.name}: the bank has taken payment {half} of {len(invoices)}, and not answered."
-                )
-        _wait(run.ready, workers)
-        return _report(run, reused, kills=sum(worker.killed for worker in workers))
+    def _kill(self) -> None:
+        self.workers[-1].kill()
+        self._say(f"SIGKILL to {self.workers[-1].name}: the bank has taken a payment, and not answered.")
+        self.workers.append(Worker(f"worker{len(self.workers)}", self._folder))
+
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        def checked() -> bool:
+            self.workers[-1].check()
+            return condition()
+
+        _wait(checked)
+
+
+@contextmanager
+def demo(statement: Statement, say: Say) -> Iterator[Demo]:
+    """In a temporary folder, with a bank and a worker of its own."""
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="celery_ckpt_example_")))
+        server = cleanup.enter_context(Bank().start())
+        cleanup.callback(server.shutdown)
+        # Settings meant for another app must not send the demo's messages to its broker.
+        for name in [name for name in os.environ if name.startswith(("CELERY_", "EXAMPLE_"))]:
+            del os.environ[name]
+        os.environ.update(EXAMPLE_FOLDER=str(folder), EXAMPLE_BANK_URL=server.url)
+        cleanup.callback(app.close)
+        made = Demo(statement, folder, server, say)
+        cleanup.callback(lambda: made.workers[-1].kill())
+        yield made
 
 
 def on_running_workers(path: Path, statement: Statement, say: Say) -> Report:
-    night = _new_night(statement)
-    say(f"Sending the run {night}.")
-    return _report(reconciliation(night, path.resolve()).apply_async(run_id=night), [], kills=0)
+    night = _new_night(statement, "recon")
+    say(f"Sending {night}.")
+    run = tasks.reconciliation(night, path.resolve()).apply_async(run_id=night)
+    _wait(lambda: _has_stopped(run, say))
+    return _report(run, kills=0)
 
 
-def _new_night(statement: Statement) -> str:
-    night = f"recon:{uuid.uuid4().hex[:8]}"
+def _new_night(statement: Statement, kind: str) -> str:
+    night = f"{kind}:{uuid.uuid4().hex[:8]}"
     books.make_up_ledger(night, statement.entries)
     return night
 
 
-def _report(run: Run, reused: list[str], kills: int) -> Report:
-    summary = run.get(timeout=PATIENCE)
+def _has_stopped(run: Run, say: Say) -> bool:
+    """Also plays the person who approves."""
+    for link in run.status().links:
+        if link.awaits:
+            say(f"Approving {link.awaits.subject}.")
+            run.signal(link.awaits.signal, True, subject=link.awaits.subject)
+    return run.ready()
+
+
+def _report(run: Run, kills: int) -> Report:
     attempts = {link.name: link.attempts for link in run.status().links}
-    return Report(summary, attempts, reused, kills, database.duplicates(run.id))
+    return Report(kills, 1, books.duplicates(run.id), bank.call("duplicates", night=run.id), run.get(), attempts)
 
 
-@contextmanager
-def _scratch() -> Iterator[tuple[Path, list[Worker]]]:
-    with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="celery_ckpt_example_")))
-        # Settings meant for another app must not send the demo's messages to its broker.
-        for name in [name for name in os.environ if name.startswith(("CELERY_", "EXAMPLE_"))]:
-            del os.environ[name]
-        os.environ["EXAMPLE_FOLDER"] = str(folder)
-        cleanup.callback(app.close)
-        workers = []
-        for name in ("first", "second"):
-            workers.append(Worker(name, folder))
-            cleanup.callback(workers[-1].kill)
-        yield folder, workers
-
-
-def _wait(condition: Callable[[], bool], workers: list[Worker]) -> None:
+def _wait(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        for worker in workers:
-            worker.check()
         if time.monotonic() > deadline:
             raise TimeoutError(f"The run made no progress in {PATIENCE:.0f} s.")
         time.sleep(0.05)

@@ -1,7 +1,7 @@
 """The engine of a Celery app, built from its configuration."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from celery_ckpt.bridge.catalog import known_task
 from celery_ckpt.bridge.courier import CeleryCourier
@@ -25,6 +25,8 @@ def engine_of(app: Any, *, eager: bool = False) -> Engine:
 
     `apply()` asks for an `eager` one. That uses a store in memory, as `task_always_eager` does if none is set.
     """
+    if stand_in := vars(app).get("_ckpt_stand_in"):
+        return cast(Engine, stand_in)
     always_eager = bool(app.conf.task_always_eager)
     in_memory = not app.conf.get("ckpt_store_url") if always_eager else eager
     source = [always_eager, *(app.conf.get(name) for name in (*names_of(Settings), "accept_content"))]
@@ -34,7 +36,22 @@ def engine_of(app: Any, *, eager: bool = False) -> Engine:
     return engines[in_memory][1]
 
 
-def _engine(app: Any, *, eager: bool, in_memory: bool) -> Engine:
+def replace_engine(app: Any, courier: type[EagerCourier]) -> Engine:
+    """Until `restore_engine`, the app has one in memory, whatever its settings say."""
+    engine = vars(app)["_ckpt_stand_in"] = _engine(app, eager=True, in_memory=True, courier=courier)
+    return engine
+
+
+def restore_engine(app: Any) -> None:
+    del vars(app)["_ckpt_stand_in"]
+
+
+def override_settings(app: Any, **overrides: Any) -> None:
+    """Whatever prefix the app's own settings have."""
+    vars(app).update(_ckpt_overrides=overrides, _ckpt_engines={})
+
+
+def _engine(app: Any, *, eager: bool, in_memory: bool, courier: type[EagerCourier] = EagerCourier) -> Engine:
     settings = settings_of(
         app, **({"ckpt_store_url": IN_MEMORY, "ckpt_store_options": {}, "ckpt_auto_migrate": True} if in_memory else {})
     )
@@ -49,7 +66,7 @@ def _engine(app: Any, *, eager: bool, in_memory: bool) -> Engine:
         blobs=Blobs(settings.blob_url) if settings.blob_url and not in_memory else None,
         upgrade=partial(upgraded, catalog),
     )
-    engine = Engine(settings, store, codec, (EagerCourier if eager else CeleryCourier)(app, store, codec), catalog)
+    engine = Engine(settings, store, codec, (courier if eager else CeleryCourier)(app, store, codec), catalog)
     if isinstance(engine.courier, EagerCourier):
         engine.courier.engine = engine
     return engine
@@ -66,4 +83,4 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
                     f"Celery does not read the setting {key!r}. Did you mean {name.removeprefix('celery_')!r}?"
                 )
             values[name] = app.conf[name]
-    return validated(Settings, values | overrides, "the app's settings")
+    return validated(Settings, values | vars(app).get("_ckpt_overrides", {}) | overrides, "the app's settings")

@@ -32,6 +32,7 @@ class _Routed:
 class CeleryCourier:
     interruptions: tuple[type[Exception], ...] = (SoftTimeLimitExceeded,)
     eager = False
+    skips_sleeps = False
 
     def __init__(self, app: Any, store: Store, codec: Codec) -> None:
         self._app = app

@@ -23,6 +23,7 @@ class _PerThread(threading.local):
 
 class EagerCourier(CeleryCourier):
     eager = True
+    skips_sleeps = True
     engine: Engine
 
     def __init__(self, *args: Any) -> None:

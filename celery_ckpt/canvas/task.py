@@ -26,7 +26,7 @@ from celery_ckpt.worker import steps, tracing
 from celery_ckpt.worker.current import current_execution, raise_if_refused
 from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.request import LinkRequest
-from celery_ckpt.worker.withholding import DiscreetBackend
+from celery_ckpt.worker.withholding import DiscreetBackend, guard_hooks
 
 
 class CheckpointTask(compat.TracedTask):
@@ -129,7 +129,7 @@ class CheckpointTask(compat.TracedTask):
         finally:
             self.request.is_eager = was_eager
         signal.is_eager = False
-        execution.ask_retry(signal, options, new_arguments=args is not None or kwargs is not None)
+        execution.ask_retry(signal, options, new_args=args is not None, new_kwargs=kwargs is not None)
         signal.sig = None  # or `apply()` would run it, and the store has it queued
         if throw:
             raise signal
@@ -152,6 +152,8 @@ class CheckpointTask(compat.TracedTask):
         return super().start_strategy(app, consumer, **kwargs)
 
     def _around_tracer(self, tracer: compat.Tracer) -> compat.Tracer:
+        if self.app.conf.get("ckpt_encryption_keys"):
+            guard_hooks(self)
         return tracing.around(self, tracer) if is_checkpointed(self) else tracing.refusing_links(self, tracer)
 
     @property

@@ -11,6 +11,7 @@ _MODULES = {
     "answering": ("signal", "approve", "reject"),
     "upkeep": ("check", "stats", "prune", "db"),
     "transfer": ("export", "import"),
+    "drilling": ("drill",),
     "serving": ("serve", "metrics"),
 }
 

@@ -7,6 +7,7 @@ import click
 
 from celery_ckpt.cli.actions import How, act, action_options
 from celery_ckpt.cli.common import command, imported, json_value, stacked
+from celery_ckpt.cli.text import plain
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.ops.run import Run
 
@@ -18,8 +19,8 @@ _on_link = stacked(click.argument("run_id"), click.argument("link"), action_opti
 @click.option("--forget", nargs=2, multiple=True, metavar="LINK NAME", help="Do this effect or block again too.")
 def rewind(app: Any, run_id: str, link: str, forget: tuple[tuple[str, str], ...], **how: Any) -> None:
     """Run a link and all after it again."""
-    run, repeating = Run(run_id, app), f", and repeat {len(forget)} effect(s) of," if forget else ""
-    act(run, (f"rewind{repeating}", "Rewound"), partial(run.rewind, link, forget=forget), How(**how))
+    run, repeating = Run(run_id, app), f", and repeat {plain(list(forget))}," if forget else ""
+    act(run, (f"rewind to {link!r}{repeating} in", "Rewound"), partial(run.rewind, link, forget=forget), How(**how))
 
 
 @command("skip")
@@ -28,7 +29,12 @@ def rewind(app: Any, run_id: str, link: str, forget: tuple[tuple[str, str], ...]
 def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
     """Commit a failed or parked link with a value given by hand."""
     run = Run(run_id, app)
-    act(run, ("skip a link of", "Skipped a link of"), partial(run.skip, link, value=json_value(value)), How(**how))
+    act(
+        run,
+        (f"commit {link!r} with {plain(value)} in", f"Skipped {link!r} in"),
+        partial(run.skip, link, value=json_value(value)),
+        How(**how),
+    )
 
 
 @command("rerun")
@@ -36,7 +42,7 @@ def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
 def rerun(app: Any, run_id: str, link: str, **how: Any) -> None:
     """Let a link that parked after a crash run again."""
     run = Run(run_id, app)
-    act(run, ("rerun a link of", "Rerunning a link of"), partial(run.rerun, link), How(**how))
+    act(run, (f"rerun {link!r} in", f"Rerunning {link!r} in"), partial(run.rerun, link), How(**how))
 
 
 @command("resolve")
@@ -52,7 +58,7 @@ def resolve(
         raise click.UsageError("Pass --happened with --value, or --not-happened alone.")
     run = Run(run_id, app)
     action = partial(run.resolve, link, effect, happened=happened, value=... if value is None else json_value(value))
-    verb = "count the effect as done in" if happened else "let the effect be called again in"
+    verb = f"count {effect!r} as done, with {plain(value)}, in" if happened else f"let {effect!r} be called again in"
     act(run, (verb, "Resolved the effect in"), action, How(**how))
 
 
@@ -61,7 +67,12 @@ def resolve(
 def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
     """Keep a link's result although its inputs have changed."""
     run = Run(run_id, app)
-    act(run, ("accept changed inputs in", "Accepted the inputs in"), partial(run.accept_inputs, link), How(**how))
+    act(
+        run,
+        (f"accept the changed inputs of {link!r} in", "Accepted the inputs in"),
+        partial(run.accept_inputs, link),
+        How(**how),
+    )
 
 
 @command("replan")

@@ -28,14 +28,19 @@ class How:
     as_json: bool
 
 
-def act(run: Run, verbs: tuple[str, str], action: Callable[..., ActionResult], how: How, *, asks: bool = True) -> None:
+def act(
+    run: Run, verbs: tuple[str, str], action: Callable[..., ActionResult], how: How, *, asks: bool = True
+) -> ActionResult:
     """`verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused."""
     revision = how.if_revision
     if asks and not how.dry_run:
-        revision = run.status().revision if revision is None else revision
+        status = run.status()
+        revision = status.revision if revision is None else revision
         plan = action(dry_run=True, if_revision=revision)
         if plan.changed and not how.yes:
             click.echo(_described(f"This will {verbs[0]} {plain(run.id)}.", plan), err=True)
+            if status.cancelled and plan.runs:
+                click.echo("The run is cancelled, and this lifts the cancel.", err=True)
             confirm("Go ahead?", yes=False)
     done = action(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
     if how.as_json:
@@ -43,7 +48,8 @@ def act(run: Run, verbs: tuple[str, str], action: Callable[..., ActionResult], h
     elif done.changed:
         click.echo(_described(f"{f'Would {verbs[0]}' if how.dry_run else verbs[1]} {plain(run.id)}.", done))
     else:
-        click.echo(f"Nothing to {verbs[0]}: {plain(run.id)} is {run.state}.")
+        click.echo(f"Nothing to {verbs[0]}: {plain(run.id)} is {'cancelled' if run.status().cancelled else run.state}.")
+    return done
 
 
 def _described(headline: str, result: ActionResult) -> str:

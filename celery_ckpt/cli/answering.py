@@ -1,6 +1,5 @@
 """`signal`, and its short forms."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ _short_form = stacked(
     click.argument("name", required=False),
     _subject,
     click.option("--link", help="The link whose wait to answer, if several wait."),
+    click.option("--attempt", type=int, help="Refuse if the link has asked again since this attempt."),
     action_options,
 )
 
@@ -51,33 +51,48 @@ def reject(app: Any, **options: Any) -> None:
 
 
 def _answer(
-    app: Any, value: bool, run_id: str, name: str | None, subject: str | None, link: str | None, **rest: Any
+    app: Any,
+    value: bool,
+    run_id: str,
+    name: str | None,
+    subject: str | None,
+    link: str | None,
+    attempt: int | None,
+    **rest: Any,
 ) -> None:
-    run, how = Run(run_id, app), How(**rest)
+    run = Run(run_id, app)
     status = run.status()
     about = _meant(status, subject)
-    waits = {
-        one.name: one.awaits
-        for one in status.links
-        if one.awaits
-        and name in (None, one.awaits.signal)
-        and link in (None, one.name)
-        and (subject is None or one.awaits.subject == about)
-    }
+    waiting = [(one, one.awaits) for one in status.links if one.awaits]
+    waits = [
+        (one, wait)
+        for one, wait in waiting
+        if (name or wait.signal, link or one.name, attempt or one.attempts) == (wait.signal, one.name, one.attempts)
+        and (subject is None or wait.subject == about)
+    ]
+    answered = subject is None and any(str(entry.detail).startswith(f"{name!r} =") for entry in run.history())
     if len(waits) == 1:
-        [awaited] = waits.values()
-        how = replace(how, if_revision=status.revision) if how.if_revision is None and subject is None else how
-        _send(run, awaited.signal, value, awaited.subject, how)
-    elif name is not None and link is None and (subject is not None or not waits):
-        _send(run, name, value, about, how)
+        _send(run, waits[0][1].signal, value, waits[0][1].subject, How(**rest))
+    elif waits:
+        raise InvalidAction(
+            f"Several links wait: {some([one.name for one, _ in waits])}. Pick one with --link.", run_id=run_id
+        )
+    elif name is None or link or attempt or waiting or answered:
+        advice = "See `show` and `history`. To answer ahead of time, use `signal` with the wait's exact --subject."
+        raise InvalidAction(f"No such link waits. {advice}", run_id=run_id)
     else:
-        found = f"Several links wait: {some(list(waits))}. Pick one with --link" if waits else "No such link waits"
-        raise InvalidAction(f"{found}. To answer ahead of time, give the signal's name.", run_id=run_id)
+        _send(run, name, value, about, How(**rest))
 
 
 def _send(run: Run, name: str, value: Any, subject: Any, how: How) -> None:
     what = f"{plain(name)} = {plain(repr(value))}" + ("" if subject is None else f" about {plain(repr(subject))}")
-    act(run, (f"send {what} to", f"Sent {what} to"), partial(run.signal, name, value, subject=subject), how, asks=False)
+    done = act(
+        run, (f"send {what} to", f"Sent {what} to"), partial(run.signal, name, value, subject=subject), how, asks=False
+    )
+    if done.changed and not done.runs:
+        click.echo(
+            "Nothing goes on yet. It is kept, and answers only a wait with exactly this name and subject.", err=True
+        )
 
 
 def _meant(status: RunStatus, subject: str | None) -> Any:

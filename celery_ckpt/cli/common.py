@@ -96,7 +96,7 @@ def duration(text: Any) -> float:
 def json_value(text: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, TypeError, ArithmeticError, RecursionError):
+    except Exception:
         raise click.BadParameter(f"{plain(text)} is not JSON. Text needs its quotes, as in '\"paid\"'.") from None
 
 
@@ -105,7 +105,7 @@ def imported(path: str) -> Any:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
         return symbol_by_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
+    except Exception as error:
         raise click.BadParameter(f"Cannot find {plain(path)}: {plain(error)}. Write it as MODULE:NAME.") from None
 
 

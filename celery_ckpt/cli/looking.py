@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import fields
+from textwrap import indent
 from typing import Any
 
 import click
@@ -70,7 +71,7 @@ def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) ->
         )
     else:
         console().print(Group(*_overview(details, every_link)))
-        for line in _troubles(status.links):
+        for line in _troubles(status.links, status.state == "STARTED"):
             click.echo(line)
         if resume and resume.changed:
             click.echo(f"\nA resume reuses {words.some(resume.reuses)}, and runs {words.some(resume.runs)}.")
@@ -126,9 +127,12 @@ def _bar(done: float, total: float, label: str) -> RenderableType:
     return grid
 
 
-def _troubles(links: tuple[LinkStatus, ...]) -> Iterator[str]:
-    for link in [link for link in links if link.error and link.state != "PARKED"][:_MAX_ERRORS]:
-        yield f"\nLink {plain(link.name)}:\n{words.plain_lines(link.traceback or link.error or '')}"
+def _troubles(links: tuple[LinkStatus, ...], going: bool) -> Iterator[str]:
+    for link in [link for link in links if link.error and (link.state != "PARKED" or going)][:_MAX_ERRORS]:
+        # Marked, so that an error's text cannot pass for our advice.
+        yield f"\nLink {plain(link.name)}:\n" + indent(
+            words.plain_lines(link.traceback or link.error or ""), "| ", bool
+        )
     for link in links:
         if doubt := link.doubt:
             yield f"\nIn doubt since {plain(doubt.since)}: {plain(doubt.effect)} of {plain(link.name)}, key {doubt.key}"

@@ -9,7 +9,7 @@ import click
 from celery_ckpt.cli.actions import How, act, action_options
 from celery_ckpt.cli.common import command, confirm, filtered, print_json, stacked
 from celery_ckpt.cli.text import plain, tracked
-from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run
@@ -69,7 +69,7 @@ def _in_bulk(
     runs = list_runs(app, replace(wanted, states=wanted.states or states), limit=limit + 1)
     if len(runs) > limit:
         click.echo(f"More runs match than --limit. These are the newest {limit:,}.", err=True)
-    runs = runs[:limit][::-1]
+    runs = [run for run in runs[:limit][::-1] if not run.cancelled or "REVOKED" in wanted.states]
     if runs and not how.dry_run:
         confirm(f"This will {verb} {len(runs):,} runs: {some([run.id for run in runs], 10)}. Go ahead?", how.yes)
     results: list[dict[str, Any]] = []
@@ -79,8 +79,10 @@ def _in_bulk(
             revision = run.revision if verb == "resume" else None
             done = getattr(Run(run.id, app), verb)(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
             results.append({"id": run.id, "changed": done.changed, "error": None})
-        except (InvalidAction, UnknownRun) as error:
+        except CheckpointError as error:
             results.append({"id": run.id, "changed": False, "error": str(error)})
+            if isinstance(error, StoreUnavailable):
+                break
         if not how.dry_run and run is not runs[-1]:
             time.sleep(max(0.0, began + 1 / rate - time.monotonic()))
     errors = [result["error"] for result in results if result["error"]]

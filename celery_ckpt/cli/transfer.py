@@ -13,7 +13,7 @@ from celery_ckpt.cli.common import command, filtered, print_json
 from celery_ckpt.errors import InvalidExport
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
-from celery_ckpt.ops.words import some
+from celery_ckpt.ops.words import plain, some
 
 
 @command("export")
@@ -24,16 +24,21 @@ def export(app: Any, run_ids: tuple[str, ...], wanted: Filter, output: Path | No
     """Write whole runs as JSON Lines: those named, those that match, or all."""
     if run_ids and wanted != Filter():
         raise click.UsageError("Give either run ids or a filter.")
-    lines = transfer.export(app, run_ids, wanted)
-    if output is None or str(output) == "-":
-        sys.stdout.writelines(lines)
-        return
+    complaints: list[str] = []
+    lines = transfer.export(app, run_ids, wanted, complain=complaints.append)
     try:
-        _write_whole(output, lines)
+        if output is None or str(output) == "-":
+            sys.stdout.writelines(lines)
+        else:
+            _write_whole(output, lines)
+            if as_json:
+                print_json({"output": str(output)})
     except OSError as error:
-        raise InvalidExport(f"Cannot write {output}: {error.strerror}.") from None
-    if as_json:
-        print_json({"output": str(output)})
+        raise InvalidExport(f"Cannot write {output or 'the export'}: {error.strerror}.") from None
+    for complaint in complaints:
+        click.echo(f"Error: {plain(complaint)}", err=True)
+    if complaints:
+        raise SystemExit(1)
 
 
 def _write_whole(path: Path, lines: Iterable[str]) -> None:
@@ -57,16 +62,22 @@ def _write_whole(path: Path, lines: Iterable[str]) -> None:
 @click.option("--dry-run", is_flag=True, help="Only check the file.")
 def import_(app: Any, file: IO[bytes], dry_run: bool, as_json: bool) -> None:
     """Add the runs of an export. Unfinished ones go on, so stop the workers of their old store first."""
-    ids: dict[bool, list[str]] = {True: [], False: []}
+    ids: dict[str, list[str]] = {"imported": [], "already_there": [], "pruned": []}
     try:
         for run_id, added in transfer.restore(app, file, dry_run=dry_run):
             ids[added].append(run_id)
     except InvalidExport as error:
-        before = f" The {len(ids[True]):,} whole runs before it were imported." if ids[True] and not dry_run else ""
+        before = (
+            f" The {len(ids['imported']):,} whole runs before it were imported."
+            if ids["imported"] and not dry_run
+            else ""
+        )
         raise InvalidExport(f"{error}{before}") from None
     if as_json:
-        print_json({"imported": ids[True], "already_there": ids[False], "dry_run": dry_run})
+        print_json({**ids, "dry_run": dry_run})
         return
-    click.echo(f"{'Would import' if dry_run else 'Imported'} {len(ids[True]):,} runs.")
-    if ids[False]:
-        click.echo(f"Left as they are, because their ids are taken: {some(ids[False])}.")
+    click.echo(f"{'Would import' if dry_run else 'Imported'} {len(ids['imported']):,} runs.")
+    if ids["already_there"]:
+        click.echo(f"Left as they are, because their ids are taken: {some(ids['already_there'])}.")
+    if ids["pruned"]:
+        click.echo(f"Not imported, because this store has pruned them: {some(ids['pruned'])}. Use another store.")

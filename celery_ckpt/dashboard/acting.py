@@ -40,9 +40,13 @@ def act() -> Any:
         abort(400, "An action needs its name, and the revision of the page that offered it.")
     run = acting_as(celery(), given.get("id", ""), f"{g.user} (dashboard)")
     status = run.status()
-    if status.revision != revision:
-        raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
     link = next((link for link in status.links if link.name == given.get("link")), None)
+    # An answer names its subject, so only its own link need stand still. A sibling may keep the run moving.
+    answers = name in ("approve", "reject") and link and link.attempts == given.get("attempt", type=int)
+    if answers and status.state == "STARTED" and not status.cancelled:
+        revision = None
+    elif status.revision != revision:
+        raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
     action = partial(_action(run, name, link, given.get("value", "null")), if_revision=revision)
     if request.method == "POST":
         action(reason=given.get("reason") or None)
@@ -72,5 +76,5 @@ def _action(run: Run, name: str, link: LinkStatus | None, value: str) -> Callabl
 def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, TypeError, ArithmeticError, RecursionError):
+    except Exception:
         abort(400, 'The value is not JSON. Text needs its quotes, as in "paid". Go back and correct it.')

@@ -62,6 +62,7 @@ class Attempt:
             lease=engine.settings.lease,
             crash_limit=options.max_crashes or engine.settings.max_crashes,
             park_on_crash=None if options.on_crash is None else options.on_crash == "park",
+            stale_after=engine.settings.grace,
             has_run=has_run,
         )
         began = time.monotonic()

@@ -40,6 +40,7 @@ class Courier(Protocol):
     # What a signal handler may raise in the middle of any call, such as a soft time limit.
     interruptions: tuple[type[Exception], ...]
     eager: bool
+    skips_sleeps: bool
 
     def shutting_down(self) -> bool:
         """Whether the worker that this process is part of has been asked to stop."""

@@ -108,7 +108,7 @@ def rewind(name: str, seen: Snapshot, at: Moment, event: Event, *, forgets: bool
     ]
     # A link that runs again may choose another replacement.
     dropped = tuple(link.name for link in undone if link.parent in names)
-    kinds: tuple[ValueKind, ...] = ("result", "retry")
+    kinds: tuple[ValueKind, ...] = ("result", "retry", "retry keywords")
     values: Values = {
         **{(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"},
         **{(name, "call"): None for name in dropped},
@@ -182,7 +182,7 @@ def again(link: Link, at: Moment) -> Link:
 def _fresh(link: Link) -> Link:
     # Workers discard a revoked task id for hours, and result backends remember a failed one.
     task_id = str(uuid.uuid4())
-    return replace(link, task_id=task_id, retries=0, crashes=0, error=None, parked_by=None, lane=None)
+    return replace(link, task_id=task_id, retries=0, crashes=0, error=None, parked_by=None, lane=None, asked_at=None)
 
 
 def _wiped(link: Link) -> Link:

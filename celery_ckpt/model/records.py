@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
 
-# A link's large values: its arguments as submitted, its arguments as `retry()` changed them, its result.
+# A link's large values: its arguments as submitted, its arguments as `retry()` changed them,
+# or as it changed only its keywords, so that the results before it still come from the store; and its result.
 # A continuation, the stock canvas around a submission, is kept the same way under an id of its own.
-ValueKind = Literal["call", "retry", "result", "continuation"]
+ValueKind = Literal["call", "retry", "retry keywords", "result", "continuation"]
 # A join is no task: it commits when all that it comes after have, and stands for the list of their results.
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]

@@ -1,5 +1,6 @@
 """What the engine asks of a store, and what it gets back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Union
@@ -47,6 +48,7 @@ class Claim:
     lease: float
     crash_limit: int
     park_on_crash: bool | None  # None keeps what the plan says
+    stale_after: float = math.inf  # a link that has been due for longer comes after a break
     has_run: bool = False  # a plain task reports its end, which a cancel cannot undo
 
 
@@ -136,6 +138,7 @@ class Outcome:
     delay: float = 0.0
     not_before: float | None = None
     retry_call: bytes | None = None
+    retry_kind: ValueKind = "retry"
     retry_options: bytes | None = None
 
 

@@ -38,11 +38,13 @@ def next_steps(status: RunStatus, app_name: str) -> list[Advice]:
             elif link.parked_by == "inputs":
                 yield advice("To use the new inputs", "rewind", link)
                 yield advice("To keep the old result", "accept-inputs", link)
+            elif link.parked_by == "changed":
+                yield advice("To start the link again; add --forget LINK NAME to repeat an effect", "rewind", link)
             elif link.state == "IGNORED":
                 yield advice("To run it again", "rewind", link)
             elif link.awaits and status.state != "REVOKED":
-                # The revision ties the answer to the subject that was shown.
-                which = f"--link={quoted(link.name)} --if-revision {status.revision}"
+                # The attempt ties the answer to the subject that was shown.
+                which = f"--link={quoted(link.name)} --attempt {link.attempts}"
                 yield advice("To say yes", "approve", link, options=which)
                 yield advice("To say no", "reject", link, options=which)
 

@@ -15,6 +15,7 @@ from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import WholeRun
 from celery_ckpt.ops.hazards import setting_hazards
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
+from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.planning.compile import MAPS
 from celery_ckpt.planning.links import is_checkpointed
 
@@ -48,6 +49,14 @@ def check(app: Any) -> Report:
             found = [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]
             report.runs += 1
             report.problems += found
+            gone = [
+                link for link in tasks_of(whole.links) if link.kind == "checkpointed" and link.task not in app.tasks
+            ]
+            report.warnings += [
+                Finding(f"Its task {one.task} is unknown, so no migration would reach its result.", run.id, one.name)
+                for one in gone
+                if not found
+            ]
             made = [link.finished_at for link in whole.links if link.committed and link.finished_at]
             if not found and (times := [*made, *(boundary.at for boundary in whole.boundaries)]):
                 report.oldest_resumable_seconds = max(report.oldest_resumable_seconds or 0.0, now - min(times))
@@ -71,13 +80,24 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
         except UnreadableValue as error:
             yield key[0], f"Its {what} cannot be read: {error}"
         else:
-            values |= {key: value} if what in ("call", "retry") else {}
+            values |= {key: value} if what in ("call", "retry", "retry keywords") else {}
     for link in tasks_of(whole.links):
         if link.state != "SUCCESS" or link.fingerprint or link.renewable:
-            retry, call = values.get((link.name, "retry")), values.get((link.name, "call"))
+            retry, call = (
+                values.get((link.name, "retry")),
+                values.get((link.name, "retry keywords")) or values.get((link.name, "call")),
+            )
             results = 0 if retry or link.immutable else len(link.after)
             if problem := _unfit(app, link, retry or call, results):
                 yield link.name, problem
+
+        elif link.kind == "checkpointed" and link.task not in app.tasks and _has_schema(whole, link):
+            yield link.name, f"Its result has a model or a version, and its task {link.task} is unknown. Keep the name."
+
+
+def _has_schema(whole: WholeRun, link: Link) -> bool:
+    headers = headers_of(whole.values.get((link.name, "result"), b""))
+    return any("fields" in header or header.get("version", 1) > 1 for header in headers)
 
 
 def _unfit(app: Any, link: Link, call: Any, results: int) -> str | None:

@@ -22,6 +22,7 @@ def status_of(engine: Engine, seen: Snapshot) -> RunStatus:
         revision=run.revision,
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
+        cancelled=run.cancelled,
         links=tuple(_link_status(engine, seen, link) for link in tasks_of(seen.links)),
     )
 
@@ -34,6 +35,7 @@ def summary_of(run: RunRecord) -> RunSummary:
         links=sum(run.tally.values()),
         link_states={state: count for state, count in run.tally.items() if count},
         revision=run.revision,
+        cancelled=run.cancelled,
         cursor=cursor_of(run),
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
@@ -106,6 +108,12 @@ def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
 
 def reason_of(engine: Engine, seen: Snapshot) -> str | None:
     reason = _state_reason(engine, seen)
+    if seen.run.cancelled and seen.run.state in ("STARTED", "PARKED"):
+        reason = f"it is cancelled; {reason}"
+    if seen.run.state == "STARTED" and (
+        stopped := [link for link in seen.links if link.state in ("PARKED", "FAILURE")]
+    ):
+        reason = f"{reason}; link {stopped[0].name!r} is {stopped[0].state}"
     for link in seen.links:
         if (doubt := _doubt(engine, seen, link)) and doubt.key not in (reason or ""):
             warning = f"the effect {doubt.effect!r} of link {link.name!r}, with the key {doubt.key}, is in doubt"
@@ -124,13 +132,17 @@ def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
     if link.state == "STARTED" and link.revisit == "check":
         return f"the inputs of link {link.name!r} are being checked on {link.worker}"
     if link.state == "STARTED":
-        return f"link {link.name!r} is running on {link.worker}" + ("; cancelled" if run.cancelled else "")
+        return f"link {link.name!r} is running on {link.worker}"
     if link.state == "WAITING":
         return _waits(link, _awaited(engine, seen, link))
     if link.state == "IGNORED":
         return f"link {link.name!r} raised Ignore"
     failure = Failure.decode(link.error, engine.codec)
-    return failure.message.removeprefix(f"run {run.id!r}, ") if link.state == "PARKED" else f"link {link.name!r} failed: {failure.summary}"
+    return (
+        failure.message.removeprefix(f"run {run.id!r}, ")
+        if link.state == "PARKED"
+        else f"link {link.name!r} failed: {failure.summary}"
+    )
 
 
 def _waits(link: Link, awaited: Awaited | None) -> str:
@@ -141,7 +153,7 @@ def _waits(link: Link, awaited: Awaited | None) -> str:
     until = "" if link.due_at is None else f" until {time_of(link.due_at).isoformat(timespec='seconds')}"
     if awaited is None:
         return f"link {link.name!r} sleeps at {link.awaits!r}{until}"
-    subject = "" if awaited.subject is None else f" about {repr(awaited.subject)[:200]}"
+    subject = "" if awaited.subject is None else f" about {awaited.subject!r}"
     return f"link {link.name!r} waits for the signal {awaited.signal!r}{subject}{until}"
 
 

@@ -22,7 +22,6 @@ from celery_ckpt.payload.codec import headers_of
 
 _BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "crashed")
 _MAX_SHOWN = 64 * 1024
-_MAX_TEXT = 4000
 MAX_BOUNDARIES = 200
 
 
@@ -139,4 +138,4 @@ def _text(engine: Engine, stored: bytes | None) -> str:
         text = repr(engine.codec.for_display.decode(stored))
     except UnreadableValue as error:
         return f"(not shown: {error})"
-    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
+    return text

@@ -8,7 +8,7 @@ from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting, UnknownRun
 from celery_ckpt.model.states import RUN_STATES, RunState
-from celery_ckpt.ops.queries import is_stuck
+from celery_ckpt.ops.queries import stuck_since
 
 _SAMPLE_RUNS, _SAMPLE_SIZE, _LIVE_RUNS = 20, 200, 50
 
@@ -39,7 +39,7 @@ class MetricsCollector:
         crashes: dict[str, float] = {"requeued": counts.get("recoveries", 0), "stopped": counts.get("unrecovered", 0)}
         stuck: dict[str, float] = {state: _oldest_stuck(engine, state) for state in ("STARTED", "PARKED", "FAILURE")}
         yield family(GaugeMetricFamily, "runs", "Runs in the store.", "state", by_state)
-        yield family(GaugeMetricFamily, "oldest_stuck_run_seconds", "Since it last moved; 0 if none.", "state", stuck)
+        yield family(GaugeMetricFamily, "oldest_stuck_run_seconds", "For how long; 0 if none.", "state", stuck)
         yield family(CounterMetricFamily, "recoveries", "Attempts that vanished.", "outcome", crashes)
         yield family(
             GaugeMetricFamily, "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine)
@@ -63,11 +63,11 @@ def percentiles(values: list[float]) -> dict[str, float]:
 
 def _oldest_stuck(engine: Engine, state: RunState) -> float:
     now = engine.store.backend.now()
-    for run in sorted(engine.store.runs(state, _LIVE_RUNS, oldest_first=True), key=lambda run: run.updated_at):
+    oldest = now
+    for run in engine.store.runs(state, _LIVE_RUNS, oldest_first=True):
         with suppress(UnknownRun):
-            if is_stuck(engine, run, now):
-                return now - run.updated_at
-    return 0.0
+            oldest = min(oldest, stuck_since(engine, run, now) or now)
+    return now - oldest
 
 
 def _latency(engine: Engine) -> dict[str, float]:

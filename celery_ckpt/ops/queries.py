@@ -56,19 +56,24 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
 
 
 def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
-    """It needs a person, or nothing has taken up a link that should be running."""
+    return stuck_since(engine, run, now) is not None
+
+
+def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
+    """Since when it has needed a person, or nothing has taken up a link that should be running."""
     if run.state != "STARTED":
-        return run.state in ("PARKED", "FAILURE")
-    if now - run.updated_at < engine.settings.lease:
-        return False
+        return run.updated_at if run.state in ("PARKED", "FAILURE") else None
+    if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
+        return None
     seen = engine.store.read(run.id)
-    return any(is_stalled(engine, seen, link) for link in seen.links)
+    links = [link for link in seen.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, seen, link)]
+    return min((link.lease_until or max(link.finished_at or 0.0, link.due_at or 0.0) for link in links), default=None)
 
 
 def is_stalled(engine: Engine, seen: Snapshot, link: Link) -> bool:
     if link.state == "STARTED":
         return (link.lease_until or 0.0) < seen.now
-    waited = seen.now - max(link.due_at or 0.0, seen.run.updated_at)
+    waited = seen.now - (link.due_at or 0.0)
     return link.state == "QUEUED" and not seen.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
 
 

@@ -104,7 +104,12 @@ class Run(RunHandle):
     ) -> ActionResult:
         """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins."""
         decide = partial(self._decider(dry_run).signal, name, value, subject)
-        return self._act("signal", None, decide, reason, dry_run, if_revision, repr(name))
+        # History is not encrypted.
+        said = f" = {value!r:.200}" + ("" if subject is None else f" about {subject!r:.500}")
+        detail = repr(name) + (
+            (f" = {value}" if isinstance(value, bool) else "") if self._engine.codec.cipher else said
+        )
+        return self._act("signal", None, decide, reason, dry_run, if_revision, detail)
 
     def accept_inputs(
         self, link: str, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None

@@ -1,6 +1,6 @@
 """Export and import of whole runs. The lines are a stored format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -31,7 +31,9 @@ class _Value:
 _PARTS: dict[str, type] = {"link": Link, "value": _Value, "boundary": Boundary, "event": Event}
 
 
-def export(app: Any, ids: Iterable[str] = (), wanted: Filter | None = None) -> Iterator[str]:
+def export(
+    app: Any, ids: Iterable[str] = (), wanted: Filter | None = None, *, complain: Callable[[str], None]
+) -> Iterator[str]:
     """The named runs, or those that match, or else all, with the ids of those that were pruned."""
     engine, runs = engine_of(app), 0
     named = [engine.store.run_record(checked_run_id(run_id)) for run_id in dict.fromkeys(ids)]
@@ -43,12 +45,12 @@ def export(app: Any, ids: Iterable[str] = (), wanted: Filter | None = None) -> I
         with suppress(UnknownRun):  # it has just been pruned
             whole = engine.store.whole(record.id)
             if whole.record.named or not whole.record.pruned:
-                yield from _lines(engine, whole)
+                yield from _lines(engine, whole, complain)
                 runs += 1
     yield jsonl.dumped({"type": "end", "runs": runs})
 
 
-def _lines(engine: Engine, whole: WholeRun) -> Iterator[str]:
+def _lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
     values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
     parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
     kinds = {kind: name for name, kind in _PARTS.items()}
@@ -58,20 +60,23 @@ def _lines(engine: Engine, whole: WholeRun) -> Iterator[str]:
         try:
             fields |= {"data": engine.codec.inlined(fields["data"])} if fields.get("data") else {}
         except UnreadableValue as error:
-            raise UnreadableValue(f"A value cannot be exported: {error}", run_id=whole.record.id) from None
+            complain(f"Run {whole.record.id!r} is exported without a value: {error}")
         yield jsonl.dumped({"type": kinds[type(part)], "run": whole.record.id, "position": position, **fields})
 
 
-def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, bool]]:
-    """Each run's id, and whether it was added. One whose id is taken is left as it is."""
+def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
+    """Each run's id, and whether it was "imported", was "already_there", or was "pruned" here and stays so."""
     engine = engine_of(app)
     for whole in _runs(jsonl.loaded(file), engine.settings.namespace):
         try:
-            engine.store.run_record(whole.record.id)
+            pruned = engine.store.run_record(whole.record.id).pruned and not whole.record.pruned
         except UnknownRun:
-            yield whole.record.id, dry_run or engine.store.restore(_offloaded(engine, whole))
+            # It leaves a tombstone, so that importing it again cannot bring back an earlier state.
+            named = replace(whole, record=replace(whole.record, named=True))
+            added = dry_run or engine.store.restore(_offloaded(engine, named))
+            yield whole.record.id, "imported" if added else "already_there"
         else:
-            yield whole.record.id, False
+            yield whole.record.id, "pruned" if pruned else "already_there"
 
 
 def _runs(lines: Iterator[tuple[int, jsonl.Line]], namespace: str) -> Iterator[WholeRun]:

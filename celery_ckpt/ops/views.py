@@ -54,6 +54,7 @@ class RunStatus:
     state: RunState
     reason: str | None
     revision: int
+    cancelled: bool  # it may show as another state, while a link runs or is parked
     created_at: datetime
     updated_at: datetime
     links: tuple[LinkStatus, ...]
@@ -69,6 +70,7 @@ class RunSummary:
     revision: int
     created_at: datetime
     updated_at: datetime
+    cancelled: bool
     cursor: str  # lists the runs after this one
 
 

@@ -1,9 +1,9 @@
 """The fields of the pydantic models in a type, written so that a new pydantic or Python does not change them."""
 
 import dataclasses
+import re
 import types
 from enum import Enum
-from functools import lru_cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
@@ -13,17 +13,32 @@ Fields = dict[str, str]
 _MAX_FIELDS = 2000
 
 
-@lru_cache(maxsize=1024)
+_known: dict[Any, Fields] = {}
+
+
 def fields_of(annotation: Any) -> Fields:
-    fields: Fields = {}
-    _described(annotation, "", (), fields)
+    fields = _known.get(annotation)
+    if fields is None:
+        _described(annotation, "", (), fields := {})
+        if not any("?" in kind for kind in fields.values()):  # a forward reference may yet be resolved
+            _known[annotation] = fields
     return fields
+
+
+def misfit(value: Any, fields: Fields) -> str | None:
+    """For a migrated value, whose fields were never recorded."""
+    spellings = [set(re.split(r"[(,)]", path)) - {""} for path in fields if "." not in path]
+    if not (isinstance(value, dict) and spellings):
+        return None
+    unknown = [key for key in value if not any(key in names for names in spellings)]
+    missing = [min(names) for names in spellings if names.isdisjoint(value)]
+    return f"it has {unknown[0]} and lacks {missing[0]}" if unknown and missing else None
 
 
 def changed_field(stored: Fields, current: Fields) -> str | None:
     """A field that is only added, or only removed, cannot be misread. One of each is a rename."""
     for path, kind in stored.items():
-        if current.get(path, kind) != kind:
+        if current.get(path, kind) != kind and "?" not in kind + current[path]:
             return f"{path} was {kind} and is now {current[path]}"
     gone, added = sorted(stored.keys() - current.keys()), sorted(current.keys() - stored.keys())
     return f"{gone[0]} is gone and {added[0]} is new" if gone and added else None
@@ -35,14 +50,15 @@ def _described(kind: Any, path: str, around: tuple[type, ...], fields: Fields) -
         return _described(args[0], path, around, fields)
     if origin is Literal:
         return " | ".join(sorted({type(value).__name__ for value in args}))
-    if origin in (Union, types.UnionType):
-        several = sum(map(_is_model, args)) > 1
-        paths = [f"{path}{arg.__name__}." if several and _is_model(arg) else path for arg in args]
-        return " | ".join(
-            sorted({_described(arg, where, around, fields) for arg, where in zip(args, paths, strict=True)})
-        )
+    if hasattr(kind, "__value__") and kind not in around:  # type X = ...
+        return _described(kind.__value__, path, (*around, kind), fields)
     if origin is not None:
-        return f"{getattr(origin, '__name__', '?')}[{', '.join(_described(arg, path, around, fields) for arg in args)}]"
+        # Several models may each have a field of one name.
+        several = sum(map(_has_model, args)) > 1
+        inner = [_described(arg, f"{path}{n}." if several else path, around, fields) for n, arg in enumerate(args)]
+        if origin in (Union, types.UnionType):
+            return " | ".join(sorted(set(inner)))
+        return f"{getattr(origin, '__name__', '?')}[{', '.join(inner)}]"
     if isinstance(kind, type) and issubclass(kind, Enum):
         return "enum"
     members = _members(kind, inside_model=bool(around))
@@ -58,12 +74,21 @@ def _is_model(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
+def _has_model(kind: Any) -> bool:
+    return _is_model(kind) or hasattr(kind, "__value__") or any(map(_has_model, get_args(kind)))
+
+
+def _spelled(name: str, field: Any) -> str:
+    aliases = {field.alias, field.serialization_alias, *map(str, getattr(field.validation_alias, "choices", ()))}
+    aliases |= {field.validation_alias} if isinstance(field.validation_alias, str) else set()
+    others = sorted(aliases - {None, name})
+    return f"{name}({','.join(others)})" if others else name
+
+
 def _members(kind: Any, *, inside_model: bool) -> dict[str, Any] | None:
     if _is_model(kind):
-        named = kind.model_fields.items()
-        return {
-            name if field.alias in (None, name) else f"{name}({field.alias})": field.annotation for name, field in named
-        }
+        kind.model_rebuild(raise_errors=False)
+        return {_spelled(name, field): field.annotation for name, field in kind.model_fields.items()}
     if inside_model and (dataclasses.is_dataclass(kind) or hasattr(kind, "__total__")):  # or a TypedDict
         try:
             return get_type_hints(kind)

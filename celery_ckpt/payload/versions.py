@@ -7,7 +7,7 @@ from typing import Any
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.envelope import Header, header_of
-from celery_ckpt.payload.fields import Fields, changed_field
+from celery_ckpt.payload.fields import Fields, changed_field, misfit
 from celery_ckpt.settings import TaskOptions
 
 Migrations = Mapping[int, Callable[[Any], Any]]
@@ -55,7 +55,12 @@ def upgraded(catalog: Catalog, value: Any, header: Header) -> Any:
         )
 
     def one(item: Any) -> Any:
-        return migrated(item, found, options.version, options.migrations, task)
+        item = migrated(item, found, options.version, options.migrations, task)
+        if found != options.version and (change := misfit(item, known.fields)):
+            raise UnreadableValue(
+                f"what the migrations of {task} make of it does not fit its model: {change}. Add one."
+            )
+        return item
 
     return [one(item) for item in value] if header.get("each") else one(value)
 

@@ -162,6 +162,9 @@ class Backend(Protocol):
     def tidy(self) -> None:
         """Housekeeping, which some worker should do every few seconds."""
 
+    def forget_namespace(self) -> None:
+        """Remove what is kept of a namespace that has no runs left."""
+
     def hazards(self) -> list[Hazard]:
         """The server's settings under which it can lose a write that it has acknowledged."""
 

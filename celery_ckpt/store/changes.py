@@ -41,7 +41,7 @@ def wake(run: RunView, name: str) -> Change | None:
     return None
 
 
-def claim(run: RunView, claim: Claim) -> tuple[Change, Link, Inputs | None] | None:
+def claim(run: RunView, claim: Claim) -> tuple[Change, Link | None, Inputs | None] | None:
     """The inputs are None if they are large: those are not read while others wait for the run."""
     for link in run.links([claim.ticket.link]):
         now = run.now()
@@ -49,7 +49,12 @@ def claim(run: RunView, claim: Claim) -> tuple[Change, Link, Inputs | None] | No
             mine = replace(link, lease_until=now + claim.lease)
             run.save_link(link, mine)
             change = Change(run.record, ())
-        elif transitions.may_claim(run.record, link, claim):
+        elif not transitions.may_claim(run.record, link, claim):
+            return None
+        elif _was_held_up(run, link, claim) and any(other.fingerprint and other.committed for other in run.links(None)):
+            at, event = Moment(now, 0.0), Event("held", claim.worker, "its message came late", link=link.name)
+            return revise(run, [(link, transitions.queued(link, at))], at, event, interrupted=True), None, None
+        else:
             mine = transitions.started(link, claim, now)
             event = Event(
                 "checking" if link.revisit == "check" else "started",
@@ -58,10 +63,14 @@ def claim(run: RunView, claim: Claim) -> tuple[Change, Link, Inputs | None] | No
                 attempt=mine.attempts,
             )
             change = revise(run, [(link, mine)], Moment(now, 0.0), event)
-        else:
-            return None
         return change, mine, reading.inputs(run, mine, INLINE_LIMIT)
     return None
+
+
+def _was_held_up(run: RunView, link: Link, claim: Claim) -> bool:
+    """As by a crash before its message was sent. Only once, or in a backlog it would never start."""
+    late = run.record.guarded and run.now() - (link.due_at or 0.0) >= claim.stale_after
+    return late and link.asked_at is None and link.revisit is None and not claim.has_run
 
 
 def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, if_lapsed: bool) -> Change | None:
@@ -85,8 +94,8 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
         run.drop_values([(name, "result")] if link.revisit else [])
         run.add_values({(name, "result"): outcome.result})
     if outcome.retry_call is not None:
-        run.drop_values([(name, "retry")])
-        run.add_values({(name, "retry"): outcome.retry_call})
+        run.drop_values([(name, outcome.retry_kind)])
+        run.add_values({(name, outcome.retry_kind): outcome.retry_call})
     shares_errbacks = run.record.shares_errbacks
     if plan := outcome.replacement:
         # What waited for this link now waits for the last of its replacement.

@@ -36,8 +36,9 @@ def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     """None if the link's own arguments and the results before them come to more than `limit` bytes."""
     call: ValueKey = (link.name, "call")
     retry: ValueKey = (link.name, "retry")
-    own = run.values([call, retry], limit)
-    data = own.get(retry, own.get(call, b""))
+    keywords: ValueKey = (link.name, "retry keywords")
+    own = run.values([call, retry, keywords] if link.finished_at or link.attempts > 1 else [call], limit)
+    data = own.get(retry, own.get(keywords, own.get(call, b"")))
     if data is None:
         return None
     left = None if limit is None else limit - len(data)

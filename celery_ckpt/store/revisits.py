@@ -26,29 +26,36 @@ def renewal(run: RunView, waiter: Link, need: Need, at: Moment) -> list[Move]:
 def completed(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: bool) -> list[Move]:
     """The moves, with those that they bring about. `interrupted` if what they queue goes on after a break."""
     moves = list(moves)
-    renewed = {b.name for b, a in moves if b and a and b.revisit == "renew" and a.state == "SUCCESS"}
+    renewed = {
+        b.name
+        for b, a in moves
+        if b and a and b.revisit and (b.renewable or b.revisit == "renew") and a.state == "SUCCESS"
+    }
     if not (renewed or run.record.guarded):
         return moves
     if renewed:
         moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs in renewed]
     going = [link for link in _latest(moves).values() if link and link.state == "QUEUED"]
-    if interrupted and going:
-        guards = [link for link in _links(run, moves) if link.state == "SUCCESS" and link.fingerprint]
+    accepted = {b.name for b, a in moves if b and a and b.revisit == "check" and a.state == "SUCCESS"}
+    if interrupted and (going or accepted):
+        guards = [
+            one for one in _links(run, moves) if one.state == "SUCCESS" and one.fingerprint and one.name not in accepted
+        ]
         moves += [(link, _revisited(link, "check", at)) for link in guards]
     checks = run.record.checks + sum(_is_check(after) - _is_check(before) for before, after in moves)
     if checks:
-        moves += [(link, moved(link, "WAITING", needs=CHECKS)) for link in going if link.revisit != "check"]
+        moves += [(link, moved(link, "WAITING", needs=CHECKS)) for link in going if link.revisit is None]
     elif run.record.checks:
         moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs]
     return moves
 
 
 def _revisited(link: Link, why: Revisit, at: Moment) -> Link:
-    return queued(replace(link, revisit=why, task_id=str(uuid.uuid4()), crashes=0), at)
+    return queued(replace(link, revisit=why, task_id=str(uuid.uuid4()), crashes=0, asked_at=None), at)
 
 
 def _woken(link: Link, at: Moment) -> Link:
-    return queued(link, at, not_before=link.due_at)
+    return queued(replace(link, asked_at=link.asked_at or at.now), at, not_before=link.due_at)
 
 
 def _is_check(link: Link | None) -> bool:

@@ -101,7 +101,7 @@ class Store(Outbox, Shelves):
             return None
         change, link, inputs = claimed
         self._seen(change)
-        return Claimed(link, inputs or self.inputs(ticket.run, link), change.run.trace)
+        return Claimed(link, inputs or self.inputs(ticket.run, link), change.run.trace) if link else None
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""

@@ -59,11 +59,11 @@ class Execution:
         attempt = Attempt.begin(engine, ticket, holder, worker, options_of(task), revoked=revoked)
         if attempt is None:
             return None
-        if attempt.link.revisit == "check":
-            freshness.check(attempt)
-            return None
         if renewal := freshness.expired(attempt, attempt.inputs.results):
             attempt.finish(renewal)
+            return None
+        if attempt.link.revisit == "check":
+            freshness.check(attempt)
             return None
         try:
             return cls(task, attempt, LinkOptions.of(attempt.link, engine.codec))
@@ -89,28 +89,32 @@ class Execution:
     def run(self, body: Callable[[], Any]) -> Any:
         """Returns or raises to the tracer only once the store has the outcome, so hooks never run ahead of it."""
         self.entered = True
+        raised = None
         try:
             value, outcome = self._commit_of(body)
         except BaseException as error:
             if not (isinstance(error, Exception) or self.journal.ending):
                 raise
             raised, outcome = self._ending(error)
-            self._record(outcome)
-            if raised is error:
-                raise
-            raise raised from error
+            raised.__cause__ = raised.__cause__ if raised is error else error
+        # Out here, so that an errback's own exception is not chained to the task's.
         self._record(outcome)
-        return value
+        if raised is None:
+            return value
+        raise raised
 
-    def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_arguments: bool) -> None:
+    def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_args: bool, new_kwargs: bool) -> None:
         if self.attempt.ended:
             raise self._problem("retry() came from a hook, after the outcome was recorded. Retry from the body.")
         given = storable(self.task.app, options)
         delay, not_before = timing(signal.sig.options)
         call = None
-        if new_arguments:
+        results = 0 if new_args else len(self.attempt.inputs.results)
+        if new_args or new_kwargs:
             with self._storing("The retry's arguments"):
-                call = encoded_call(self.attempt.engine.codec, signal.sig.args, signal.sig.kwargs, self._serializer)
+                call = encoded_call(
+                    self.attempt.engine.codec, signal.sig.args[results:], signal.sig.kwargs, self._serializer
+                )
         changed = replace(self.options, given=self.options.given | given)
         outcome = with_error(
             "QUEUED",
@@ -121,6 +125,7 @@ class Execution:
             delay=delay,
             not_before=not_before,
             retry_call=call,
+            retry_kind="retry keywords" if results else "retry",
             retry_options=changed.encode(self.attempt.engine.codec) if given else None,
         )
         self._asked = (signal, outcome)

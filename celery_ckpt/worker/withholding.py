@@ -2,9 +2,11 @@
 
 import copy
 import logging
+from functools import partial
 from typing import Any
 
 from celery_ckpt.bridge.conclusion import withheld
+from celery_ckpt.engine.core import log
 from celery_ckpt.payload.codec import WITHHELD
 from celery_ckpt.worker.current import current_execution
 
@@ -30,6 +32,19 @@ class DiscreetBackend:
         return self._backend.mark_as_retry(task_id, withheld(error), request=_without_arguments(request), **kwargs)
 
 
+def guard_hooks(task: Any) -> None:
+    """Celery would report what these raise together with the task's own error."""
+
+    def guarded(name: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            getattr(type(task), name)(task, *args, **kwargs)
+        except Exception as error:
+            log.error("%s of %s raised %s.", name, task.name, type(error).__name__)
+
+    for name in ("on_failure", "on_retry"):
+        setattr(task, name, partial(guarded, name))
+
+
 def _without_arguments(request: Any) -> Any:
     """`result_extended` would store them."""
     if request is not None:
@@ -40,11 +55,14 @@ def _without_arguments(request: Any) -> Any:
 
 def _redact(record: logging.LogRecord) -> bool:
     execution = current_execution.get()
-    if execution is not None and execution.withholds and isinstance(record.args, dict):
-        quoting = _QUOTING if execution.attempt.engine.codec.cipher else _QUOTING[:1]
-        record.args = record.data = record.args | {name: WITHHELD for name in quoting if name in record.args}
-        record.exc_info = None
+    if execution is not None and execution.withholds:
+        encrypts = execution.attempt.engine.codec.cipher is not None
+        if isinstance(record.args, dict):
+            quoting = _QUOTING if encrypts else _QUOTING[:1]
+            record.args = record.data = record.args | {name: WITHHELD for name in quoting if name in record.args}
+        record.exc_info = None if encrypts else record.exc_info
     return True
 
 
-logging.getLogger("celery.app.trace").addFilter(_redact)
+for _name in ("celery.app.trace", "celery.utils.dispatch.signal"):
+    logging.getLogger(_name).addFilter(_redact)

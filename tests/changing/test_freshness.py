@@ -145,3 +145,47 @@ def test_a_task_with_a_time_to_live_makes_no_effects(lab):
         self.ckpt.effect("a", pytest.fail)
 
     assert isinstance(lab.start(login.s()).result, InvalidBoundary)
+
+
+def test_accepting_one_document_checks_the_others_again(lab, statement, tmp_path):
+    other = tmp_path / "other"
+    other.write_text("old")
+
+    @lab.task(ckpt_inputs=file_digest)
+    def read(self, path):
+        pass
+
+    @lab.task
+    def pay(self):
+        assert other.read_text() == "new"
+
+    run = lab.start(group(read.s(str(statement)), read.s(str(other))), pay.si())
+    other.write_text("new")
+    run.resume()
+    statement.write_text("new")
+    run.accept_inputs("read#2")
+    assert (lab.link("read").state, lab.link("pay").attempts) == ("PARKED", 1)
+    run.accept_inputs("read")
+    assert run.state == "SUCCESS"
+
+
+def test_a_check_gets_a_fresh_token(lab):
+    tokens, failures = [], [ValueError()]
+
+    @lab.task(ckpt_ttl=0)
+    def login(self):
+        tokens.append(len(tokens))
+        return tokens[-1]
+
+    @lab.task(ckpt_inputs=lambda token: 1 / (token == tokens[-1]))
+    def fetch(self, token):
+        pass
+
+    @lab.task
+    def pay(self):
+        if failures:
+            tokens.append("the old one has expired")
+            raise failures.pop()
+
+    lab.start(login.s(), fetch.s(), pay.si()).resume()
+    assert lab.run.state == "SUCCESS"

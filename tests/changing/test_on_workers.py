@@ -118,3 +118,15 @@ def test_workers_prune_beside_live_traffic(make_site, store):
     assert not any(
         "ERROR" in line and "celery_ckpt" in line for worker in site.workers for line in worker.logs().splitlines()
     )
+
+
+def test_a_kill_between_a_commit_and_its_message_is_a_break(site, tmp_path):
+    statement = tmp_path / "statement"
+    statement.write_text("old")
+    site.out.set("kill worker after_commit read")
+    worker = site.worker()
+    run = chain(site.tasks.read.s(str(statement)), site.tasks.work.s("pay")).delay()
+    worker.container.wait()
+    statement.write_text("new")
+    site.worker()
+    assert ("have changed" in str(stopped(run)), site.out.effects("pay")) == (True, [])

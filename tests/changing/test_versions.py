@@ -4,9 +4,10 @@ from decimal import Decimal
 
 import pytest
 from celery import group
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, Field, create_model
 
 from celery_ckpt import InvalidAction, RunConflict, chain
+from celery_ckpt.payload.fields import changed_field, fields_of, misfit
 from tests.support.kinds import on_each_store
 
 
@@ -48,7 +49,11 @@ def test_a_renamed_or_retyped_field_parks_until_the_version_is_raised(lab, chang
     run.resume()
     if change:
         assert (run.state, change in run.status().reason) == ("PARKED", True)
-        deploy(create_model("New", **CHANGES[change]), ckpt_version=2, ckpt_migrations={1: lambda old: old})
+        deploy(
+            create_model("New", **CHANGES[change]),
+            ckpt_version=2,
+            ckpt_migrations={1: lambda old: {"amount": old["amount"], "total": 7, "lines": []}},
+        )
         run.resume()
     assert run.get()["amount"] == "7"
 
@@ -151,3 +156,38 @@ def test_check_finds_what_a_deploy_would_strand(lab, n):
     assert "link 'pay': Its arguments no longer fit" in lab.cli("check", code=1)
     del lab.app.tasks["pay"]
     assert "pay is unknown" in lab.cli("check", code=1)
+
+
+def test_a_retry_with_new_keywords_still_gets_its_input_migrated(lab):
+    def read(self):
+        return 5
+
+    @lab.task
+    def pay(self, amount, note=None):
+        if note is None:
+            raise self.retry(kwargs={"note": "again"})
+        assert amount == 500
+        return note
+
+    run = lab.start(lab.task(read).s(), pay.s())
+    lab.task(read, ckpt_version=2, ckpt_migrations={1: lambda old: old * 100})
+    run.resume()
+    assert run.get() == "again"
+
+
+class Early(BaseModel):
+    lines: list["Late"]
+
+
+class Late(BaseModel):
+    amount: Decimal = Field(0, validation_alias="total")
+
+
+def test_fields_are_found_through_forward_references_aliases_and_unions():
+    assert fields_of(Early) == {"lines": "list[model]", "lines.amount(total)": "Decimal"}
+    renamed = create_model("Renamed", net=(Decimal, 0))
+    assert changed_field(fields_of(tuple[Line, Line]), fields_of(tuple[renamed, Line]))
+    assert (misfit({"amount": 1}, fields_of(renamed)), misfit({"total": 1}, fields_of(Late))) == (
+        "it has amount and lacks net",
+        None,
+    )

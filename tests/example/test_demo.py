@@ -30,14 +30,14 @@ def test_a_public_statement(tmp_path, windows):
     assert [path.name for path in tmp_path.iterdir()] == ["in.sta"]
 
 
-def test_it_shows_what_was_reused_and_reads_latin_1(tmp_path):
+def test_it_compares_with_a_stock_chain_and_reads_latin_1(tmp_path):
     (tmp_path / "in.sta").write_bytes(
         OWN.replace("Transfer with no reference", "Überweisung à Genève").encode("latin-1")
     )
     done = example("--statement", tmp_path / "in.sta", PYTHONIOENCODING="utf-8")
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert [line.split()[0] for line in lines if "1 reused" in line] == ["read", "match", "post"]
-    assert "pay 2 cut short, ran again" in lines
+    assert {"Workers killed 1 1", "Journals and notices written twice 15 0", "Invoices paid twice 2 0"} <= {*lines}
+    assert "read 1, match 1, post 1, approve 2" in done.stdout
     assert "15 entries, net 8280.79, 5 payouts." in lines
     assert "75.00 Überweisung à Genève" in lines
 
@@ -53,14 +53,3 @@ def test_a_file_that_is_no_statement(name, cause):
     done = example("--statement", name, "--json")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert cause in done.stderr
-
-
-def test_the_destination_counts_a_payment_made_under_a_second_key(tmp_path):
-    code = """
-from example_project import bank, books, database
-books.make_up_ledger("night", [])
-for key in ("one", "one", "two"):
-    bank.transfer("night", "INV-0001", "5.00", key=key)
-print(database.duplicates("night"))
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "1\n"

@@ -178,3 +178,19 @@ def test_watch_follows_a_run_and_a_run_with_no_worker_is_stuck(make_site):
     assert ": SUCCESS" in cli(
         site.app, "show", run.id, "--watch", env={"FORCE_COLOR": "1", "NO_COLOR": "1", "TERM": "dumb"}
     )
+
+
+def test_an_answer_that_would_answer_nothing_is_refused_and_history_says_what_was_said(lab, runs):
+    for arguments in (["aproval"], ["approval", "--subject", "8"], ["--attempt", "2"]):
+        assert "No such link waits" in lab.cli("reject", "waiting", *arguments, code=1)
+    lab.cli("reject", "waiting")
+    assert "'approval' = False about {'invoice': 7}" in lab.cli("history", "waiting")
+    assert "It is kept" in lab.cli("approve", "failed", "approval")
+
+
+def test_a_cancel_shows_on_a_parked_run_and_is_not_lifted_unawares(lab, runs):
+    runs.crashed.cancel()
+    runs.doubt.cancel()
+    assert "it is cancelled" in lab.cli("show", "crashed")
+    assert "lifts the cancel" in lab.cli("rerun", "crashed", "pay", code=1)
+    assert [run["id"] for run in lab.cli("resume", "--state", "PARKED", "--yes", "--json")] == ["changed"]

@@ -9,6 +9,7 @@ function inUse() {
 
 async function refresh() {
   const began = performance.now();
+  document.getElementById("paused").hidden = !inUse();
   if (!inUse()) {
     const response = await fetch(location.href, { redirect: "error" }).catch(() => null);
     const text = response?.ok ? await response.text().catch(() => null) : null;

@@ -14,7 +14,7 @@ def sleep(journal: Journal, name: str, seconds: float) -> None:
         if stored is None or stored.kind != "sleep":
             asleep = Boundary(link=journal.link, name=name, kind="sleep", state="open")
             stored = journal.write(asleep, lasts=seconds).found[asleep.key]
-        if seconds and now < (stored.until or 0.0) and not journal.engine.courier.eager:
+        if seconds and now < (stored.until or 0.0) and not journal.engine.courier.skips_sleeps:
             journal.suspend(name, stored.until)
 
 

@@ -205,6 +205,10 @@ class RedisBackend:
         with self.server.client() as client:
             return self._existing(index, client.zrangebyscore(index, "-inf", repr(before), 0, limit))
 
+    def forget_namespace(self) -> None:
+        keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts)
+        self.server.write(Write(commands=[("UNLINK", key) for key in keys]))
+
     def hazards(self) -> list[Hazard]:
         with self.server.client() as client:
             return hazards(client, self.keys.meta, self.server.label)

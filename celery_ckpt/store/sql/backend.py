@@ -15,7 +15,7 @@ from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pr
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.sql import listings, rows, schema
 from celery_ckpt.store.sql.database import RolledBack
-from celery_ckpt.store.sql.tables import lanes, links, pulses, runs, tasks
+from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, runs, tasks
 from celery_ckpt.store.sql.urls import database_of
 from celery_ckpt.store.sql.view import SqlRunView
 
@@ -167,6 +167,11 @@ class SqlBackend:
     def tidy(self) -> None:
         with self._transaction(write=True) as connection:
             listings.fold_counts(connection, self._namespace)
+
+    def forget_namespace(self) -> None:
+        with self._transaction(write=True) as connection:
+            for table in (lanes, tasks, counts):
+                connection.execute(table.delete().filter_by(namespace=self._namespace))
 
     def hazards(self) -> list[Hazard]:
         with self._transaction(write=False) as connection:

@@ -23,6 +23,7 @@ class RolledBack(StoreUnavailable):
 class Database(ABC):
     clock: ClassVar[sa.TextClause]
     install_hint: ClassVar[str]
+    skew = 0.0  # a test's, in seconds
     discards_connections = True  # not where the connection is the database
     has_schemas: ClassVar[bool] = False
     # What to set, and a query that says whether it needs setting.
@@ -72,7 +73,7 @@ class Database(ABC):
     def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
 
     def now(self, connection: sa.Connection) -> float:
-        return float(connection.execute(self.clock).scalar_one())
+        return float(connection.execute(self.clock).scalar_one()) + self.skew
 
     def end(self, connection: sa.Connection, *, write: bool) -> None:
         connection.commit()

@@ -1,0 +1,95 @@
+"""What a drill found. Repeats and latencies come from its workers' diary, not from the store's own account."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.ops.describing import reason_of
+from celery_ckpt.ops.metrics import percentiles
+
+# When, what, and the run, link and boundary.
+Diary = list[list[Any]]
+_COMMITS = ("committed", "replaced")
+
+
+@dataclass
+class Report:
+    runs: int
+    kills: int
+    interrupted: int
+    resumed_share: float | None
+    committed_repeated: int
+    duplicate_effects: int | None
+    checkpoint_latency_ms: dict[str, float | None]
+    oldest_resumable_seconds: float | None
+    kill_to_resume_seconds: dict[str, float | None]
+    unfinished: list[dict[str, Any]]
+
+
+def report(engine: Engine, ids: list[str], diary: Diary) -> Report:
+    seen = {run_id: engine.store.read(run_id) for run_id in ids}
+    finished = {run_id for run_id in ids if seen[run_id].run.state in ("SUCCESS", "IGNORED")}
+    crashed = {run_id for run_id in ids if any(event.action == "crashed" for event in engine.store.history(run_id))}
+    interrupted = crashed | ({line[2] for line in diary if line[1] == "killed"} & set(ids))
+    renewable = {(run_id, link.name) for run_id in ids for link in seen[run_id].links if link.renewable}
+    delays, ages = _resumptions(diary)
+    return Report(
+        runs=len(ids),
+        kills=sum(line[1] == "killed" for line in diary),
+        interrupted=len(interrupted),
+        resumed_share=len(interrupted & finished) / len(interrupted) if interrupted else None,
+        committed_repeated=_repeats([line for line in diary if (line[2], line[3]) not in renewable]),
+        duplicate_effects=None,
+        checkpoint_latency_ms=_spread([1000 * seconds for seconds in _latencies(diary)]),
+        oldest_resumable_seconds=round(max(ages), 3) if ages else None,
+        kill_to_resume_seconds=_spread(delays),
+        unfinished=[
+            {"index": index, "state": seen[run_id].run.state, "reason": reason_of(engine, seen[run_id])}
+            for index, run_id in enumerate(ids)
+            if run_id not in finished
+        ],
+    )
+
+
+def _repeats(diary: Diary) -> int:
+    worked, done, repeats = set(), set(), 0
+    for _, what, *place in diary:
+        key = tuple(place)
+        if what in ("after_body", "after_work"):
+            repeats += key in done
+            worked.add(key)
+        elif what in (*_COMMITS, "after_record") and key in worked:
+            done.add(key)
+    return repeats
+
+
+def _latencies(diary: Diary) -> list[float]:
+    began, found = {}, []
+    for at, what, *place in diary:
+        if what in ("after_body", "after_work"):
+            began[tuple(place)] = at
+        elif what == "after_claim":
+            began = {key: at for key, at in began.items() if list(key[:2]) != place[:2]}
+        elif what in (*_COMMITS, "after_record") and tuple(place) in began:
+            found.append(at - began.pop(tuple(place)))
+    return found
+
+
+def _resumptions(diary: Diary) -> tuple[list[float], list[float]]:
+    """For each kill, how long its link took to start again, and how old its run's first checkpoint was by then."""
+    first: dict[str, float] = {}
+    killed, delays, ages = {}, [], []
+    for at, what, run_id, link, _ in diary:
+        if what in (*_COMMITS, "after_record"):
+            first.setdefault(run_id, at)
+        elif what == "killed":
+            killed[run_id, link] = at
+        elif what == "after_claim" and (run_id, link) in killed:
+            delays.append(at - killed.pop((run_id, link)))
+            ages.append(at - first.get(run_id, at))
+    return delays, ages
+
+
+def _spread(values: list[float]) -> dict[str, float | None]:
+    found = percentiles(values)
+    return {name: round(found[share], 3) if found else None for name, share in (("median", "0.5"), ("p99", "0.99"))}

@@ -1,0 +1,113 @@
+"""Submits a drill's runs, and keeps its workers going until the runs have stopped."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from celery_ckpt.canvas.chain import chain
+from celery_ckpt.drill import scratch
+from celery_ckpt.drill.report import Report, report
+from celery_ckpt.drill.worker import order_name
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import CheckpointError, InvalidChain, InvalidSetting
+from celery_ckpt.ops.run import Run
+
+_WORKERS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drill:
+    app: Any
+    app_name: str
+    make: Callable[[int], Any]
+    runs: int
+    kills: int
+    seed: int
+    lease: float
+    timeout: float
+
+    def carry_out(self) -> Report:
+        if self.app.conf.task_always_eager:
+            raise InvalidSetting("A drill needs workers, and task_always_eager is set. Turn it off.")
+        self.app.loader.import_default_modules()
+        name = f"drill-{uuid.uuid4().hex[:12]}"
+        engine = scratch.isolate(self.app, name, self.lease)
+        engine.store.identity()
+        with TemporaryDirectory(prefix="celery_ckpt_drill_") as temporary, ExitStack() as cleanup:
+            folder, workers = Path(temporary), list[subprocess.Popen[bytes]]()
+            cleanup.callback(scratch.remove, self.app, engine)
+            cleanup.callback(_end, workers)
+            ids = [self._submit(index, f"{name}:{index}").id for index in range(self.runs)]
+            self._order_kills(engine, ids, folder)
+            self._supervise(engine, name, folder, workers)
+            _end(workers)
+            diary = [json.loads(line) for line in (folder / "diary").read_text().splitlines()]
+            return report(engine, ids, diary)
+
+    def _submit(self, index: int, run_id: str) -> Run:
+        try:
+            made = self.make(index)
+            return (made if isinstance(made, chain) else chain(made)).apply_async(run_id=run_id)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise InvalidChain(f"The chain for the index {index} cannot be made: {error!r}") from None
+
+    def _order_kills(self, engine: Engine, ids: list[str], folder: Path) -> None:
+        (folder / "diary").touch()
+        (folder / "orders").mkdir()
+        dice = random.Random(self.seed)
+        links = [
+            (run_id, link.name)
+            for run_id in ids
+            for link in engine.store.read(run_id).links
+            if link.kind in ("checkpointed", "by name")
+        ]
+        dice.shuffle(links)
+        for number in range(self.kills if links else 0):
+            (folder / "orders" / f"{order_name(*links[number % len(links)])}.{number}").write_text(str(dice.random()))
+
+    def _supervise(self, engine: Engine, name: str, folder: Path, workers: list["subprocess.Popen[bytes]"]) -> None:
+        command = [sys.executable, "-m", "celery_ckpt.drill.worker", self.app_name, name, str(self.lease), str(folder)]
+        deadline, log = time.monotonic() + self.timeout, folder / "log"
+        while _is_moving(engine) and time.monotonic() < deadline:
+            for worker in [worker for worker in workers if worker.poll() is not None]:
+                if worker.returncode != -signal.SIGKILL:
+                    raise CheckpointError(f"A worker of the drill exited: {log.read_text(errors='replace')[-1500:]}")
+                _end([worker])
+                workers.remove(worker)
+            with log.open("ab") as output:
+                while len(workers) < _WORKERS:
+                    # It ends itself when its standard input closes, so none outlives a drill that is killed.
+                    streams: Any = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+                    workers.append(subprocess.Popen(command, start_new_session=True, **streams))
+            time.sleep(0.1)
+
+
+def _is_moving(engine: Engine) -> bool:
+    """Some run can go on without a person."""
+    if engine.store.runs("STARTED", 1):
+        return True
+    waiting = (engine.store.read(run.id) for run in engine.store.runs("WAITING", 100_000))
+    asleep = any(wait.kind != "wait" or wait.until for seen in waiting for wait in seen.boundaries.values())
+    return asleep or bool(engine.store.runs("STARTED", 1))
+
+
+def _end(workers: list["subprocess.Popen[bytes]"]) -> None:
+    for worker in workers:
+        if worker.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)
+        worker.communicate()
+    workers.clear()

@@ -1,0 +1,148 @@
+"""The `ckpt_sandbox` fixture."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from celery_ckpt.canvas import sending
+from celery_ckpt.canvas.chain import chain
+from celery_ckpt.engine import faults
+from celery_ckpt.ops import transfer
+from celery_ckpt.planning.shapes import kind_of
+from celery_ckpt.testing import starting
+from celery_ckpt.testing.trial import Trial
+from celery_ckpt.testing.world import World
+
+_POINTS = {
+    "after_claim": "after the claim of",
+    "after_body": "after the body, before the commit, of",
+    "after_commit": "after the commit of",
+    "after_publish": "after sending what follows",
+    "after_intent": "after recording the intent of",
+    "in_transaction": "before the transaction commits in",
+    "after_work": "after the work, before the record, of",
+    "after_record": "after the record of",
+}
+
+
+class _Crash(BaseException):
+    pass
+
+
+class Sandbox:
+    def __init__(self, app: Any) -> None:
+        self.crash_point: str | None = None
+        self._app = app
+        self._worlds: dict[int, World] = {}
+        self._reached: list[str] = []
+        self._victim: tuple[int, World, Trial] | None = None
+        faults.hooks.append(self._reach)
+
+    def close(self) -> None:
+        faults.hooks.remove(self._reach)
+        for world in self._worlds.values():
+            world.close()
+
+    def run(
+        self,
+        canvas: Any,
+        *,
+        run_id: str | None = None,
+        start_at: str | None = None,
+        results: Mapping[str, Any] | None = None,
+        twice: bool = False,
+    ) -> Trial:
+        """Run it until it ends, stops, sleeps or waits for a signal.
+
+        With `start_at`, the links before that one count as committed, with the `results` given by name.
+        With `twice`, every message is delivered twice.
+        """
+        world, trial = self._submit(canvas, run_id)
+        if start_at is not None:
+            starting.start_at(world.app, world.engine, trial.run.id, start_at, results or {})
+            trial._began = trial._revision()
+        world.courier.twice = twice
+        world.go_on(trial.run.id, through_sleeps=False)
+        return trial
+
+    def crash_points(
+        self, make: Callable[[], Any], *, then: Callable[[Trial], object] | None = None
+    ) -> Iterator[Trial]:
+        """Run `make()` undisturbed, then once for each point where its process could die. Yields each, recovered.
+
+        Sleeps pass at once. `then` is called when a run first stops or waits, to signal it or resume it.
+        """
+        undisturbed = self._trial(make, then, None)
+        points = len(self._reached)
+        yield undisturbed
+        for position in range(points):
+            yield self._trial(make, then, position)
+        self.crash_point = None
+
+    def advance(self, duration: float | timedelta) -> None:
+        """Move the store's clock, and run what falls due. `time.time()` does not move."""
+        for world in self._worlds.values():
+            world.move_clock(duration.total_seconds() if isinstance(duration, timedelta) else duration)
+            for run in world.runs():
+                world.go_on(run.id, through_sleeps=False)
+
+    def restore(self, path: str | os.PathLike[str], run_id: str | None = None) -> Trial:
+        """Load a file from `celery ckpt export`. Its run stands as it did: resume it, signal it or `advance`."""
+        world = self._world(self._app)
+        with open(path, "rb") as file:
+            ids = [found for found, _ in transfer.restore(world.app, file)]
+        if run_id not in ids and (run_id is not None or len(ids) != 1):
+            raise LookupError(f"{path} holds the runs {ids[:20]}. Pass one of them as run_id.")
+        world.end_leases()
+        trial = Trial(world, run_id or ids[0])
+        trial._began = trial._revision()
+        return trial
+
+    def _trial(self, make: Callable[[], Any], then: Callable[[Trial], object] | None, position: int | None) -> Trial:
+        self.crash_point = None
+        world, trial = self._submit(make(), str(uuid.uuid4()))
+        self._reached.clear()
+        self._victim = None if position is None else (position, world, trial)
+        try:
+            self._through_a_crash(world, trial)
+            if then and trial.state != "SUCCESS":
+                with suppress(_Crash):
+                    then(trial)
+                self._through_a_crash(world, trial)
+        finally:
+            self._victim = None
+        return trial
+
+    def _through_a_crash(self, world: World, trial: Trial) -> None:
+        with suppress(_Crash):
+            world.go_on(trial.run.id, through_sleeps=True)
+        # The runs that it started may have died with it.
+        for run in [run for run in world.runs() if run.created_at >= trial._created_at and not run.is_at_rest]:
+            world.go_on(run.id, through_sleeps=True)
+
+    def _reach(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
+        where = f"link {link!r}" if boundary is None else f"{boundary!r} in link {link!r}"
+        self._reached.append(f"{_POINTS[point]} {where}")
+        if self._victim and self._victim[0] == len(self._reached) - 1:
+            (_, world, trial), self._victim = self._victim, None
+            self.crash_point = trial.crash_point = self._reached[-1]
+            # First, so that the body's `finally` blocks can record nothing, as after a real kill.
+            world.end_leases()
+            trial._crashed = trial._revision()
+            raise _Crash
+
+    def _submit(self, canvas: Any, run_id: str | None) -> tuple[World, Trial]:
+        kind_of(canvas)
+        ours = canvas if isinstance(canvas, chain) else chain(canvas)
+        world = self._world(ours.app)
+        with world.paused():
+            run = sending.send(world.app, ours.clone(run_id=run_id))
+        return world, Trial(world, run.id)
+
+    def _world(self, app: Any) -> World:
+        if id(app.conf) not in self._worlds:  # the app may be a proxy
+            self._worlds[id(app.conf)] = World(app.loader.app)
+        return self._worlds[id(app.conf)]

@@ -1,0 +1,65 @@
+"""One run in a sandbox, and what can be asserted of it."""
+
+from typing import Any
+
+from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.ops.run import Run
+from celery_ckpt.testing.world import World
+
+_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs")
+
+
+class Trial:
+    def __init__(self, world: World, run_id: str) -> None:
+        self.run = Run(run_id, world.app)
+        self.crash_point: str | None = None
+        self._store = world.engine.store
+        self._began = 0  # the revision up to which its history is not this test's doing
+        self._crashed = 0
+        self._created_at = self._store.run_record(run_id).created_at
+
+    @property
+    def state(self) -> str:
+        return self.run.state
+
+    def get(self) -> Any:
+        """Its result, or what `Run.get()` raises. It never waits."""
+        __tracebackhide__ = True
+        if not self.run.ready():
+            raise AssertionError(f"The run is {self.state}: {self.run.status().reason}")
+        return self.run.get()
+
+    @property
+    def ran(self) -> list[str]:
+        """The link of each attempt, in order."""
+        events = self._store.history(self.run.id)[self._began :]
+        return [event.link or "" for event in events if event.action == "started"]
+
+    @property
+    def reused(self) -> list[str]:
+        """The links that had committed before the last crash, resume or restore, and have not run since."""
+        events = self._store.history(self.run.id)
+        actions = [revision for revision, event in enumerate(events, 1) if event.action in _BREAKS]
+        since = {
+            event.link for event in events[max(self._began, self._crashed, *actions) :] if event.action == "started"
+        }
+        return [
+            link.name
+            for link in tasks_of(self._store.read(self.run.id).links)
+            if link.committed and link.name not in since
+        ]
+
+    def assert_ran(self, *links: str) -> None:
+        """These links, and no others, had an attempt."""
+        __tracebackhide__ = True
+        if set(links) != set(self.ran):
+            raise AssertionError(f"The links that ran are {self.ran}, not {list(links)}.")
+
+    def assert_reused(self, *links: str) -> None:
+        """These links, and no others, were reused."""
+        __tracebackhide__ = True
+        if set(links) != set(self.reused):
+            raise AssertionError(f"The links that were reused are {self.reused}, not {list(links)}.")
+
+    def _revision(self) -> int:
+        return self._store.run_record(self.run.id).revision

@@ -1,0 +1,86 @@
+"""An app cut off from its store and its broker, with a clock that can be moved."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery_ckpt.bridge import apps
+from celery_ckpt.bridge.eager import EagerCourier
+from celery_ckpt.engine import outbox, outcomes
+from celery_ckpt.model.records import RunRecord
+from celery_ckpt.model.requests import Dispatch
+
+_EVERY_RUN = 100_000
+
+
+class _Courier(EagerCourier):
+    skips_sleeps = False
+    paused = False
+    twice = False
+
+    def drive(self, run_id: str) -> None:
+        if not self.paused:
+            super().drive(run_id)
+
+    def _run(self, dispatch: Dispatch) -> Any:
+        done = super()._run(dispatch)
+        if self.twice:
+            super()._run(dispatch)
+        return done
+
+
+class World:
+    def __init__(self, app: Any) -> None:
+        self.app = app
+        app.loader.import_default_modules()
+        # So that a task which a body sends stays here too. Under Django, the prefixed name comes first.
+        self._eager = app.conf.task_always_eager
+        self._names = {"task_always_eager", f"{(app.conf.prefix or '').upper()}TASK_ALWAYS_EAGER"} & {
+            *app.conf,
+            "task_always_eager",
+        }
+        app.conf.update(dict.fromkeys(self._names, True))
+        self.engine = apps.replace_engine(app, _Courier)
+        self.courier: Any = self.engine.courier
+
+    def close(self) -> None:
+        apps.restore_engine(self.app)
+        self.app.conf.update(dict.fromkeys(self._names, self._eager))
+        self.engine.store.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.courier.paused = True
+        try:
+            yield
+        finally:
+            self.courier.paused = False
+
+    def move_clock(self, seconds: float) -> None:
+        backend: Any = self.engine.store.backend
+        backend.database.skew += max(0.0, seconds)
+
+    def runs(self) -> list[RunRecord]:
+        return self.engine.store.runs(None, _EVERY_RUN)
+
+    def end_leases(self) -> None:
+        """What a sweeper does about a process that has died."""
+        store = self.engine.store
+        for run in store.runs("STARTED", _EVERY_RUN):
+            for link in store.read(run.id).links:
+                if link.state == "STARTED":
+                    store.finish(run.id, link.name, link.token or "", outcomes.crash(run.id, link, "it was crashed"), 0)
+
+    def go_on(self, run_id: str, *, through_sleeps: bool) -> None:
+        """As far as it can without a person. The clock moves past each effect's `settle`."""
+        store = self.engine.store
+        while True:
+            self.courier.drive(run_id)
+            seen = store.read(run_id)
+            outbox.give_notices(self.engine, run_id, seen.run.notices)
+            kinds = ("effect", "sleep") if through_sleeps else ("effect",)
+            waits = [(link, seen.boundaries[link.name, link.awaits]) for link in seen.links if link.awaits]
+            ends = [link.send_at for link, wait in waits if link.send_at and wait.kind in kinds]
+            if not ends or seen.run.halted:
+                return
+            self.move_clock(min(ends) - seen.now + 0.001)
