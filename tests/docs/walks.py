@@ -1,0 +1,146 @@
+"""For each page, a function that runs its samples as a reader would, and checks what the page says of them."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace as Stub
+from unittest import mock
+
+import pytest
+import sqlalchemy as sa
+
+from celery_ckpt import chain
+from celery_ckpt.ops import transfer
+from celery_ckpt.ops.queries import Filter
+from celery_ckpt.signals import run_state_changed
+from celery_ckpt.testing.sandbox import Sandbox
+from tests.docs.stand_ins import Bank, Books
+
+INVOICES = [{"id": number, "iban": "XX00", "amount": 10 * number} for number in (1, 2)]
+
+
+def quickstart(page):
+    bank = Bank()
+    page.run("Celery(")
+    page.run("def pay", bank=bank)
+    page.task("match", lambda statement: INVOICES)
+    page.task("post", list)
+    page.run("run_id=", path="statement.sta")
+    page.run("run_id=")
+    assert bank.paid == [[invoice] for invoice in INVOICES]
+
+
+def moving(page):
+    for name in ("read", "match", "audit"):
+        page.task(name, str.upper)
+    posted = []
+    page.task("post", posted.append)
+    page.run("chain(read", path="a")
+    assert posted == [["A", "A"]]
+    page.task("pay", lambda invoice: invoice["amount"])
+    page.run("def pay_all")
+    assert chain(page.pay_all.s(INVOICES)).delay().get() == [10, 20]
+
+
+def approvals(page):
+    asked, payout = [], {"amount": 500}
+    page.run("def approve", LIMIT=100, mail=Stub(ask_for_approval=lambda key, payout: asked.append(payout)))
+    approved, rejected = (chain(page.approve.s(payout)).delay() for _ in range(2))
+    assert approved.status().links[0].awaits.subject == payout
+    page.run("run.signal", run=approved, payout=payout)
+    rejected.signal("approval", False, subject=payout)
+    assert (approved.get(), rejected.state, asked) == (payout, "IGNORED", [payout, payout])
+
+
+def boundaries(page):
+    bank, books = Bank(), Books()
+    rates = Stub(latest={"EUR": 2}.pop)  # it answers once
+    page.run("def settle", bank=bank, rates=rates, post_journal=books.post, engine=books.engine)
+    read, match = page.task("read", lambda: {"currency": "EUR"}), page.task("match", lambda statement: INVOICES)
+    bank.loses = "reply"
+    run = chain(read.s(), match.s(), page.settle.s()).delay()
+    run.resume()
+    assert (run.get(), books.posted, bank.paid) == ([60], [60], [[60]])
+
+
+def long_loops(page):
+    page.run("def match", ledger=Stub(match=lambda entry: 1))
+    assert chain(page.match.s(INVOICES)).delay().get() == {"matched": 2}
+    bank = Bank()
+    page.run("def pay_due", bank=bank, invoices=Stub(due=lambda day, after, limit: INVOICES[after : after + 1]))
+    chain(page.pay_due.s("2026-12-24")).delay().get()
+    assert bank.paid == [[1, 10], [2, 20]]
+
+
+def pay_once(page):
+    bank = Bank()
+    page.run("def pay", bank=bank)
+    for lost in ("request", "reply"):
+        bank.transfers, bank.loses = {}, lost
+        run = chain(page.pay.s(INVOICES[0])).delay()
+        page.run("run.resolve", run=run)
+        assert [run.get()] == bank.paid == [["XX00", 10]]
+    page.run("run.rewind")
+    assert bank.paid == [["XX00", 10]] * 2
+
+    books, metadata = Books(), sa.MetaData()
+    page.run("def post_journal", journals=books.journals, engine=books.engine)
+    chain(page.post.s([{"id": 1}, {"id": 2}])).delay().rewind("post")
+    page.run("atomic_table", Base=Stub(metadata=metadata))
+    assert (books.posted, list(metadata.tables)) == ([1, 2], ["ckpt_atomic_records"])
+
+
+def deploys(page):
+    page.run("def to_cents")
+    assert page.read.ckpt_migrations[1]({"amount": 0.42}) == {"cents": 42}
+    match, pay = page.task("match", lambda statement: 1), page.task("pay", lambda amount: "paid")
+    page.task("audit", lambda amount: amount)
+    with mock.patch.object(match, "run", side_effect=OSError):
+        run = chain(page.read.s("statement.sta"), match.s(), pay.s()).delay()
+    page.run("run.replan", run=run, path="statement.sta")
+    run.resume()
+    assert (run.get(), [link.name for link in run.status().links]) == ("paid", ["read", "match", "audit", "pay"])
+
+    page.run("ckpt_inputs")
+    Path("statement.sta").write_text("as sent")
+    run = chain(page.read.s("statement.sta"), page.task("fail", lambda statement: 1 / 0).s()).delay()
+    Path("statement.sta").write_text("corrected")
+    run.resume()
+    assert run.state == "PARKED"
+
+    page.run("ckpt_ttl")
+    assert chain(page.login.s(), page.pay.s()).delay().state == "SUCCESS"
+
+
+def storage(page):
+    with mock.patch.dict(os.environ, CKPT_KEY="0123456789abcdef" * 2):
+        page.run("ckpt_encryption_keys", os=os)
+    assert chain(page.task("echo", str).s("a secret")).delay().get() == "a secret"
+
+
+def runbook(page):
+    page.run("worker_task_log_format")
+    pages = []
+    page.run("def page_someone", pager=Stub(send=pages.append))
+    try:
+        # With no result for the link before it, a link parks.
+        first, second = page.task("first", str), page.task("second", str)
+        with _sandbox(page) as sandbox:
+            sandbox.run(chain(first.s(), second.s()), run_id="recon", start_at="second")
+    finally:
+        run_state_changed.disconnect(page.page_someone)
+    assert pages == ["recon needs a decision"]
+
+
+def testing(page):
+    for words in ("def payout", "def test_pay_by_itself", "restore("):
+        page.run(words)
+    waiting = page.payout([5000]).delay()
+    Path("waiting.jsonl").write_text("".join(transfer.export(page.app, [waiting.id], Filter(), complain=pytest.fail)))
+    for test in page.tests():
+        with _sandbox(page) as sandbox:
+            test(sandbox)
+
+
+def _sandbox(page):
+    return closing(Sandbox(page.app))
