@@ -37,6 +37,29 @@ class TracedTask(Task):  # type: ignore[misc]
         self.__dict__["_wrapped_tracer"] = tracer and self._around_tracer(tracer)
 
 
+def tracer_of(task: Any) -> Tracer:
+    tracer: Tracer = task.__trace__
+    return tracer
+
+
+class _Carrier(str):
+    cargo: Any = None
+
+
+def carrying(trace: Any, cargo: Any) -> Any:
+    """A successful trace that takes `cargo` to the main process, on the result's text. None for any other."""
+    if trace.info is not None or not isinstance(trace.retstr, str):
+        return None
+    text = _Carrier(trace.retstr)
+    text.cargo = cargo
+    return trace._replace(retstr=text)
+
+
+def cargo_of(ending: Any) -> Any:
+    """From what a request's `on_success` is given."""
+    return ending[1].cargo if isinstance(ending[1], _Carrier) else None
+
+
 def ignored(*, requeue: bool = False) -> Any:
     """What makes a worker acknowledge or requeue a message, and do nothing else."""
     try:

@@ -38,12 +38,12 @@ class CeleryCourier:
         self._app = app
         self._store = store
         self._codec = codec
-        self._composer = Composer(app, store, codec)
+        self.composer = Composer(app, store, codec)
         self._notifier = Notifier(app, store, codec, eager=self.eager)
 
     def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
         try:
-            ticket, message = self._composer.compose(dispatch, ticket)
+            ticket, message = self.composer.compose(dispatch, ticket)
         except (Expired, StoreUnavailable, SoftTimeLimitExceeded):
             raise
         except Exception as error:

@@ -72,6 +72,6 @@ class EagerCourier(CeleryCourier):
         options = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.kind == "checkpointed":
             return task.apply_link(self.engine, ticket, options)
-        done = task.apply(*self._composer.whole_call(dispatch), **options)
+        done = task.apply(*self.composer.whole_call(dispatch), **options)
         report(self.engine, ticket, "eager", done.result, failed=not done.successful(), serializer=task.serializer)
         return done

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from celery.app.routes import MapRoute
@@ -14,6 +13,7 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
 from celery_ckpt.engine.core import Expired, arguments
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.requests import Dispatch
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import Codec, headers_of
@@ -47,18 +47,14 @@ class Composer:
         link = dispatch.link
         task = self._app.tasks.get(link.task)
         stored = LinkOptions.of(link, self._codec)
-        options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
-        if "expires" in options:
-            options["expires"] = seconds_to_expiry(link, options["expires"], dispatch.stamp)
-            if options["expires"] is not None and options["expires"] <= 0:
-                raise Expired
+        options = self._options(dispatch, task, stored)
         call = self._call(dispatch, options.get("serializer"))
         if call is None:
             options.setdefault("argsrepr", "(<in the store>)")
         elif task and "shadow" not in options:
             options["shadow"] = task.shadow_name(*call, options)
         options = self._routed(dispatch, task, call, options)
-        ticket = replace(ticket, lane=lane_of(options))
+        ticket = replace(ticket, lane=lane_of(options), fuse=stored.fuse)
         text = ticket.encode()
         Ticket.decode(text)  # what a worker would drop is not sent
 
@@ -84,6 +80,19 @@ class Composer:
             "retries": link.retries,
             "task_type": task,
         }
+
+    def routed(self, dispatch: Dispatch, stored: LinkOptions) -> dict[str, Any]:
+        """The options that its message would have."""
+        task = self._app.tasks.get(dispatch.link.task)
+        return self._routed(dispatch, task, None, self._options(dispatch, task, stored))
+
+    def _options(self, dispatch: Dispatch, task: Any, stored: LinkOptions) -> dict[str, Any]:
+        options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
+        if "expires" in options:
+            options["expires"] = seconds_to_expiry(dispatch.link, options["expires"], dispatch.stamp)
+            if options["expires"] is not None and options["expires"] <= 0:
+                raise Expired
+        return options
 
     def whole_call(self, dispatch: Dispatch) -> tuple[list[Any], dict[str, Any]]:
         return arguments(self._codec, dispatch.inputs or self._store.inputs(dispatch.run_id, dispatch.link))

@@ -8,7 +8,7 @@ from typing import Any
 
 from kombu import compression
 
-from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
+from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.settings import CENTURY, suggestion
@@ -22,11 +22,11 @@ _STORED = (
 )
 # Read elsewhere, or left behind by a stock canvas that was frozen.
 _NOT_STORED = (
-    *("countdown", "eta", "ckpt_name", "link", "link_error", "task_id", "retries", "use_link", "replaced_task_nesting"),
+    *("countdown", "eta", "ckpt_name", "link", "link_error", "fuse"),
+    *("task_id", "retries", "use_link", "replaced_task_nesting"),
     *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
 )
 RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention")
-_UNSUPPORTED = ("fuse",)
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
 MAX_DELAY = CENTURY
 
@@ -41,6 +41,7 @@ class LinkOptions:
     # Those of a canvas around the link's group. They fire once, however many members fail.
     shared_errbacks: list[Any] = field(default_factory=list)
     allow_plain: bool = False
+    fuse: bool = False
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
     continuation: str | None = None  # a lone task's, which its body can see
 
@@ -68,15 +69,13 @@ def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         if name in stamps:
             kept[name] = value
-        elif value is None or name in _NOT_STORED or (name in _UNSUPPORTED and value is False):
+        elif value is None or name in _NOT_STORED:
             continue
-        elif name in _UNSUPPORTED:
-            raise NotSupported(f"The option {name!r} is not supported in this version. Remove it.")
         elif name in RUN_OPTIONS:
             raise InvalidChain(f"{name!r} belongs to the whole run. Give it to the outermost celery_ckpt.chain.")
         elif name not in _STORED:
             raise InvalidChain(
-                f"Unknown option {name!r}. {suggestion(name, (*_STORED, *RUN_OPTIONS, *_NOT_STORED[:5]))}"
+                f"Unknown option {name!r}. {suggestion(name, (*_STORED, *RUN_OPTIONS, *_NOT_STORED[:6]))}"
             )
         else:
             kept[name] = getattr(value, "name", value) if name in ("queue", "exchange") else value

@@ -27,7 +27,7 @@ def of_attempt(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
 
     link = attempt.link
     attributes = {"ckpt.run": attempt.run_id, "ckpt.link": link.name, "ckpt.attempt": link.attempts}
-    with _span(f"link {link.task}", attempt.trace or request.get(_PARENT), attributes) as span:
+    with _span(f"link {link.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
         # Celery's instrumentation reads this. The message's own belongs to whoever resumed or resent the link.
         if current := _current():
             request[_PARENT] = current

@@ -20,6 +20,7 @@ class chain(Signature):  # type: ignore[misc]
     """Tasks that run one after another, as in `celery.chain`, with each result saved.
 
     Sending it returns a `Run`. Pass `run_id` to make sending it twice safe.
+    With `fuse=True`, a worker goes straight on to the next link where it can.
     """
 
     def __init__(self, *tasks: Any, app: Any = None, **options: Any) -> None:
@@ -156,7 +157,7 @@ class chain(Signature):  # type: ignore[misc]
         if not isinstance(other, chain):
             return [other]
         other = other._with(None, None, {})
-        for name in RUN_OPTIONS:
+        for name in (*RUN_OPTIONS, "fuse"):
             if name in other.options and name not in self.options:
                 self.options[name] = other.options.pop(name)
         plain = not (other.options or other.args or other.immutable or other.kwargs.get("kwargs"))

@@ -103,6 +103,7 @@ class CheckpointTask(compat.TracedTask):
         if execution is None:
             return None
         attempt = execution.attempt
+        attempt.receipts = []  # the next link is claimed at once
         with as_link(), execution.active(), spans.of_attempt(attempt, {}):
             done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
             execution.failed_outside_body(done.result)

@@ -1,18 +1,20 @@
 """One attempt at a link, from its claim to its one recorded outcome."""
 
 import time
-import uuid
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from celery_ckpt.engine import faults, outbox, revoking
+from celery_ckpt.engine import faults, outbox
+from celery_ckpt.engine.claiming import claim_for, claimed_by
 from celery_ckpt.engine.core import Engine, arguments, log
 from celery_ckpt.engine.outcomes import sealed, with_error
 from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
-from celery_ckpt.model.names import idempotency_key, note, run_key
-from celery_ckpt.model.requests import Claim, Claimed, Cost, Outcome
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.names import idempotency_key, run_key
+from celery_ckpt.model.requests import Change, Claim, Claimed, Cost, Outcome, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.settings import TaskOptions
@@ -22,22 +24,29 @@ SLOW_COMMIT = 0.02
 
 
 class Attempt:
-    def __init__(self, engine: Engine, claim: Claim, claimed: Claimed, options: TaskOptions, began: float) -> None:
+    def __init__(self, engine: Engine, claim: Claim, claimed: Claimed, claim_seconds: float) -> None:
         self.engine = engine
         self.run_id = claim.ticket.run
         self.token = claim.token
+        self.holder = claim.holder
+        self.run = claimed.run
         self.link = claimed.link
         self.inputs = claimed.inputs
-        self.trace = claimed.trace
-        self.options = options
-        self.key = idempotency_key(engine.settings.namespace, self.run_id, self.link.name)
+        self.upcoming = claimed.upcoming
+        self.options: TaskOptions
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         self.ended = False
         self.outcome: Outcome | None = None  # once it is recorded
         self.work_seconds = 0.0
         self.stored_bytes = 0
-        self._began, self._claimed = began, time.monotonic()
+        # A worker sets this to choose a claim that goes with the commit. `successor` is the attempt that it starts.
+        self.onward: Callable[[Attempt, Outcome], Claim | None] | None = None
+        self.successor: Attempt | None = None
+        # A worker sets this to take over noting that messages were sent, which is not worth a write for each.
+        self.receipts: list[Receipt] | None = None
+        self._claimed = time.monotonic()
+        self._began, self._claim_seconds = self._claimed - claim_seconds, claim_seconds
         self._store_time = (self.link.lease_until or 0.0) - claim.lease
 
     @classmethod
@@ -53,32 +62,32 @@ class Attempt:
         has_run: bool = False,
     ) -> "Attempt | None":
         """Claim the ticket's link and load its arguments. None if the body must not run."""
-        claim = Claim(
-            ticket=ticket,
-            # Not the holder: a pool may hand one request to a second child when the first dies.
-            token=uuid.uuid4().hex,
-            holder=holder,
-            worker=note(worker),
-            lease=engine.settings.lease,
-            crash_limit=options.max_crashes or engine.settings.max_crashes,
-            park_on_crash=None if options.on_crash is None else options.on_crash == "park",
-            stale_after=engine.settings.grace,
-            has_run=has_run,
-        )
-        began = time.monotonic()
-        claimed = _claim(engine, claim, revoked)
+        claim, began = claim_for(engine, ticket, holder, worker, options, has_run=has_run), time.monotonic()
+        claimed = claimed_by(engine, claim, revoked)
         if claimed is None:
             return None
-        attempt = cls(engine, claim, claimed, options, began)
-        attempt.reach("after_claim")
-        if has_run:
-            return attempt
+        attempt = cls(engine, claim, claimed, time.monotonic() - began)
+        return attempt if attempt.load(options, has_run=has_run) else None
+
+    def load(self, options: TaskOptions, *, has_run: bool = False) -> bool:
+        """False if its arguments cannot be read, and it has parked."""
+        self.options = options
+        self.reach("after_claim")
         try:
-            attempt.args, attempt.kwargs = until_answered(engine, lambda: arguments(engine.codec, claimed.inputs))
+            if not has_run:
+                self.args, self.kwargs = until_answered(self.engine, lambda: arguments(self.engine.codec, self.inputs))
         except UnreadableValue as error:
-            attempt.park_unreadable(error)
-            return None
-        return attempt
+            self.park_unreadable(error)
+            return False
+        return True
+
+    def take_over(self) -> None:
+        """For a successor, once the hooks of the link before it have returned."""
+        self._began = time.monotonic()
+
+    @cached_property
+    def key(self) -> str:
+        return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name)
 
     def now(self) -> float:
         """The store's time, with no round trip."""
@@ -105,17 +114,14 @@ class Attempt:
     def finish(self, outcome: Outcome) -> bool:
         """Record the outcome and send what follows. False if the lease was lost, and nothing was recorded."""
         engine, name = self.engine, self.link.name
-        outcome = replace(
-            outcome, result=outcome.result and self.kept(outcome.result), event=sealed(engine, outcome.event)
-        )
-        committing, claiming = time.monotonic(), self._claimed - self._began
-        spent = committing - self._began - self.work_seconds + claiming
-        outcome = replace(outcome, cost=Cost(self.stored_bytes, self.work_seconds, spent))
+        onward = self.onward(self, outcome) if self.onward else None
+        result = outcome.result and self.kept(outcome.result)
+        committing = time.monotonic()
+        spent = committing - self._began - self.work_seconds + self._claim_seconds
+        cost = Cost(self.stored_bytes, self.work_seconds, spent)
+        outcome = replace(outcome, result=result, event=sealed(engine, outcome.event), cost=cost)
         try:
-            change = until_answered(
-                engine,
-                lambda: engine.store.finish(self.run_id, name, self.token, outcome, engine.settings.grace),
-            )
+            change = until_answered(engine, lambda: self._commit(outcome, onward))
         except UnknownRun as error:
             log.error("The store has lost a running link's run: %s", error)
             change = None
@@ -128,10 +134,13 @@ class Attempt:
             )
             return False
         self.outcome = outcome
-        slower = time.monotonic() - committing - claiming
+        slower = time.monotonic() - committing - self._claim_seconds
         self.reach("after_commit")
         receipts = outbox.publish(engine, change.dispatches)
         self.reach("after_publish")
+        # A plain task's message is never sent again once it is noted, so that cannot wait.
+        if self.receipts is not None and all(one.link.kind == "checkpointed" for one in change.dispatches):
+            self.receipts, receipts = receipts, []
         outbox.settle(engine, change, receipts, in_pool=True)
         with suppress(CheckpointError):  # neither is worth waiting for
             for header in headers_of(change.dropped):
@@ -141,27 +150,15 @@ class Attempt:
                 engine.store.add_checkpoint_time(self.run_id, name, slower)
         return True
 
-
-def _claim(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
-    ticket = claim.ticket
-    if ticket.store != until_answered(engine, engine.store.identity):
-        until_answered(engine, engine.store.check)
-    mine = (until_answered(engine, engine.store.identity), engine.settings.namespace)
-    if (ticket.store, ticket.namespace) != mine:
-        log.error(
-            "Run %r, link %r belongs to another store (id %s, namespace %r) than this worker's (id %s, namespace %r). "
-            "The message is dropped, and that store's workers will send it again. "
-            "Give all workers of a queue the same ckpt_store_url and ckpt_namespace.",
-            *(ticket.run, ticket.link, ticket.store, ticket.namespace, *mine),
+    def _commit(self, outcome: Outcome, onward: Claim | None) -> Change | None:
+        store, ending = (
+            self.engine.store,
+            (self.run_id, self.link.name, self.token, outcome, self.engine.settings.grace),
         )
-        return None
-    try:
-        if revoked:
-            until_answered(engine, lambda: revoking.run_id_revoked(engine, ticket, claim.worker))
-        claimed = until_answered(engine, lambda: engine.store.claim(claim))
-    except UnknownRun as error:
-        log.error("A message is dropped: %s", error)
-        return None
-    if claimed is None:
-        log.info("Run %r, link %r: dropped a message that is a copy, stale or cancelled.", ticket.run, ticket.link)
-    return claimed
+        if onward is None:
+            return store.finish(*ending)
+        began = time.monotonic()
+        change, claimed = store.finish_and_claim(*ending, onward)
+        if claimed:
+            self.successor = Attempt(self.engine, onward, claimed, time.monotonic() - began)
+        return change

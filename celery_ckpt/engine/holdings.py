@@ -4,10 +4,12 @@ The consumer writes and the heartbeat thread reads, with no lock that a forked c
 each step is one atomic operation on a dict or a deque.
 """
 
+import time
 import uuid
 from collections import deque
 from dataclasses import dataclass
 
+from celery_ckpt.model.requests import Receipt
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 
@@ -35,6 +37,9 @@ class Holdings:
         self._held: dict[str, Holding] = {}
         self._received: deque[Ticket] = deque(maxlen=10_000)
         self.reports: deque[Report] = deque()
+        # What the pool has published, and when by the machine's monotonic clock.
+        self.sent: deque[tuple[list[Receipt], float]] = deque(maxlen=100_000)
+        self.time_limited = False  # the pool gives every task a time limit
 
     def add(self, *tickets: Ticket) -> Holding:
         holding = Holding(uuid.uuid4().hex, tickets)
@@ -52,6 +57,13 @@ class Holdings:
 
     def held(self) -> list[Holding]:
         return list(self._held.copy().values())
+
+    def take_receipts(self, limit: int) -> list[Receipt]:
+        taken: list[Receipt] = []
+        while self.sent and len(taken) < limit:
+            receipts, at = self.sent.popleft()
+            taken += (Receipt(one.ticket, one.resend_after, time.monotonic() - at) for one in receipts)
+        return taken
 
     def take_received(self) -> list[Ticket]:
         return [self._received.popleft() for _ in range(len(self._received))]

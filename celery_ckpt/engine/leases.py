@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from celery_ckpt.engine import outcomes, revoking
+from celery_ckpt.engine import outbox, outcomes, revoking
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.holdings import Holdings, Report
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import Heartbeat, Outcome
 from celery_ckpt.model.ticket import Ticket
@@ -39,6 +40,8 @@ class LeaseKeeper:
         more = self._act_on_reports(deadline)
         if now - self._in_touch_since >= lease:
             more |= self._reap(now, deadline)
+        while time.monotonic() < deadline and (receipts := self._holdings.take_receipts(10 * BATCH)):
+            outbox.confirm(self._engine, receipts)
         self._last_contact = now
         return more
 
@@ -74,6 +77,9 @@ class LeaseKeeper:
         return bool(reports)
 
     def _act_on(self, report: Report, ticket: Ticket) -> None:
+        if ticket.fuse and (name := self._engine.store.read(ticket.run, ()).run.fused.get(report.holding.holder)):
+            for link in self._engine.store.read(ticket.run, [name]).links:
+                ticket = replace(ticket, link=name, task_id=link.task_id, epoch=link.epoch)
         if report.revoked:
             revoking.task_revoked(self._engine, ticket, report.cause, terminated=report.terminated)
             return

@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import from_here_on, sources_of, spliced, tasks_of
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.replanning import replanned

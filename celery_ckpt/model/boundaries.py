@@ -22,7 +22,7 @@ ALL_KINDS: tuple[BoundaryKind, ...] = (*LASTING, *PASSING, "signal")
 SIGNALS = "#signals"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Boundary:
     link: str
     name: str

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
 
 JOIN_PREFIX = "#"

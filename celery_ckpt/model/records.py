@@ -30,7 +30,7 @@ class Progress(NamedTuple):
     total: float | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Link:
     """One node of a run's graph."""
 
@@ -71,6 +71,7 @@ class Link:
     awaits: str | None = None  # the boundary at which it is WAITING
     done: float | None = None
     total: float | None = None
+    writes: int = 0  # by its boundaries. Each changes the link, so that one which arrives late finds it changed
     stored_bytes: int = 0
     work_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
@@ -122,7 +123,7 @@ class Notice(NamedTuple):
     done: int = 0  # how many of its parts have been given
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     id: str
     state: RunState
@@ -145,6 +146,9 @@ class RunRecord:
     checks: int = 0  # links whose inputs are being checked, or have failed the check
     guarded: bool = False  # some link has had a fingerprint
     transients: bool = False  # some result is to be dropped
+    reshaped: bool = False  # links have been dropped, and their effects may be met again under the same names
+    # By holder, the link that it went on to with no message.
+    fused: Mapping[str, str] = field(default_factory=dict)
     named: bool = False  # its id was the caller's, and stays taken when it is pruned
     trace: str | None = None  # the W3C traceparent under which it was submitted
     retention: float | None = None
@@ -183,7 +187,7 @@ class RunRecord:
         return min((notice.due_at for notice in self.notices), default=None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Event:
     """A line of history. The store fills in `at` and, for an attempt, all that is about its link."""
 
@@ -199,7 +203,7 @@ class Event:
     detail: str | None = None  # what an operator's action was about
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Snapshot:
     run: RunRecord
     links: tuple[Link, ...]  # in reading order, which puts each link after its predecessors
@@ -208,7 +212,7 @@ class Snapshot:
     boundaries: Mapping[BoundaryKey, Boundary] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Lane:
     """One queue at one priority: a broker hands out its messages in the order that they were sent."""
 

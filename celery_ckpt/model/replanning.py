@@ -1,9 +1,9 @@
 """A run's links under a new plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import PLAN_FIELDS, Link
 from celery_ckpt.model.requests import Plan
 

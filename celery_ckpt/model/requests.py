@@ -17,7 +17,7 @@ INLINE_LIMIT = 4096
 Result = Union[bytes, tuple["Result", ...]]  # noqa: UP007
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     links: tuple[Link, ...]
     calls: Mapping[str, bytes]
@@ -25,7 +25,7 @@ class Plan:
     shares_errbacks: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Submission:
     run_id: str
     plan: Plan
@@ -39,7 +39,7 @@ class Submission:
     continuations: Mapping[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Claim:
     ticket: Ticket
     token: str
@@ -50,9 +50,11 @@ class Claim:
     park_on_crash: bool | None  # None keeps what the plan says
     stale_after: float = math.inf  # a link that has been due for longer comes after a break
     has_run: bool = False  # a plain task reports its end, which a cancel cannot undo
+    # For a claim that comes with the commit before it, and no message: the run's `size` when that was decided.
+    fused_at: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Inputs:
     """A link's own arguments, and the results that go before them."""
 
@@ -60,14 +62,16 @@ class Inputs:
     results: tuple[Result, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Claimed:
+    run: RunRecord
     link: Link
     inputs: Inputs
-    trace: str | None = None
+    # For a ticket that may fuse: the one link that waits for this one alone, and its call.
+    upcoming: tuple[Link, bytes] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Entry:
     """What a running attempt records of itself."""
 
@@ -81,7 +85,7 @@ class Entry:
     fingerprint: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sighting:
     """What a running attempt learns from the store."""
 
@@ -113,7 +117,7 @@ class Cost(NamedTuple):
     checkpoint_seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """How an attempt ended."""
 
@@ -142,7 +146,7 @@ class Outcome:
     retry_options: bytes | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Amendment:
     """An operator's change, which applies only if the run is still as `seen`."""
 
@@ -163,7 +167,7 @@ class Amendment:
     any_revision: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Dispatch:
     """A queued link that its receiver must publish."""
 
@@ -175,7 +179,7 @@ class Dispatch:
     stamp: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Change:
     run: RunRecord
     dispatches: tuple[Dispatch, ...]
@@ -184,7 +188,7 @@ class Change:
     dropped: tuple[bytes, ...] = ()  # results whose blobs can go
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class WholeRun:
     record: RunRecord
     links: tuple[Link, ...]
@@ -193,15 +197,16 @@ class WholeRun:
     events: tuple[Event, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Receipt:
     """A message went to the broker."""
 
     ticket: Ticket
     resend_after: float
+    age: float = 0.0  # at least this many seconds ago
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Heartbeat:
     holders: Mapping[str, tuple[Ticket, ...]]  # renew the lease of each that has one
     waiting: tuple[Ticket, ...]  # messages that wait in the worker, and are not lost

@@ -1,11 +1,11 @@
 """What an operator can do to a link's effects and atomic blocks."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import LASTING, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment

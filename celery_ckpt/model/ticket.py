@@ -1,7 +1,7 @@
 """The header that ties a message to a link. Messages in flight are a stored format."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.names import is_name
@@ -13,7 +13,7 @@ MAX_LANE = 1000
 ANY_STORE = ""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Ticket:
     store: str
     namespace: str
@@ -23,10 +23,11 @@ class Ticket:
     task_id: str
     lane: str
     stamp: float  # the store's time just before the message was published
+    fuse: bool = False  # its worker may go on to later links
 
     def encode(self) -> str:
         # Text, because not every broker keeps nested headers.
-        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+        return json.dumps({"format": FORMAT, **vars(self)}, separators=(",", ":"))
 
     @classmethod
     def decode(cls, header: str) -> "Ticket":
@@ -51,4 +52,5 @@ class Ticket:
             and is_name(self.lane, MAX_LANE)
             and isinstance(self.epoch, int)
             and isinstance(self.stamp, float)
+            and isinstance(self.fuse, bool)
         )

@@ -1,9 +1,10 @@
 """How a record changes. A store applies these atomically and adds no rules of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
 from celery_ckpt.model.requests import Amendment, Claim, Entry, Outcome, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
@@ -74,7 +75,7 @@ def started(link: Link, claim: Claim, now: float) -> Link:
 
 
 def recorded(link: Link, entry: Entry, now: float) -> Link:
-    changes: dict[str, Any] = entry.progress._asdict() if entry.progress else {}
+    changes: dict[str, Any] = {"writes": link.writes + 1, **(entry.progress._asdict() if entry.progress else {})}
     if entry.fingerprint:
         changes["fingerprint"] = entry.fingerprint
     if entry.advances:
@@ -84,7 +85,7 @@ def recorded(link: Link, entry: Entry, now: float) -> Link:
     # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
     if (link.lease_until or 0.0) < now + entry.lease * 0.75:
         changes["lease_until"] = now + entry.lease
-    return replace(link, **changes) if changes else link
+    return replace(link, **changes)
 
 
 def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
@@ -213,5 +214,7 @@ def continued(run: RunRecord, continuations: Sequence[str], at: Moment) -> RunRe
 
 
 def owing(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+    if not owed:
+        return run
     notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in owed)
     return replace(run, notices=(*run.notices, *notices))

@@ -58,8 +58,8 @@ class RunHandle:
         disable_sync_subtasks: bool = True,
     ) -> Any:
         """Wait for the run to end or stop. With `propagate=False` an exception is returned, not raised."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        pause = 0.005
+        began = time.monotonic()
+        deadline = math.inf if timeout is None else began + timeout
         found = self._conclusion()
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
@@ -67,8 +67,8 @@ class RunHandle:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
-            pause = min(pause * 1.5, interval)
-            time.sleep(min(pause, left))
+            # Polling works behind a pooler and with every store. At this rate it adds about 3% to the wait.
+            time.sleep(min(max(0.002, (time.monotonic() - began) / 16), interval, left))
             try:
                 self._engine.courier.drive(self.id)
                 found = self._conclusion()

@@ -1,7 +1,6 @@
 """Walks a canvas in reading order, giving each task the inputs that Celery would give it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from celery.utils.functional import maybe_list
@@ -9,13 +8,14 @@ from celery.utils.functional import maybe_list
 from celery_ckpt.bridge.options import RUN_OPTIONS, LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.requests import Plan
 from celery_ckpt.planning.links import Call, Links
 from celery_ckpt.planning.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 # Options of a canvas that are not handed on to its first tasks.
-_OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name")
+_OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name", "fuse")
 
 
 def plan_of(app: Any, engine: Engine, chain: Mapping[str, Any], *, followed: bool) -> Plan:
@@ -29,7 +29,7 @@ def compile_plan(links: Links, canvas: Any, *, after: str | None = None, inherit
     """For a replacement, `after` is the link that it replaces, whose callbacks and errbacks it has `inherited`."""
     check_size(canvas)
     watchers = inherited or LinkOptions()
-    scope = LinkOptions(errbacks=watchers.errbacks, shared_errbacks=watchers.shared_errbacks)
+    scope = LinkOptions(errbacks=watchers.errbacks, shared_errbacks=watchers.shared_errbacks, fuse=watchers.fuse)
     last = _add(links, canvas, after, Call(immutable=after is not None), scope)
     if last is None or last == after:
         raise InvalidChain("The chain is empty. Give it at least one task.")
@@ -42,6 +42,10 @@ def _add(links: Links, signature: Any, after: str | None, outer: Call, scope: Li
     kind, options = kind_of(signature), signature.get("options") or {}
     call = _call(signature, kind, outer)
     own = [errback for errback in _listed(options, "link_error") if errback not in scope.errbacks]
+    if (fuse := options.get("fuse")) is not None:
+        if not isinstance(fuse, bool):
+            raise InvalidChain(f"The option 'fuse' must be True or False, not {fuse!r}.")
+        scope = replace(scope, fuse=fuse)
     inside = replace(scope, errbacks=scope.errbacks + own)
     if kind in CHAINS:
         last = _sequence(links, members_of(signature), after, call, inside)
@@ -121,7 +125,7 @@ def _chord(links: Links, chord: Any, after: str | None, call: Call, scope: LinkO
 
 
 def _shared(scope: LinkOptions, more: list[Any]) -> LinkOptions:
-    return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more)
+    return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more, fuse=scope.fuse)
 
 
 def _deduplicated(scope: LinkOptions) -> LinkOptions:

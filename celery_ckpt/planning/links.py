@@ -4,7 +4,7 @@ import hashlib
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
 from celery_ckpt.engine.core import Engine, encoded_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, wired
 from celery_ckpt.model.names import MAX_NAME, is_name
 from celery_ckpt.model.records import Link, LinkKind

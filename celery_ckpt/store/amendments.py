@@ -1,10 +1,10 @@
 """The transactions of an operator's actions."""
 
 from collections import Counter
-from dataclasses import replace
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.replanning import has_started, replanned
@@ -31,7 +31,8 @@ def amend(run: RunView, amendment: Amendment, grace: float) -> Change | None:
     moves += following(run, [new for old, new in moves if old and new and new.committed and not old.committed], at)
     continuations = tuple(name for name in run.record.continuations if name not in amendment.retired)
     fields = {"cancelled": amendment.cancelled, "ended_by": amendment.ended_by, "continuations": continuations}
-    return revise(run, moves, at, amendment.event, None, True, **fields)
+    reshaped = run.record.reshaped or bool(amendment.dropped)
+    return revise(run, moves, at, amendment.event, None, True, reshaped=reshaped, **fields)
 
 
 def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:
@@ -48,6 +49,7 @@ def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:
         "tally": {state: states[state] for state in LINK_STATES},
         "size": run.record.size + len(links),
         "last_link": plan.last,
+        "reshaped": True,
         "shares_errbacks": run.record.shares_errbacks or plan.shares_errbacks,
     }
     return revise(run, released(run, links, at), at, event, None, True, **fields)

@@ -5,12 +5,15 @@ durable when it returns, and `StoreUnavailable` means that it may or may not hav
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from celery_ckpt.errors import RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Lane, Link, Listing, RunRecord, Shelf, ValueKind
 from celery_ckpt.model.requests import Search
+
+if TYPE_CHECKING:
+    from celery_ckpt.store.quick import Shortcut
 
 T = TypeVar("T")
 
@@ -121,6 +124,12 @@ class Backend(Protocol):
         `first` names the links that it will read, or is None for all. Raises `UnknownRun`, and `RunPruned` unless
         `pruned` is set.
         """
+
+    def shortcut(self) -> "Shortcut | None":
+        """A quicker way than `on_run` to make the common changes, where this database and driver have one."""
+
+    def records(self, ids: Collection[str]) -> list[RunRecord]:
+        """Those that exist."""
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.

@@ -1,9 +1,10 @@
 """The transactions that move a run on, each written against a view of it."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import SIGNALS, BoundaryKey
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import INLINE_LIMIT, Change, Claim, Inputs, Outcome, Submission
 from celery_ckpt.model.transitions import Moment, Move
@@ -41,8 +42,14 @@ def wake(run: RunView, name: str) -> Change | None:
     return None
 
 
-def claim(run: RunView, claim: Claim) -> tuple[Change, Link | None, Inputs | None] | None:
-    """The inputs are None if they are large: those are not read while others wait for the run."""
+class Started(NamedTuple):
+    change: Change
+    link: Link | None = None  # None if it was held back
+    inputs: Inputs | None = None  # None if they are large: those are not read while others wait for the run
+    upcoming: tuple[Link, bytes] | None = None
+
+
+def claim(run: RunView, claim: Claim) -> Started | None:
     for link in run.links([claim.ticket.link]):
         now = run.now()
         if link.token == claim.token:
@@ -53,18 +60,26 @@ def claim(run: RunView, claim: Claim) -> tuple[Change, Link | None, Inputs | Non
             return None
         elif _was_held_up(run, link, claim) and any(other.fingerprint and other.committed for other in run.links(None)):
             at, event = Moment(now, 0.0), Event("held", claim.worker, "its message came late", link=link.name)
-            return revise(run, [(link, transitions.queued(link, at))], at, event, interrupted=True), None, None
+            return Started(revise(run, [(link, transitions.queued(link, at))], at, event, interrupted=True))
         else:
             mine = transitions.started(link, claim, now)
-            event = Event(
-                "checking" if link.revisit == "check" else "started",
-                claim.worker,
-                link=link.name,
-                attempt=mine.attempts,
-            )
-            change = revise(run, [(link, mine)], Moment(now, 0.0), event)
-        return change, mine, reading.inputs(run, mine, INLINE_LIMIT)
+            action = "checking" if link.revisit == "check" else "started"
+            event = Event(action, claim.worker, link=link.name, attempt=mine.attempts)
+            fused = run.record.fused if claim.fused_at is None else {**run.record.fused, claim.holder: link.name}
+            change = revise(run, [(link, mine)], Moment(now, 0.0), event, fused=fused)
+        upcoming = reading.upcoming(run, mine) if claim.ticket.fuse else None
+        return Started(change, mine, reading.inputs(run, mine, INLINE_LIMIT), upcoming)
     return None
+
+
+def fuse(run: RunView, ended: Change, onward: Claim) -> tuple[Change, Started | None]:
+    """Claim the link that a finish has just queued, unless the plan has changed since it was chosen."""
+    others = tuple(dispatch for dispatch in ended.dispatches if dispatch.link.name != onward.ticket.link)
+    chosen = len(others) < len(ended.dispatches) and run.record.size == onward.fused_at
+    # Or the finish is a repeat, and has claimed it already.
+    mine = chosen or any(link.token == onward.token for link in run.links([onward.ticket.link]))
+    started = claim(run, onward) if mine else None
+    return replace(ended, dispatches=others) if started else ended, started
 
 
 def _was_held_up(run: RunView, link: Link, claim: Claim) -> bool:
@@ -109,7 +124,9 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     if outcome.crashed:
         run.count("recoveries" if after.state == "QUEUED" else "unrecovered", 1)
     interrupted = event.action in _BREAKS and link.revisit != "check"
-    change = revise(run, moves, at, event, token, interrupted, ended_by=ended_by, shares_errbacks=shares_errbacks)
+    fused = {holder: held for holder, held in run.record.fused.items() if held != name}
+    fields = {"ended_by": ended_by, "shares_errbacks": shares_errbacks, "fused": fused}
+    change = revise(run, moves, at, event, token, interrupted, **fields)
     if run.record.transients and after.state == "SUCCESS":
         return replace(change, dropped=dropping.drop_used(run, after))
     return change

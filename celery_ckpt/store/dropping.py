@@ -1,8 +1,8 @@
 """Drops the results of `ckpt_keep_result=False`, once no link will ask for them."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import sources_of
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import INLINE_LIMIT

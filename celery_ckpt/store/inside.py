@@ -1,10 +1,10 @@
 """The transactions of a running link's boundaries. They leave the run's revision alone, as no state changes."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.requests import Entry, Sighting
 from celery_ckpt.store.backend import RunView
 

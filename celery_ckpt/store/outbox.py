@@ -3,21 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Lane, Link, Notice
 from celery_ckpt.model.requests import Change, Dispatch, Heartbeat, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, owing, send_later
 from celery_ckpt.store import changes, reading
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
+from celery_ckpt.store.quick import Quick
 
 
 class Outbox:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.quick = Quick(backend)
         self.observer: Callable[[Change], None] | None = None  # hears of each revision that this process makes
         self._lanes: set[tuple[str, str]] = set()
 
@@ -36,7 +38,11 @@ class Outbox:
         def heard(mark: float, lane: Lane, now: float) -> Lane:
             return replace(lane, mark=max(lane.mark, mark), probes=0, probe_at=now + beat.probe_after)
 
-        self.backend.touch({(ticket.run, ticket.link) for held in beat.holders.values() for ticket in held}, renewed)
+        tickets = [ticket for held in beat.holders.values() for ticket in held]
+        keys = {(ticket.run, ticket.link) for ticket in tickets}
+        for run in self.backend.records({ticket.run for ticket in tickets if ticket.fuse}):
+            keys |= {(run.id, link) for holder, link in run.fused.items() if holder in beat.holders}
+        self.backend.touch(keys, renewed)
         self.backend.pulse()
         self._add_lanes(beat.marks)
         for name, mark in beat.marks.items():
@@ -79,13 +85,15 @@ class Outbox:
         by_link = {(receipt.ticket.run, receipt.ticket.link): receipt for receipt in receipts}
 
         def in_broker(key: LinkKey, link: Link, now: float) -> Link | None:
-            ticket, resend_at = by_link[key].ticket, now + by_link[key].resend_after
+            ticket, sent_at = by_link[key].ticket, now - by_link[key].age
+            resend_at = sent_at + by_link[key].resend_after
             if not _is_unsent(link, ticket):
                 return None
             link = replace(link, send_failures=0, error=None) if link.send_failures else link
             if link.kind == "plain":
                 return replace(link, **OUT_OF_OUTBOX, sends=link.sends + 1)
-            return replace(link, send_at=None, sent_at=now, resend_at=resend_at, sends=link.sends + 1, lane=ticket.lane)
+            sends = link.sends + 1
+            return replace(link, send_at=None, sent_at=sent_at, resend_at=resend_at, sends=sends, lane=ticket.lane)
 
         self._add_lanes(receipt.ticket.lane for receipt in receipts)
         self.backend.touch(by_link, in_broker)

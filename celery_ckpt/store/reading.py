@@ -46,6 +46,16 @@ def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     return None if before is None else Inputs(data, before)
 
 
+def upcoming(run: RunView, link: Link) -> tuple[Link, bytes] | None:
+    """The one link that waits for this one alone, with its call, if that is small."""
+    if len(link.successors) == 1 and link.successors[0][0] != JOIN_PREFIX:
+        for following in run.links(link.successors):
+            call = run.values([(following.name, "call")], INLINE_LIMIT).get((following.name, "call"))
+            if call and following.state == "PENDING" and len(following.after) == 1:
+                return following, call
+    return None
+
+
 def precedes(run: RunView, name: str, link: Link) -> bool:
     """Whether the link waited for the named one, which has then committed whatever the timing."""
     seen: set[str] = set()

@@ -1,11 +1,11 @@
 """What every change to a run does: release links, save them, and make the run's next revision."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from celery_ckpt.model import transitions
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Change, Plan
 from celery_ckpt.model.transitions import Moment, Move

@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 
 from celery_ckpt.model import settling
 from celery_ckpt.model.boundaries import PASSING
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import CHECKS, Link, Revisit
 from celery_ckpt.model.requests import Need
 from celery_ckpt.model.transitions import Moment, Move, moved, queued

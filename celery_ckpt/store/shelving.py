@@ -1,9 +1,9 @@
 """Whole runs: listing them, taking them out of the store, and putting them in."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from celery_ckpt.model.boundaries import ALL_KINDS
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
 from celery_ckpt.model.requests import Search, WholeRun
 from celery_ckpt.model.transitions import send_later

@@ -5,11 +5,11 @@ hands them to someone else.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import spliced
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.requests import (
@@ -54,6 +54,8 @@ class Store(Outbox, Shelves):
             keys = {(link.name, name) for link in found for name in (link.doubt, link.awaits) if name}
             return Snapshot(run.record, found, run.now(), run.boundaries(keys))
 
+        if links == () and (sight := self.quick.glance(run_id)):
+            return Snapshot(sight.record, (), sight.now)
         return self.backend.on_run(run_id, snapshot, write=False, first=links)
 
     def values(self, run_id: str, kind: ValueKind, links: Collection[str]) -> dict[str, bytes]:
@@ -89,19 +91,23 @@ class Store(Outbox, Shelves):
 
     def amend(self, amendment: Amendment, grace: float) -> Change | None:
         """Apply an operator's change. None if the run has moved."""
+        self.quick.forget()
         names = [link.name for link in amendment.links]
         work = partial(amendments.amend, amendment=amendment, grace=grace)
         return self._seen(self.backend.on_run(amendment.seen.id, work, write=True, first=names))
 
     def claim(self, claim: Claim) -> Claimed | None:
         """Start an attempt. None if the ticket is stale. Repeating a claim gives the same answer."""
-        ticket = claim.ticket
-        claimed = self.backend.on_run(ticket.run, partial(changes.claim, claim=claim), write=True, first=[ticket.link])
-        if claimed is None:
+        return self._claimed(
+            self.quick.change(claim.ticket.run, claim.ticket.link, partial(changes.claim, claim=claim))
+        )
+
+    def _claimed(self, started: changes.Started | None) -> Claimed | None:
+        if started is None:
             return None
-        change, link, inputs = claimed
+        change, link, inputs, upcoming = started
         self._seen(change)
-        return Claimed(link, inputs or self.inputs(ticket.run, link), change.run.trace) if link else None
+        return Claimed(change.run, link, inputs or self.inputs(change.run.id, link), upcoming) if link else None
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
@@ -123,9 +129,14 @@ class Store(Outbox, Shelves):
         """Boundaries, for a running attempt. None if `token` has lost the link."""
         return self.backend.on_run(run_id, lambda run: inside.look(run, link, token, keys), write=False, first=[link])
 
+    def recent_look(self, run_id: str, link: str, token: str) -> Sighting | None:
+        """As `look` with no keys, if a write has only just found that out. It costs no round trip."""
+        sight = self.quick.current(run_id, link)
+        return Sighting(sight.record.halted, sight.now, {}) if sight and sight.links[link].token == token else None
+
     def record(self, run_id: str, entry: Entry) -> Sighting | None:
         """None if the entry's token has lost the link."""
-        return self.backend.on_run(run_id, partial(inside.record, entry=entry), write=True, first=[entry.link])
+        return self.quick.change(run_id, entry.link, partial(inside.record, entry=entry))
 
     def finish(
         self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False
@@ -135,7 +146,22 @@ class Store(Outbox, Shelves):
         Repeating a finish that went through changes nothing and is accepted again.
         """
         work = partial(changes.finish, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed)
+        if outcome.state == "SUCCESS":
+            return self._seen(self.quick.change(run_id, link, work))
+        self.quick.forget()
         return self._seen(self.backend.on_run(run_id, work, write=True, first=[link]))
+
+    def finish_and_claim(
+        self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, onward: Claim
+    ) -> tuple[Change | None, Claimed | None]:
+        """`finish`, and in the same write `claim` if that can be had. A link that is claimed needs no message."""
+
+        def both(run: RunView) -> tuple[Change | None, changes.Started | None]:
+            ended = changes.finish(run, link, token, outcome, grace, False)
+            return changes.fuse(run, ended, onward) if ended else (None, None)
+
+        ended, started = self.quick.change(run_id, link, both)
+        return self._seen(ended), self._claimed(started)
 
     def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:
         self.backend.touch(

@@ -39,6 +39,7 @@ class Sandbox:
         self._worlds: dict[int, World] = {}
         self._reached: list[str] = []
         self._victim: tuple[int, World, Trial] | None = None
+        self._world(app)
         faults.hooks.append(self._reach)
 
     def close(self) -> None:

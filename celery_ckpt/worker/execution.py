@@ -4,7 +4,6 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
@@ -22,6 +21,7 @@ from celery_ckpt.engine.inside.journal import Interrupted, Journal
 from celery_ckpt.engine.inside.progress import Reporter
 from celery_ckpt.engine.outcomes import unrecorded, with_error
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
@@ -57,8 +57,16 @@ class Execution:
         cls, engine: Engine, task: Any, ticket: Ticket, holder: str, worker: str, *, revoked: bool = False
     ) -> "Execution | None":
         attempt = Attempt.begin(engine, ticket, holder, worker, options_of(task), revoked=revoked)
-        if attempt is None:
-            return None
+        return cls._of(task, attempt) if attempt else None
+
+    @classmethod
+    def fused(cls, task: Any, attempt: Attempt) -> "Execution | None":
+        """For an attempt that was claimed by the commit before it."""
+        attempt.take_over()
+        return cls._of(task, attempt) if attempt.load(options_of(task)) else None
+
+    @classmethod
+    def _of(cls, task: Any, attempt: Attempt) -> "Execution | None":
         if renewal := freshness.expired(attempt, attempt.inputs.results):
             attempt.finish(renewal)
             return None
@@ -66,7 +74,7 @@ class Execution:
             freshness.check(attempt)
             return None
         try:
-            return cls(task, attempt, LinkOptions.of(attempt.link, engine.codec))
+            return cls(task, attempt, LinkOptions.of(attempt.link, attempt.engine.codec))
         except UnreadableValue as error:
             attempt.park_unreadable(error)
             return None

@@ -15,6 +15,7 @@ from celery_ckpt.engine.holdings import Holding, Holdings, Report
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.worker import lone
+from celery_ckpt.worker.fusing import LIMITED
 
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
@@ -25,7 +26,11 @@ requests: "weakref.WeakSet[LinkRequest]" = weakref.WeakSet()
 
 
 def holdings_of(app: Any) -> Holdings:
-    return _holdings.setdefault(app, Holdings())
+    return _holdings.get(app) or _holdings.setdefault(app, Holdings())
+
+
+def _has_time_limit(task: Any) -> bool:
+    return bool(task.time_limit or task.soft_time_limit)
 
 
 class LinkRequest(Request):  # type: ignore[misc]
@@ -41,9 +46,17 @@ class LinkRequest(Request):  # type: ignore[misc]
         with suppress(UnreadableValue):  # the tracer reports it
             self._holding = self._holdings.add(*self._tickets())
             self.request_dict[HOLDER] = self._holding.holder
+            if self._holding.tickets[0].fuse:
+                self._allow_fusing()
             requests.add(self)
             # For a request that Celery discards with no call to any method.
             self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
+
+    def _allow_fusing(self) -> None:
+        # The pool would hold this message's time limit against all the links together.
+        if not (self._holdings.time_limited or any(self.time_limits) or _has_time_limit(self.task)):
+            tasks = self.app.tasks.items()
+            self.request_dict[LIMITED] = [name for name, task in tasks if task.rate_limit or _has_time_limit(task)]
 
     def _tickets(self) -> tuple[Ticket, ...]:
         text = ticket_text(self.request_dict, compat.canvas_of(self).get("callbacks"))
@@ -60,10 +73,12 @@ class LinkRequest(Request):  # type: ignore[misc]
         # The worker's own subclass replaces `on_success` without calling ours.
         on_success = cls.on_success
 
-        def released_on_success(self: LinkRequest, *args: Any, **kwargs: Any) -> Any:
+        def released_on_success(self: LinkRequest, ending: Any, *args: Any, **kwargs: Any) -> Any:
             if self._holding:
                 self._release()
-            return on_success(self, *args, **kwargs)
+            if sent := compat.cargo_of(ending):
+                self._holdings.sent.append(sent)
+            return on_success(self, ending, *args, **kwargs)
 
         cls.on_success = released_on_success
 

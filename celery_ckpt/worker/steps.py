@@ -52,6 +52,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         settings, holdings = self._engine.settings, holdings_of(worker.app)
         tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
+        holdings.time_limited = bool(worker.time_limit or worker.soft_time_limit)
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = worker.blueprint.shutdown_complete
         # The app's receivers may block, so the sweeper calls them for the heartbeat.

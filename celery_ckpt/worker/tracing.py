@@ -1,5 +1,6 @@
 """Claims a link before Celery's tracer starts, so that a copy which cannot claim reaches nothing."""
 
+import time
 from typing import Any
 
 from celery_ckpt.bridge import compat, spans
@@ -7,6 +8,8 @@ from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.bridge.conclusion import withheld
 from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.messages import DELIVERY, FAILED, ticket_text
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
 from celery_ckpt.errors import InvalidChain, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
@@ -14,7 +17,10 @@ from celery_ckpt.payload.codec import WITHHELD
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.current import current_execution, refusal
 from celery_ckpt.worker.execution import Execution
+from celery_ckpt.worker.fusing import LIMITED, Fuser
 from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, holdings_of
+
+_OURS = (HEADER, HOLDER, RUN_REVOKED, DELIVERY, LIMITED)
 
 
 def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
@@ -49,7 +55,7 @@ def refusing_links(task: Any, tracer: compat.Tracer) -> compat.Tracer:
 
 def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: Any, shared: dict[str, Any]) -> Any:
     # A copy without our fields: a task may pass `request.headers` on to others.
-    request = {name: value for name, value in shared.items() if name not in (HEADER, HOLDER, RUN_REVOKED, DELIVERY)}
+    request = {name: value for name, value in shared.items() if name not in _OURS}
     engine, text = engine_of(task.app), ticket_text(shared, shared.get("callbacks"))
     try:
         ticket = Ticket.decode(text) if text else lone.record(engine, task, args, kwargs, request, shared[DELIVERY])
@@ -71,8 +77,32 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
         return compat.dropped_trace()
     attempt = execution.attempt
     execution.canvas = lone.canvas_of(attempt, execution.options.continuation) if text else visible
+    fuser = Fuser(task.app, shared[LIMITED], request, execution.options) if LIMITED in shared else None
+    trace = _run(execution, tracer, request, fuser)
+    while fuser and attempt.successor:
+        attempt = _run_fused(task.app, attempt, attempt.successor, fuser)
+    # The heartbeat notes them with many others, if it comes before a sweeper would take them for unsent.
+    can_wait = attempt.receipts and engine.settings.grace >= 2 * engine.settings.beat
+    if can_wait and (carrying := compat.carrying(trace, (attempt.receipts, time.monotonic()))):
+        return carrying
+    outbox.confirm(engine, attempt.receipts or ())
+    return trace
+
+
+def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], fuser: Fuser | None) -> Any:
+    attempt = execution.attempt
+    attempt.receipts, attempt.onward = [], fuser.onward if fuser else None
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
     with execution.active(), spans.of_attempt(attempt, request):
-        trace = tracer(task_id, attempt.args, attempt.kwargs, request)
+        trace = tracer(request["id"], attempt.args, attempt.kwargs, request)
         execution.failed_outside_body(compat.error_of_trace(trace))
         return compat.withheld_trace(trace, WITHHELD, withheld) if execution.withholds else trace
+
+
+def _run_fused(app: Any, before: Attempt, attempt: Attempt, fuser: Fuser) -> Attempt:
+    """The main process hears only how the first link ended. The tracer logs the others and stores their results."""
+    before.successor = None
+    task = app.tasks[attempt.link.task]
+    if execution := Execution.fused(task, attempt):
+        _run(execution, compat.tracer_of(task), fuser.request(task, attempt, before.link.task_id), fuser)
+    return attempt

@@ -1,12 +1,13 @@
 """`effect`: a write to another system, with its intent on record before the call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from celery_ckpt.engine.core import log
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.requests import Outcome
 from celery_ckpt.payload.failures import Failure
 

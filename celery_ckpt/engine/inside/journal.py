@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery_ckpt.engine import faults
@@ -14,6 +13,7 @@ from celery_ckpt.engine.outcomes import with_error
 from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import LASTING, Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
 from celery_ckpt.model.records import Event, ParkCause
 from celery_ckpt.model.requests import Entry, Outcome, Sighting
@@ -69,7 +69,7 @@ class Journal:
             if name in self.used:
                 raise self._used_twice(name)
             self.used.add(name)
-            seen = self.look((self.link, name))
+            seen = self._recent_look() or self.look((self.link, name))
             self.stop_if_halted(seen)
             stored = seen.found.get((self.link, name))
             if stored and stored.kind != kind and stored.state not in ("void", "forgotten"):
@@ -109,6 +109,13 @@ class Journal:
 
     def look(self, *keys: BoundaryKey) -> Sighting:
         return self._fenced(lambda: self.engine.store.look(self.attempt.run_id, self.link, self.attempt.token, keys))
+
+    def _recent_look(self) -> Sighting | None:
+        """A first attempt has stored nothing under a name that it has not used."""
+        attempt = self.attempt
+        if attempt.link.attempts > 1 or attempt.run.reshaped:
+            return None
+        return self.engine.store.recent_look(attempt.run_id, self.link, attempt.token)
 
     def write(self, boundary: Boundary, *, advances: bool = False, lasts: float | None = None) -> Sighting:
         with self._timed():

@@ -18,6 +18,7 @@ from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import hazards, log
 from celery_ckpt.store.redis.layout import FORMAT, RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
+from celery_ckpt.store.redis.shortcut import RedisShortcut
 from celery_ckpt.store.redis.staging import Staging
 from celery_ckpt.store.redis.view import RedisRunView
 
@@ -28,6 +29,7 @@ class RedisBackend:
     def __init__(self, settings: Settings) -> None:
         self.server = Server(settings)
         self.keys = Keys(settings.namespace)
+        self._shortcut = RedisShortcut(self.server, self.keys)
         self._namespace = settings.namespace
         self._identity: str | None = None
 
@@ -108,6 +110,10 @@ class RedisBackend:
                 time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
         raise AssertionError("count() has no end")
 
+    def shortcut(self) -> RedisShortcut:
+        self.identity()
+        return self._shortcut
+
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
         now, found = self._links(keys)
         touched, writes = [], []
@@ -180,7 +186,7 @@ class RedisBackend:
                 else:
                     members = client.zrevrangebyscore(index, latest, "-inf", start, page)
             ids = [run_id for run_id in map(bytes.decode, members) if run_id.startswith(search.prefix)]
-            found += (run for run in self._records(ids) if self._has(run.id, search))
+            found += (run for run in self.records(ids) if self._has(run.id, search))
             if len(members) < page or len(found) >= limit:
                 break
         return found[:limit]
@@ -215,11 +221,11 @@ class RedisBackend:
 
     def _existing(self, index: str, members: list[bytes]) -> list[str]:
         ids = [member.decode() for member in members]
-        found = [run.id for run in self._records(ids)]
+        found = [run.id for run in self.records(ids)]
         self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
         return found
 
-    def _records(self, ids: list[str]) -> list[RunRecord]:
+    def records(self, ids: Collection[str]) -> list[RunRecord]:
         found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
         return [layout.load_run(stored) for stored in found.values() if stored is not None]
 

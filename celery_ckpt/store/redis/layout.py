@@ -5,10 +5,10 @@ A run is one hash, so it is lost whole or not at all. Sorted sets index it. No k
 
 import base64
 import json
-from dataclasses import fields
 from typing import Any
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.copying import built, differences
 from celery_ckpt.model.records import PLAN_FIELDS, Event, Link, Notice, RunRecord
 from celery_ckpt.store.backend import LinkKey, ValueKey
 
@@ -17,7 +17,11 @@ FORMAT = 1
 RUN = "run"  # the field of a run's hash that holds its record
 
 BOUNDARY = "boundary:"
-_PROGRESS = tuple(field.name for field in fields(Link) if field.name not in (*PLAN_FIELDS, "name"))
+# A link's fields are left out while they have their defaults, which are thus part of the format.
+_UNSET = vars(Link(name="", task=""))
+_PLAN = {name: _UNSET[name] for name in PLAN_FIELDS}
+_PROGRESS = [(name, usual) for name, usual in _UNSET.items() if name not in (*PLAN_FIELDS, "name")]
+_encode = json.JSONEncoder(separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode
 _BYTES = ("options", "retry_options", "error")
 
 
@@ -105,31 +109,35 @@ def ending_field(token: str) -> str:
 
 
 def dump(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode()
+    return _encode(record).encode()
 
 
 def load(stored: bytes) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(stored)
-    return record | {name: base64.b64decode(record[name]) for name in _BYTES if record.get(name) is not None}
+    record: dict[str, Any] = json.loads(stored.decode())
+    for name in _BYTES:
+        if record.get(name) is not None:
+            record[name] = base64.b64decode(record[name])
+    return record
 
 
 def dump_plan(link: Link, position: int) -> bytes:
-    return dump({name: getattr(link, name) for name in PLAN_FIELDS} | {"position": position})
+    return dump(differences(_PLAN, {name: getattr(link, name) for name in _PLAN}) | {"position": position})
 
 
 def dump_progress(link: Link) -> bytes:
-    return dump({name: getattr(link, name) for name in _PROGRESS})
+    found = vars(link)
+    return dump({name: value for name, usual in _PROGRESS if (value := found[name]) is not usual and value != usual})
 
 
 def load_link(name: str, plan: bytes, progress: bytes) -> tuple[int, Link]:
     """The link, after its position."""
-    found = load(plan) | load(progress)
-    found.update(after=tuple(found["after"]), successors=tuple(found["successors"]))
-    return found.pop("position"), Link(name=name, **found)
+    found = _UNSET | load(plan) | load(progress)
+    found.update(name=name, after=tuple(found["after"]), successors=tuple(found["successors"]))
+    return found.pop("position"), built(Link, found)
 
 
 def dump_record(record: Any) -> bytes:
-    return dump({field.name: getattr(record, field.name) for field in fields(record)})
+    return dump(vars(record))
 
 
 def load_run(stored: bytes) -> RunRecord:

@@ -1,6 +1,7 @@
-"""The three scripts that do all reading and writing, and the errors that come of them."""
+"""The scripts that do all reading and writing, and the errors that come of them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,13 @@ from redis.exceptions import RedisClusterException
 
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.settings import Settings
+from celery_ckpt.store.draft import MAX_CLOCK_ERROR
 from celery_ckpt.store.redis.clients import connector
 
-_SCRIPTS = {name: files(__package__).joinpath(f"{name}.lua").read_bytes() for name in ("read", "write", "due")}
+_SCRIPTS = {
+    name: files(__package__).joinpath(f"{name}.lua").read_bytes() for name in ("read", "write", "due", "glance")
+}
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 TOO_LARGE = 0
 
@@ -65,21 +70,44 @@ class Server:
     ) -> tuple[float, dict[tuple[str, str], Any]]:
         """The time, and the wanted fields of each hash: bytes, None, or TOO_LARGE."""
         arguments = [part for names in wanted.values() for part in (len(names), *names)]
-        seconds, micros, *found = self._run("read", list(wanted), [-1 if limit is None else limit, *arguments])
+        now, found = self.timed("read", list(wanted), [-1 if limit is None else limit, *arguments])
         places = [(key, name) for key, names in wanted.items() for name in names]
-        return float(f"{int(seconds)}.{int(micros):06}"), dict(zip(places, found, strict=True))
+        return now, dict(zip(places, found, strict=True))
 
     def write(self, *writes: Write) -> list[bool]:
+        return [bool(applied) for applied in self._write(writes, 0.0, 0.0)[1]] if writes else []
+
+    def write_at(self, now: float, write: Write) -> float | None:
+        """Only if `now` is near the server's time, which it returns."""
+        now, [applied] = self._write([write], now, MAX_CLOCK_ERROR)
+        return now if applied else None
+
+    def timed(self, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> tuple[float, list[Any]]:
+        seconds, micros, *found = self._run(script, keys, arguments)
+        return float(f"{int(seconds)}.{int(micros):06}"), found
+
+    def _write(self, writes: Sequence[Write], now: float, error: float) -> tuple[float, list[Any]]:
+        # Names go as one JSON text, because the client is slow to send many arguments. Values may be any bytes.
         keys: dict[str, int] = {}
-        arguments: list[Any] = []
-        for write in writes:
-            arguments.append(len(write.guards))
-            for (key, name), value in write.guards.items():
-                arguments += [keys.setdefault(key, len(keys) + 1), name, "" if value is None else _sha1(value)]
-            arguments.append(len(write.commands))
-            for command, key, *rest in write.commands:
-                arguments += [command, keys.setdefault(key, len(keys) + 1), len(rest), *rest]
-        return [bool(applied) for applied in self._run("write", list(keys), arguments)] if writes else []
+        values: list[bytes] = []
+
+        def place(part: Any) -> str | int:
+            if not isinstance(part, bytes):
+                return str(part)
+            values.append(part)
+            return len(values) + 1
+
+        orders = [
+            [
+                [
+                    (keys.setdefault(key, len(keys) + 1), name, "" if value is None else _sha1(value))
+                    for (key, name), value in write.guards.items()
+                ],
+                [(name, keys.setdefault(key, len(keys) + 1), *map(place, rest)) for name, key, *rest in write.commands],
+            ]
+            for write in writes
+        ]
+        return self.timed("write", list(keys), [_encode([now, error, orders]).encode(), *values])
 
     def due(self, keys: Sequence[str], limit: int) -> list[list[bytes]]:
         return list(self._run("due", keys, [limit])) if keys else []

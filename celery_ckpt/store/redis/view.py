@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, get_args
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link, RunRecord, ValueKind
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.redis import layout
@@ -84,8 +84,6 @@ class RedisRunView:
         return list(once.values())
 
     def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
-        # Read, so that it is guarded: a write that was given up on may still arrive after the next one.
-        self._fetch(layout.boundary_field(key) for key, boundary in changed.items() if boundary and self._strict)
         for key, boundary in changed.items():
             if boundary is None:
                 self._drop(layout.boundary_field(key))
@@ -115,8 +113,8 @@ class RedisRunView:
         ready = []
         for name in names:
             # Missing only if a rewind came between two reads, and then this transaction will not apply.
-            progress = json.loads(self._fields[progress_field(name)] or '{"blockers": 0}')
-            progress["blockers"] -= 1
+            progress = json.loads(self._fields[progress_field(name)] or "{}")
+            progress["blockers"] = progress.get("blockers", 0) - 1
             self._set(progress_field(name), layout.dump(progress))
             if not progress["blockers"]:
                 ready.append(name)
@@ -156,8 +154,8 @@ class RedisRunView:
         self.write.reindex(self._id, self._keys.indexes_of(self.record), self._keys.indexes_of(after))
         self.record = after
 
-    def log(self, event: Event, token: str | None = None) -> None:
-        self._set(layout.event_field(self.record.revision), layout.dump_record(event))
+    def log(self, event: Event, token: str | None = None, revision: int | None = None) -> None:
+        self._set(layout.event_field(revision or self.record.revision), layout.dump_record(event))
         if token is not None:
             self._set(layout.ending_field(token), event.action.encode())
 
@@ -176,6 +174,10 @@ class RedisRunView:
             self.write.reindex(self._id, self._keys.indexes_of(self.record), {})
         else:
             self.save_run(tombstone)
+
+    def stored(self, name: str) -> Any:
+        """A field as this view has read or written it."""
+        return self._fields.get(name)
 
     def _order(self) -> list[str]:
         positions = [layout.position_field(position) for position in range(self.record.size)]

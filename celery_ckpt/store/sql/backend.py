@@ -13,6 +13,7 @@ from celery_ckpt.model.requests import Search
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pruned_run, unknown_run
 from celery_ckpt.store.batches import batches
+from celery_ckpt.store.quick import Shortcut
 from celery_ckpt.store.sql import listings, rows, schema
 from celery_ckpt.store.sql.database import RolledBack
 from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, runs, tasks
@@ -91,6 +92,18 @@ class SqlBackend:
         pruned: bool = False,
     ) -> T:
         return self._twice_if_ended(lambda connection: work(self._view(connection, run_id, write, pruned)), write=write)
+
+    def shortcut(self) -> Shortcut | None:
+        self.identity()
+        return self.database.shortcut
+
+    def records(self, ids: Collection[str]) -> list[RunRecord]:
+        found: list[RunRecord] = []
+        for some in batches(ids):
+            with self._transaction(write=False) as connection:
+                query = sa.select(runs).where(runs.c.namespace == self._namespace, runs.c.id.in_(some))
+                found += map(rows.run_of, connection.execute(query).mappings())
+        return found
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
@@ -212,9 +225,7 @@ class SqlBackend:
             before = rows.link_of(row)
             if after := change(wanted[row["pk"]], before, now):
                 touched[wanted[row["pk"]]] = after
-                alike.setdefault(
-                    tuple(rows.changes(rows.progress_row(before), rows.progress_row(after)).items()), []
-                ).append(row["pk"])
+                alike.setdefault(tuple(rows.progress_changes(before, after).items()), []).append(row["pk"])
         for changed, pks in alike.items():
             if changed:
                 connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.copying import replace
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.sql import rows
 from celery_ckpt.store.sql.tables import boundaries
@@ -47,7 +48,7 @@ def save(connection: sa.Connection, run: int, changed: Mapping[BoundaryKey, Boun
     for which in _by_link(run, changed):
         connection.execute(_DROP, which)
     for boundary in filter(None, changed.values()):
-        row = {name: getattr(boundary, name) for name in _FIELDS} | {"run_pk": run}
+        row = vars(boundary) | {"run_pk": run}
         for part in rows.parts(boundary.data):
             connection.execute(_INSERT, row | part)
 

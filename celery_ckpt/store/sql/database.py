@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
 from celery_ckpt.settings import Settings
+from celery_ckpt.store.quick import Shortcut
 
 _databases: "WeakSet[Database]" = WeakSet()
 
@@ -25,6 +26,7 @@ class Database(ABC):
     install_hint: ClassVar[str]
     skew = 0.0  # a test's, in seconds
     discards_connections = True  # not where the connection is the database
+    shortcut: Shortcut | None = None
     has_schemas: ClassVar[bool] = False
     # What to set, and a query that says whether it needs setting.
     lax_settings: ClassVar[Mapping[str, str]] = {}

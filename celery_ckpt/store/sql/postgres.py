@@ -1,7 +1,7 @@
 """PostgreSQL."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -49,13 +49,17 @@ class Postgres(Database):
             "keepalives_interval": 1,
             "tcp_user_timeout": patience * 1000,
         }
-        connect_args: dict[str, int | None] = {name: value for name, value in timeouts.items() if name not in url.query}
-        if url.get_driver_name() == "psycopg":
-            # PgBouncer in transaction mode would run a prepared statement on a connection that lacks it.
-            connect_args["prepare_threshold"] = None
+        connect_args = {name: value for name, value in timeouts.items() if name not in url.query}
         super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
+        if url.get_driver_name() == "psycopg":
+            if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
+                sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
+            if hasattr(self.engine.dialect.dbapi, "RawCursor"):
+                from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
+
+                self.shortcut = PostgresShortcut(self, settings.namespace)
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
@@ -81,3 +85,12 @@ class Postgres(Database):
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()
+
+
+def _prepare_unless_pooled(connection: Any, _record: object) -> None:
+    """PgBouncer would run a prepared statement on a connection that lacks it. A pooler gives a made-up process id."""
+    threshold, connection.prepare_threshold = connection.prepare_threshold, None
+    [pid] = connection.execute("SELECT pg_backend_pid()").fetchone()
+    connection.commit()
+    if pid == connection.info.backend_pid:
+        connection.prepare_threshold = threshold

@@ -14,6 +14,7 @@ from sqlalchemy.dialects.sqlite import insert
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import IN_MEMORY, Settings
 from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.sqlite_shortcut import SqliteShortcut
 
 _BUSY_TIMEOUT = 30.0
 
@@ -36,6 +37,7 @@ class Sqlite(Database):
             super().__init__(sa.make_url("sqlite://"), settings, options)
             self.label = "eager mode's memory"
             self.discards_connections = False
+            self.shortcut = SqliteShortcut(self, settings.namespace, lambda: _gate)
             return
         path = url.database
         if not path or path == ":memory:" or path.startswith("file:"):
@@ -47,6 +49,7 @@ class Sqlite(Database):
         url = url.set(database=os.path.abspath(path))
         super().__init__(url, settings, {"connect_args": {"timeout": _BUSY_TIMEOUT, "check_same_thread": False}})
         sa.event.listen(self.engine, "connect", _configure)
+        self.shortcut = SqliteShortcut(self, settings.namespace, lambda: _gate)
         with _gate:
             _files.add(self)
 

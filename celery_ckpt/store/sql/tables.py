@@ -22,6 +22,11 @@ def _optional(**types: Any) -> list[sa.Column[Any]]:
     return [sa.Column(name, type_) for name, type_ in types.items()]
 
 
+def _version() -> sa.Column[int]:
+    """Grows with every update, so that a write can tell that the row is as it was read."""
+    return sa.Column("version", sa.BigInteger, nullable=False, server_default="0", onupdate=sa.text("version + 1"))
+
+
 def _sweep_index(name: str, *columns: str) -> sa.Index:
     """Holds only rows that a sweep may want, so that its cost does not grow with history."""
     unfinished = sa.text(f"{columns[-1]} IS NOT NULL")
@@ -34,6 +39,7 @@ identity = _table("ckpt_identity", *_required(slot=WORD, id=WORD), sa.PrimaryKey
 runs = _table(
     "ckpt_runs",
     sa.Column("pk", KEY, primary_key=True),
+    _version(),
     *_required(namespace=WORD, id=NAME, state=WORD, revision=sa.BigInteger, state_revision=sa.BigInteger),
     *_required(cancelled=sa.Boolean, last_link=NAME, root_id=NAME),
     *_required(created_at=sa.Double, updated_at=sa.Double),
@@ -41,7 +47,7 @@ runs = _table(
     *_optional(ended_by=NAME, reply_to=NAME, delivery=WORD, notice_at=sa.Double),
     *_required(size=sa.Integer, shares_errbacks=sa.Boolean, continuations=sa.JSON, notices=sa.JSON),
     *_required(doubts=sa.Integer, checks=sa.Integer, guarded=sa.Boolean, transients=sa.Boolean, named=sa.Boolean),
-    *_required(listing=WORD),
+    *_required(listing=WORD, reshaped=sa.Boolean, fused=sa.JSON),
     *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
     sa.Index("ckpt_runs_by_id", "namespace", "id", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
@@ -53,6 +59,7 @@ runs = _table(
 links = _table(
     "ckpt_links",
     sa.Column("pk", KEY, primary_key=True),
+    _version(),
     *_required(run_pk=KEY, namespace=WORD, position=sa.Integer),
     *_required(name=NAME, task=TEXT, kind=WORD, immutable=sa.Boolean, delay=sa.Double),
     *_required(has_callbacks=sa.Boolean, has_errbacks=sa.Boolean, ends_run=sa.Boolean),
@@ -65,7 +72,7 @@ links = _table(
     *_optional(doubt=NAME, awaits=NAME, done=sa.Double, total=sa.Double),
     *_required(stored_bytes=sa.BigInteger, work_seconds=sa.Double, checkpoint_seconds=sa.Double),
     *_optional(fingerprint=WORD, offered=WORD, revisit=WORD, needs=NAME, asked_at=sa.Double, transient=WORD),
-    *_required(renewable=sa.Boolean, dropped=sa.Boolean),
+    *_required(renewable=sa.Boolean, dropped=sa.Boolean, writes=sa.BigInteger),
     *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
     # Last, because they can be long and SQLite reads a row from its start.

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.copying import differences
 from celery_ckpt.model.records import Event, Link, RunRecord
 from celery_ckpt.store.backend import ValueKey
 from celery_ckpt.store.batches import batches
@@ -111,14 +112,12 @@ class SqlRunView:
     def add_links(self, added: Sequence[Link]) -> None:
         owner = {"run_pk": self._pk, "namespace": self._namespace}
         for some in batches(enumerate(added, self.record.size)):
-            self._connection.execute(
-                links.insert(), [rows.link_row(link) | owner | {"position": n} for n, link in some]
-            )
+            self._connection.execute(links.insert(), [vars(link) | owner | {"position": n} for n, link in some])
 
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
             self._execute(_DROP_LINK, link=before.name)
-        elif changed := rows.changes(rows.progress_row(before), rows.progress_row(after)):
+        elif changed := rows.progress_changes(before, after):
             self._task_ids[after.name] = after.task_id
             self._execute(_SAVE_LINK, link=before.name, **changed)
 
@@ -144,10 +143,10 @@ class SqlRunView:
                 self._execute(_DROP_VALUES, names=some, its_kind=kind)
 
     def save_run(self, after: RunRecord) -> None:
-        if changed := rows.changes(rows.run_row(self.record), rows.run_row(after)):
+        if changed := differences(rows.run_row(self.record), rows.run_row(after)):
             self._execute(_SAVE_RUN, **changed)
-        if succeeded := (after.listing == "SUCCESS") - (self.record.listing == "SUCCESS"):
-            self.count("SUCCESS", succeeded)
+        for name, amount in rows.counted(self.record, after):
+            self.count(name, amount)
         self.record = after
 
     def count(self, name: str, amount: int) -> None:
@@ -155,11 +154,11 @@ class SqlRunView:
 
     def log(self, event: Event, token: str | None = None) -> None:
         key = {"run_pk": self._pk, "revision": self.record.revision, "token": token}
-        self._connection.execute(events.insert(), rows.event_row(event) | key)
+        self._connection.execute(events.insert(), vars(event) | key)
 
     def log_all(self, history: Sequence[Event]) -> None:
         for some in batches(enumerate(history, 1)):
-            added = [rows.event_row(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
+            added = [vars(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
             self._connection.execute(events.insert(), added)
 
     def erase(self, tombstone: RunRecord | None) -> None:

@@ -1,0 +1,89 @@
+"""Makes the common changes in one round trip each. Whatever that cannot do is left to a whole transaction."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from celery_ckpt.store.backend import Backend, LinkKey, RunView
+from celery_ckpt.store.draft import Draft, OutOfSight, Sight
+
+T = TypeVar("T")
+
+# How long the store's time is carried forward on this machine's clock.
+MAX_AGE = 0.1
+# A sight this young is as good as a read: the answer to that would be as old by the time it was acted on.
+CURRENT_FOR = 0.001
+# How many links are read ahead by a process that is running one after another.
+AHEAD = 16
+MAX_SIGHTS = 100
+
+
+class Shortcut(Protocol):
+    """Neither call raises if the store is unavailable: the transaction that comes next will."""
+
+    def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
+        """The run, the link with its inputs, and the links that follow it in single file, each with its call."""
+
+    def apply(self, draft: Draft) -> float | None:
+        """Write it durably, if the run's record and the links that it saves are still as in its sight.
+
+        Returns the store's time, and brings the sight's versions up to date. None if it may not have been written.
+        """
+
+
+class Quick:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        # A thread takes a sight out while it works with it.
+        self._sights: OrderedDict[LinkKey, Sight] = OrderedDict()
+
+    def change(self, run_id: str, link: str, work: Callable[[RunView], T]) -> T:
+        """As `Backend.on_run`, for work that can be repeated once it has been written."""
+        if shortcut := self._backend.shortcut():
+            known = self._sights.pop((run_id, link), None)
+            if known and time.monotonic() - known.asked_at < MAX_AGE:
+                with suppress(OutOfSight):
+                    return self._drafted(shortcut, known, work)
+            else:
+                known = None
+            if sight := self.glance(run_id, link, AHEAD if known else 1):
+                with suppress(OutOfSight):
+                    return self._drafted(shortcut, sight, work)
+        return self._backend.on_run(run_id, work, write=True, first=[link])
+
+    def glance(self, run_id: str, link: str = "", ahead: int = 0) -> Sight | None:
+        asked_at, shortcut = time.monotonic(), self._backend.shortcut()
+        sight = shortcut.glance(run_id, link, ahead) if shortcut else None
+        if sight is None or sight.record.pruned:
+            return None
+        sight.asked_at, sight.answered_at = asked_at, time.monotonic()
+        return sight
+
+    def current(self, run_id: str, link: str) -> Sight | None:
+        """What a write has only just found."""
+        sight = self._sights.get((run_id, link))
+        return sight if sight and time.monotonic() - sight.answered_at < CURRENT_FOR else None
+
+    def forget(self) -> None:
+        self._sights = OrderedDict()
+
+    def _drafted(self, shortcut: Shortcut, sight: Sight, work: Callable[[RunView], T]) -> T:
+        draft = Draft(sight)
+        result = work(draft)
+        asked_at = time.monotonic()
+        # Only a write checks the sight, so a refusal that was worked out from it proves nothing.
+        now = shortcut.apply(draft) if draft.saved else None
+        if now is None:
+            raise OutOfSight
+        sight = draft.applied()
+        sight.now, sight.asked_at, sight.answered_at = now, asked_at, time.monotonic()
+        going = [name for name, link in draft.saved.items() if link.state in ("QUEUED", "STARTED")]
+        if len(going) == 1:
+            sights = self._sights
+            sights[sight.record.id, going[0]] = sight
+            if len(sights) > MAX_SIGHTS:
+                with suppress(KeyError):
+                    sights.popitem(last=False)
+        return result

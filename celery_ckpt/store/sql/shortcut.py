@@ -1,0 +1,93 @@
+"""What the shortcuts of PostgreSQL and SQLite share: rows to a sight, and a draft to rows."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from celery_ckpt.model.copying import differences
+from celery_ckpt.store.draft import RUN, Draft, Sight
+from celery_ckpt.store.sql import rows, tables
+
+RUN_COLUMNS = ["pk", "version", *rows.RUN_COLUMNS]
+LINK_COLUMNS = ["pk", "version", *rows.LINK_COLUMNS]
+_JSON = [column.name for column in tables.runs.c if isinstance(column.type, sa.JSON)]
+
+
+class Update(NamedTuple):
+    table: sa.Table
+    pk: int
+    version: int
+    changes: dict[str, Any]
+
+
+class Insert(NamedTuple):
+    table: sa.Table
+    row: dict[str, Any]
+
+
+def sight_of(run: Sequence[Any], now: float) -> Sight:
+    row = dict(zip(RUN_COLUMNS, run, strict=True))
+    row.update((name, json.loads(row[name])) for name in _JSON)
+    return Sight(rows.run_of(row), {}, {}, {RUN: (row["pk"], row["version"])}, now)
+
+
+def add_link(sight: Sight, link: Sequence[Any], call: bytes | None, result: bytes | None) -> None:
+    """`result` is that of the one link before it. A value is None if it is missing, and empty if it is large."""
+    row = dict(zip(LINK_COLUMNS, link, strict=True))
+    row.update(after=json.loads(row["after"]), successors=json.loads(row["successors"]))
+    name = row["name"]
+    sight.versions[name] = (row["pk"], row["version"])
+    sight.links[name] = rows.link_of(row)
+    if call is not None:
+        sight.values[name, "call"] = call or None
+    if result is not None:
+        sight.values[row["after"][0], "result"] = result or None
+
+
+def updates_of(draft: Draft) -> list[Update]:
+    """The run's comes first, as its lock does. It has no changes if the run is only to be checked."""
+    sight, changes = draft.sight, {}
+    if draft.record is not sight.record:
+        changes = differences(rows.run_row(sight.record), rows.run_row(draft.record))
+        changes.update((name, json.dumps(changes[name])) for name in _JSON if name in changes)
+    return [
+        _update(tables.runs, sight.versions[RUN], changes),
+        *(
+            _update(tables.links, sight.versions[name], rows.progress_changes(sight.links[name], link))
+            for name, link in draft.saved.items()
+        ),
+    ]
+
+
+def _update(table: sa.Table, version: tuple[int, int], changes: dict[str, Any]) -> Update:
+    return Update(table, *version, changes)
+
+
+def inserts_of(draft: Draft, namespace: str) -> list[Insert]:
+    """A boundary's row takes the place of all parts of an earlier one."""
+    run = {"run_pk": draft.sight.versions[RUN][0]}
+    counted = [*draft.counted, *rows.counted(draft.sight.record, draft.record)]
+    return [
+        *(
+            Insert(tables.values, run | {"link": link, "kind": kind, "part": 0, "data": data})
+            for (link, kind), data in draft.added.items()
+        ),
+        *(Insert(tables.boundaries, run | vars(one) | {"part": 0}) for one in draft.kept.values()),
+        *(
+            Insert(tables.events, run | _given(vars(event) | {"revision": revision, "token": token}))
+            for revision, event, token in draft.logged
+        ),
+        *(Insert(tables.counts, {"namespace": namespace, "name": name, "amount": n}) for name, n in counted),
+    ]
+
+
+def note_versions(draft: Draft, updates: Sequence[Update]) -> None:
+    for name, update in zip((RUN, *draft.saved), updates, strict=True):
+        if update.changes or name != RUN:
+            draft.sight.versions[name] = (update.pk, update.version + 1)
+
+
+def _given(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not None}
