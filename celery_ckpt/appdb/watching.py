@@ -33,11 +33,11 @@ class Watch:
         for alias, depth in _django_depths().items():
             if depth > self._django_depths.get(alias, 0):
                 return f"a Django transaction on {alias!r}"
-        if any(
+        if self.sessions and any(
             session.new or session.deleted or any(map(session.is_modified, session.dirty)) for session in self.sessions
         ):
             return "a SQLAlchemy session with changes"
-        if any(writer.is_active and not autocommits(writer.connection) for writer in self.writers):
+        if self.writers and any(writer.is_active and not autocommits(writer.connection) for writer in self.writers):
             return "a SQLAlchemy transaction that has written"
         return None
 

@@ -18,6 +18,7 @@ from celery_ckpt.store.opening import open_store
 
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
 _EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}
+_NAMES = names_of(Settings)
 
 
 def engine_of(app: Any, *, eager: bool = False) -> Engine:
@@ -29,11 +30,21 @@ def engine_of(app: Any, *, eager: bool = False) -> Engine:
         return cast(Engine, stand_in)
     always_eager = bool(app.conf.task_always_eager)
     in_memory = not app.conf.get("ckpt_store_url") if always_eager else eager
-    source = [always_eager, *(app.conf.get(name) for name in (*names_of(Settings), "accept_content"))]
+    source = [always_eager, *(app.conf.get(name) for name in (*_NAMES, "accept_content"))]
     engines: dict[bool, tuple[list[Any], Engine]] = vars(app).setdefault("_ckpt_engines", {})
     if in_memory not in engines or engines[in_memory][0] != source:
         engines[in_memory] = (source, _engine(app, eager=eager or always_eager, in_memory=in_memory))
     return engines[in_memory][1]
+
+
+def worker_engine(app: Any) -> Engine:
+    """The one that the worker started with, whose heartbeat the links rely on. It also saves reading the settings."""
+    return vars(app).get("_ckpt_worker_engine") or engine_of(app)
+
+
+def start_worker_engine(app: Any) -> Engine:
+    engine = vars(app)["_ckpt_worker_engine"] = engine_of(app)
+    return engine
 
 
 def replace_engine(app: Any, courier: type[EagerCourier]) -> Engine:

@@ -10,10 +10,12 @@ from celery_ckpt.payload.fields import Fields, fields_of
 from celery_ckpt.payload.versions import KnownTask
 from celery_ckpt.settings import PREFIX, TaskOptions, names_of, validated
 
+_NAMES = names_of(TaskOptions)
+
 
 def known_task(app: Any, name: str) -> KnownTask | None:
     task = app.tasks.get(name)
-    return KnownTask(options_of(task), _returned_fields(task)) if isinstance(task, TracedTask) else None
+    return _known(task) if isinstance(task, TracedTask) else None
 
 
 def checked_options(task: Any) -> TaskOptions:
@@ -22,7 +24,16 @@ def checked_options(task: Any) -> TaskOptions:
 
 
 def options_of(task: Any) -> TaskOptions:
-    return _options(task, names_of(TaskOptions))
+    return _known(task).options
+
+
+def _known(task: Any) -> KnownTask:
+    """Worked out again only if the task has been changed, as a test may do."""
+    source = [task.run, dict(getattr(task, "ckpt_migrations", None) or ()), *[getattr(task, n, None) for n in _NAMES]]
+    memory: tuple[list[Any], KnownTask] | None = vars(task).get("_ckpt_known")
+    if memory is None or memory[0] != source:
+        memory = vars(task)["_ckpt_known"] = (source, KnownTask(_options(task, _NAMES), _returned_fields(task)))
+    return memory[1]
 
 
 def _options(task: Any, names: list[str]) -> TaskOptions:

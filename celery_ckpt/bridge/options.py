@@ -47,19 +47,32 @@ class LinkOptions:
 
     @classmethod
     def of(cls, link: Link, codec: Codec) -> "LinkOptions":
-        return cls(**codec.records.decode(link.retry_options or link.options))
+        stored = link.retry_options or link.options
+        if stored in _DECODED:
+            return _DECODED[stored]
+        options = cls(**codec.records.decode(stored))
+        if not (options.has_data or options.continuation) and len(_DECODED) < 1000:
+            _DECODED[stored] = options
+        return options
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it may hold more of the app's than routing."""
+        watchers = self.callbacks or self.errbacks or self.shared_errbacks
+        return bool(watchers or "headers" in self.given or "stamped_headers" in self.given)
 
     def encode(self, codec: Codec) -> bytes:
         # Routing stays in the clear, so that a process with no key can still send the link.
-        has_data = (
-            self.callbacks or self.errbacks or self.shared_errbacks or {"headers", "stamped_headers"} & {*self.given}
-        )
         try:
-            return (codec.records if has_data else RECORDS).encode(
+            return (codec.records if self.has_data else RECORDS).encode(
                 {name: value for name, value in vars(self).items() if value}, "json"
             )[0]
         except UnstorableValue as error:
             raise InvalidChain(f"Options must be JSON of at most {RECORDS.max_size} bytes: {error}") from None
+
+
+# Most links have one of a few.
+_DECODED: dict[bytes, LinkOptions] = {}
 
 
 def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:

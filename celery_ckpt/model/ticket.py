@@ -1,9 +1,10 @@
 """The header that ties a message to a link. Messages in flight are a stored format."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.copying import built
 from celery_ckpt.model.names import is_name
 
 HEADER = "ckpt"
@@ -38,7 +39,7 @@ class Ticket:
                     f"The message has format {found['format']!r} and this worker reads format {FORMAT}. "
                     "Upgrade celery_ckpt on this worker."
                 )
-            ticket = cls(**{field.name: found[field.name] for field in fields(cls)})
+            ticket = built(cls, {name: found[name] for name in cls.__dataclass_fields__})
         except (ValueError, TypeError, KeyError):
             ticket = None
         if ticket is None or not ticket._well_formed():

@@ -60,7 +60,8 @@ class RunHandle:
         """Wait for the run to end or stop. With `propagate=False` an exception is returned, not raised."""
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
-        found = self._conclusion()
+        engine = self._engine
+        found = conclusion(engine.store, engine.codec, self.id)
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
                 assert_will_not_block()
@@ -70,8 +71,8 @@ class RunHandle:
             # Polling works behind a pooler and with every store. At this rate it adds about 3% to the wait.
             time.sleep(min(max(0.002, (time.monotonic() - began) / 16), interval, left))
             try:
-                self._engine.courier.drive(self.id)
-                found = self._conclusion()
+                engine.courier.drive(self.id)
+                found = conclusion(engine.store, engine.codec, self.id)
             except StoreUnavailable:
                 # The store answered at first, so this is an outage, which the run outlasts too.
                 if time.monotonic() >= deadline:

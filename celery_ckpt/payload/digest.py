@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from celery_ckpt.errors import UnstorableValue
 
 _KOMBU = JSONEncoder()
+_text = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(value: Any) -> str:
@@ -26,10 +27,6 @@ def digest(value: Any) -> str:
         raise UnstorableValue(
             f"they must be data ({error}). Pass ids and amounts, and let the function close over clients and models."
         ) from None
-
-
-def _text(plain: Any) -> str:
-    return json.dumps(plain, sort_keys=True, separators=(",", ":"))
 
 
 def canonical(value: Any) -> Any:

@@ -9,19 +9,23 @@ from celery_ckpt.errors import UnreadableValue
 FORMAT = 1
 Header = dict[str, Any]
 
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_sorted = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+_parse = json.JSONDecoder().decode
+
 
 def pack(header: Header, body: bytes) -> bytes:
     return joined(header | {"sum": _checksum(header, body)}, body)
 
 
 def joined(header: Header, body: bytes) -> bytes:
-    return b"%b\n%b" % (json.dumps(header, separators=(",", ":")).encode(), body)
+    return b"%b\n%b" % (_compact(header).encode(), body)
 
 
 def header_of(stored: bytes) -> Header:
     """Not yet checked against its sum."""
     try:
-        header: Header = json.loads(stored[: stored.index(b"\n")])
+        header: Header = _parse(stored[: stored.index(b"\n")].decode())
         found = header["format"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise UnreadableValue("it is missing or damaged. Rewind to the link that made it.") from None
@@ -41,9 +45,7 @@ def verify(header: Header, body: bytes) -> None:
 
 def covered(header: Header) -> bytes:
     """What the checksum and the cipher vouch for. Where the body is kept may change."""
-    return json.dumps(
-        {name: value for name, value in header.items() if name not in ("sum", "blob")}, sort_keys=True
-    ).encode()
+    return _sorted({name: value for name, value in header.items() if name not in ("sum", "blob")}).encode()
 
 
 def _checksum(header: Header, body: bytes) -> str:

@@ -72,17 +72,14 @@ class Links:
         self._links[name] = (link, replace(options, callbacks=[*options.callbacks, *callbacks], followed=followed))
 
     def plan(self, last: str) -> Plan:
-        links = []
+        links, previous = [], ("", b"")
         for link, options in self._links.values():
             flags: dict[str, Any] = {"has_callbacks": bool(options.callbacks), "has_errbacks": bool(options.errbacks)}
-            links.append(
-                replace(
-                    link,
-                    options=self._counted(partial(options.encode, self._engine.codec)),
-                    parent=self._parent,
-                    **flags,
-                )
-            )
+            # Most links have the options of the one before.
+            text = "" if options.has_data else repr(options)
+            if not text or text != previous[0]:
+                previous = (text, self._counted(partial(options.encode, self._engine.codec)))
+            links.append(replace(link, options=previous[1], parent=self._parent, **flags))
         shared = any(options.shared_errbacks for _, options in self._links.values())
         return Plan(wired(links), self._calls, last, shared)
 

@@ -33,13 +33,17 @@ class Shortcut(Protocol):
         """
 
 
+class _NotApplied(OutOfSight):
+    pass
+
+
 class Quick:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         # A thread takes a sight out while it works with it.
         self._sights: OrderedDict[LinkKey, Sight] = OrderedDict()
 
-    def change(self, run_id: str, link: str, work: Callable[[RunView], T]) -> T:
+    def change(self, run_id: str, link: str, work: Callable[[RunView], T], ahead: int = 1) -> T:
         """As `Backend.on_run`, for work that can be repeated once it has been written."""
         if shortcut := self._backend.shortcut():
             known = self._sights.pop((run_id, link), None)
@@ -48,9 +52,15 @@ class Quick:
                     return self._drafted(shortcut, known, work)
             else:
                 known = None
-            if sight := self.glance(run_id, link, AHEAD if known else 1):
-                with suppress(OutOfSight):
+            # Twice, because a heartbeat or the note that its message was sent may have touched the link meanwhile.
+            for _ in range(2):
+                if (sight := self.glance(run_id, link, AHEAD if known else ahead)) is None:
+                    break
+                try:
                     return self._drafted(shortcut, sight, work)
+                except OutOfSight as problem:
+                    if not isinstance(problem, _NotApplied) or sight.record.tally["STARTED"] > 1:
+                        break
         return self._backend.on_run(run_id, work, write=True, first=[link])
 
     def glance(self, run_id: str, link: str = "", ahead: int = 0) -> Sight | None:
@@ -72,11 +82,11 @@ class Quick:
     def _drafted(self, shortcut: Shortcut, sight: Sight, work: Callable[[RunView], T]) -> T:
         draft = Draft(sight)
         result = work(draft)
+        if not draft.saved:
+            raise OutOfSight  # only a write checks the sight, so a refusal that was worked out from it proves nothing
         asked_at = time.monotonic()
-        # Only a write checks the sight, so a refusal that was worked out from it proves nothing.
-        now = shortcut.apply(draft) if draft.saved else None
-        if now is None:
-            raise OutOfSight
+        if (now := shortcut.apply(draft)) is None:
+            raise _NotApplied
         sight = draft.applied()
         sight.now, sight.asked_at, sight.answered_at = now, asked_at, time.monotonic()
         going = [name for name, link in draft.saved.items() if link.state in ("QUEUED", "STARTED")]

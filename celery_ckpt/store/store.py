@@ -160,7 +160,7 @@ class Store(Outbox, Shelves):
             ended = changes.finish(run, link, token, outcome, grace, False)
             return changes.fuse(run, ended, onward) if ended else (None, None)
 
-        ended, started = self.quick.change(run_id, link, both)
+        ended, started = self.quick.change(run_id, link, both, ahead=2)
         return self._seen(ended), self._claimed(started)
 
     def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:

@@ -9,7 +9,7 @@ from celery.concurrency.prefork import TaskPool as PreforkPool
 
 from celery_ckpt.appdb.opening import erase_records
 from celery_ckpt.bridge import shutdown
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.apps import engine_of, start_worker_engine
 from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.bridge.compat import TracedTask
 from celery_ckpt.bridge.observing import label_log_records, observe
@@ -42,7 +42,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
                     checked_options(task)
             if worker.app.conf.task_always_eager:
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
-            self._engine = engine_of(worker.app)
+            self._engine = start_worker_engine(worker.app)
             self._engine.store.identity()
         except StoreUnavailable as error:
             log.error("The worker starts, and will wait for the store: %s", error)

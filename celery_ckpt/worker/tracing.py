@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from celery_ckpt.bridge import compat, spans
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.apps import worker_engine
 from celery_ckpt.bridge.conclusion import withheld
 from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.messages import DELIVERY, FAILED, ticket_text
@@ -56,7 +56,7 @@ def refusing_links(task: Any, tracer: compat.Tracer) -> compat.Tracer:
 def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: Any, shared: dict[str, Any]) -> Any:
     # A copy without our fields: a task may pass `request.headers` on to others.
     request = {name: value for name, value in shared.items() if name not in _OURS}
-    engine, text = engine_of(task.app), ticket_text(shared, shared.get("callbacks"))
+    engine, text = worker_engine(task.app), ticket_text(shared, shared.get("callbacks"))
     try:
         ticket = Ticket.decode(text) if text else lone.record(engine, task, args, kwargs, request, shared[DELIVERY])
     except UnreadableValue as error:

@@ -22,11 +22,13 @@ from celery_ckpt.store.sql.view import SqlRunView
 
 T = TypeVar("T")
 
-_RUN = sa.select(runs).where(runs.c.namespace == sa.bindparam("ns"), runs.c.id == sa.bindparam("run_id"))
+# Unlike =, this keeps PostgreSQL from reading a whole namespace by another index while it believes the table empty.
+_IN_NAMESPACE = runs.c.namespace.is_not_distinct_from(sa.bindparam("ns"))
+_RUN = sa.select(runs).where(_IN_NAMESPACE, runs.c.id == sa.bindparam("run_id"))
 _LOCKED_RUN = _RUN.with_for_update()
 _WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk)
 _CANDIDATES = _WITH_RUN_ID.where(
-    runs.c.namespace == sa.bindparam("ns"),
+    _IN_NAMESPACE,
     runs.c.id.in_(sa.bindparam("ids", expanding=True)),
     links.c.name.in_(sa.bindparam("names", expanding=True)),
 )
@@ -101,8 +103,8 @@ class SqlBackend:
         found: list[RunRecord] = []
         for some in batches(ids):
             with self._transaction(write=False) as connection:
-                query = sa.select(runs).where(runs.c.namespace == self._namespace, runs.c.id.in_(some))
-                found += map(rows.run_of, connection.execute(query).mappings())
+                query = sa.select(runs).where(_IN_NAMESPACE, runs.c.id.in_(some))
+                found += map(rows.run_of, connection.execute(query, {"ns": self._namespace}).mappings())
         return found
 
     def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:

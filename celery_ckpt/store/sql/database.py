@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -73,6 +73,9 @@ class Database(ABC):
 
     @abstractmethod
     def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
+
+    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        connection.execute(table.insert(), rows)
 
     def now(self, connection: sa.Connection) -> float:
         return float(connection.execute(self.clock).scalar_one()) + self.skew

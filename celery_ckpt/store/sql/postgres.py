@@ -1,6 +1,7 @@
 """PostgreSQL."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -53,13 +54,14 @@ class Postgres(Database):
         super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
+        schema = self.engine.get_execution_options().get("schema_translate_map", {}).get(None)
+        self._prefix = "" if schema is None else f"{self.engine.dialect.identifier_preparer.quote_identifier(schema)}."
         if url.get_driver_name() == "psycopg":
             if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
                 sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
-            if hasattr(self.engine.dialect.dbapi, "RawCursor"):
-                from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
+            from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
 
-                self.shortcut = PostgresShortcut(self, settings.namespace)
+            self.shortcut = PostgresShortcut(self.engine, self._prefix, settings.namespace)
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
@@ -82,6 +84,14 @@ class Postgres(Database):
     def free_frozen_locks(self) -> None:
         with self.transaction(write=False) as connection:
             connection.execute(_END_FROZEN)
+
+    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        # As one parameter: drivers take far longer over thousands.
+        names = ", ".join(f'"{name}"' for name in rows[0])
+        found = f"json_populate_recordset(NULL::{self._prefix}{table.name}, CAST(:rows AS json))"
+        statement = sa.text(f"INSERT INTO {self._prefix}{table.name} ({names}) SELECT {names} FROM {found}")
+        given = [{name: value for name, value in row.items() if value is not None} for row in rows]
+        connection.execute(statement, {"rows": json.dumps(given, default=lambda data: f"\\x{data.hex()}")})
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()

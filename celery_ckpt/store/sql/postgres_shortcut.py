@@ -1,109 +1,106 @@
-"""One autocommit statement for each read or write, on psycopg's own cursor. It holds no lock between round trips."""
+"""One statement for each read or write, so that no lock is held between round trips."""
 
-from collections.abc import Sequence
+import json
 from functools import cache, partial
 from itertools import count
 from typing import Any
 
-import psycopg
 import sqlalchemy as sa
 
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
-from celery_ckpt.store.sql import shortcut, tables
-from celery_ckpt.store.sql.database import Database
-from celery_ckpt.store.sql.shortcut import LINK_COLUMNS, RUN_COLUMNS
+from celery_ckpt.store.sql import libpq, shortcut, tables
 
 _CLOCK = "date_part('epoch', clock_timestamp())"
+_BYTES = [column.name for column in tables.links.c if isinstance(column.type, sa.LargeBinary)]
+_TYPES: dict[type, str] = {
+    sa.BigInteger: "int8",
+    sa.Integer: "int8",
+    sa.Double: "float8",
+    sa.Boolean: "bool",
+    sa.LargeBinary: "bytea",
+    sa.JSON: "json",
+}
 # A table, and the columns that are written.
 _Shape = tuple[sa.Table, tuple[str, ...]]
 
 
 class PostgresShortcut:
-    def __init__(self, database: Database, namespace: str) -> None:
-        self._database = database
+    def __init__(self, engine: sa.Engine, prefix: str, namespace: str) -> None:
+        """`prefix` goes before each table's name."""
+        self._engine = engine
         self._namespace = namespace
-        schema = database.engine.get_execution_options().get("schema_translate_map", {}).get(None)
-        prefix = "" if schema is None else f"{database.engine.dialect.identifier_preparer.quote_identifier(schema)}."
         self._glance = _glance(prefix)
         self._write = cache(partial(_write, prefix))
 
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
-        found = self._ask(self._glance, [self._namespace, run_id, link, ahead])
-        if not found:
+        found = libpq.answer(self._engine, self._glance, [self._namespace, run_id, link, ahead])
+        if found is None:
             return None
-        split = 1 + len(RUN_COLUMNS)
-        sight = shortcut.sight_of(found[0][1:split], found[0][0])
-        for row in found:
-            if row[split] is not None:
-                shortcut.add_link(sight, row[split:-2], *row[-2:])
+        now, exact, run, links = json.loads(found)
+        if not exact:
+            return None
+        sight = shortcut.sight_of(_with_floats(tables.runs, run), now)
+        for row in links or ():
+            row.update((name, _bytes(row[name])) for name in _BYTES)
+            shortcut.add_link(sight, _with_floats(tables.links, row), _bytes(row["call"]), _bytes(row["result"]))
         return sight
 
     def apply(self, draft: Draft) -> float | None:
         updates, inserts = shortcut.updates_of(draft), shortcut.inserts_of(draft, self._namespace)
         statement = self._write(
-            tuple((update.table, tuple(update.changes)) for update in updates),
-            tuple((insert.table, tuple(insert.row)) for insert in inserts),
+            tuple([(update.table, tuple(update.changes)) for update in updates]),
+            tuple([(insert.table, tuple(insert.row)) for insert in inserts]),
         )
         values: list[Any] = [draft.now()]
         for update in updates:
             values += (update.pk, update.version, *update.changes.values())
         for insert in inserts:
             values += insert.row.values()
-        for (now,) in self._ask(statement, values):
-            shortcut.note_versions(draft, updates)
-            return float(now)
-        return None
+        if (now := libpq.answer(self._engine, statement, values)) is None:
+            return None
+        shortcut.note_versions(draft, updates)
+        return float(now)
 
-    def _ask(self, statement: bytes, values: Sequence[Any]) -> list[Any]:
-        try:
-            pooled = self._database.engine.raw_connection()
-        except (psycopg.Error, sa.exc.SQLAlchemyError, TypeError):
-            return []
-        try:
-            connection: Any = pooled.driver_connection
-            # A cursor keeps its converters for as long as it is given the same statement.
-            cursors = pooled.info.setdefault("cursors", {})
-            if statement not in cursors:
-                cursors[statement] = psycopg.RawCursor(connection)
-            connection.autocommit = True
-            found: list[Any] = cursors[statement].execute(statement, values, prepare=True, binary=True).fetchall()
-            connection.autocommit = False
-            return found
-        except BaseException as error:
-            pooled.invalidate()
-            if not isinstance(error, psycopg.Error):
-                raise
-            return []
-        finally:
-            pooled.close()
+
+def _bytes(text: str | None) -> bytes | None:
+    return None if text is None else bytes.fromhex(text[2:])
+
+
+def _with_floats(table: sa.Table, row: dict[str, Any]) -> dict[str, Any]:
+    """JSON writes a whole one as an integer."""
+    for name in shortcut.columns_of(table, sa.Double):
+        if type(row[name]) is int:
+            row[name] = float(row[name])
+    return row
 
 
 def _glance(prefix: str) -> bytes:
-    def columns(alias: str, table: sa.Table, names: Sequence[str]) -> str:
-        return ", ".join(f'{alias}."{name}"{"::text" * isinstance(table.c[name].type, sa.JSON)}' for name in names)
-
     def value(link: str, kind: str) -> str:
         return f"""(SELECT CASE WHEN length(data) <= {INLINE_LIMIT} THEN data ELSE '' END FROM {prefix}ckpt_values
                     WHERE run_pk = run.pk AND link = {link} AND kind = '{kind}' AND part = 0)"""
 
-    # LATERAL with OFFSET keeps the planner to the index, however few rows it believes there are.
+    # As JSON, which is quicker to take apart than a hundred columns, and is exact under the usual settings.
+    # OFFSET and IS NOT DISTINCT FROM keep the planner to the right index, however few rows it believes there are.
     return f"""
-        SELECT {_CLOCK}, {columns("run", tables.runs, RUN_COLUMNS)}, {columns("path", tables.links, LINK_COLUMNS)},
-               {value("path.name", "call")},
-               CASE WHEN path.depth = 0 THEN {value('path."after" ->> 0', "result")} END
-        FROM {prefix}ckpt_runs AS run LEFT JOIN LATERAL (
-            WITH RECURSIVE path AS (
+        SELECT json_build_array(
+            {_CLOCK},
+            current_setting('bytea_output') = 'hex' AND current_setting('extra_float_digits')::int > 0,
+            run,
+            (WITH RECURSIVE path AS (
                 SELECT *, 0 AS depth FROM {prefix}ckpt_links WHERE run_pk = run.pk AND name = $3
                 UNION ALL
                 SELECT next.*, depth + 1 FROM path, LATERAL (
                     SELECT * FROM {prefix}ckpt_links WHERE run_pk = run.pk AND name = path.successors ->> 0 OFFSET 0
                 ) AS next
                 WHERE depth < $4 AND path.successors ->> 1 IS NULL AND path.successors ->> 0 NOT LIKE '{JOIN_PREFIX}%'
-            ) SELECT * FROM path
-        ) AS path ON true
-        WHERE run.namespace = $1 AND run.id = $2""".encode()
+            ) SELECT json_agg(found) FROM (
+                SELECT *, {value("path.name", "call")} AS call,
+                       CASE WHEN depth = 0 THEN {value('path."after" ->> 0', "result")} END AS result
+                FROM path
+            ) AS found)
+        ) FROM {prefix}ckpt_runs AS run WHERE namespace IS NOT DISTINCT FROM $1 AND id = $2""".encode()
 
 
 def _write(prefix: str, updates: tuple[_Shape, ...], inserts: tuple[_Shape, ...]) -> bytes:
@@ -139,13 +136,3 @@ def _write(prefix: str, updates: tuple[_Shape, ...], inserts: tuple[_Shape, ...]
         writes.append(insert)
     parts = [*checks, *(f"w{position} AS ({write})" for position, write in enumerate(writes))]
     return f"WITH {', '.join(parts)} SELECT {_CLOCK} FROM ok".encode()
-
-
-_TYPES: dict[type, str] = {
-    sa.BigInteger: "int8",
-    sa.Integer: "int8",
-    sa.Double: "float8",
-    sa.Boolean: "bool",
-    sa.LargeBinary: "bytea",
-    sa.JSON: "json",
-}

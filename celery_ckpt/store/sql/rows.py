@@ -14,8 +14,7 @@ _PART = 512 * 1024
 _TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 _RUN = [field.name for field in fields(RunRecord) if field.name != "tally"]
 _EVENT = [field.name for field in fields(Event)]
-RUN_COLUMNS = [*_RUN, *_TALLY.values()]
-LINK_COLUMNS = [field.name for field in fields(Link)]
+_LINK = [field.name for field in fields(Link)]
 
 
 def run_row(run: RunRecord) -> dict[str, Any]:
@@ -41,7 +40,7 @@ def progress_changes(before: Link, after: Link) -> dict[str, Any]:
 
 
 def link_of(row: Mapping[Any, Any]) -> Link:
-    found = {name: row[name] for name in LINK_COLUMNS}
+    found = {name: row[name] for name in _LINK}
     found.update(after=tuple(row["after"]), successors=tuple(row["successors"]))
     return built(Link, found)
 

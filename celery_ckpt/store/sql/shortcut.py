@@ -1,7 +1,8 @@
 """What the shortcuts of PostgreSQL and SQLite share: rows to a sight, and a draft to rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -9,10 +10,6 @@ import sqlalchemy as sa
 from celery_ckpt.model.copying import differences
 from celery_ckpt.store.draft import RUN, Draft, Sight
 from celery_ckpt.store.sql import rows, tables
-
-RUN_COLUMNS = ["pk", "version", *rows.RUN_COLUMNS]
-LINK_COLUMNS = ["pk", "version", *rows.LINK_COLUMNS]
-_JSON = [column.name for column in tables.runs.c if isinstance(column.type, sa.JSON)]
 
 
 class Update(NamedTuple):
@@ -27,16 +24,17 @@ class Insert(NamedTuple):
     row: dict[str, Any]
 
 
-def sight_of(run: Sequence[Any], now: float) -> Sight:
-    row = dict(zip(RUN_COLUMNS, run, strict=True))
-    row.update((name, json.loads(row[name])) for name in _JSON)
+@cache
+def columns_of(table: sa.Table, kind: type) -> list[str]:
+    return [column.name for column in table.c if isinstance(column.type, kind)]
+
+
+def sight_of(row: Mapping[str, Any], now: float) -> Sight:
     return Sight(rows.run_of(row), {}, {}, {RUN: (row["pk"], row["version"])}, now)
 
 
-def add_link(sight: Sight, link: Sequence[Any], call: bytes | None, result: bytes | None) -> None:
+def add_link(sight: Sight, row: Mapping[str, Any], call: bytes | None, result: bytes | None) -> None:
     """`result` is that of the one link before it. A value is None if it is missing, and empty if it is large."""
-    row = dict(zip(LINK_COLUMNS, link, strict=True))
-    row.update(after=json.loads(row["after"]), successors=json.loads(row["successors"]))
     name = row["name"]
     sight.versions[name] = (row["pk"], row["version"])
     sight.links[name] = rows.link_of(row)
@@ -51,7 +49,9 @@ def updates_of(draft: Draft) -> list[Update]:
     sight, changes = draft.sight, {}
     if draft.record is not sight.record:
         changes = differences(rows.run_row(sight.record), rows.run_row(draft.record))
-        changes.update((name, json.dumps(changes[name])) for name in _JSON if name in changes)
+        changes.update(
+            (name, json.dumps(changes[name])) for name in columns_of(tables.runs, sa.JSON) if name in changes
+        )
     return [
         _update(tables.runs, sight.versions[RUN], changes),
         *(

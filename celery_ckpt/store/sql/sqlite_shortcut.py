@@ -1,5 +1,6 @@
 """The common reads and writes on sqlite3's own connection. Through SQLAlchemy they cost more than their flush."""
 
+import json
 import sqlite3
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +14,6 @@ from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, RUN, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
 from celery_ckpt.store.sql.database import Database
-from celery_ckpt.store.sql.shortcut import LINK_COLUMNS, RUN_COLUMNS
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ def _quoted(names: Any) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
-_RUN = f"SELECT {_quoted(RUN_COLUMNS)} FROM ckpt_runs WHERE namespace = ? AND id = ?"
-_LINK = f"SELECT {_quoted(LINK_COLUMNS)} FROM ckpt_links WHERE run_pk = ? AND name = ?"
+_RUN = f"SELECT {_quoted(tables.runs.c.keys())} FROM ckpt_runs WHERE namespace = ? AND id = ?"
+_LINK = f"SELECT {_quoted(tables.links.c.keys())} FROM ckpt_links WHERE run_pk = ? AND name = ?"
 _VALUE = (
     f"SELECT CASE WHEN length(data) <= {INLINE_LIMIT} THEN data ELSE x'' END FROM ckpt_values"
     " WHERE run_pk = ? AND link = ? AND kind = ? AND part = 0"
@@ -49,13 +49,13 @@ class SqliteShortcut:
         def value(link: str, kind: str) -> bytes | None:
             return next((data for (data,) in connection.execute(_VALUE, (pk, link, kind)).fetchall()), None)
 
-        run = connection.execute(_RUN, (self._namespace, run_id)).fetchone()
+        run = _row(tables.runs, connection.execute(_RUN, (self._namespace, run_id)))
         if run is None:
             return None
-        sight, pk = shortcut.sight_of(_typed(tables.runs, run), self._now(connection)), run[0]
+        sight, pk = shortcut.sight_of(run, self._now(connection)), run["pk"]
         for depth in range(ahead + 1):
-            if row := connection.execute(_LINK, (pk, name)).fetchone():
-                shortcut.add_link(sight, _typed(tables.links, row), value(name, "call"), None)
+            if row := _row(tables.links, connection.execute(_LINK, (pk, name))):
+                shortcut.add_link(sight, row, value(name, "call"), None)
                 link = sight.links[name]
                 if not depth and link.after and (result := value(link.after[0], "result")) is not None:
                     sight.values[link.after[0], "result"] = result or None
@@ -98,17 +98,13 @@ class SqliteShortcut:
                 pooled.close()  # which rolls back
 
 
-def _typed(table: sa.Table, row: tuple[Any, ...]) -> list[Any]:
-    values = list(row)
-    for position in _flags(table):
-        values[position] = bool(values[position])
-    return values
-
-
-@cache
-def _flags(table: sa.Table) -> list[int]:
-    names = RUN_COLUMNS if table is tables.runs else LINK_COLUMNS
-    return [position for position, name in enumerate(names) if isinstance(table.c[name].type, sa.Boolean)]
+def _row(table: sa.Table, cursor: sqlite3.Cursor) -> dict[str, Any] | None:
+    for values in cursor.fetchall():
+        row = dict(zip(shortcut.columns_of(table, object), values, strict=True))
+        row.update([(name, bool(row[name])) for name in shortcut.columns_of(table, sa.Boolean)])
+        row.update([(name, json.loads(row[name])) for name in shortcut.columns_of(table, sa.JSON)])
+        return row
+    return None
 
 
 @cache

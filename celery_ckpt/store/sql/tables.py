@@ -49,7 +49,7 @@ runs = _table(
     *_required(doubts=sa.Integer, checks=sa.Integer, guarded=sa.Boolean, transients=sa.Boolean, named=sa.Boolean),
     *_required(listing=WORD, reshaped=sa.Boolean, fused=sa.JSON),
     *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
-    sa.Index("ckpt_runs_by_id", "namespace", "id", unique=True),
+    sa.Index("ckpt_runs_by_id", "id", "namespace", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
     sa.Index("ckpt_runs_by_state", "namespace", "listing", "created_at"),
     _sweep_index("ckpt_runs_shelved", "shelf", "shelved_at"),

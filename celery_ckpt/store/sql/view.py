@@ -112,7 +112,8 @@ class SqlRunView:
     def add_links(self, added: Sequence[Link]) -> None:
         owner = {"run_pk": self._pk, "namespace": self._namespace}
         for some in batches(enumerate(added, self.record.size)):
-            self._connection.execute(links.insert(), [vars(link) | owner | {"position": n} for n, link in some])
+            new = [vars(link) | owner | {"position": position} for position, link in some]
+            self._database.insert_many(self._connection, links, new)
 
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
@@ -135,7 +136,7 @@ class SqlRunView:
             for part in rows.parts(data):
                 self._connection.execute(values.insert(), key | part)
         for some in batches(small):
-            self._connection.execute(values.insert(), some)
+            self._database.insert_many(self._connection, values, some)
 
     def drop_values(self, keys: Collection[ValueKey]) -> None:
         for kind in {kind for _, kind in keys}:

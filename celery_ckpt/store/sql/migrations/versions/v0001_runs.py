@@ -56,7 +56,7 @@ def upgrade() -> None:
         sa.Column("shelf", WORD),
         sa.Column("shelved_at", sa.Double),
     )
-    create_index("ckpt_runs_by_id", "ckpt_runs", ["namespace", "id"], unique=True)
+    create_index("ckpt_runs_by_id", "ckpt_runs", ["id", "namespace"], unique=True)
     create_index("ckpt_runs_by_age", "ckpt_runs", ["namespace", "created_at"])
     create_index("ckpt_runs_by_state", "ckpt_runs", ["namespace", "listing", "created_at"])
     sweep_index("ckpt_runs_shelved", "ckpt_runs", "shelf", "shelved_at")
