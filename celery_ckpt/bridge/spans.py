@@ -10,9 +10,16 @@ from celery_ckpt.engine.attempt import Attempt
 _PARENT = "traceparent"
 
 
+def _is_tracing() -> bool:
+    """Other libraries import the API too, and its spans cost time even when they go nowhere."""
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    provider = trace and trace.get_tracer_provider()
+    return provider is not None and not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
 def of_submission(run_id: str, parent: object = None) -> str | None:
     """The context to store with a run."""
-    if "opentelemetry.trace" not in sys.modules:
+    if not _is_tracing():
         return None
     with _span("submit run", parent, {"ckpt.run": run_id}):
         return _current()
@@ -20,7 +27,7 @@ def of_submission(run_id: str, parent: object = None) -> str | None:
 
 @contextmanager
 def of_attempt(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
-    if "opentelemetry.trace" not in sys.modules:
+    if not _is_tracing():
         yield
         return
     from opentelemetry.trace import StatusCode

@@ -13,9 +13,16 @@ from celery_ckpt.bridge.conclusion import Conclusion, conclusion
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import LIVE_STATES, RunState
 from celery_ckpt.ops.describing import entry_of, status_of
 from celery_ckpt.ops.views import HistoryEntry, RunStatus
+
+
+def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
+    """Polling works behind a pooler and with every store. It is quick only when the run may be about to end."""
+    pace = waited / max(1, latest.tally["SUCCESS"] - first.tally["SUCCESS"])
+    return max(0.002, waited / 32, min(waited, pace * latest.tally["PENDING"] / 2))
 
 
 class RunHandle:
@@ -62,14 +69,14 @@ class RunHandle:
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
         found = conclusion(engine.store, engine.codec, self.id)
+        first = found.run
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
                 assert_will_not_block()
             left = deadline - time.monotonic()
             if left <= 0:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
-            # Polling works behind a pooler and with every store. At this rate it adds about 3% to the wait.
-            time.sleep(min(max(0.002, (time.monotonic() - began) / 16), interval, left))
+            time.sleep(min(_pause(time.monotonic() - began, first, found.run), interval, left))
             try:
                 engine.courier.drive(self.id)
                 found = conclusion(engine.store, engine.codec, self.id)

@@ -116,6 +116,8 @@ class Links:
             not_before=not_before,
             **fields,
         )
+        # A task id that the app knows is one that it may revoke or look up, and that takes a message.
+        watchers = replace(watchers, fuse=False) if call.options.get("task_id") else watchers
         return self._add(link, replace(watchers, given=given, defaults=defaults, allow_plain=self._allow_plain))
 
     def _kind(self, task_name: str, task: Any) -> LinkKind:

@@ -107,6 +107,8 @@ class Execution:
             raised.__cause__ = raised.__cause__ if raised is error else error
         # Out here, so that an errback's own exception is not chained to the task's.
         self._record(outcome)
+        if self.attempt.successor and not self.task.track_started:
+            self.task.request.ignore_result = True  # the copy in the result backend would cost more than the commit
         if raised is None:
             return value
         raise raised

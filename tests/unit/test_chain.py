@@ -13,7 +13,6 @@ from celery_ckpt import (
     InvalidChain,
     InvalidRunId,
     InvalidSetting,
-    NotSupported,
     Run,
     UnknownRun,
     UnstorableValue,
@@ -92,7 +91,7 @@ def nested(signature, depth):
 REFUSED = [
     (lambda t: chain(t.plain.s(1)), InvalidChain, "tests.plain is not checkpointed"),
     (lambda t: chain(t.disabled.s(1)), InvalidChain, "allow_plain"),
-    (lambda t: chain(t.count.s(1), fuse=True), NotSupported, "fuse"),
+    (lambda t: chain(t.count.s(1), fuse="yes"), InvalidChain, "fuse"),
     (lambda t: chain(t.count.s(1), retention=-1), InvalidSetting, "retention"),
     (lambda t: chain(t.count.s(1), celery.chord([t.count.s()])), InvalidChain, "no body"),
     (lambda t: chain(t.count.chunks([(1,)], 0)), InvalidChain, "size of a chunk"),

@@ -118,8 +118,9 @@ class Journal:
         return self.engine.store.recent_look(attempt.run_id, self.link, attempt.token)
 
     def write(self, boundary: Boundary, *, advances: bool = False, lasts: float | None = None) -> Sighting:
-        with self._timed():
-            boundary = replace(boundary, place=self._place(), data=boundary.data and self.attempt.kept(boundary.data))
+        began = time.monotonic()
+        boundary = replace(boundary, place=self._place(), data=boundary.data and self.attempt.kept(boundary.data))
+        self.seconds += time.monotonic() - began
         lease = self.engine.settings.lease
         entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, fingerprint=self.fingerprint)
         seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
@@ -141,12 +142,14 @@ class Journal:
             raise self.misuse(f"The arguments of {name!r} cannot be compared: {error}") from None
 
     def encode(self, name: str, value: Any, **marks: Any) -> tuple[bytes, Any]:
+        began = time.monotonic()
         try:
-            with self._timed():
-                return self.engine.codec.encode(value, self._serializer, **marks)
+            return self.engine.codec.encode(value, self._serializer, **marks)
         except UnstorableValue as error:
             message = f"The value of {name!r} cannot be stored: {error}"
             raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.link) from error
+        finally:
+            self.seconds += time.monotonic() - began
 
     def decode(self, name: str, stored: bytes | None) -> Any:
         with self.reading(name):
@@ -187,14 +190,10 @@ class Journal:
 
     def answered(self, operation: Callable[[], T]) -> T:
         """A soft time limit that strikes in the middle is raised when the boundary is complete."""
-        with self._timed():
-            return until_answered(self.engine, operation, self._deferred.append)
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
         began = time.monotonic()
-        yield
+        answer = until_answered(self.engine, operation, self._deferred.append)
         self.seconds += time.monotonic() - began
+        return answer
 
     def _place(self) -> str | None:
         if not self.loops:

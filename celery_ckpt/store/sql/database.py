@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -35,6 +35,7 @@ class Database(ABC):
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
         given = dict(settings.store_options)
+        self.give_back: Callable[[], None] = lambda: None  # to the pool, what the shortcut has kept
         self.lock_patience = 0.0  # for ever
         nested = [*url.query, *given, *given.get("execution_options", ()), *given.get("connect_args", ())]
         if unsafe := {"isolation_level", "autocommit"}.intersection(nested):
@@ -116,6 +117,7 @@ class Database(ABC):
             raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
 
     def _begun(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
+        self.give_back()
         try:
             connection = self.engine.connect()
         except TypeError as error:
@@ -132,6 +134,7 @@ class Database(ABC):
         return connection
 
     def close(self) -> None:
+        self.give_back()
         self.engine.dispose()
 
 

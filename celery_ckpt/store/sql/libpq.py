@@ -1,6 +1,9 @@
 """Runs one statement, in a transaction of its own, on psycopg's libpq layer. Its cursors cost as much as a flush."""
 
+import math
+import os
 import select
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +12,41 @@ import sqlalchemy as sa
 from psycopg.pq import ExecStatus
 
 _MAX_PREPARED = 100
+_SPARE_FOR = 0.1  # after this, the pool gets to check and recycle it
 
 
-def answer(engine: sa.Engine, statement: bytes, values: Sequence[Any]) -> str | None:
-    """The one value that it selects. None if there is none, or if anything went wrong."""
-    try:
-        pooled = engine.raw_connection()
-    except (psycopg.Error, sa.exc.SQLAlchemyError, TypeError):
-        return None
-    try:
-        return _run(pooled.driver_connection, pooled.info, statement, values)
-    except BaseException as error:
-        pooled.invalidate()
-        if isinstance(error, psycopg.Error | UnicodeError):
+class Wire:
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+        # By process, the connection that it used last, and when. A trip through the pool costs a tenth of a step.
+        self._spares: dict[int, tuple[Any, float]] = {}
+
+    def answer(self, statement: bytes, values: Sequence[Any]) -> str | None:
+        """The one value that it selects. None if there is none, or if anything went wrong."""
+        pid = os.getpid()
+        pooled, used_at = self._spares.pop(pid, (None, -math.inf))
+        try:
+            if time.monotonic() - used_at > _SPARE_FOR:
+                if pooled:
+                    pooled.close()
+                pooled = self._engine.raw_connection()
+        except (psycopg.Error, sa.exc.SQLAlchemyError, TypeError):
             return None
-        raise
-    finally:
-        pooled.close()
+        try:
+            found = _run(pooled.dbapi_connection, pooled.info, statement, values)
+        except BaseException as error:
+            pooled.invalidate()
+            if isinstance(error, psycopg.Error | UnicodeError):
+                return None
+            raise
+        if self._spares.setdefault(pid, (pooled, time.monotonic()))[0] is not pooled:
+            pooled.close()
+        return found
+
+    def give_back(self) -> None:
+        """So that a transaction need not open another connection."""
+        if spare := self._spares.pop(os.getpid(), None):
+            spare[0].close()
 
 
 def _run(connection: Any, memory: dict[Any, Any], statement: bytes, values: Sequence[Any]) -> str | None:

@@ -59,9 +59,12 @@ class Postgres(Database):
         if url.get_driver_name() == "psycopg":
             if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
                 sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
+            from celery_ckpt.store.sql.libpq import Wire
             from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
 
-            self.shortcut = PostgresShortcut(self.engine, self._prefix, settings.namespace)
+            wire = Wire(self.engine)
+            self.give_back = wire.give_back
+            self.shortcut = PostgresShortcut(wire, self._prefix, settings.namespace)
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
-from celery_ckpt.store.sql import libpq, shortcut, tables
+from celery_ckpt.store.sql import shortcut, tables
+from celery_ckpt.store.sql.libpq import Wire
 
 _CLOCK = "date_part('epoch', clock_timestamp())"
 _BYTES = [column.name for column in tables.links.c if isinstance(column.type, sa.LargeBinary)]
@@ -27,15 +28,15 @@ _Shape = tuple[sa.Table, tuple[str, ...]]
 
 
 class PostgresShortcut:
-    def __init__(self, engine: sa.Engine, prefix: str, namespace: str) -> None:
+    def __init__(self, wire: Wire, prefix: str, namespace: str) -> None:
         """`prefix` goes before each table's name."""
-        self._engine = engine
+        self._wire = wire
         self._namespace = namespace
         self._glance = _glance(prefix)
         self._write = cache(partial(_write, prefix))
 
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
-        found = libpq.answer(self._engine, self._glance, [self._namespace, run_id, link, ahead])
+        found = self._wire.answer(self._glance, [self._namespace, run_id, link, ahead])
         if found is None:
             return None
         now, exact, run, links = json.loads(found)
@@ -58,7 +59,7 @@ class PostgresShortcut:
             values += (update.pk, update.version, *update.changes.values())
         for insert in inserts:
             values += insert.row.values()
-        if (now := libpq.answer(self._engine, statement, values)) is None:
+        if (now := self._wire.answer(statement, values)) is None:
             return None
         shortcut.note_versions(draft, updates)
         return float(now)
