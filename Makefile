@@ -4,7 +4,7 @@ VENV ?= .venv
 # The tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: bench demo lint soak test
 
 demo: $(VENV)/.example
 	$(VENV)/bin/python -m example_project
@@ -17,6 +17,19 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+soak: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
+
+# The peers get an environment of their own.
+bench:
+	$(MAKE) VENV=.tools/bench-venv .tools/bench-venv/.bench
+	.tools/bench-venv/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(VENV)/bin/python -m pip install --quiet --group bench
+	touch $@
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,1 +1,1 @@
-"""Each module prints ratios from one run, on servers that it starts. See docs/benchmarks.md."""
+"""Ratios from one run, on servers that it starts, and the soak. See docs/benchmarks.md."""

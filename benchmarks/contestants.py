@@ -33,7 +33,14 @@ class OnCelery:
         environment = os.environ | {"BENCH_CONF": json.dumps(self.conf)}
         self.worker = LocalProcess(name, command, folder / f"{name}.log", cwd=ROOT, env=environment).start()
         stack.callback(self.worker.teardown)
-        until(lambda: self.tasks.app.control.ping([f"celery@{name}"], 0.2))
+        self._wait()
+
+    def restart(self) -> None:
+        self.worker.restart()
+        self._wait()
+
+    def _wait(self) -> None:
+        until(lambda: self.tasks.app.control.ping([f"celery@{self.worker.name}"], 0.2))
 
     def chain(self, links: int, **options: Any) -> Any:
         kind = celery_ckpt.chain if self.checkpoints else celery.chain

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.rig import STORES, deployment, seconds
+from benchmarks.rig import STORES, deployment
+from benchmarks.timing import seconds
 from celery_ckpt import chain
 from tests.support.site import Site
 
@@ -34,7 +35,3 @@ def main() -> None:
             small, large = measure(site, 10_000), measure(site, 100_000)
         for what, few, many in zip(("ms to make one", "ms to pass one", "MB to resume"), small, large, strict=True):
             print(f"{store}: {what}: {few:.2f} of 10,000, {many:.2f} of 100,000, ratio {many / few:.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -2,7 +2,8 @@
 
 from celery import group
 
-from benchmarks.rig import STORES, deployment, seconds
+from benchmarks.rig import STORES, deployment
+from benchmarks.timing import seconds
 from celery_ckpt import chain
 from tests.support.site import Site
 
@@ -20,7 +21,3 @@ def main() -> None:
             before, large, after = (seconds(fan_out, site, size) / size for size in (1000, 10_000, 1000))
         small = (before + after) / 2
         print(f"{store}: {small * 1000:.2f} ms in 1,000, {large * 1000:.2f} ms in 10,000, ratio {large / small:.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -2,11 +2,9 @@
 
 import io
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from tests.support.servers import redis, sql
 from tests.support.site import Site
@@ -27,9 +25,3 @@ def deployment(store: str) -> Iterator[Site]:
         finally:
             with redirect_stdout(io.StringIO()):  # it prints its workers' logs
                 site.close()
-
-
-def seconds(work: Callable[..., Any], *args: Any) -> float:
-    began = time.perf_counter()
-    work(*args)
-    return time.perf_counter() - began

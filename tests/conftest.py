@@ -42,6 +42,7 @@ EDGE_FILES = (
     "unit/",
     "test_resume",
     "test_retries",
+    "test_fusing",
     "test_stopping",
     "test_bad_input",
     "canvas/",
@@ -53,7 +54,7 @@ EDGE_FILES = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        crash = "fault_point[" in item.name and item.callspec.params["broker"] == "redis"
+        crash = "fault_point[" in item.name and item.callspec.params["store"] == "sqlite"
         if crash or any(part in item.nodeid for part in EDGE_FILES) or item.name.endswith("[sqlite]"):
             item.add_marker("edge")
 
@@ -103,7 +104,7 @@ def new_store(shared_server, tmp_path):
 def make_site(request, tmp_path_factory, new_store, shared_server, own):
     """Makes an app with a store and a broker, and no worker yet. A Redis broker is the result backend too."""
 
-    def make(store="sqlite", broker="redis", **conf):
+    def make(store="sqlite", broker="redis", *, fuse=False, **conf):
         if broker == "redis":
             server = own(redis.Redis())
             brokering = server.conf()
@@ -113,6 +114,7 @@ def make_site(request, tmp_path_factory, new_store, shared_server, own):
         site = Site(
             tmp_path_factory.mktemp("site"), server, {**brokering, **(new_store(store) if store else {}), **conf}
         )
+        site.fuse = fuse
         request.addfinalizer(site.close)
         return site
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model import actions
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment
@@ -27,7 +28,7 @@ def amend(
     """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done."""
     grace = engine.settings.grace
     for _ in range(MAX_TRIES):
-        seen = engine.store.read(run_id)
+        seen = engine.store.outline(run_id) if decide is actions.resume else engine.store.read(run_id)
         if if_revision is not None and seen.run.revision != if_revision:
             raise InvalidAction(
                 f"It has moved on to revision {seen.run.revision} since {if_revision}. Look at it again.",

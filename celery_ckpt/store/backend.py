@@ -39,6 +39,9 @@ class RunView(Protocol):
     def links(self, names: Collection[str] | None) -> list[Link]:
         """Those that exist of the named links, or all links, in the order that they were added."""
 
+    def names(self) -> list[str]:
+        """Of all links, in that order. Some may have been dropped if the run is `reshaped`."""
+
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         """Those that exist. One of more than `limit` bytes is None."""
 

@@ -108,7 +108,7 @@ class Draft:
     def _out_of_sight(self, *_: Any, **__: Any) -> NoReturn:
         raise OutOfSight
 
-    boundaries = list_boundaries = events = ending_of = value_keys = add_links = log_all = erase = _out_of_sight
+    names = boundaries = list_boundaries = events = ending_of = value_keys = add_links = log_all = erase = _out_of_sight
 
     def _link(self, name: str) -> Link:
         return self.saved.get(name) or self.sight.links.get(name) or self._out_of_sight()

@@ -1,11 +1,14 @@
-"""What a link receives, gathered through joins and replacements."""
+"""What a link receives, gathered through joins and replacements, and other reads that span links."""
 
-from celery_ckpt.model.graph import JOIN_PREFIX, sources_of
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import INLINE_LIMIT, Dispatch, Inputs, Result
 from celery_ckpt.store.backend import RunView, ValueKey
 
 _SMALLEST_VALUE = 64
+_OUTLINE_FROM = 30
+_COMMITTED = Link(name="", task="", state="SUCCESS")
 
 
 def results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
@@ -84,3 +87,19 @@ def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
         parent_id=run.task_id(link.after[-1]) if link.after else None,
         stamp=now,
     )
+
+
+def outline(run: RunView) -> tuple[Link, ...]:
+    """The links from the first unfinished one on, after stand-ins for the others. Empty where that will not do."""
+    tally = run.record.tally
+    if tally["SUCCESS"] < _OUTLINE_FROM or tally["IGNORED"] or run.record.reshaped:
+        return ()
+    names = run.names()
+    if any("/" in name for name in names):  # as a replacement's have, which are not in reading order
+        return ()
+    unfinished = sum(tally.values()) - tally["SUCCESS"]
+    found: list[Link] = []
+    while names and sum(link.state != "SUCCESS" for link in tasks_of(found)) < unfinished:
+        more = unfinished + len(found)
+        names, found = names[:-more], run.links(names[-more:]) + found
+    return (*(replace(_COMMITTED, name=name) for name in names if name[0] != JOIN_PREFIX), *found)

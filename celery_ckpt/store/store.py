@@ -58,6 +58,15 @@ class Store(Outbox, Shelves):
             return Snapshot(sight.record, (), sight.now)
         return self.backend.on_run(run_id, snapshot, write=False, first=links)
 
+    def outline(self, run_id: str) -> Snapshot:
+        """As `read`, except that of a long stretch of committed links at the start it may give only the names."""
+
+        def snapshot(run: RunView) -> Snapshot | None:
+            found = reading.outline(run)
+            return Snapshot(run.record, found, run.now()) if found else None
+
+        return self.backend.on_run(run_id, snapshot, write=False) or self.read(run_id)
+
     def values(self, run_id: str, kind: ValueKind, links: Collection[str]) -> dict[str, bytes]:
         """The values of this kind that the named links have."""
         found = self.backend.on_run(run_id, lambda run: run.values([(link, kind) for link in links]), write=False)

@@ -38,9 +38,8 @@ def test_the_same_on_workers_in_eager_mode_and_under_crashes_and_copies(make_sit
 
     for label in ("calm", "chaos"):
         site.out.set(label)
-        runs = [
-            chain(parts(site.tasks, seed, label), app=site.app).apply_async(run_id=f"{label} {seed}") for seed in SEEDS
-        ]
+        chains = {seed: chain(parts(site.tasks, seed, label), app=site.app, fuse=seed % 3 == 0) for seed in SEEDS}
+        runs = [made.apply_async(run_id=f"{label} {seed}") for seed, made in chains.items()]
         assert [run.get(timeout=200) for run in runs] == expected
         assert inputs(site.out, label) == expected_inputs
         for run in runs:

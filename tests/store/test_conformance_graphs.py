@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from celery_ckpt.model import actions
 from celery_ckpt.model.graph import wired
-from celery_ckpt.model.records import Link
+from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Plan
+from celery_ckpt.model.transitions import Moment
 from tests.store.driving import LONG, act, create, due_runs, names, outcome, run_link, start, states
 
 
@@ -80,3 +81,21 @@ def test_no_sibling_starts_after_a_link_has_ended_the_run(store):
     assert run_link(store, "a", ends_run=True).run.state == "SUCCESS"
     assert (start(store, "c"), due_runs(store)) == (None, [])
     assert names(act(store, actions.rewind, "a").dispatches) == ["a", "c"]
+
+
+def test_an_outline_leads_to_the_same_resume_as_the_whole_run(store):
+    line = {f"l{number}": [f"l{number - 1}"] if number else [] for number in range(35)}
+    members = [f"m{number}" for number in range(6)]
+    create(store, graph=line | dict.fromkeys(members, ("l34",)) | {"#1": members, "z": ["#1"]})
+    commit(store, *line, *members[2:])
+    run_link(store, "m0", "FAILURE")
+    run_link(store, "m1", "PARKED", parked_by="crash")
+
+    def resumed(seen):
+        amendment = actions.resume(seen, Moment(0.0, LONG), Event("resume", "operator"))
+        return [replace(link, task_id="") for link in amendment.links], actions.forecast(seen, amendment)
+
+    outline = store.outline("run")
+    assert outline.links[0].task == ""
+    assert resumed(outline) == resumed(store.read("run"))
+    assert resumed(outline)[1] == ((*line, *members[2:]), ("m0",))

@@ -26,6 +26,12 @@ class Proxy:
         """Once a connection has sent these in turn, call `then` and pass on no more of it until released."""
         self._cue, self._action = markers, then
 
+    @staticmethod
+    def commit_cue(store, *, large=False):
+        """What a client sends, in turn, to commit a link. A small result needs no transaction of several steps."""
+        in_one = store == "redis" or (store == "postgres" and not large)
+        return (b"committed",) if in_one else (b"committed", b"COMMIT")
+
     def release(self):
         self._released.set()
 

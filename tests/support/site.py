@@ -37,6 +37,7 @@ class Site:
         self.engine = engine_of(self.app)
         self.store = self.engine.store
         self.workers = []
+        self.fuse = False
 
     def environment(self, **conf):
         return {**os.environ, "TEST_FOLDER": str(self.folder), "TEST_CONF": json.dumps(self.conf | conf)}
@@ -79,7 +80,7 @@ class Site:
             made = getattr(self.tasks, kwargs.pop("task", task))
             options = kwargs.pop("options", {})
             links.append(made.s(*([] if links else [[]]), name, **kwargs).set(ckpt_name=name, **options))
-        return chain(links)
+        return chain(links, fuse=self.fuse)
 
     @contextmanager
     def frozen(self, pid):

@@ -158,6 +158,7 @@ def make_app(conf, out):
     task("careful", work, ckpt_on_crash="park")
     task("careful_producer", produce, ckpt_on_crash="park")
     task("fragile", work, ckpt_max_crashes=1)
+    task("limited", work, time_limit=60)
     task("late", work, acks_late=True, reject_on_worker_lost=True)
     task("hooked", work, base=Hooked, track_started=True)
     task("autoretrying", work, autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)

@@ -66,3 +66,11 @@ def repeat(request, **_):
 def lose_our_header(headers, **_):
     if out.is_set("rewrite headers"):
         headers.pop("ckpt", None)
+
+
+@signals.task_prerun.connect
+@signals.task_postrun.connect
+def note_signal(signal, task, task_id, args, **_):
+    if out.is_set("note signals"):
+        request = task.request
+        out.record(signal.name, id=task_id, args=args, parent=request.parent_id, tenant=request.get("tenant"))

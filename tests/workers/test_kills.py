@@ -13,7 +13,10 @@ from tests.support.waiting import holds, until
 
 
 def kills():
-    """Each store meets each fault point, and each pool and broker meets each of those and each other."""
+    """Each store meets each fault point, and each pool and broker meets each of those and each other.
+
+    Fused runs meet each point on each store that has a shortcut and on one that has none, and meet each pool.
+    """
     points = get_args(Point)
     victims = [("child", "prefork"), *(("worker", pool) for pool in ("prefork", "threads", "solo", "gevent"))]
     brokers = ["redis", "classic", "quorum"]
@@ -23,13 +26,20 @@ def kills():
         for column, point in enumerate(points)
     ]
     others = [store for store in STORES if store not in ("sqlite", *SERVER_STORES)]
-    return cases + [(store, brokers[n % 3], *victims[n], points[n % 4]) for n, store in enumerate(others)]
+    cases += [(store, brokers[n % 3], *victims[n], points[n % 4]) for n, store in enumerate(others)]
+    fused = [
+        (store, "redis", *victims[(row + column) % 5], point)
+        for row, store in enumerate(["sqlite", "postgres", "redis", "mariadb"])
+        for column, point in enumerate(points)
+    ]
+    fused.append(("pgbouncer", "quorum", *victims[1], "after_commit"))
+    return [(*case, False) for case in cases] + [(*case, True) for case in fused]
 
 
-@pytest.mark.parametrize(("store", "broker", "victim", "pool", "point"), kills())
-def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, point):
+@pytest.mark.parametrize(("store", "broker", "victim", "pool", "point", "fuse"), kills())
+def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, point, fuse):
     lease, sweep = 2, 1
-    site = make_site(store, broker, ckpt_lease=lease, ckpt_sweep_interval=sweep, ckpt_resend_after=lease)
+    site = make_site(store, broker, fuse=fuse, ckpt_lease=lease, ckpt_sweep_interval=sweep, ckpt_resend_after=lease)
     site.two_workers(pool=pool)
     site.out.set(f"kill {victim} {point} b")
     site.out.set("note arrivals")
@@ -45,6 +55,8 @@ def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, poin
     going_on = "b" if point in ("after_claim", "after_body") else "c"
     arrivals = [effect["at"] - kill["at"] for effect in site.out.effects("arrived") if effect["link"] == going_on]
     assert min((after for after in arrivals if after > 0), default=0) <= lease + 2 * sweep
+    if fuse:
+        assert {effect["link"] for effect in site.out.effects("arrived")} == {"a", going_on}
 
 
 def test_a_kill_after_the_last_commit_still_reaches_the_result_backend(site):

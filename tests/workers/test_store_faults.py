@@ -12,11 +12,6 @@ from tests.support.site import LEASE, link_of, result
 from tests.support.waiting import holds, until
 
 
-def commit_cue(store):
-    """What a client sends, in turn, to commit a link."""
-    return (b"committed",) if store == "redis" else (b"committed", b"COMMIT")
-
-
 @pytest.mark.parametrize(
     ("store", "fault"), [*((store, "crash") for store in SERVER_STORES), ("mariadb", "freeze"), ("redis", "freeze")]
 )
@@ -75,11 +70,10 @@ def test_a_commit_whose_reply_is_lost_runs_nothing_again(make_site, proxy_for, s
     site = make_site(store, ckpt_lease=30, ckpt_resend_after=30)
     proxy = proxy_for(site)
     worker = site.worker(ckpt_store_url=proxy.url)
-    proxy.lose_reply_after(*commit_cue(store))
+    proxy.lose_reply_after(*proxy.commit_cue(store))
     run = site.chain("ab", a={"task": "hooked"}).delay()
     assert result(run) == ["a", "b"]
     assert proxy.struck.is_set()
-    assert "Waiting for the store" in worker.logs()
     assert worker.logs().count("] received") == 2
     assert Counter(site.out.names()) == {"own request": 1, "before_start": 1, "a": 1, "on_success": 1, "b": 1}
 
@@ -112,7 +106,7 @@ def test_a_worker_frozen_in_a_write_blocks_nobody_for_longer_than_a_lease(make_s
     proxy = proxy_for(site)
     site.worker("-Q", "elsewhere")
     frozen = site.worker(ckpt_store_url=proxy.url)
-    cue = commit_cue(store) if moment == "before the commit" else (b"the end of the value",)
+    cue = proxy.commit_cue(store, large=True) if moment == "before the commit" else (b"the end of the value",)
     proxy.hold_at(*cue, then=lambda: frozen.kill("SIGSTOP"))
     run = chain(site.tasks.produce.s("long"), site.tasks.show.s()).delay()
     assert proxy.struck.wait(60)

@@ -36,7 +36,7 @@ class RedisRunView:
             self.record = layout.load_run(self._fields[RUN])
             if first is not None:
                 return True
-            size, names = self.record.size, self._order()
+            size, names = self.record.size, self.names()
             del self._fields[RUN]
             self._fetch([RUN, *_link_fields(names)])
             # Unless links were added in between, this is all of them.
@@ -54,7 +54,7 @@ class RedisRunView:
         return self._now
 
     def links(self, names: Collection[str] | None) -> list[Link]:
-        names = self._order() if names is None else names
+        names = self.names() if names is None else names
         self._fetch(_link_fields(names))
         stored = [(name, self._fields[plan_field(name)], self._fields[progress_field(name)]) for name in names]
         found = [layout.load_link(*parts) for parts in stored if parts[1] is not None]
@@ -179,7 +179,7 @@ class RedisRunView:
         """A field as this view has read or written it."""
         return self._fields.get(name)
 
-    def _order(self) -> list[str]:
+    def names(self) -> list[str]:
         positions = [layout.position_field(position) for position in range(self.record.size)]
         self._fetch(positions)
         return list(dict.fromkeys(self._fields[position].decode() for position in positions))

@@ -20,6 +20,7 @@ _RUN: Any = sa.bindparam("run")
 _NAMES: Any = sa.bindparam("names", expanding=True)
 _SAVE_RUN = runs.update().where(runs.c.pk == _RUN)
 _ALL_LINKS = sa.select(links).where(links.c.run_pk == _RUN)
+_ORDER = sa.select(links.c.name).where(links.c.run_pk == _RUN).order_by(links.c.position)
 _LINKS = _ALL_LINKS.where(links.c.name.in_(_NAMES))
 _LOCKED_LINKS = _LINKS.with_for_update()
 _UNBLOCK = links.update().where(links.c.run_pk == _RUN, links.c.name.in_(_NAMES)).values(blockers=links.c.blockers - 1)
@@ -66,6 +67,9 @@ class SqlRunView:
             found = [row for some in batches(names) for row in self._rows(query, names=some)]
         self._task_ids.update((row["name"], row["task_id"]) for row in found)
         return [rows.link_of(row) for row in sorted(found, key=lambda row: row["position"])]
+
+    def names(self) -> list[str]:
+        return list(self._connection.execute(_ORDER, {"run": self._pk}).scalars().all())
 
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         parts: dict[ValueKey, list[Any]] = defaultdict(list)

@@ -1,0 +1,27 @@
+"""The example's app, with a diary that does not depend on the store."""
+
+import json
+import os
+from typing import Any
+
+from celery.signals import task_prerun
+
+from celery_ckpt.signals import link_finished
+from celery_ckpt.worker.current import current_execution
+from example_project.app import app as app
+
+
+def _note(*what: Any) -> None:
+    with open(os.environ["SOAK_DIARY"], "ab", buffering=0) as diary:
+        diary.write(json.dumps(what).encode() + b"\n")
+
+
+@task_prerun.connect
+def note_body(**_: Any) -> None:
+    if execution := current_execution.get():
+        _note("body", execution.attempt.run_id, execution.attempt.link.name, execution.attempt.link.attempts)
+
+
+@link_finished.connect
+def note_ending(action: str, run_id: str, link: str, attempt: int, **_: Any) -> None:
+    _note(action, run_id, link, attempt)

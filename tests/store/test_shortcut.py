@@ -1,0 +1,125 @@
+"""A write that is worked out from memory applies only while that memory is true."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from celery_ckpt.model import actions
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.requests import Entry
+from celery_ckpt.store import changes, inside, quick
+from celery_ckpt.store.draft import Draft
+from tests.store.driving import LONG, act, beat, claim_for, create, link, outcome, run_link, start, states, ticket
+
+pytestmark = pytest.mark.parametrize("store_conf", ["sqlite", "postgres", "pgbouncer", "redis"], indirect=True)
+
+
+@pytest.fixture
+def store_conf(request, new_store, monkeypatch):
+    # So that a slow machine takes the same paths as a quick one.
+    monkeypatch.setattr(quick, "MAX_AGE", math.inf)
+    return new_store(request.param)
+
+
+def entry(token, state="done", data=b"value"):
+    return Entry("a", token, LONG, Boundary(link="a", name="pay", kind="effect", state=state, data=data), False, None)
+
+
+def drafted(store, work):
+    """A write that has been worked out, and has yet to reach the server."""
+    draft = Draft(store.quick.glance("run", "a", 1))
+    work(draft)
+    return draft
+
+
+def arrives(store, draft):
+    """As if at once, so that its age is not why it fails."""
+    draft.now = store.backend.now
+    return store.backend.shortcut().apply(draft) is not None
+
+
+def test_a_claim_a_boundary_and_a_commit_each_apply_in_one_write(store):
+    create(store)
+    claim = claim_for(ticket(store, "a"))
+    assert arrives(store, drafted(store, lambda run: changes.claim(run, claim)))
+    assert arrives(store, drafted(store, lambda run: inside.record(run, entry(claim.token))))
+    assert arrives(store, drafted(store, lambda run: changes.finish(run, "a", claim.token, outcome(), LONG, False)))
+    assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
+    assert store.boundaries("run", [("a", "pay")])["a", "pay"].data == b"value"
+    assert [event.action for event in store.history("run")] == ["submitted", "started", "success"]
+
+
+def test_what_another_process_has_done_since_is_not_written_over(store, make_store):
+    other = make_store()
+    create(store)
+    token = start(store, "a").link.token
+    act(other, actions.cancel)
+    assert store.record("run", entry(token)).halted
+    assert store.finish("run", "a", token, outcome(), LONG).dispatches == ()
+    assert store.read("run").run.state == "REVOKED"
+
+
+def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store):
+    other = make_store()
+    for run_id, write in (
+        ("one", lambda token: store.record("one", entry(token))),
+        ("two", lambda token: store.finish("two", "a", token, outcome(), LONG)),
+    ):
+        create(store, run_id)
+        token = start(store, "a", run_id).link.token
+        other.finish(run_id, "a", token, outcome("QUEUED", "crashed"), 0)
+        taken = start(other, "a", run_id).link
+        assert write(token) is None
+        assert link(store, "a", run_id) == taken
+        assert store.boundaries(run_id, [("a", "pay")]) == {}
+
+
+def test_a_renewal_in_between_is_kept_and_costs_no_commit(store, make_store):
+    create(store)
+    held = ticket(store, "a")
+    token = start(store, "a", lease=0).link.token
+    late = drafted(store, lambda run: changes.finish(run, "a", token, outcome("QUEUED", "crashed"), 0, True))
+    beat(make_store(), {"holder": held})
+    assert not arrives(store, late)
+    assert store.finish("run", "a", token, outcome(), LONG)
+
+
+def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
+    create(store)
+    token = start(store, "a").link.token
+    late = drafted(store, lambda run: inside.record(run, entry(token, "open", None)))
+    store.record("run", entry(token, "open", None))
+    store.record("run", entry(token))
+    assert not arrives(store, late)
+    assert store.boundaries("run", [("a", "pay")])["a", "pay"].state == "done"
+
+
+@pytest.mark.parametrize("error", [-5, 5])
+def test_a_write_for_another_time_than_the_stores_is_void(store, error):
+    create(store)
+    claim = claim_for(ticket(store, "a"))
+    draft = drafted(store, lambda run: changes.claim(run, claim))
+    draft.now = lambda: store.backend.now() + error
+    assert store.backend.shortcut().apply(draft) is None
+    assert link(store, "a").state == "QUEUED"
+
+
+def test_a_refusal_is_never_taken_from_memory(store, make_store):
+    other = make_store()
+    create(store)
+    run_link(store, "a")
+    act(other, actions.cancel)
+    act(other, actions.resume)
+    assert start(store, "b")
+
+
+def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
+    create(store)
+    token = start(store, "a").link.token
+    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
+    for _ in range(2):
+        change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, onward)
+        assert (change.dispatches, claimed.link.token, claimed.inputs.results) == ((), onward.token, (b"result",))
+    assert states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
+    assert link(store, "b").attempts == 1

@@ -1,0 +1,133 @@
+"""With `fuse=True` a worker goes on to the next link with no message, where that changes nothing else."""
+
+import pytest
+from celery.exceptions import TaskRevokedError
+
+from celery_ckpt import chain
+from tests.support.site import link_of, result, stopped
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def site(make_site):
+    made = make_site(fuse=True)
+    made.out.set("note arrivals")
+    return made
+
+
+def arrived(site):
+    return "".join(effect["link"] for effect in site.out.effects("arrived"))
+
+
+def bodies(site):
+    return "".join(name for name in site.out.names() if len(name) == 1)
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_one_message_runs_them_all_and_each_is_a_task_of_its_own(site, pool):
+    site.worker(pool=pool)
+    site.out.set("note signals")
+    own = {"task": "hooked", "options": {"headers": {"tenant": "north"}}}
+    run = site.chain("abc", b=own).delay()
+    assert result(run) == ["a", "b", "c"]
+    until(lambda: len(site.out.effects("task_postrun")) == 3)
+
+    assert arrived(site) == "a"
+    assert site.out.names()[1:] == [
+        *("task_prerun", "a", "task_postrun"),
+        *("task_prerun", "before_start", "b", "on_success", "task_postrun"),
+        *("task_prerun", "c", "task_postrun"),
+    ]
+    ids, seen = [link.task_id for link in run.status().links], site.out.effects("task_prerun")
+    assert [one["id"] for one in seen] == ids
+    assert [one["parent"] for one in seen[1:]] == ids[:2]
+    assert [one["args"] for one in seen] == [[[], "a"], [["a"], "b"], [["a", "b"], "c"]]
+    assert [one["tenant"] for one in seen] == [None, "north", None]
+    assert [entry.action for entry in run.history()] == ["submitted", *["started", "committed"] * 3]
+    assert site.app.AsyncResult(run.id).get(timeout=60) == ["a", "b", "c"]
+
+
+def test_a_link_that_needs_its_message_gets_one(site):
+    site.worker("-Q", "celery,other")
+    assert site.app.control.rate_limit("tests.fragile", "1000/s", reply=True, limit=1, timeout=30)
+    # The link, and whether the one after it needs a message too.
+    cases = [
+        ({"options": {"queue": "other"}}, True),
+        ({"options": {"priority": 6}}, True),
+        ({"options": {"time_limit": 60}}, True),
+        ({"options": {"soft_time_limit": 60}}, True),
+        ({"task": "limited"}, True),
+        ({"task": "fragile"}, False),
+        ({"task": "careful"}, False),
+        ({"options": {"countdown": 0.1}}, False),
+        ({"options": {"task_id": "known to the app"}}, True),
+        ({"options": {"fuse": False}}, True),
+    ]
+    for behaviour, next_too in cases:
+        before = len(arrived(site))
+        assert result(site.chain("abcd", b=behaviour).delay()) == list("abcd")
+        assert arrived(site)[before:] == ("abc" if next_too else "ab"), behaviour
+
+
+def test_a_time_limit_on_the_worker_stays_a_limit_for_each_link(site):
+    site.worker("--time-limit", "60")
+    assert result(site.chain("abc").delay()) == ["a", "b", "c"]
+    assert arrived(site) == "abc"
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_warm_shutdown_leaves_the_next_link_to_another_worker(site, pool):
+    leaving = site.worker(pool=pool)
+    run = site.chain("abc", b={"gate": "go"}).delay()
+    until(lambda: site.out.effects("b"))
+    leaving.kill("SIGTERM")
+    leaving.assert_log_exists("Warm shutdown")
+    staying = site.worker()
+    site.out.set("go")
+    assert result(run) == ["a", "b", "c"]
+    assert leaving.container.wait() == 0
+    assert [link.worker for link in run.status().links] == [leaving.name(), leaving.name(), staying.name()]
+
+
+def test_a_failure_a_retry_and_a_cancel_in_a_fused_link(site):
+    site.worker()
+    run = site.chain("abcd", b={"fail_until": "fixed"}, c={"gate": "go"}).delay()
+    assert stopped(run).code == 51
+    site.out.set("fixed")
+    run.resume()
+    until(lambda: site.out.effects("c"))
+    run.cancel()
+    site.out.set("go")
+    assert isinstance(stopped(run), TaskRevokedError)
+    assert (bodies(site), arrived(site)) == ("abbc", "ab")
+    run.resume()
+    assert result(run) == list("abcd")
+
+    site.out.take("note arrivals")
+    tasks = site.tasks
+    assert result(chain(tasks.count.s(0), tasks.retrying.s(2), tasks.count.s(), fuse=True).delay()) == 2
+    assert [effect["retries"] for effect in site.out.effects("retrying")] == [0, 1, 2]
+
+
+def test_inspect_shows_the_first_link_and_terminating_that_stops_the_running_one(site):
+    worker = site.worker()
+    run = site.chain("abc", b={"gate": "go"}).delay()
+    until(lambda: site.out.effects("b"))
+    [active] = site.app.control.inspect(limit=1, timeout=30).active()[worker.name()]
+    assert active["id"] == link_of(run, "a").task_id
+    assert site.app.control.revoke(active["id"], terminate=True, reply=True, limit=1, timeout=30)
+    assert isinstance(stopped(run), TaskRevokedError)
+    site.out.set("go")
+    run.resume()
+    assert result(run) == ["a", "b", "c"]
+    assert bodies(site) == "abbc"
+
+
+def test_a_fused_link_still_checks_the_plan_that_it_was_chosen_from(site):
+    site.worker()
+    run = site.chain("abc", a={"gate": "go"}).delay()
+    until(lambda: site.out.effects("a"))
+    run.replan(site.chain("abc", a={"gate": "go"}, b={"fail_until": "never", "error": "ignore"}))
+    site.out.set("go")
+    stopped(run)
+    assert (run.state, bodies(site)) == ("IGNORED", "ab")
