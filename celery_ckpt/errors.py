@@ -25,7 +25,7 @@ class InvalidChain(CheckpointError, ValueError):
 
 
 class NotSupported(CheckpointError):
-    """The named feature is not part of this version."""
+    """A run cannot honour the named feature."""
 
 
 class UnknownRun(CheckpointError, LookupError):

@@ -1,6 +1,7 @@
 """The real engine and a real store in this process, for rules that need no worker to show."""
 
 import json
+from contextlib import suppress
 from types import SimpleNamespace
 
 from celery import Celery
@@ -48,6 +49,11 @@ class Lab:
     def start(self, *signatures, run_id="run", **options):
         self.run = Run(run_id, self.app)
         return self.surviving(lambda: chain(*signatures).apply_async(run_id=run_id, **options))
+
+    def abandon(self, *signatures, run_id):
+        """Start a run that crashes, and leave it so."""
+        with suppress(Crash):
+            chain(*signatures).apply_async(run_id=run_id)
 
     def crash_at(self, point, boundary=None):
         self._crashes.append((point, boundary))

@@ -1,5 +1,7 @@
 """With `fuse=True` a worker goes on to the next link with no message, where that changes nothing else."""
 
+from datetime import datetime, timezone
+
 import pytest
 from celery.exceptions import TaskRevokedError
 
@@ -67,6 +69,13 @@ def test_a_link_that_needs_its_message_gets_one(site):
         before = len(arrived(site))
         assert result(site.chain("abcd", b=behaviour).delay()) == list("abcd")
         assert arrived(site)[before:] == ("abc" if next_too else "ab"), behaviour
+
+
+def test_a_link_that_has_expired_does_not_run(site):
+    site.worker()
+    run = site.chain("ab", b={"options": {"expires": datetime(2020, 1, 1, tzinfo=timezone.utc)}}).delay()
+    assert isinstance(stopped(run), TaskRevokedError)
+    assert bodies(site) == "a"
 
 
 def test_a_time_limit_on_the_worker_stays_a_limit_for_each_link(site):

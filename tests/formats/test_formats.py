@@ -1,0 +1,78 @@
+"""What each released format has stored opens whole, and its unfinished runs go on without repeating anything."""
+
+import json
+import shutil
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from celery_ckpt import Run, RunPruned
+from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.model.ticket import Ticket
+from tests.formats import dumps, scenario
+from tests.support.lab import Lab
+from tests.support.money_tasks import journals
+from tests.support.servers.redis import DurableRedis
+
+FORMATS = sorted(folder for folder in Path(__file__).parent.iterdir() if folder.name.isdigit())
+assert FORMATS
+STATEMENT = {"net": Decimal("1.10")}
+
+
+@pytest.mark.parametrize("kind", [*dumps.FILES, "export"])
+@pytest.mark.parametrize("release", FORMATS, ids=lambda folder: folder.name)
+def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypatch, release, kind):
+    source = "sqlite" if kind == "export" else kind
+    folder, store = release / source, own(DurableRedis()).new_store() if kind == "redis" else new_store(source)
+    monkeypatch.chdir(tmp_path)
+    dumps.load("sqlite", scenario.BOOKS, (folder / "books.sql").read_text())
+    lab = Lab(store | scenario.CONF | {"ckpt_encryption_keys": scenario.KEY})
+    request.addfinalizer(lab.close)
+    if kind == "export":
+        lab.cli("import", folder / "export.jsonl")
+    else:
+        dumps.load(kind, store["ckpt_store_url"], (folder / dumps.FILES[kind]).read_text())
+        shutil.copytree(folder / "blobs", "blobs")
+    world = scenario.deploy(lab, fixed=True)
+
+    def went_on(run_id, action):
+        lab.run, before = Run(run_id, lab.app), len(world.did)
+        action(lab.run)
+        return lab.run.get(timeout=0), world.did[before:]
+
+    def approve(run):
+        lab.crash()
+        lab.engine.courier.drive(run.id)
+        run.signal("approval", "yes", subject=STATEMENT)
+
+    def deliver(run):
+        message = json.loads((folder / "message.json").read_text())
+        ticket = Ticket.decode(ticket_text(message["headers"], message["body"][2]["callbacks"]))
+        # A message names the store that sent it, so an imported run is sent anew.
+        assert (world.read.apply_link(lab.engine, ticket, {}) is None) == (kind == "export")
+        lab.engine.courier.drive(run.id)
+
+    assert {run["id"]: run["state"] for run in lab.cli("ls", "--json")} == {
+        "done": "SUCCESS",
+        "failed": "FAILURE",
+        "encrypted": "FAILURE",
+        "waiting": "WAITING",
+        **dict.fromkeys(["paying", "posting", "in flight"], "STARTED"),
+    }
+    with pytest.raises(RunPruned):
+        lab.start(world.read.s(), run_id="pruned")
+    assert went_on("done", lambda run: lab.start(world.read.s(), run_id="done")) == (STATEMENT, [])
+    assert [entry.action for entry in lab.run.history()] == ["submitted", "started", "committed"]
+    with pytest.raises(ValueError, match="the bank is closed"):
+        Run("failed", lab.app).get()
+    assert went_on("failed", Run.resume) == ([STATEMENT, scenario.LARGE], ["close"])
+    assert went_on("encrypted", Run.resume) == (STATEMENT, ["close"])
+    settled = [Decimal("2.20"), 3, "yes"]
+    assert went_on("waiting", approve) == (settled, [])
+    assert went_on("paying", approve) == (settled, ["pay"])
+    assert went_on("posting", approve) == (settled, ["pay", "pay"])
+    assert went_on("in flight", deliver) == (STATEMENT, ["read", "close"])
+    with world.books.connect() as connection:
+        assert sorted(connection.scalars(sa.select(journals))) == sorted("abc" * 3)
