@@ -125,6 +125,9 @@ class chain(Signature):  # type: ignore[misc]
         joined.tasks.extend(joined._absorb(other))
         return joined
 
+    # Celery's own would call ours, and be taken for Celery joining signatures by itself.
+    __ior__ = __or__
+
     def __ror__(self, other: Any) -> Any:
         if not isinstance(other, Signature) or compat.celery_is_joining():
             return NotImplemented
@@ -157,7 +160,7 @@ class chain(Signature):  # type: ignore[misc]
         if not isinstance(other, chain):
             return [other]
         other = other._with(None, None, {})
-        for name in (*RUN_OPTIONS, "fuse"):
+        for name in RUN_OPTIONS:
             if name in other.options and name not in self.options:
                 self.options[name] = other.options.pop(name)
         plain = not (other.options or other.args or other.immutable or other.kwargs.get("kwargs"))

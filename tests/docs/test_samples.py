@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from celery import current_app
+from celery import _state, current_app
 
 from tests.docs import manual, walks
 from tests.docs.samples import NOT_WALKED, Page, samples_of, walk_name
@@ -20,6 +20,8 @@ LANGUAGES = {"python", "sh", "console", "sql", "text", "json", "yaml"}
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(manual.ROOT))
+    # A sample's tasks are shared, and would join every later test's app.
+    monkeypatch.setattr(_state, "_on_app_finalizers", set(_state._on_app_finalizers))
     before = current_app._get_current_object()
     yield
     before.set_current()

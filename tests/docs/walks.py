@@ -118,6 +118,13 @@ def storage(page):
     assert chain(page.task("echo", str).s("a secret")).delay().get() == "a secret"
 
 
+def fusing(page):
+    for name in ("parse", "validate", "enrich"):
+        page.task(name, str.upper)
+    page.run("fuse=True", path="a")
+    assert page.imported.get() == "A"
+
+
 def runbook(page):
     page.run("worker_task_log_format")
     pages = []

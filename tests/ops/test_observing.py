@@ -72,7 +72,7 @@ def test_metrics_come_from_the_store(lab, runs, monkeypatch):
 def test_one_trace_goes_on_across_a_resume(lab, monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(trace, "get_tracer", provider.get_tracer)
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
     fails_then_crashes_then_works(lab)
     submit, *attempts = exporter.get_finished_spans()
     assert {(span.context.trace_id, span.parent.span_id) for span in attempts} == {

@@ -75,11 +75,11 @@ def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store
         assert store.boundaries(run_id, [("a", "pay")]) == {}
 
 
-def test_a_renewal_in_between_is_kept_and_costs_no_commit(store, make_store):
+def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_store):
     create(store)
     held = ticket(store, "a")
     token = start(store, "a", lease=0).link.token
-    late = drafted(store, lambda run: changes.finish(run, "a", token, outcome("QUEUED", "crashed"), 0, True))
+    late = drafted(store, lambda run: changes.finish(run, "a", token, outcome(), LONG, False))
     beat(make_store(), {"holder": held})
     assert not arrives(store, late)
     assert store.finish("run", "a", token, outcome(), LONG)

@@ -15,16 +15,19 @@ class Proxy:
         self.struck = threading.Event()
         self._released = threading.Event()
         self._sockets = []
-        self._cue, self._action = None, None
+        self._cue, self._action, self._midway = None, None, False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def lose_reply_after(self, *markers):
         """Once a connection has sent these in turn, the server acts on the last and the client never hears."""
         self._cue, self._action = markers, None
 
-    def hold_at(self, *markers, then):
-        """Once a connection has sent these in turn, call `then` and pass on no more of it until released."""
-        self._cue, self._action = markers, then
+    def hold_at(self, *markers, then, midway=False):
+        """Once a connection has sent these in turn, call `then` and pass on no more of it until released.
+
+        With `midway`, the server gets half of the piece that has the last.
+        """
+        self._cue, self._action, self._midway = markers, then, midway
 
     @staticmethod
     def commit_cue(store, *, large=False):
@@ -63,6 +66,9 @@ class Proxy:
                 while seen < len(cue) and (cue[seen] in data or cue[seen].hex().encode() in data.lower()):
                     seen += 1
                 if cue and seen == len(cue):
+                    passed = len(data) // 2 if self._midway else 0
+                    server.sendall(data[:passed])
+                    data = data[passed:]
                     self._strike(deaf)
                 server.sendall(data)
         _cut(server)

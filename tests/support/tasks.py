@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import os
+import random
 import signal
 import sys
 import threading
@@ -43,7 +44,7 @@ VALUES = {
     "set": lambda: {1, 2},
     "undecodable": lambda: {"__type__": "nothing", "__value__": 1},
     "large": lambda: "x" * 200_000,
-    "long": lambda: "x" * 400_000 + "the end of the value",
+    "long": lambda: "xxx" + random.Random(0).randbytes(200_000).hex(),
     "typed": lambda: {"amount": Decimal("1.10"), "day": date(2026, 1, 2), "pair": (1, 2), 3: b"\xff"},
 }
 ERRORS = {

@@ -18,6 +18,7 @@ from celery_ckpt import (
     UnstorableValue,
     chain,
 )
+from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.planning.shapes import MAX_LINKS
 
 THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
@@ -133,3 +134,13 @@ def test_called_as_a_function_a_task_is_just_that(local):
     assert local.tasks.work([], "a") == local.tasks.work.run([], "a") == ["a"]
     assert len({effect["key"] for effect in local.out.effects()}) == 2
     assert local.store.runs(None, 1) == []
+
+
+def test_joining_in_place_keeps_a_checkpointed_chain_and_the_reach_of_fuse(local):
+    count = local.tasks.count
+    steps = chain(count.s(0))
+    steps |= count.s()
+    steps |= chain(count.s(), fuse=True)
+    run = steps.delay()
+    links = local.store.read(run.id).links
+    assert [LinkOptions.of(link, local.engine.codec).fuse for link in links] == [False, False, True]

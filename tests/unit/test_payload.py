@@ -39,7 +39,8 @@ def test_the_stored_formats():
     )
     assert CODEC.encode([Decimal("1.10")], "json") == (stored, [Decimal("1.10")])
     header = (
-        '{"format":1,"store":"s","namespace":"n","run":"r","link":"l","epoch":2,"task_id":"t","lane":"q","stamp":1.5}'
+        '{"format":1,"store":"s","namespace":"n","run":"r","link":"l","epoch":2,"task_id":"t","lane":"q",'
+        '"stamp":1.5,"fuse":false}'
     )
     assert Ticket.decode(header).encode() == header
 

@@ -110,7 +110,10 @@ def test_celerys_reports_hide_the_store_url():
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_a_class_based_task_with_no_name_switches_recovery_on(enabled):
+def test_a_class_based_task_with_no_name_switches_recovery_on(enabled, monkeypatch):
+    # Tasks that other tests have defined as shared would switch it on too.
+    monkeypatch.setattr("celery._state._on_app_finalizers", set())
+
     class Pay(CheckpointTask):
         ckpt_enabled = enabled
 

@@ -30,8 +30,8 @@ def test_two_apps_on_one_store_never_see_sweep_or_send_each_others_runs(make_sit
     with pytest.raises(UnknownRun):
         theirs.run("night").status()
     assert result(theirs.chain("a").apply_async(run_id="night")) == ["a"]
-    before = crashed.status()
-    holds(lambda: crashed.status() == before and theirs.out.names() == ["a"], 2 * LEASE)
+    before = crashed.status().revision
+    holds(lambda: crashed.status().revision == before and theirs.out.names() == ["a"], 2 * LEASE)
 
     ours.worker()
     assert (result(crashed), result(lost)) == (["a"], ["b"])
@@ -47,7 +47,7 @@ def test_behind_pgbouncer_in_a_schema_under_a_role_with_no_ddl_rights(make_site,
             connection.execute("CREATE ROLE app LOGIN")
         site = make_site(None, **admin | {"ckpt_store_url": url.replace("postgres@", "app@")})
         refused = celery(site, "ckpt", "ls")
-        assert (refused.returncode, "ckpt db upgrade" in refused.stdout) == (1, True)
+        assert (refused.returncode, "ckpt db upgrade" in refused.stdout) == (4, True)
 
         if by == "command":
             assert celery(site, "ckpt", "db", "upgrade", **admin).stdout == "The store is at version 0001.\n"

@@ -49,8 +49,9 @@ def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, poin
     # Only a body that ended and was not committed runs twice.
     bodies = Counter(name for name in site.out.names() if name in "abc")
     assert bodies == {"a": 1, "b": 2 if point == "after_body" else 1, "c": 1}
-    assert [worker.container.status for worker in site.workers].count("exited") == (victim == "worker")
-    [kill] = site.out.effects("killed")
+    # After a publish, the other worker may finish the run first.
+    [kill] = until(lambda: site.out.effects("killed"))
+    until(lambda: [worker.container.status for worker in site.workers].count("exited") == (victim == "worker"))
     # To the message's arrival, not the body's start: Celery 5.5 can take 5 s to replace a dead child.
     going_on = "b" if point in ("after_claim", "after_body") else "c"
     arrivals = [effect["at"] - kill["at"] for effect in site.out.effects("arrived") if effect["link"] == going_on]

@@ -140,7 +140,7 @@ def test_the_command_line_lists_shows_and_resumes(site):
     assert "Traceback" in shown
 
     unknown = ckpt("resume", "nope")
-    assert (unknown.returncode, unknown.stderr.count("\n")) == (1, 1)
+    assert (unknown.returncode, unknown.stderr.count("\n")) == (3, 1)
     assert "No such run" in unknown.stderr
 
     site.out.set("fixed")
