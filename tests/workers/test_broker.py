@@ -75,6 +75,8 @@ def test_copies_of_a_message_reach_no_body_hook_or_result(site):
         assert result(run) == ["a", "b"]
         redis.lpush("celery", message)
     until(lambda: worker.logs().count("dropped a message") == 3)
+    # The main process may hear that a child took a message only after the child has dropped it.
+    until(lambda: len(site.out.effects("own request")) == 4)
     assert Counter(site.out.names()) == {"own request": 4, "before_start": 1, "a": 1, "on_success": 1, "b": 1}
     until(lambda: site.app.AsyncResult(link_of(run, "a").task_id).state == "SUCCESS")
 
