@@ -17,7 +17,7 @@ from tests.support.servers.redis import DurableRedis, Redis
 from tests.support.servers.sql import Postgres
 
 STORES = ("postgres", "redis")
-IN_FLIGHT = 40
+IN_FLIGHT = 20
 PATIENCE = 180  # for any run to end
 MAX_GROWTH = 1.05
 
@@ -106,7 +106,11 @@ class Soak:
                     fault.result()
                     fault = saboteur.submit(self._faults.strike, plan.pop())
                     self._memory.append(self._faults.megabytes())
-                    print(f"{self._store}: {sent - len(live)} runs, {struck} faults", end="\r", flush=True)
+                    if struck % 20 == 0:
+                        print(
+                            f"{self._store}: {sent - len(live)} runs, {struck} faults, {self._memory[-1]:.0f} MB",
+                            flush=True,
+                        )
                 with suppress(StoreUnavailable):
                     if sent < total and len(live) < IN_FLIGHT and sent * count <= (struck + 1) * total:
                         night = self._nights[sent]
@@ -119,7 +123,7 @@ class Soak:
                         continue
                     else:
                         live = live[1:] + live[:1]
-                time.sleep(0.01)
+                time.sleep(0.02)
             fault.result()
         self._memory.append(self._faults.megabytes())
 

@@ -19,6 +19,8 @@ from celery_ckpt.store.opening import open_store
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
 _EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}
 _NAMES = names_of(Settings)
+# Settings that hold for every app in this process. A drill sets them.
+overrides_for_all: dict[str, Any] = {}
 
 
 def engine_of(app: Any, *, eager: bool = False) -> Engine:
@@ -30,7 +32,7 @@ def engine_of(app: Any, *, eager: bool = False) -> Engine:
         return cast(Engine, stand_in)
     always_eager = bool(app.conf.task_always_eager)
     in_memory = not app.conf.get("ckpt_store_url") if always_eager else eager
-    source = [always_eager, *(app.conf.get(name) for name in (*_NAMES, "accept_content"))]
+    source = [always_eager, bool(overrides_for_all), *(app.conf.get(name) for name in (*_NAMES, "accept_content"))]
     engines: dict[bool, tuple[list[Any], Engine]] = vars(app).setdefault("_ckpt_engines", {})
     if in_memory not in engines or engines[in_memory][0] != source:
         engines[in_memory] = (source, _engine(app, eager=eager or always_eager, in_memory=in_memory))
@@ -55,11 +57,6 @@ def replace_engine(app: Any, courier: type[EagerCourier]) -> Engine:
 
 def restore_engine(app: Any) -> None:
     del vars(app)["_ckpt_stand_in"]
-
-
-def override_settings(app: Any, **overrides: Any) -> None:
-    """Whatever prefix the app's own settings have."""
-    vars(app).update(_ckpt_overrides=overrides, _ckpt_engines={})
 
 
 def _engine(app: Any, *, eager: bool, in_memory: bool, courier: type[EagerCourier] = EagerCourier) -> Engine:
@@ -94,4 +91,4 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
                     f"Celery does not read the setting {key!r}. Did you mean {name.removeprefix('celery_')!r}?"
                 )
             values[name] = app.conf[name]
-    return validated(Settings, values | vars(app).get("_ckpt_overrides", {}) | overrides, "the app's settings")
+    return validated(Settings, values | overrides_for_all | overrides, "the app's settings")

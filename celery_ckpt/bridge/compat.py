@@ -142,3 +142,8 @@ def celery_is_joining() -> bool:
 
 def own_app(signature: Any) -> Any:
     return signature._app
+
+
+def holds_messages() -> bool:
+    """In a worker's main process: whether any task is running there, or waiting for a slot."""
+    return bool(worker_state.reserved_requests)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from celery import Task
 from celery.app.routes import MapRoute
 from kombu import serialization
 from kombu.exceptions import EncodeError
@@ -81,10 +82,15 @@ class Composer:
             "task_type": task,
         }
 
-    def routed(self, dispatch: Dispatch, stored: LinkOptions) -> dict[str, Any]:
-        """The options that its message would have."""
-        task = self._app.tasks.get(dispatch.link.task)
-        return self._routed(dispatch, task, None, self._options(dispatch, task, stored))
+    def routed(self, dispatch: Dispatch) -> dict[str, Any]:
+        """The options that its message would have, for a link whose task this process knows."""
+        task = self._app.tasks[dispatch.link.task]
+        options = self._options(dispatch, task, LinkOptions.of(dispatch.link, self._codec))
+        names_itself = type(task).shadow_name is not Task.shadow_name and "shadow" not in options
+        call = self._call(dispatch, options.get("serializer")) if names_itself else None
+        if call:
+            options["shadow"] = task.shadow_name(*call, options)
+        return self._routed(dispatch, task, call, options)
 
     def _options(self, dispatch: Dispatch, task: Any, stored: LinkOptions) -> dict[str, Any]:
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given

@@ -12,8 +12,9 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.continuations import CHAIN_TYPE
 from celery_ckpt.bridge.options import RUN_OPTIONS
 from celery_ckpt.canvas import sending
-from celery_ckpt.errors import InvalidRunId
+from celery_ckpt.errors import InvalidChain, InvalidRunId
 from celery_ckpt.ops.run import Run
+from celery_ckpt.planning.shapes import kind_of
 
 
 class chain(Signature):  # type: ignore[misc]
@@ -168,3 +169,12 @@ class chain(Signature):  # type: ignore[misc]
 
 
 Signature.register_type(CHAIN_TYPE)(chain)
+
+
+def chain_under_test(canvas: Any) -> chain:
+    """A stock canvas is refused: it would be tested with guarantees that it does not have."""
+    if isinstance(canvas, chain):
+        return canvas
+    if kind := kind_of(canvas):
+        raise InvalidChain(f"This is a stock {kind}, which is not a run. Make it with celery_ckpt.chain.")
+    return chain(canvas)

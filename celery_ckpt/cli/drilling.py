@@ -10,7 +10,6 @@ import click
 from celery_ckpt.cli.common import app_name, command, duration, imported, print_json
 from celery_ckpt.cli.text import console, plain, table
 from celery_ckpt.drill.running import Drill
-from celery_ckpt.errors import CheckpointError
 
 
 @command("drill")
@@ -29,12 +28,18 @@ def drill(app: Any, function: str, duplicates: str | None, as_json: bool, **opti
     if not callable(make) or not (count is None or callable(count)):
         raise click.UsageError("MODULE:FUNCTION must name a function.")
     click.echo("Warning: the tasks really run, with this app's settings. Their payments and writes are real.", err=True)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # through the clean-up
-    report = Drill(app=app, app_name=app_name(), make=make, **options).carry_out()
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))  # through the clean-up
+    report = Drill(app=app, app_name=app_name(), module=function.partition(":")[0], make=make, **options).carry_out()
+    problem = None
     try:
         report.duplicate_effects = int(count()) if count else None
     except Exception as error:
-        raise CheckpointError(f"{duplicates} must take no argument and return a number: {error!r}") from None
+        problem = f"{duplicates} gave no number: {error!r}"
+    if report.kills < options["kills"]:
+        click.echo(
+            f"Warning: it made {report.kills} of {options['kills']} kills. Only CheckpointTasks are killed.", err=True
+        )
     if as_json:
         print_json(report)
     else:
@@ -42,7 +47,10 @@ def drill(app: Any, function: str, duplicates: str | None, as_json: bool, **opti
         console().print(table(("FIGURE", "VALUE"), [(name, _shown(value)) for name, value in figures.items()]))
         for run in report.unfinished[:20]:
             click.echo(plain(f"Run {run['index']} is {run['state']}: {run['reason']}"))
-    if report.unfinished or report.committed_repeated or report.duplicate_effects:
+    if problem:
+        click.echo(plain(f"Error: {problem}"), err=True)
+    untested = options["kills"] and not report.kills
+    if problem or untested or report.unfinished or report.committed_repeated or report.duplicate_effects:
         raise SystemExit(1)
 
 

@@ -58,6 +58,8 @@ def _repeats(diary: Diary) -> int:
         if what in ("after_body", "after_work"):
             repeats += key in done
             worked.add(key)
+        elif what == "before_renewal":  # a step whose ttl has passed, or whose arguments have changed
+            done.discard(key)
         elif what in (*_COMMITS, "after_record") and key in worked:
             done.add(key)
     return repeats
@@ -86,7 +88,7 @@ def _resumptions(diary: Diary) -> tuple[list[float], list[float]]:
             killed[run_id, link] = at
         elif what == "after_claim" and (run_id, link) in killed:
             delays.append(at - killed.pop((run_id, link)))
-            ages.append(at - first.get(run_id, at))
+            ages += [at - first[run_id]] if run_id in first else []
     return delays, ages
 
 

@@ -15,21 +15,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from celery_ckpt.canvas.chain import chain
+from celery_ckpt.canvas.chain import chain_under_test
 from celery_ckpt.drill import scratch
 from celery_ckpt.drill.report import Report, report
-from celery_ckpt.drill.worker import order_name
+from celery_ckpt.drill.worker import ORDERS_UP_TO, order_name
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import CheckpointError, InvalidChain, InvalidSetting
 from celery_ckpt.ops.run import Run
 
 _WORKERS = 2
+_QUIET_SECONDS = 1.5  # longer than any broker is polled at
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drill:
     app: Any
     app_name: str
+    module: str
     make: Callable[[int], Any]
     runs: int
     kills: int
@@ -57,8 +59,12 @@ class Drill:
 
     def _submit(self, index: int, run_id: str) -> Run:
         try:
-            made = self.make(index)
-            return (made if isinstance(made, chain) else chain(made)).apply_async(run_id=run_id)
+            made = chain_under_test(self.make(index))
+            if made.app.conf is not self.app.conf:
+                raise InvalidChain(
+                    f"The chain's tasks belong to another Celery app than {self.app_name}. Name it with -A."
+                )
+            return made.apply_async(run_id=run_id)
         except CheckpointError:
             raise
         except Exception as error:
@@ -76,12 +82,20 @@ class Drill:
         ]
         dice.shuffle(links)
         for number in range(self.kills if links else 0):
-            (folder / "orders" / f"{order_name(*links[number % len(links)])}.{number}").write_text(str(dice.random()))
+            (folder / "orders" / f"{order_name(*links[number % len(links)])}.{number}").write_text(
+                str(dice.uniform(0, ORDERS_UP_TO))
+            )
 
     def _supervise(self, engine: Engine, name: str, folder: Path, workers: list["subprocess.Popen[bytes]"]) -> None:
-        command = [sys.executable, "-m", "celery_ckpt.drill.worker", self.app_name, name, str(self.lease), str(folder)]
-        deadline, log = time.monotonic() + self.timeout, folder / "log"
-        while _is_moving(engine) and time.monotonic() < deadline:
+        command = [sys.executable, "-m", "celery_ckpt.drill.worker", self.app_name, self.module]
+        command += [name, str(self.lease), str(folder)]
+        deadline, log, busy = time.monotonic() + self.timeout, folder / "log", folder / "busy"
+        environment = os.environ | {"TMPDIR": str(folder)}  # a killed worker leaves its temporary files
+        while (left := deadline - time.monotonic()) > 0:
+            if _is_moving(engine, left):
+                busy.touch()
+            elif not busy.exists() or time.time() - busy.stat().st_mtime > _QUIET_SECONDS:
+                return
             for worker in [worker for worker in workers if worker.poll() is not None]:
                 if worker.returncode != -signal.SIGKILL:
                     raise CheckpointError(f"A worker of the drill exited: {log.read_text(errors='replace')[-1500:]}")
@@ -91,17 +105,19 @@ class Drill:
                 while len(workers) < _WORKERS:
                     # It ends itself when its standard input closes, so none outlives a drill that is killed.
                     streams: Any = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-                    workers.append(subprocess.Popen(command, start_new_session=True, **streams))
+                    workers.append(subprocess.Popen(command, start_new_session=True, env=environment, **streams))
             time.sleep(0.1)
 
 
-def _is_moving(engine: Engine) -> bool:
-    """Some run can go on without a person."""
+def _is_moving(engine: Engine, seconds_left: float) -> bool:
+    """Some run can go on without a person, and in time."""
     if engine.store.runs("STARTED", 1):
         return True
-    waiting = (engine.store.read(run.id) for run in engine.store.runs("WAITING", 100_000))
-    asleep = any(wait.kind != "wait" or wait.until for seen in waiting for wait in seen.boundaries.values())
-    return asleep or bool(engine.store.runs("STARTED", 1))
+    runs = engine.store.runs(None, 1_000_000)
+    waiting = (engine.store.read(run.id) for run in runs if run.state == "WAITING")
+    waits = (link.send_at - seen.now for seen in waiting for link in seen.links if link.send_at)
+    owed = any(run.state == "STARTED" or run.notices for run in runs)
+    return owed or any(wait < seconds_left for wait in waits)
 
 
 def _end(workers: list["subprocess.Popen[bytes]"]) -> None:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from celery.app.amqp import AMQP
 from kombu.entity import Exchange, Queue
 
 from celery_ckpt.appdb.opening import erase_records
@@ -12,18 +13,34 @@ from celery_ckpt.model.names import run_key
 
 
 def isolate(app: Any, name: str, lease: float) -> Engine:
-    """From here on this process uses the namespace `name`, and sends every task to the queue `name`."""
+    """From here on every app in this process uses the namespace `name`, and sends every task to the queue `name`."""
     timings = {"ckpt_lease": lease, "ckpt_resend_after": lease, "ckpt_sweep_interval": lease / 8}
     # A kill also takes the links that run beside its victim, which should not use up their budgets.
-    apps.override_settings(app, ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
+    apps.overrides_for_all.update(ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
     app.conf.worker_enable_remote_control = False
-    queue, send = app.amqp.queues.add(_queue(name)), app.amqp.send_task_message
+    # Or live workers would later put back what the killed ones had held.
+    app.conf.broker_transport_options.update(_unacked_keys(app, name))
+    to_scratch = {
+        "queue": app.amqp.queues.add(_queue(name)),
+        "exchange": None,
+        "routing_key": None,
+        "exchange_type": None,
+    }
+    sender = vars(AMQP)["send_task_message"]
 
-    def send_to_scratch(*args: Any, **options: Any) -> Any:
-        return send(*args, **options | {"queue": queue, "exchange": None, "routing_key": None, "exchange_type": None})
+    def redirected(amqp: Any) -> Any:
+        return lambda *args, **options: sender.__get__(amqp, AMQP)(*args, **options | to_scratch)
 
-    app.amqp.send_task_message = send_to_scratch
+    AMQP.send_task_message = property(redirected)
     return apps.engine_of(app)
+
+
+def _unacked_keys(app: Any, name: str) -> dict[str, str]:
+    with app.connection_for_write() as connection:
+        on_redis = connection.transport.driver_type == "redis"
+    return {
+        option: f"{name}-{option}" for option in ("unacked_key", "unacked_index_key", "unacked_mutex_key") if on_redis
+    }
 
 
 def remove(app: Any, engine: Engine) -> None:
@@ -44,6 +61,8 @@ def remove(app: Any, engine: Engine) -> None:
         queue = _queue(name)(connection.default_channel)
         queue.declare()
         queue.delete()
+        for key in _unacked_keys(app, name).values():
+            connection.default_channel.client.delete(key)
         queue.exchange.delete()
 
 

@@ -11,41 +11,46 @@ from pathlib import Path
 from typing import Any
 
 from celery.app.utils import find_app
+from celery.signals import worker_ready
 
 from celery_ckpt import signals
+from celery_ckpt.bridge import compat
 from celery_ckpt.drill.scratch import isolate
 from celery_ckpt.engine import faults
 from celery_ckpt.model.names import run_key
 
-_FIRST_GUESS = 0.05  # of how long a link runs, in seconds
+# An order holds a number. One under 1 is a share of the time that its link last took. Others, and those for a link
+# that has yet to be timed, strike at the worst moments: the end of the body or, for the highest, of a boundary's work.
+ORDERS_UP_TO, _AFTER_WORK_FROM = 1.5, 1.25
 
 
 def order_name(run_id: str, link: str) -> str:
-    """The file of an order to kill a link starts with this, and holds how far into the link to do it."""
+    """The file of an order to kill a link starts with this."""
     return run_key(run_id, link)
 
 
 class Saboteur:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._armed: tuple[threading.Timer, Path] | None = None
+        self._order: tuple[Path, float] | None = None
+        self._timer: threading.Timer | None = None
         self._claimed_at = 0.0
-        self._durations: dict[str, float] = {}
 
     def reach(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
         self.note(point, run_id, link, boundary)
+        ended = point in ("after_body", "after_raise")
         if point == "after_claim":
             self._claimed_at = time.monotonic()
             self._arm(run_id, link)
         elif point == "after_body":
-            if self._armed:
-                self._kill(run_id, link, self._armed[1])  # the link was quicker than the timer
-            self._durations[link] = time.monotonic() - self._claimed_at
+            self._duration_of(link).write_text(str(time.monotonic() - self._claimed_at))
+        if self._order and (ended or (point == "after_work" and self._order[1] >= _AFTER_WORK_FROM)):
+            self._kill(run_id, link, self._order[0])
 
     def finished(self, run_id: str, link: str, state: str, action: str, **_: Any) -> None:
-        if self._armed:  # it waits or has failed. The order stands for its next attempt
-            self._armed[0].cancel()
-            self._armed = None
+        self._order = None  # it waits, and the order stands for its next attempt
+        if self._timer:
+            self._timer.cancel()
         self.note(action if action in ("committed", "replaced") else "ended", run_id, link, None)
 
     def note(self, *what: Any) -> None:
@@ -55,9 +60,16 @@ class Saboteur:
 
     def _arm(self, run_id: str, link: str) -> None:
         for order in sorted((self._folder / "orders").glob(f"{order_name(run_id, link)}*"))[:1]:
-            delay = float(order.read_text()) * self._durations.get(link, _FIRST_GUESS)
-            self._armed = threading.Timer(delay, self._kill, (run_id, link, order)), order
-            self._armed[0].start()
+            with suppress(FileNotFoundError, ValueError):  # not timed yet, or just being written
+                self._order = order, float(order.read_text())
+                delay = self._order[1] * float(self._duration_of(link).read_text())
+                if self._order[1] < 1:
+                    self._timer = threading.Timer(delay, self._kill, (run_id, link, order))
+                    self._timer.start()
+
+    def _duration_of(self, link: str) -> Path:
+        """In a file, because each kill takes a worker's memory with it."""
+        return self._folder / f"duration-{order_name('', link)}"
 
     def _kill(self, run_id: str, link: str, order: Path) -> None:
         with suppress(FileNotFoundError):
@@ -72,9 +84,21 @@ def _die_with_the_drill() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(app_name: str, name: str, lease: str, folder: str) -> None:
+def _say_when_busy(sign: Path) -> None:
+    """The store knows nothing of callbacks and plain tasks, and the drill must not end before they do."""
+    ready = threading.Event()
+    worker_ready.connect(lambda **_: ready.set(), weak=False)
+    while True:
+        if compat.holds_messages() or not ready.is_set():
+            sign.touch()
+        time.sleep(0.02)
+
+
+def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None:
+    threading.Thread(target=_say_when_busy, args=(Path(folder, "busy"),), daemon=True).start()
     app, saboteur = find_app(app_name), Saboteur(Path(folder))
     isolate(app, name, float(lease))
+    app.loader.import_from_cwd(module)  # it may define tasks
     faults.hooks.append(saboteur.reach)
     signals.link_finished.connect(saboteur.finished, weak=False)
     threading.Thread(target=_die_with_the_drill, daemon=True).start()

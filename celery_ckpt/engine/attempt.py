@@ -14,6 +14,7 @@ from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import idempotency_key, run_key
+from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Change, Claim, Claimed, Cost, Outcome, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
@@ -21,6 +22,8 @@ from celery_ckpt.settings import TaskOptions
 
 # A commit cannot record its own duration. It is taken to last as long as the claim, unless it is this much slower.
 SLOW_COMMIT = 0.02
+# A claim that was made with the commit before it is looked at again if it is older than this when its turn comes.
+FRESH_CLAIM = 0.02
 
 
 class Attempt:
@@ -81,9 +84,23 @@ class Attempt:
             return False
         return True
 
-    def take_over(self) -> None:
-        """For a successor, once the hooks of the link before it have returned."""
-        self._began = time.monotonic()
+    def take_over(self) -> bool:
+        """For a successor, once the hooks of the link before it have returned. False if its body must not run."""
+        asked_at, self._began = self._began, time.monotonic()
+        if self._began - asked_at < FRESH_CLAIM:
+            return True
+        store, seen = self.engine.store, None
+        with suppress(UnknownRun):
+            seen = until_answered(self.engine, lambda: store.look(self.run_id, self.link.name, self.token, ()))
+        if seen is None:
+            log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, self.link.name)
+        elif seen.halted:
+            self.hand_back("stopped", "the run was cancelled or has ended")
+        return seen is not None and not seen.halted
+
+    def hand_back(self, action: str, why: str) -> None:
+        """Queue the link again before its body has begun, at no cost to its budgets."""
+        self.finish(Outcome(state="QUEUED", event=Event(action, self.link.worker or "", why)))
 
     @cached_property
     def key(self) -> str:
@@ -101,7 +118,7 @@ class Attempt:
             return stored
         return until_answered(self.engine, lambda: codec.offloaded(stored, run_key(namespace, self.run_id)))
 
-    def reach(self, point: faults.Point) -> None:
+    def reach(self, point: faults.AnyPoint) -> None:
         faults.reach(point, self.run_id, self.link.name)
 
     def park_unreadable(self, error: UnreadableValue) -> None:

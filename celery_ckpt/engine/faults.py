@@ -5,12 +5,15 @@ from typing import Literal
 
 Point = Literal["after_claim", "after_body", "after_commit", "after_publish"]
 
-BoundaryPoint = Literal["after_intent", "in_transaction", "after_work", "after_record"]
+BoundaryPoint = Literal["before_renewal", "after_intent", "in_transaction", "after_work", "after_record"]
+
+# "after_raise" stands for "after_body" where a body fails, retries, stops the run or replaces itself.
+AnyPoint = Point | BoundaryPoint | Literal["after_raise"]
 
 # Each is called with the point, the run id, the link's name and the boundary's, if any. Empty outside tests.
-hooks: list[Callable[[Point | BoundaryPoint, str, str, str | None], None]] = []
+hooks: list[Callable[[AnyPoint, str, str, str | None], None]] = []
 
 
-def reach(point: Point | BoundaryPoint, run_id: str, link: str, boundary: str | None = None) -> None:
+def reach(point: AnyPoint, run_id: str, link: str, boundary: str | None = None) -> None:
     for hook in hooks:
         hook(point, run_id, link, boundary)

@@ -14,6 +14,8 @@ _BY_RUN_ID = "its run id was revoked"
 
 def task_revoked(engine: Engine, ticket: Ticket, worker: str, *, terminated: bool = False) -> None:
     def is_current(seen: Snapshot) -> bool:
+        if terminated and ticket.fuse:  # whichever of its links was running, it may have ended since
+            return True
         links = [link for link in seen.links if link.task_id == ticket.task_id and link.state != "SUCCESS"]
         # A copy that expires says nothing of a link that started in time.
         return any(terminated or (link.state, link.epoch) == ("QUEUED", ticket.epoch) for link in links)

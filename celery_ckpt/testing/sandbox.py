@@ -8,10 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from celery_ckpt.canvas import sending
-from celery_ckpt.canvas.chain import chain
+from celery_ckpt.canvas.chain import chain_under_test
 from celery_ckpt.engine import faults
 from celery_ckpt.ops import transfer
-from celery_ckpt.planning.shapes import kind_of
 from celery_ckpt.testing import starting
 from celery_ckpt.testing.trial import Trial
 from celery_ckpt.testing.world import World
@@ -19,8 +18,10 @@ from celery_ckpt.testing.world import World
 _POINTS = {
     "after_claim": "after the claim of",
     "after_body": "after the body, before the commit, of",
+    "after_raise": "after the body has raised, before that is recorded, in",
     "after_commit": "after the commit of",
     "after_publish": "after sending what follows",
+    "before_renewal": "before running again",
     "after_intent": "after recording the intent of",
     "in_transaction": "before the transaction commits in",
     "after_work": "after the work, before the record, of",
@@ -61,6 +62,8 @@ class Sandbox:
         With `start_at`, the links before that one count as committed, with the `results` given by name.
         With `twice`, every message is delivered twice.
         """
+        if results and start_at is None:
+            raise TypeError("`results` are those of the links before `start_at`. Pass that too.")
         world, trial = self._submit(canvas, run_id)
         if start_at is not None:
             starting.start_at(world.app, world.engine, trial.run.id, start_at, results or {})
@@ -113,6 +116,11 @@ class Sandbox:
                 with suppress(_Crash):
                     then(trial)
                 self._through_a_crash(world, trial)
+            if self._victim:
+                raise AssertionError(
+                    "This run was shorter than the undisturbed one, and never met its crash point. "
+                    "Have your function reset all that the tasks remember."
+                )
         finally:
             self._victim = None
         return trial
@@ -136,8 +144,7 @@ class Sandbox:
             raise _Crash
 
     def _submit(self, canvas: Any, run_id: str | None) -> tuple[World, Trial]:
-        kind_of(canvas)
-        ours = canvas if isinstance(canvas, chain) else chain(canvas)
+        ours = chain_under_test(canvas)
         world = self._world(ours.app)
         with world.paused():
             run = sending.send(world.app, ours.clone(run_id=run_id))

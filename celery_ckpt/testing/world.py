@@ -1,12 +1,14 @@
 """An app cut off from its store and its broker, with a clock that can be moved."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from celery_ckpt.bridge import apps
 from celery_ckpt.bridge.eager import EagerCourier
 from celery_ckpt.engine import outbox, outcomes
+from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.requests import Dispatch
 
@@ -42,8 +44,17 @@ class World:
         app.conf.update(dict.fromkeys(self._names, True))
         self.engine = apps.replace_engine(app, _Courier)
         self.courier: Any = self.engine.courier
+        # Celery sends these to the broker even in eager mode.
+        self._restore = ExitStack()
+        self._restore.enter_context(patch.object(app, "send_task", self._send_task))
+
+    def _send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if name not in self.app.tasks:
+            raise InvalidChain(f"The sandbox has no broker, and its app has no task {name!r}. Define a stand-in.")
+        return self.app.tasks[name].apply(args, kwargs, **options)
 
     def close(self) -> None:
+        self._restore.close()
         apps.restore_engine(self.app)
         self.app.conf.update(dict.fromkeys(self._names, self._eager))
         self.engine.store.close()

@@ -62,8 +62,7 @@ class Execution:
     @classmethod
     def fused(cls, task: Any, attempt: Attempt) -> "Execution | None":
         """For an attempt that was claimed by the commit before it."""
-        attempt.take_over()
-        return cls._of(task, attempt) if attempt.load(options_of(task)) else None
+        return cls._of(task, attempt) if attempt.take_over() and attempt.load(options_of(task)) else None
 
     @classmethod
     def _of(cls, task: Any, attempt: Attempt) -> "Execution | None":
@@ -103,6 +102,8 @@ class Execution:
         except BaseException as error:
             if not (isinstance(error, Exception) or self.journal.ending):
                 raise
+            if not (self._body_returned or self.journal.ending):
+                self.attempt.reach("after_raise")
             raised, outcome = self._ending(error)
             raised.__cause__ = raised.__cause__ if raised is error else error
         # Out here, so that an errback's own exception is not chained to the task's.

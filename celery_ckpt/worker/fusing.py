@@ -12,6 +12,7 @@ from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.claiming import claim_for
 from celery_ckpt.model.copying import replace
+from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import Claim, Dispatch, Inputs, Outcome
 from celery_ckpt.planning.links import is_checkpointed
 
@@ -19,19 +20,18 @@ from celery_ckpt.planning.links import is_checkpointed
 LIMITED = "ckpt_limited"
 # After this long the next link gets a message, so that revokes, other messages and the pool's recycling get a turn.
 MAX_SECONDS = 60.0
+_TIMINGS = ("time_limit", "soft_time_limit", "countdown", "eta")
 
 
 class Fuser:
     """For one message, and all the links that follow it."""
 
-    def __init__(self, app: Any, limited: list[str], request: Mapping[str, Any], options: LinkOptions) -> None:
+    def __init__(self, app: Any, limited: list[str], request: Mapping[str, Any], first: Attempt) -> None:
         self._app = app
         self._limited = limited
-        # Headers that the app adds when it publishes, such as a tenant's id, are handed on. The link's own are not.
-        self._inherited = {
-            name: value for name, value in request.items() if name not in options.given.get("headers", ())
-        }
+        self._first, self._request = first, dict(request)
         self._until = time.monotonic() + MAX_SECONDS
+        self._inherited: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
 
     def onward(self, attempt: Attempt, outcome: Outcome) -> Claim | None:
@@ -54,22 +54,17 @@ class Fuser:
     def _claim(self, attempt: Attempt, task: Any, result: bytes) -> Claim | None:
         assert attempt.upcoming
         (link, call), engine, now = attempt.upcoming, attempt.engine, attempt.now()
-        dispatch = Dispatch(
-            run_id=attempt.run_id,
-            link=replace(link, epoch=link.epoch + 1, queued_at=now, due_at=now),
-            inputs=Inputs(call, () if link.immutable else (result,)),
-            root_id=attempt.run.root_id,
-            parent_id=attempt.link.task_id,
-            stamp=now,
-        )
-        courier: Any = engine.courier
-        stored = LinkOptions.of(link, engine.codec)
-        options = courier.composer.routed(dispatch, stored)
+        queued = replace(link, epoch=link.epoch + 1, queued_at=now, due_at=now)
+        options = _routed(attempt, queued, Inputs(call, () if link.immutable else (result,)))
         lane = lane_of(options)
-        if not stored.fuse or lane != attempt.link.lane or options.get("time_limit") or options.get("soft_time_limit"):
+        if not LinkOptions.of(link, engine.codec).fuse or lane != attempt.link.lane or any(map(options.get, _TIMINGS)):
             return None
+        if not self._inherited:
+            # Headers that the app adds when it publishes, such as a tenant's id, are handed on. A link's own are not.
+            own = _routed(self._first, self._first.link, self._first.inputs).get("headers", ())
+            self._inherited = {name: value for name, value in self._request.items() if name not in own}
         self._options = options
-        ticket = replace(outbox.ticket_for(engine, attempt.run_id, dispatch.link, now), lane=lane, fuse=True)
+        ticket = replace(outbox.ticket_for(engine, attempt.run_id, queued, now), lane=lane, fuse=True)
         claim = claim_for(engine, ticket, attempt.holder, attempt.link.worker or "", options_of(task))
         return replace(claim, fused_at=attempt.run.size)
 
@@ -82,8 +77,9 @@ class Fuser:
             "task": link.task,
             "id": link.task_id,
             "correlation_id": link.task_id,
+            "properties": {**(self._inherited.get("properties") or {}), "correlation_id": link.task_id},
             "parent_id": parent_id,
-            "shadow": options.get("shadow") or task.shadow_name(attempt.args, attempt.kwargs, options),
+            "shadow": options.get("shadow"),
             "eta": None,
             "expires": None,
             "argsrepr": options.get("argsrepr", "(<in the store>)"),
@@ -94,3 +90,11 @@ class Fuser:
             "stamps": stamps,
             **options.get("headers", {}),
         }
+
+
+def _routed(attempt: Attempt, link: Link, inputs: Inputs) -> dict[str, Any]:
+    """The options that the link's message would have."""
+    courier: Any = attempt.engine.courier
+    family = {"run_id": attempt.run_id, "root_id": attempt.run.root_id, "parent_id": attempt.link.task_id}
+    options: dict[str, Any] = courier.composer.routed(Dispatch(link=link, inputs=inputs, stamp=attempt.now(), **family))
+    return options

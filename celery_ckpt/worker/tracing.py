@@ -77,7 +77,7 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
         return compat.dropped_trace()
     attempt = execution.attempt
     execution.canvas = lone.canvas_of(attempt, execution.options.continuation) if text else visible
-    fuser = Fuser(task.app, shared[LIMITED], request, execution.options) if LIMITED in shared else None
+    fuser = Fuser(task.app, shared[LIMITED], request, attempt) if LIMITED in shared else None
     trace = _run(execution, tracer, request, fuser)
     while fuser and attempt.successor:
         attempt = _run_fused(task.app, attempt, attempt.successor, fuser)
@@ -94,7 +94,12 @@ def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], f
     attempt.receipts, attempt.onward = [], fuser.onward if fuser else None
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
     with execution.active(), spans.of_attempt(attempt, request):
-        trace = tracer(request["id"], attempt.args, attempt.kwargs, request)
+        try:
+            trace = tracer(request["id"], attempt.args, attempt.kwargs, request)
+        except Exception:
+            if attempt.successor:
+                attempt.successor.hand_back("handed over", "a hook of the link before it raised")
+            raise
         execution.failed_outside_body(compat.error_of_trace(trace))
         return compat.withheld_trace(trace, WITHHELD, withheld) if execution.withholds else trace
 

@@ -48,5 +48,5 @@ def test_the_same_on_workers_in_eager_mode_and_under_crashes_and_copies(make_sit
                 kill for kill in site.out.effects("killed") if (kill["run"], kill["point"]) == (run.id, "after_body")
             ]
             assert bodies.total() == len(bodies) + len(uncommitted)
-    assert len({kill["point"] for kill in site.out.effects("killed")}) == 4
+    assert len({kill["point"] for kill in site.out.effects("killed")}) >= 4
     assert site.workers[0].logs().count("dropped a message") > 30

@@ -8,7 +8,7 @@ from pathlib import Path
 from celery import Celery
 
 from celery_ckpt import CheckpointTask, chain
-from celery_ckpt.bridge.apps import override_settings
+from celery_ckpt.bridge.apps import overrides_for_all
 from celery_ckpt.settings import IN_MEMORY
 from tests.docs import manual
 
@@ -93,4 +93,4 @@ class Page:
         if self.app not in self._apps:
             self._apps.append(self.app)
             self.app.add_defaults({"task_always_eager": True})
-            override_settings(self.app, ckpt_store_url=IN_MEMORY)
+            overrides_for_all["ckpt_store_url"] = IN_MEMORY

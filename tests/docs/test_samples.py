@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from celery import _state, current_app
 
+from celery_ckpt.bridge.apps import overrides_for_all
 from tests.docs import manual, walks
 from tests.docs.samples import NOT_WALKED, Page, samples_of, walk_name
 
@@ -25,6 +26,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     before = current_app._get_current_object()
     yield
     before.set_current()
+    overrides_for_all.clear()
 
 
 @pytest.mark.parametrize("name", [name for name in manual.PAGES if samples_of(name)])

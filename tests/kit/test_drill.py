@@ -41,13 +41,29 @@ def test_it_finds_duplicates_touches_nothing_live_and_cleans_up(make_site, store
     if store == "redis":
         with site.store.backend.server.client() as client:
             assert client.keys("*drill*") == []
-        assert site.broker.ask("KEYS", "drill*") == []
+        assert site.broker.ask("KEYS", "*drill*") == []
+        assert "drill" not in str(site.broker.ask("HGETALL", "unacked"))
     else:
         with site.store.backend.database.transaction(write=False) as connection:
             for table in ("runs", "links", "lanes", "tasks", "counts"):
                 assert {row[0] for row in connection.exec_driver_sql(f"SELECT namespace FROM ckpt_{table}")} <= {
                     "default"
                 }
+
+
+def test_other_apps_and_tasks_that_a_body_sends_stay_off_live_queues_and_finish(make_site):
+    site = make_site("postgres")
+
+    def drill(function, *options):
+        command = site.celery("ckpt", "drill", f"tests.support.drill_kit:{function}", "--runs", "1", *options)
+        return subprocess.run(command, cwd=ROOT, env=site.environment(), capture_output=True, text=True)
+
+    refused = drill("of_another_app")
+    assert (refused.returncode, "another Celery app" in refused.stderr) == (1, True)
+    done = drill("late_payment", "--kills", "0", "--json")
+    assert (done.returncode, json.loads(done.stdout)["committed_repeated"]) == (0, 0), done.stderr
+    assert site.out.names() == ["paid", "mailed"]
+    assert (site.broker.waiting(), site.store.runs(None, 10)) == (0, [])
 
 
 def test_the_example_passes_with_no_server_but_its_bank(tmp_path):

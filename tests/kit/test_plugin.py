@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from celery import Celery, group
 
-from celery_ckpt import CheckpointTask, InvalidAction, WaitTimeout, chain
+from celery_ckpt import CheckpointTask, InvalidAction, InvalidChain, WaitTimeout, chain
 
 USERS_TESTS = """
 from celery import Celery
@@ -85,6 +85,35 @@ def test_a_sweep_meets_every_point_and_knows_what_was_reused(ckpt_sandbox, n):
     assert points["after the commit of link 'a'"] == ["a"]
     assert points["after the claim of link 'e'"] == list("abcd")
     assert (points[None], len(points)) == ([], 1 + 6 * 4 + 3)
+
+
+@pytest.mark.parametrize("ending", ["replace", "retry", "fail"])
+def test_a_sweep_finds_a_careless_payment_however_the_body_ends(ckpt_sandbox, ckpt_app, n, ending):
+    paid = []
+
+    @ckpt_app.task(base=CheckpointTask, bind=True, name="pay", shared=False)
+    def pay(self):
+        if not self.request.retries:
+            paid.append(1)
+            raise {"replace": lambda: self.replace(n("a")), "retry": self.retry, "fail": ValueError}[ending]()
+
+    trials = ckpt_sandbox.crash_points(lambda: paid.clear() or pay.s())
+    twice = [trial.crash_point for trial in trials if len(paid) > 1]
+    assert twice == ["after the body has raised, before that is recorded, in link 'pay'"]
+
+
+def test_nothing_reaches_the_broker_and_nothing_passes_untested(ckpt_sandbox, ckpt_app, n):
+    @ckpt_app.task(base=CheckpointTask, name="send", shared=False)
+    def send(name):
+        ckpt_app.send_task(name, kwargs={"name": "sent"})
+
+    assert (ckpt_sandbox.run(send.s("node")).state, n.ran) == ("SUCCESS", ["sent"])
+    assert "Define a stand-in" in str(ckpt_sandbox.run(send.s("elsewhere")).run.result)
+    with pytest.raises(InvalidChain, match="stock chain"):
+        ckpt_sandbox.run(n("a") | n("b"))
+    lengths = iter([3] + [1] * 20)
+    with pytest.raises(AssertionError, match="never met its crash point"):
+        list(ckpt_sandbox.crash_points(lambda: chain(n(name) for name in "abc"[: next(lengths)])))
 
 
 def test_messages_can_come_twice_and_the_clock_can_move(ckpt_sandbox, n):

@@ -105,3 +105,11 @@ def test_a_write_that_the_server_ends_because_its_process_stalled_is_made_again(
 
     store.backend.on_run("run", work, write=True)
     assert (stalls, store.values("run", "result", ["a"])) == ([], {"a": b"once"})
+
+
+@pytest.mark.parametrize("store_conf", ["postgres"], indirect=True)
+def test_a_quick_read_does_not_keep_a_pools_only_connection(make_store):
+    store = make_store(ckpt_store_options={"pool_size": 1, "max_overflow": 0})
+    create(store)
+    store.read("run", ())
+    assert store.backend.database.engine.pool.checkedout() == 0

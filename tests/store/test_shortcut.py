@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import sqlalchemy as sa
 
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
@@ -123,3 +124,18 @@ def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
         assert (change.dispatches, claimed.link.token, claimed.inputs.results) == ((), onward.token, (b"result",))
     assert states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
     assert link(store, "b").attempts == 1
+
+
+def test_a_write_is_kept_though_a_listener_of_the_app_has_begun_a_transaction(store, make_store):
+    def on_checkout(connection, *_):
+        connection.cursor().execute("SELECT 1")
+
+    create(store)
+    claim = claim_for(ticket(store, "a"))
+    sa.event.listen(sa.Pool, "checkout", on_checkout)
+    try:
+        assert store.claim(claim)
+        assert store.finish("run", "a", claim.token, outcome(), LONG)
+    finally:
+        sa.event.remove(sa.Pool, "checkout", on_checkout)
+    assert states(make_store())["a"] == "SUCCESS"

@@ -1,6 +1,11 @@
 """What a user gives to a drill."""
 
-from celery_ckpt import chain
+import json
+import os
+import time
+
+from celery_ckpt import CheckpointTask, chain
+from tests.support.tasks import make_app
 from tests.support.worker_app import app, out
 
 
@@ -11,3 +16,26 @@ def careless(index):
 
 def duplicates():
     return len(out.names()) - len(set(out.names()))
+
+
+other_app, other_tasks = make_app(json.loads(os.environ["TEST_CONF"]), out)
+
+
+def of_another_app(index):
+    return chain(other_tasks.count.s(0))
+
+
+@app.task(base=CheckpointTask, bind=True, name="drill_kit.slow", shared=False)
+def slow(self):
+    """Known only to this module. Its payment comes late, and it renews a step and sends tasks of its own."""
+    self.ckpt.step("token", str, ttl=0.001)
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    time.sleep(0.5)
+    out.record("paid")
+    other_tasks.plain.delay(0)
+    app.send_task("tests.stock_node", kwargs={"name": "mailed"})
+
+
+def late_payment(index):
+    return chain(slow.s())

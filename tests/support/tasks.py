@@ -61,6 +61,10 @@ def route_by_argument(name, args, kwargs, options, task=None):
     return {"queue": args[0][:1]} if name == "tests.show" else None
 
 
+def route_by_name(name, args, kwargs, options, task=None):
+    return {"queue": "celery"} | {"a": {"headers": {"tenant": "north"}}, "c": {"countdown": 0.1}}.get(args[1], {})
+
+
 def make_app(conf, out):
     app = Celery("tests", set_as_current=False)
     app.conf.update(conf)
@@ -150,6 +154,10 @@ def make_app(conf, out):
 
         def on_success(self, retval, task_id, args, kwargs):
             out.record("on_success")
+            while out.is_set("stay in on_success"):
+                time.sleep(0.02)
+            if out.take("reject in on_success"):
+                raise Reject("from a hook")
 
         def on_failure(self, exc, task_id, args, kwargs, einfo):
             out.record("on_failure")
@@ -159,6 +167,7 @@ def make_app(conf, out):
     task("careful", work, ckpt_on_crash="park")
     task("careful_producer", produce, ckpt_on_crash="park")
     task("fragile", work, ckpt_max_crashes=1)
+    task("shadowed", work, shadow_name=lambda self, args, kwargs, options: f"work on {args[0]}")
     task("limited", work, time_limit=60)
     task("late", work, acks_late=True, reject_on_worker_lost=True)
     task("hooked", work, base=Hooked, track_started=True)

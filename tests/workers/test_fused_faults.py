@@ -48,6 +48,18 @@ def test_a_worker_that_thaws_in_one_neither_commits_it_nor_goes_on(make_site, st
     assert site.out.names() == ["a", "b", "b", "c"]
 
 
+def test_a_worker_that_thaws_between_two_links_does_not_start_the_one_that_it_had_claimed(make_site):
+    site = make_site("postgres", fuse=True)
+    site.two_workers()
+    site.out.set("freeze after_commit a")
+    run = site.chain("abc").delay()
+    assert result(run) == ["a", "b", "c"]
+    frozen = site.worker_of(run, "a")
+    frozen.kill("SIGCONT")
+    frozen.assert_log_exists("lost its lease")
+    assert site.out.names() == ["a", "frozen", "b", "c"]
+
+
 @pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
 def test_the_reply_to_a_commit_and_claim_is_lost(make_site, proxy_for, store):
     site = make_site(store, fuse=True, ckpt_lease=3600, ckpt_resend_after=3600)

@@ -71,6 +71,50 @@ def test_a_link_that_needs_its_message_gets_one(site):
         assert arrived(site)[before:] == ("abc" if next_too else "ab"), behaviour
 
 
+def test_what_a_router_gives_to_one_link_holds_for_that_link(make_site):
+    site = make_site(fuse=True, task_routes=["tests.support.tasks.route_by_name"])
+    site.out.set("note arrivals")
+    site.out.set("note signals")
+    site.worker()
+    assert result(site.chain("abc").delay()) == ["a", "b", "c"]
+    assert arrived(site) == "ac"
+    assert [one["tenant"] for one in site.out.effects("task_prerun")] == ["north", None, None]
+
+
+@pytest.mark.parametrize("keys", [None, "k" * 32])
+def test_a_task_names_itself_only_after_arguments_that_are_not_secret(make_site, keys):
+    site = make_site(fuse=True, ckpt_encryption_keys=keys)
+    worker = site.worker()
+    assert result(site.chain("abc", b={"task": "shadowed"}).delay()) == ["a", "b", "c"]
+    assert ("Task work on ['a']" in worker.logs()) == (keys is None)
+
+
+def test_a_cancel_or_an_error_during_the_hooks_before_it_costs_a_claimed_link_nothing(site):
+    site.worker()
+    steps = site.chain("ab", a={"task": "hooked"}, b={"task": "fragile"})
+    site.out.set("stay in on_success")
+    run = steps.delay()
+    until(lambda: site.out.effects("on_success"))
+    run.cancel()
+    site.out.take("stay in on_success")
+    assert isinstance(stopped(run), TaskRevokedError)
+    assert bodies(site) == "a"
+    run.resume()
+    assert result(run) == ["a", "b"]
+
+    site.out.set("reject in on_success")
+    assert result(steps.delay()) == ["a", "b"]
+
+
+def test_terminating_a_stretch_of_quick_links_cancels_the_run_on_a_pool_that_cannot_kill(site):
+    site.worker(pool="threads")
+    names = [f"l{number}" for number in range(300)]
+    run = site.chain(names, l299={"gate": "cancelled"}).delay()
+    until(lambda: site.out.effects("l3"))
+    assert site.app.control.revoke(link_of(run, "l0").task_id, terminate=True, reply=True, limit=1, timeout=30)
+    until(lambda: run.status().cancelled)
+
+
 def test_a_link_that_has_expired_does_not_run(site):
     site.worker()
     run = site.chain("ab", b={"options": {"expires": datetime(2020, 1, 1, tzinfo=timezone.utc)}}).delay()

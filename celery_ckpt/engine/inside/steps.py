@@ -20,6 +20,8 @@ def step(
             value = journal.decode(name, stored.data)
             with journal.reading(name):
                 return schema.upgraded(value, stored.data or b"", name)
+        if stored and stored.state == "done":
+            journal.reach("before_renewal", name)
         value = call()
         journal.reach("after_work", name)
         journal.refuse_uncommitted(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 import sqlalchemy as sa
-from psycopg.pq import ExecStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 
 _MAX_PREPARED = 100
 _SPARE_FOR = 0.1  # after this, the pool gets to check and recycle it
@@ -39,7 +39,9 @@ class Wire:
             if isinstance(error, psycopg.Error | UnicodeError):
                 return None
             raise
-        if self._spares.setdefault(pid, (pooled, time.monotonic()))[0] is not pooled:
+        pool = self._engine.pool
+        has_more = isinstance(pool, sa.QueuePool) and pool.checkedout() < pool.size()  # so nobody is waiting for it
+        if not has_more or self._spares.setdefault(pid, (pooled, time.monotonic()))[0] is not pooled:
             pooled.close()
         return found
 
@@ -50,6 +52,9 @@ class Wire:
 
 
 def _run(connection: Any, memory: dict[Any, Any], statement: bytes, values: Sequence[Any]) -> str | None:
+    # An app's listener on all pools may have begun a transaction, which nobody would commit.
+    if connection.pgconn.transaction_status != TransactionStatus.IDLE:
+        connection.commit()
     if "prepared" not in memory:
         memory.update(prepared={}, encoding=connection.info.encoding)
     pq, prepared, encoding = connection.pgconn, memory["prepared"], memory["encoding"]
@@ -82,6 +87,8 @@ def _result(pq: Any) -> Any:
         if result.status not in (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK):
             raise psycopg.DatabaseError
         results.append(result)
+    if pq.transaction_status != TransactionStatus.IDLE:
+        raise psycopg.DatabaseError
     [result] = results
     return result
 
