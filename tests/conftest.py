@@ -38,24 +38,19 @@ SERVERS = {
 }
 
 
-EDGE_FILES = (
-    "unit/",
-    "test_resume",
-    "test_retries",
-    "test_fusing",
-    "test_stopping",
-    "test_bad_input",
-    "canvas/",
-    "test_django",
-    "test_blocks",
-)
+EDGE_FILES = ("unit/", "canvas/", "test_resume", "test_retries", "test_stopping", "test_fusing")
+# Their time goes into starting servers and processes, or into rules that no version of Celery touches.
+NOT_EDGE = ("test_like_stock", "test_state_machine", "test_the_command_line", "test_broker")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        crash = "fault_point[" in item.name and item.callspec.params["store"] == "sqlite"
-        if crash or any(part in item.nodeid for part in EDGE_FILES) or item.name.endswith("[sqlite]"):
+        crash = "fault_point[sqlite-redis" in item.name
+        on_sqlite = item.name.endswith("[sqlite]") or ("test_blocks" in item.nodeid and "sqlite" in item.name)
+        on_postgres = "test_shortcut" in item.nodeid and "[postgres" in item.name
+        chosen = crash or on_sqlite or on_postgres or any(part in item.nodeid for part in EDGE_FILES)
+        if chosen and not any(part in item.nodeid for part in NOT_EDGE):
             item.add_marker("edge")
 
 
