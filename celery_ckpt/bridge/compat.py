@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
-from celery import Task
+from celery import Task, _state
 from celery.app import utils as app_utils
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Reject, Retry
@@ -123,6 +123,15 @@ def checked_arguments(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 def call_errbacks(app: Any, request: Any, error: BaseException, traceback: str | None) -> None:
     app.backend._call_task_errbacks(request, error, traceback)
+
+
+def as_current_app(app: Any, work: Callable[[], Any]) -> Any:
+    """Celery 5.5 joins a chord through the current app, which in a sender may be another."""
+    before, _state._tls.current_app = _state._tls.current_app, app
+    try:
+        return work()
+    finally:
+        _state._tls.current_app = before
 
 
 def canvas_of(request: Any) -> dict[str, Any]:

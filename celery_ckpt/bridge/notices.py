@@ -32,6 +32,10 @@ class Notifier:
         self._eager = eager
 
     def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[Part] | None:
+        parts = self._parts(run_id, notice, in_pool)
+        return parts and [partial(compat.as_current_app, self._app, part) for part in parts]
+
+    def _parts(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part] | None:
         seed = f"{self._store.identity()}/{run_id}/{notice.revision}/{notice.kind}/{notice.subject}"
         if notice.kind == "callbacks":
             return self._callbacks(run_id, notice.subject, seed)

@@ -27,6 +27,9 @@ class chain(Signature):  # type: ignore[misc]
     def __init__(self, *tasks: Any, app: Any = None, **options: Any) -> None:
         if len(tasks) == 1 and isinstance(tasks[0], Iterable) and not isinstance(tasks[0], Mapping | str):
             tasks = tuple(tasks[0])
+        if app is None and tasks and isinstance(tasks[0], Signature):
+            # A stock chord or chain around this one may look no deeper for its app.
+            app = compat.own_app(tasks[0])
         super().__init__(CHAIN_TYPE, (), {"tasks": list(tasks)}, app=app, subtask_type=CHAIN_TYPE, **options)
 
     @classmethod
