@@ -10,7 +10,7 @@ demo: $(VENV)/.example
 	$(VENV)/bin/python -m example_project
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest --numprocesses 3 $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

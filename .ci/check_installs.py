@@ -50,19 +50,22 @@ def wait_until_ready(worker, log):
         time.sleep(0.1)
 
 
-def check(requirement, folder):
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", requirement], check=True, cwd=folder)
-    if not list(folder.glob("venv/lib/*/site-packages/celery_ckpt/py.typed")):
+def check(requirement, venv, folder):
+    folder.mkdir()
+    subprocess.run([venv / "bin/pip", "install", "--quiet", requirement], check=True, cwd=folder)
+    if not list(venv.glob("lib/*/site-packages/celery_ckpt/py.typed")):
         sys.exit(f"{requirement} has no py.typed")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("CELERY_", "PYTHONPATH"))}
-    environment["PATH"] = f"{folder / 'venv/bin'}{os.pathsep}{environment['PATH']}"
+    environment["PATH"] = f"{venv / 'bin'}{os.pathsep}{environment['PATH']}"
     run_quickstart(folder, environment)
     print(f"The quickstart works with {requirement}")
+    subprocess.run([venv / "bin/pip", "uninstall", "--quiet", "--yes", "celery_ckpt"], check=True, cwd=folder)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, ROOT], check=True)
-        check(str(next(Path(scratch).glob("*.whl"))), Path(scratch) / "from-wheel")
-        check(f"git+{ROOT.as_uri()}", Path(scratch) / "from-git")
+        venv = Path(scratch) / "venv"
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        check(str(next(Path(scratch).glob("*.whl"))), venv, Path(scratch) / "from-wheel")
+        check(f"git+{ROOT.as_uri()}", venv, Path(scratch) / "from-git")

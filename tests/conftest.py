@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from tests.support.bank import Bank
 from tests.support.books import Books
 from tests.support.lab import Lab
 from tests.support.proxy import Proxy
+from tests.support.selection import is_edge, is_wanted
 from tests.support.servers import rabbitmq, redis, sql
 from tests.support.site import Site
 
@@ -38,20 +40,17 @@ SERVERS = {
 }
 
 
-EDGE_FILES = ("unit/", "canvas/", "test_resume", "test_retries", "test_stopping", "test_fusing")
-# Their time goes into starting servers and processes, or into rules that no version of Celery touches.
-NOT_EDGE = ("test_like_stock", "test_state_machine", "test_the_command_line", "test_broker")
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item.nodeid)])
+    items[:] = [item for item in items if is_wanted(item.nodeid)]
     for item in items:
-        crash = "fault_point[sqlite-redis" in item.name
-        on_sqlite = item.name.endswith("[sqlite]") or ("test_blocks" in item.nodeid and "sqlite" in item.name)
-        on_postgres = "test_shortcut" in item.nodeid and "[postgres" in item.name
-        chosen = crash or on_sqlite or on_postgres or any(part in item.nodeid for part in EDGE_FILES)
-        if chosen and not any(part in item.nodeid for part in NOT_EDGE):
+        if is_edge(item.nodeid):
             item.add_marker("edge")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # everything has been imported, and need not be scanned again
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ import celery
 
 from celery_ckpt import chain
 from tests.canvas.shapes import build, shape
+from tests.support.selection import THOROUGH
 from tests.support.waiting import PATIENCE
 
-SEEDS = range(60)
+SEEDS = range(60 if THOROUGH else 20)
 
 
 def parts(tasks, seed, label):
@@ -49,4 +50,4 @@ def test_the_same_on_workers_in_eager_mode_and_under_crashes_and_copies(make_sit
             ]
             assert bodies.total() == len(bodies) + len(uncommitted)
     assert len({kill["point"] for kill in site.out.effects("killed")}) >= 4
-    assert site.workers[0].logs().count("dropped a message") > 30
+    assert site.workers[0].logs().count("dropped a message") > len(SEEDS) / 2

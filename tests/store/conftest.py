@@ -1,13 +1,26 @@
+import uuid
+
 import pytest
 
 from celery_ckpt.settings import Settings, validated
 from celery_ckpt.store.opening import open_store
-from tests.support.kinds import STORES
+from tests.support.kinds import SQL_STORES, STORES
+
+
+@pytest.fixture(scope="session")
+def databases():
+    return {}
 
 
 @pytest.fixture(params=STORES)
-def store_conf(request, new_store):
-    return new_store(request.param)
+def store_conf(request, new_store, databases):
+    kind = request.param
+    if "conformance" not in request.path.name or kind == "sqlite" or kind not in SQL_STORES:
+        return new_store(kind)
+    # A namespace is as good as a database to these tests, and takes no time to make.
+    if kind not in databases:
+        databases[kind] = new_store(kind)
+    return databases[kind] | {"ckpt_namespace": uuid.uuid4().hex}
 
 
 @pytest.fixture

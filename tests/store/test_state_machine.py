@@ -14,6 +14,7 @@ from celery_ckpt.model import actions
 from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
 from tests.support.kinds import SERVER_STORES
+from tests.support.selection import THOROUGH
 
 GRAPHS = [CHAIN, DIAMOND, {"a": "", "b": "", "c": "ab", "d": "c"}]
 # How far back to reach for a ticket or a token. Mostly the newest, so that runs get somewhere.
@@ -150,4 +151,5 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("store_conf", ["sqlite", *SERVER_STORES], indirect=True)
 def test_the_store_follows_the_model(store):
     ids = map(str, itertools.count())
-    run_machine(lambda: Machine(store, next(ids)), settings=settings(max_examples=30, stateful_step_count=40))
+    effort = settings(max_examples=100 if THOROUGH else 10, stateful_step_count=40)
+    run_machine(lambda: Machine(store, next(ids)), settings=effort)

@@ -1,5 +1,6 @@
 """Starts workers from a process that has made their imports already, which is most of what a start costs."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -46,6 +47,7 @@ class _AsPopen:
 def _celery(arguments, log, options):
     from celery.bin.celery import main
 
+    gc.freeze()  # a collection would copy every page that is shared with the parent
     os.setsid()
     os.chdir(options["cwd"])
     os.environ.clear()

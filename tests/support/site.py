@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from collections import namedtuple
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.support.waiting import PATIENCE, until
 ROOT = Path(__file__).parents[2]
 LEASE = 2.0
 SWEEP = 0.25
+Finished = namedtuple("Finished", "returncode output")
 
 
 class Site:
@@ -44,6 +46,13 @@ class Site:
 
     def celery(self, *arguments):
         return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
+
+    def command(self, *arguments, **conf):
+        """Runs `celery ...` to its end, and gives its exit code and all that it printed."""
+        log = self.folder / "command.log"
+        log.write_text("")
+        process = ForkedCelery("command", self.celery(*arguments), log, cwd=ROOT, env=self.environment(**conf))
+        return Finished(process.start().wait(), process.logs())
 
     def launch(self, *options, pool="prefork", concurrency=1, **conf):
         name = f"w{len(self.workers)}@test"

@@ -1,18 +1,11 @@
 """Stores as they are met with in production: shared, restricted and behind passwords."""
 
-import subprocess
-
 import pytest
 
 from celery_ckpt import UnknownRun
 from tests.support.servers.sql import PASSWORD
-from tests.support.site import LEASE, ROOT, result
+from tests.support.site import LEASE, result
 from tests.support.waiting import holds
-
-
-def celery(site, *arguments, **conf):
-    options = {"cwd": ROOT, "env": site.environment(**conf), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(site.celery(*arguments), text=True, **options)
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
@@ -46,13 +39,13 @@ def test_behind_pgbouncer_in_a_schema_under_a_role_with_no_ddl_rights(make_site,
         if not connection.execute("SELECT FROM pg_roles WHERE rolname = 'app'").rowcount:
             connection.execute("CREATE ROLE app LOGIN")
         site = make_site(None, **admin | {"ckpt_store_url": url.replace("postgres@", "app@")})
-        refused = celery(site, "ckpt", "ls")
-        assert (refused.returncode, "ckpt db upgrade" in refused.stdout) == (4, True)
+        refused = site.command("ckpt", "ls")
+        assert (refused.returncode, "ckpt db upgrade" in refused.output) == (4, True)
 
         if by == "command":
-            assert celery(site, "ckpt", "db", "upgrade", **admin).stdout == "The store is at version 0001.\n"
+            assert site.command("ckpt", "db", "upgrade", **admin).output == "The store is at version 0001.\n"
         else:
-            connection.execute(celery(site, "ckpt", "db", "upgrade", "--sql").stdout)
+            connection.execute(site.command("ckpt", "db", "upgrade", "--sql").output)
         connection.execute('GRANT USAGE ON SCHEMA "Long work" TO app')
         connection.execute('GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA "Long work" TO app')
         connection.execute('GRANT USAGE ON ALL SEQUENCES IN SCHEMA "Long work" TO app')
@@ -79,9 +72,9 @@ def test_a_password_appears_in_no_log_or_output(make_site, store):
     wrong.assert_log_exists("heartbeat failed")
 
     printed = [
-        celery(site, "ckpt", "show", "unknown").stdout,
-        celery(site, "ckpt", "ls", ckpt_store_url=refused).stdout,
-        celery(site, "report").stdout,
+        site.command("ckpt", "show", "unknown").output,
+        site.command("ckpt", "ls", ckpt_store_url=refused).output,
+        site.command("report").output,
         str(site.app.control.inspect(limit=2, timeout=30).conf()),
     ]
     for text, expected in zip(printed, ("No such run", "Cannot use", "ckpt_store_url", "ckpt_store_url"), strict=True):

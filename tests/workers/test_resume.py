@@ -1,13 +1,12 @@
 """A failed run continues where it stopped."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
 
 from celery_ckpt import RunConflict, chain
-from tests.support.site import ROOT, link_of, result, stopped
+from tests.support.site import link_of, result, stopped
 from tests.support.tasks import Declined
 from tests.support.waiting import until
 
@@ -126,26 +125,25 @@ def test_no_result_backend_is_needed(make_site):
 
 def test_the_command_line_lists_shows_and_resumes(site):
     def ckpt(*arguments):
-        command = site.celery("ckpt", *arguments)
-        return subprocess.run(command, cwd=ROOT, env=site.environment(), capture_output=True, text=True)
+        return site.command("ckpt", *arguments)
 
     site.worker()
     run = site.chain("abc", b={"fail_until": "fixed"}).apply_async(run_id="night \x1b[2J")
     stopped(run)
-    assert ckpt("ls", "--state", "success").stdout == "No runs.\n"
-    assert ckpt("ls").stdout.splitlines()[1].split()[:2] == ["FAILURE", "1/3"]
-    shown = ckpt("show", run.id).stdout
+    assert ckpt("ls", "--state", "success").output == "No runs.\n"
+    assert ckpt("ls").output.splitlines()[1].split()[:2] == ["FAILURE", "1/3"]
+    shown = ckpt("show", run.id).output
     assert shown.startswith("night \\x1b[2J: FAILURE")
     assert "link 'b' failed: Declined: declined with 51" in shown
     assert "Traceback" in shown
 
     unknown = ckpt("resume", "nope")
-    assert (unknown.returncode, unknown.stderr.count("\n")) == (3, 1)
-    assert "No such run" in unknown.stderr
+    assert (unknown.returncode, unknown.output.count("\n")) == (3, 1)
+    assert "No such run" in unknown.output
 
     site.out.set("fixed")
-    assert "Would resume" in ckpt("resume", run.id, "--dry-run").stdout
+    assert "Would resume" in ckpt("resume", run.id, "--dry-run").output
     assert link_of(run, "b").state == "FAILURE"
-    assert ckpt("resume", run.id, "--reason", "fixed it").stdout.splitlines()[1:] == ["Reuses: a", "Runs: b, c"]
+    assert ckpt("resume", run.id, "--reason", "fixed it").output.splitlines()[1:] == ["Reuses: a", "Runs: b, c"]
     assert result(run) == ["a", "b", "c"]
     assert [entry.why for entry in run.history() if entry.action == "resume"] == ["fixed it"]

@@ -1,0 +1,51 @@
+"""Which tests run when. Each is a pattern for a test's id."""
+
+import os
+import re
+
+THOROUGH = bool(os.environ.get("THOROUGH"))
+
+# Slow cases of tests that always run on some other store, broker or pool.
+_ONLY_WHEN_THOROUGH = (
+    r"^(?!.*(conformance|fault_point|test_sql)).*\bmysql\b",
+    r"larger_than_one_batch\[(pgbouncer|mysql|redis-)",
+    r"fault_point\[(mariadb|pgbouncer).*-True",
+    r"does_not_multiply\[redis",
+    r"wiped_again_and_again\[sqlite",
+    r"broker_is_away\[classic-restart",
+    r"consumer_timeout.*-gevent",
+    r"keeps_the_lease_until_the_link_ends\[gevent",
+    r"outage_longer_than_a_lease.*\[mariadb-freeze",
+    r"a_long_one_keeps_its_lease\[mariadb",
+    r"migrate_and_write_at_once\[pgbouncer",
+    r"happen_once_under_kills\[sqlite",
+    r"sending_on_commit\[mariadb",
+    r"touches_nothing_live_and_cleans_up\[postgres",
+    r"a_public_statement\[bom",
+)
+_EDGE = (
+    r"/(unit|canvas)/",
+    r"test_(resume|retries|stopping|fusing)\.py",
+    r"\[sqlite\]$",
+    r"test_blocks\.py.*sqlite",
+    r"test_shortcut.*\[postgres",
+    r"fault_point\[sqlite-redis",
+)
+# Their time goes into starting servers and processes, or into rules that no version of Celery touches.
+_NOT_EDGE = (
+    r"test_(like_stock|state_machine|broker|django|connections)",
+    r"\b(classic|quorum|mariadb)\b",
+    r"than_one_batch",
+)
+
+
+def _among(patterns, test_id):
+    return any(re.search(pattern, test_id) for pattern in patterns)
+
+
+def is_wanted(test_id):
+    return THOROUGH or not _among(_ONLY_WHEN_THOROUGH, test_id)
+
+
+def is_edge(test_id):
+    return _among(_EDGE, test_id) and not _among(_NOT_EDGE, test_id)
