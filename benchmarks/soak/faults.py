@@ -22,6 +22,7 @@ class Faults:
     def __init__(self, stack: ExitStack, folder: Path, store: Server, broker: Redis, seed: int) -> None:
         self._store, self._broker, self._random = store, broker, random.Random(seed)
         self.done: Counter[str] = Counter()
+        self.exits = 0
         # The veteran meets every fault but a kill, so that its memory can be watched.
         self._veteran, self._victim = (self._worker(stack, folder, name) for name in ("veteran", "victim"))
 
@@ -37,16 +38,25 @@ class Faults:
         return self._random.sample((kinds * count)[:count], count)
 
     def strike(self, kind: str) -> None:
-        for worker in (self._veteran, self._victim):
-            assert worker.status == "running", f"{worker.name} has exited:\n{worker.logs()[-3000:]}"
+        self.supervise()
         getattr(self, kind)()
         self.done[kind] += 1
+
+    def supervise(self) -> None:
+        """Starts a worker again that has exited by itself, which is a finding."""
+        for worker in (self._veteran, self._victim):
+            if worker.status != "running":
+                print(f"{worker.name} has exited by itself:\n{worker.logs()[-5000:]}", flush=True)
+                self.exits += 1
+                worker.start()
 
     def kill_worker(self) -> None:
         self._until_busy()
         self._victim.restart()
 
     def kill_child(self) -> None:
+        # Celery stops a worker that loses a child while it is starting.
+        until(lambda: f"{self._victim.pid} is consuming" in self._victim.logs())
         with suppress(psutil.NoSuchProcess):
             self._until_busy().kill()
 
@@ -67,14 +77,18 @@ class Faults:
 
     def _until_busy(self) -> psutil.Process:
         """One of the victim's children, and if any is soon at work, that one."""
-        victim, deadline = psutil.Process(self._victim.pid), time.monotonic() + LEASE
+        deadline = time.monotonic() + LEASE
         while True:
-            children = until(victim.children)
+            children = until(self._children)
             with suppress(psutil.NoSuchProcess):
                 busy = [child for child in children if child.status() == psutil.STATUS_RUNNING]
                 if busy or time.monotonic() > deadline:
                     return (busy or children)[0]
             time.sleep(0.002)
+
+    def _children(self) -> list[psutil.Process]:
+        self.supervise()
+        return psutil.Process(self._victim.pid).children()
 
     def megabytes(self) -> float:
         veteran = psutil.Process(self._veteran.pid)

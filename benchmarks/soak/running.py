@@ -80,6 +80,7 @@ class Soak:
             "Committed links that ran again": _repeats(diary, histories),
             "Duplicate journals and notices": self._books.duplicates(),
             "Duplicate payments": self._bank.duplicates(),
+            "Workers that exited by themselves": self._faults.exits,
         }
         figures = {
             "Runs that finished": f"{len(runs) - len(unfinished):,} of {len(runs):,}",
@@ -100,7 +101,7 @@ class Soak:
         sent, progress_at, total, count = 0, time.monotonic(), len(self._nights), len(plan)
         with ThreadPoolExecutor(1) as saboteur:
             fault = saboteur.submit(lambda: None)
-            while (sent < total or live) and time.monotonic() - progress_at < PATIENCE:
+            while (plan or sent < total or live) and time.monotonic() - progress_at < PATIENCE:
                 struck = count - len(plan)
                 if plan and fault.done() and sent * count >= (struck + 0.5) * total:
                     fault.result()
@@ -112,7 +113,7 @@ class Soak:
                             flush=True,
                         )
                 with suppress(StoreUnavailable):
-                    if sent < total and len(live) < IN_FLIGHT and sent * count <= (struck + 1) * total:
+                    if sent < total and len(live) < IN_FLIGHT and sent * count < (struck + 0.5) * total:
                         night = self._nights[sent]
                         steps = self._tasks.reconciliation(night, self._statement)
                         live.append(steps.apply_async(run_id=night, resume=False))

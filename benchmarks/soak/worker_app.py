@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from celery.signals import task_prerun
+from celery.signals import task_prerun, worker_ready
 
 from celery_ckpt.signals import link_finished
 from celery_ckpt.worker.current import current_execution
@@ -14,6 +14,11 @@ from example_project.app import app as app
 def _note(*what: Any) -> None:
     with open(os.environ["SOAK_DIARY"], "ab", buffering=0) as diary:
         diary.write(json.dumps(what).encode() + b"\n")
+
+
+@worker_ready.connect
+def say_when_consuming(sender: Any, **_: Any) -> None:
+    sender.timer.call_after(0, os.write, (2, f"{os.getpid()} is consuming\n".encode()))
 
 
 @task_prerun.connect
