@@ -64,8 +64,16 @@ def ignored(*, requeue: bool = False) -> Any:
     """What makes a worker acknowledge or requeue a message, and do nothing else."""
     try:
         raise Reject(requeue=True) if requeue else Ignore()
-    except (Ignore, Reject):
-        return ExceptionInfo(internal=True)
+    except (Ignore, Reject) as signal:
+        info = ExceptionInfo(internal=True)
+        release_frames(signal)
+        return info
+
+
+def release_frames(error: Any) -> None:
+    """The frames hold Celery's large copy of the traceback, in a cycle that only a rare full collection would free."""
+    if isinstance(error, Ignore | Reject):
+        error.__traceback__ = error.__cause__ = error.__context__ = None
 
 
 def dropped_trace() -> Any:

@@ -100,7 +100,9 @@ def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], f
             if attempt.successor:
                 attempt.successor.hand_back("handed over", "a hook of the link before it raised")
             raise
-        execution.failed_outside_body(compat.error_of_trace(trace))
+        error = compat.error_of_trace(trace)
+        execution.failed_outside_body(error)
+        compat.release_frames(error)
         return compat.withheld_trace(trace, WITHHELD, withheld) if execution.withholds else trace
 
 

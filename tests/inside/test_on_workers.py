@@ -153,3 +153,15 @@ def test_a_waiting_run_holds_no_slot_and_outlives_the_broker_and_the_workers(mak
         assert (link.attempts, link.retries, link.crashes) == (2, 0, 0)
     history = runs[2].history()
     assert (history[-1].when - history[1].when).total_seconds() >= 2 * LEASE
+
+
+def test_waits_and_dropped_messages_leave_no_garbage_in_a_worker(site):
+    worker = site.worker()
+    before = result(site.tasks.count_tracebacks.delay())
+    for _ in range(5):
+        run = chain(site.tasks.approve.s()).delay()
+        until(lambda run=run: run.state == "WAITING")
+        site.app.send_task("tests.count", (0,), headers={"ckpt": "damaged"})
+    # The pool keeps the last outcome.
+    assert result(site.tasks.count_tracebacks.delay()) <= before + 1
+    assert worker.logs().count("is dropped") == 5

@@ -1,11 +1,13 @@
 """Tasks for the tests of `self.ckpt` on real workers."""
 
 import functools
+import gc
 import os
 import signal
 import time
 
 import sqlalchemy as sa
+from billiard.einfo import ExceptionInfo
 
 from celery_ckpt.store.sql.columns import TABLE_OPTIONS
 from tests.support.bank import ask
@@ -78,7 +80,12 @@ def add_money_tasks(app, task, out):
                 raise ValueError("after the last")
         return size
 
-    for function in (pay, book, book_and_pay, add_up, many_effects):
+    def count_tracebacks(self):
+        """With the collector off from then on, so that those in cycles stay."""
+        gc.disable()
+        return sum(type(one) is ExceptionInfo for one in gc.get_objects())
+
+    for function in (pay, book, book_and_pay, add_up, many_effects, count_tracebacks):
         task(function.__name__, function)
     task("careful_book", book, ckpt_on_crash="park")
     task("approve", approve, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
