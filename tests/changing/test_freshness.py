@@ -1,11 +1,13 @@
 """`ckpt_inputs` and `ckpt_ttl`."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from celery import group
 
 from celery_ckpt import InvalidAction, InvalidBoundary, file_digest
+from tests.store import driving
 from tests.support.kinds import on_each_store
 
 
@@ -52,6 +54,22 @@ def test_a_changed_document_parks_the_run_before_any_link_starts(lab, statement,
     getattr(run, action)("read")
     assert (run.get(), ran[2:]) == (result, then_ran)
     assert not run.accept_inputs("read").changed
+
+
+@on_each_store
+def test_a_message_that_comes_late_waits_for_one_check_of_the_inputs(lab):
+    store = lab.engine.store
+
+    def claim_late():
+        store.claim(replace(driving.claim_for(driving.ticket(store, "b")), stale_after=0))
+
+    driving.create(store)
+    driving.run_link(store, "a", fingerprint="old")
+    claim_late()
+    assert (driving.link(store, "a").revisit, driving.states(store)["b"]) == ("check", "WAITING")
+    driving.run_link(store, "a", action="checked", result=None)
+    claim_late()
+    assert driving.states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
 
 
 def test_a_crash_and_a_wait_are_breaks_and_a_retry_is_not(lab, statement):

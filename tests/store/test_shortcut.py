@@ -126,6 +126,14 @@ def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
     assert link(store, "b").attempts == 1
 
 
+def test_a_link_that_was_chosen_from_another_plan_gets_a_message_and_no_claim(store):
+    create(store)
+    token = start(store, "a").link.token
+    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=2)
+    change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, onward)
+    assert (len(change.dispatches), claimed, states(store)["b"]) == (1, None, "QUEUED")
+
+
 def test_a_write_is_kept_though_a_listener_of_the_app_has_begun_a_transaction(store, make_store):
     def on_checkout(connection, *_):
         connection.cursor().execute("SELECT 1")
