@@ -75,6 +75,9 @@ class AlchemyDatabase:
                 yield session, partial(_keep, connection)
                 session.commit()
 
+    def was_cut(self, error: Exception) -> bool:
+        return isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
+
     def find(self, key: str) -> BlockRecord | None:
         with self._engine.connect() as connection:
             row = connection.execute(sa.select(_records).filter_by(id=key)).first()

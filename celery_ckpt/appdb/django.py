@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from django.apps import apps
-from django.db import connections, transaction
+from django.db import Error, connections, transaction
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
@@ -24,6 +24,7 @@ class DjangoDatabase:
         self.label = PREFIX + alias
         self._alias = alias
         self._patience = patience
+        self._last_used = None
         self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
 
     @property
@@ -41,6 +42,7 @@ class DjangoDatabase:
         committed: list[bool] = []
         try:
             with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
+                self._last_used = self._connection.connection
                 if record:
                     transaction.on_commit(lambda: committed.append(True), using=self._alias)
                     limits.limit_transaction(self._execute, vendor, record.key, self._patience)
@@ -50,6 +52,10 @@ class DjangoDatabase:
             if committed:
                 raise HookFailed(error) from error
             raise
+
+    def was_cut(self, error: Exception) -> bool:
+        # Django replaces a connection that it could not roll back.
+        return isinstance(error, Error) and self._connection.connection is not self._last_used
 
     def has_table(self) -> bool:
         return TABLE in self._connection.introspection.table_names()

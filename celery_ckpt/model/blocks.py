@@ -36,6 +36,9 @@ class AppDatabase(Protocol):
     ) -> AbstractContextManager[tuple[Any, Callable[[BlockRecord], None]]]:
         """Insert the record first, which raises if its key is taken. Gives a connection, and a way to add a result."""
 
+    def was_cut(self, error: Exception) -> bool:
+        """Whether the error that has just ended a transaction was the loss of its connection."""
+
     def has_table(self) -> bool: ...
 
     def find(self, key: str) -> BlockRecord | None: ...

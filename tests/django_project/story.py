@@ -53,6 +53,9 @@ with pytest.raises(ZeroDivisionError):
 hooked.resume()
 assert hooked.get(PATIENCE) == "hooked"
 
+out.set("idle")
+assert chain(tasks.idle_once.s()).delay().get(PATIENCE) == "idled"
+
 with transaction.atomic():  # as in a TestCase
     assert tasks.in_a_block.apply(["in a test"]).get() == "in a test"
     transaction.set_rollback(True)
@@ -60,6 +63,6 @@ with transaction.atomic():  # as in a TestCase
 with transaction.atomic():
     tasks.in_a_block.delay_on_commit("two")
 until(Order.objects.filter(name="two").exists)
-assert sorted(Order.objects.values_list("name", flat=True)) == ["hooked", "one", "one again", "two"]
+assert sorted(Order.objects.values_list("name", flat=True)) == ["hooked", "idled", "one", "one again", "two"]
 with pytest.raises(UnknownRun):
     undone.status()

@@ -103,6 +103,20 @@ def test_a_frozen_attempt_that_thaws_adds_no_rows(make_site, make_books, databas
     assert (result(run), books.entries()) == outcome
 
 
+@pytest.mark.parametrize(
+    ("database", "idle"), [("postgres", "before a statement"), ("mariadb", "before the commit"), ("postgres", "always")]
+)
+def test_a_block_that_the_server_ends_for_idling_counts_as_a_crash(make_site, make_books, database, idle):
+    site, books = make_site(ckpt_max_crashes=2), make_books(database)
+    site.worker()
+    run = chain(site.tasks.book_slowly.s(books.url, idle)).delay()
+    if idle == "always":
+        assert ("idle for ckpt_lease" in str(stopped(run)), books.entries()) == (True, [])
+    else:
+        assert (result(run), books.entries(), link_of(run, "book_slowly").retries) == ("posted one", ["one"], 0)
+    assert len(site.out.effects("block")) == 2
+
+
 def test_a_loop_resumes_at_its_cursor_and_progress_resets_the_crash_count(site):
     deaths = [150, 250, 350, 650]
     for item in deaths:

@@ -44,6 +44,17 @@ def add_money_tasks(app, task, out):
 
         return self.ckpt.atomic("post", work, using=books_at(books))
 
+    def book_slowly(self, books, idle):
+        def work(connection):
+            out.record("block")
+            if idle == "before the commit":
+                post(connection, "one")
+            if idle == "always" or len(out.effects("block")) == 1:
+                time.sleep(app.conf.ckpt_lease + 1.5)
+            return "posted one" if idle == "before the commit" else post(connection, "one")
+
+        return self.ckpt.atomic("post", work, using=books_at(books))
+
     def book_and_pay(self, books, bank, how, entries):
         for entry in self.ckpt.iterate("entries", entries, key=str, every=7):
             self.ckpt.atomic(f"post:{entry}", post, (entry,), using=books_at(books))
@@ -85,7 +96,7 @@ def add_money_tasks(app, task, out):
         gc.disable()
         return sum(type(one) is ExceptionInfo for one in gc.get_objects())
 
-    for function in (pay, book, book_and_pay, add_up, many_effects, count_tracebacks):
+    for function in (pay, book, book_slowly, book_and_pay, add_up, many_effects, count_tracebacks):
         task(function.__name__, function)
     task("careful_book", book, ckpt_on_crash="park")
     task("approve", approve, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)

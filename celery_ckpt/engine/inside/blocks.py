@@ -1,5 +1,6 @@
 """`atomic`: writes to the app's database that commit with their own record, in that database."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -78,6 +79,7 @@ def _committed(
     key = journal.key(intent.name, intent.generation)
     record = BlockRecord(key, run_key(journal.engine.settings.namespace, journal.attempt.run_id), digest)
     entered = committing = False
+    began = time.monotonic()
     try:
         if inherited:
             database.evict(key)
@@ -93,6 +95,7 @@ def _committed(
         journal.write(replace(intent, state="done", data=record.result), advances=True)
         raise failed.args[0] from None
     except Exception as error:
+        timed_out = time.monotonic() - began >= journal.engine.settings.lease and database.was_cut(error)
         # The key was taken, or the reply to the commit was lost, or the block failed. The table says which.
         try:
             found = database.find(key)
@@ -101,6 +104,9 @@ def _committed(
         if found is None:
             if not (inherited or committing):
                 journal.write(replace(intent, state="void"))
+            if timed_out:
+                # By our own limit, as when the process was frozen. The task's code has no reason to expect that.
+                journal.crash(f"the transaction of {intent.name!r} was ended, as when it is idle for ckpt_lease")
             raise
         if entered:
             log.warning("Run %r: %r has its record, despite: %s", journal.attempt.run_id, intent.name, type(error))

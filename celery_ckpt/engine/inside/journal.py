@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from celery_ckpt.engine import faults
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.inside.used import UsedNames
-from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.engine.outcomes import crash, with_error
 from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import LASTING, Boundary, BoundaryKey, BoundaryKind
@@ -43,9 +43,8 @@ class Journal:
         self.doubt = attempt.link.doubt
         self.used = UsedNames()
         self.loops: list[Turn] = []
-        self.refusals: list[
-            Boundary
-        ] = []  # effects that were not applied, as they are to be recorded if the body goes on
+        # Effects that were not applied, as they are to be recorded if the body goes on.
+        self.refusals: list[Boundary] = []
         self.in_body = False
         self.fingerprint: str | None = None
         self.seconds = 0.0  # of the body's, spent on checkpoints
@@ -54,6 +53,7 @@ class Journal:
         self._serializer = serializer
         self._uncommitted = uncommitted
         self._busy = threading.Lock()
+        self._advanced = False
         self._deferred: list[Exception] = []
 
     @contextmanager
@@ -124,6 +124,7 @@ class Journal:
         lease = self.engine.settings.lease
         entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, fingerprint=self.fingerprint)
         seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
+        self._advanced |= advances
         if boundary.kind == "effect":
             self.doubt = boundary.name if boundary.state == "open" else None
         self.reach("after_intent" if boundary.state == "open" and not advances else "after_record", boundary.name)
@@ -169,6 +170,10 @@ class Journal:
     def leave(self, action: str, why: str) -> NoReturn:
         """Queue the link again, at no cost to its budgets."""
         self.end(Outcome(state="QUEUED", event=Event(action, self.attempt.link.worker or "", why)))
+
+    def crash(self, cause: str) -> NoReturn:
+        link = replace(self.attempt.link, crashes=0) if self._advanced else self.attempt.link
+        self.end(crash(self.attempt.run_id, link, cause))
 
     def suspend(self, name: str, until: float | None) -> NoReturn:
         event = Event("waiting", self.attempt.link.worker or "", f"at {name!r}")

@@ -1,8 +1,10 @@
+import time
 from contextlib import suppress
 
 from celery import shared_task
 from django.db import IntegrityError, transaction
 
+from tests.django_project.app import app, out
 from tests.django_project.shop.models import Order
 
 
@@ -37,3 +39,10 @@ def catch_a_database_error():
 def with_a_failing_hook():
     transaction.on_commit(lambda: 1 / 0)
     return order(None, "hooked")
+
+
+@shared_task(ckpt_atomic="default")
+def idle_once():
+    if out.take("idle"):
+        time.sleep(app.conf.ckpt_lease + 1.5)
+    return order(None, "idled")
