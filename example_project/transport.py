@@ -1,6 +1,7 @@
 """Kombu's filesystem transport, made safe for several workers.
 
-As shipped, it writes a message in the folder that workers poll. One that reads it half written exits.
+As shipped, it writes a message in the folder that workers poll. One that reads it half written exits. So does one
+of two that take the same message, if the system's temporary folder is on another disk, where a move is a copy.
 """
 
 from pathlib import Path
@@ -18,6 +19,11 @@ class Channel(filesystem.Channel):
             filesystem.Channel._put(self, *args, **kwargs)
             for message in Path(drafts).iterdir():
                 message.rename(inbox / message.name)
+
+    def _get(self, queue: str) -> Any:
+        with TemporaryDirectory(dir=Path(self.data_folder_in).parent) as taken:
+            self.store_processed, self.processed_folder = True, taken
+            return filesystem.Channel._get(self, queue)
 
     def _queue_bind(self, *args: Any) -> None:
         """Tasks go straight to their queue. The file of bindings is not needed, and has the same race."""

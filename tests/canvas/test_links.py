@@ -75,6 +75,8 @@ def test_priority_is_inherited_if_the_app_says_so(make_site):
 
 def test_a_link_that_expires_stops_the_run_until_it_is_resumed(site, n):
     run = chain(n("a").set(expires=0.5)).delay()
+    sent = site.store.read(run.id).now
+    until(lambda: site.store.read(run.id).now > sent + 0.5)
     site.worker()
     assert isinstance(stopped(run), TaskRevokedError)
     holds(lambda: not site.out.effects(), LEASE)
