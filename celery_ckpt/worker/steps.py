@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from celery import bootsteps
+from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
 from celery_ckpt.appdb.opening import erase_records
@@ -36,6 +36,8 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         super().__init__(worker, **kwargs)
         self._engine: Engine
         shutdown.reset()
+        # `close` comes only when the event loop next wakes, which can be a second after the signal.
+        signals.worker_shutting_down.connect(_begin_shutdown)
         try:
             for task in worker.app.tasks.values():
                 if isinstance(task, TracedTask):
@@ -113,6 +115,10 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
         holdings_of(consumer.app).disown_waiting()
 
     shutdown = stop
+
+
+def _begin_shutdown(**_: Any) -> None:
+    shutdown.begin()
 
 
 def _give_back(consumer: Any, patience: float) -> None:
