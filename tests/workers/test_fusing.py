@@ -130,11 +130,12 @@ def test_a_time_limit_on_the_worker_stays_a_limit_for_each_link(site):
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_a_warm_shutdown_leaves_the_next_link_to_another_worker(site, pool):
-    leaving = site.worker(pool=pool)
+    leaving = site.worker("-l", "DEBUG", pool=pool)
     run = site.chain("abc", b={"gate": "go"}).delay()
     until(lambda: site.out.effects("b"))
     leaving.kill("SIGTERM")
-    leaving.assert_log_exists("Warm shutdown")
+    # Until its event loop has noticed the signal, it may still take the next link's message itself.
+    until(lambda: "Worker: Closing Consumer" in leaving.logs())
     staying = site.worker()
     site.out.set("go")
     assert result(run) == ["a", "b", "c"]
