@@ -20,10 +20,10 @@ class Channel(filesystem.Channel):
             for message in Path(drafts).iterdir():
                 message.rename(inbox / message.name)
 
-    def _get(self, queue: str) -> Any:
+    def _get(self, *args: Any, **kwargs: Any) -> Any:
         with TemporaryDirectory(dir=Path(self.data_folder_in).parent) as taken:
             self.store_processed, self.processed_folder = True, taken
-            return filesystem.Channel._get(self, queue)
+            return filesystem.Channel._get(self, *args, **kwargs)
 
     def _queue_bind(self, *args: Any) -> None:
         """Tasks go straight to their queue. The file of bindings is not needed, and has the same race."""
