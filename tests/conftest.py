@@ -13,7 +13,7 @@ from tests.support.lab import Lab
 from tests.support.proxy import Proxy
 from tests.support.selection import is_edge, is_wanted
 from tests.support.servers import rabbitmq, redis, sql
-from tests.support.site import Site
+from tests.support.site import NO_RESENDS, Site
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -42,8 +42,11 @@ SERVERS = {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item.nodeid)])
-    items[:] = [item for item in items if is_wanted(item.nodeid)]
+    wanted, unwanted = [], []
+    for item in items:
+        (wanted if is_wanted(item.nodeid) else unwanted).append(item)
+    config.hook.pytest_deselected(items=unwanted)
+    items[:] = wanted
     for item in items:
         if is_edge(item.nodeid):
             item.add_marker("edge")
@@ -99,6 +102,8 @@ def make_site(request, tmp_path_factory, new_store, shared_server, own):
     """Makes an app with a store and a broker, and no worker yet. A Redis broker is the result backend too."""
 
     def make(store="sqlite", broker="redis", *, fuse=False, **conf):
+        if request.node.get_closest_marker("no_resends"):
+            conf |= NO_RESENDS
         if broker == "redis":
             server = own(redis.Redis())
             brokering = server.conf()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from celery import chord, group
 
 from celery_ckpt import chain
@@ -64,6 +65,7 @@ def test_callbacks_outlast_a_resume_and_a_kill_after_the_commit(site, n):
     holds(lambda: len(site.out.effects("lone of a") + site.out.effects("lone of all")) == 2, 1.5 * LEASE)
 
 
+@pytest.mark.no_resends
 def test_a_callback_that_is_sent_twice_runs_once(site, n):
     first = n("a")
     for callback in (n("lone"), group(n("lone x"), n("lone y")), chain(n("ours"))):
@@ -74,10 +76,11 @@ def test_a_callback_that_is_sent_twice_runs_once(site, n):
     until(lambda: Counter(site.out.names()) == expected)
     # As after a crash between sending it and noting that.
     assert give_notices(site.engine, run.id, [Notice("callbacks", run.status().revision, "a", 0)])
-    until(lambda: site.workers[0].logs().count("dropped a message") == 3)
+    until(lambda: site.dropped() == 3)
     assert Counter(site.out.names()) == expected
 
 
+@pytest.mark.no_resends
 def test_a_callback_that_cannot_be_sent_does_not_make_the_others_repeat(site, n):
     site.worker()
     run = chain(n("a")).apply_async(

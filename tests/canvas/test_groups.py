@@ -25,14 +25,15 @@ def test_siblings_of_a_failed_member_finish_and_a_resume_runs_only_the_rest(site
     assert Counter(site.out.names()) == {"a": 1, "x": 2, "y": 1, "z": 1, "end": 1}
 
 
+@pytest.mark.no_resends
 def test_a_member_delivered_again_while_a_sibling_runs_does_not_fire_the_body(site, n):
     run = chain(chord([n("x"), n("y", gate="go")], n("body"))).delay()
     with site.broker.client() as redis:
         first = redis.lindex("celery", -1)
-        worker = site.worker(concurrency=2)
+        site.worker(concurrency=2)
         until(lambda: link_of(run, "x").state == "SUCCESS" and site.out.effects("y"))
         redis.lpush("celery", first, first)
-    until(lambda: worker.logs().count("dropped a message") == 2)
+    until(lambda: site.dropped() == 2)
     assert sorted(site.out.names()) == ["x", "y"]
     site.out.set("go")
     assert result(run) == {"body": [["x", "y"]]}

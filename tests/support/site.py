@@ -21,6 +21,7 @@ from tests.support.waiting import PATIENCE, until
 ROOT = Path(__file__).parents[2]
 LEASE = 2.0
 SWEEP = 0.25
+NO_RESENDS = {"ckpt_lease": 3600, "ckpt_resend_after": 3600}
 Finished = namedtuple("Finished", "returncode output")
 
 
@@ -80,6 +81,25 @@ class Site:
 
     def worker_of(self, run, link):
         return next(worker for worker in self.workers if worker.name() == link_of(run, link).worker)
+
+    def received(self):
+        return self._messages("] received")
+
+    def dropped(self):
+        return self._messages("dropped a message")
+
+    def arrivals(self):
+        """The links whose messages came, under the flag `note arrivals`."""
+        self._require_no_resends()
+        return "".join(effect["link"] for effect in self.out.effects("arrived"))
+
+    def _messages(self, logged):
+        self._require_no_resends()
+        return sum(worker.logs().count(logged) for worker in self.workers)
+
+    def _require_no_resends(self):
+        # A sweeper may repeat any message that has waited, as one does for a worker that is slow to start.
+        assert NO_RESENDS.items() <= self.conf.items(), "Mark a test that counts messages with no_resends."
 
     def chain(self, names, task="work", **behaviours):
         """A link for each name. `behaviours` gives some of them keyword arguments, and perhaps another `task`."""

@@ -66,15 +66,16 @@ def test_messages_that_a_busy_worker_holds_are_not_resent_until_it_dies(make_sit
     assert len(site.out.effects("b")) == 3
 
 
+@pytest.mark.no_resends
 def test_copies_of_a_message_reach_no_body_hook_or_result(site):
     run = site.chain("ab", a={"task": "hooked"}).delay()
     with site.broker.client() as redis:
         message = redis.lindex("celery", 0)
         redis.lpush("celery", message, message)
-        worker = site.worker(concurrency=2)
+        site.worker(concurrency=2)
         assert result(run) == ["a", "b"]
         redis.lpush("celery", message)
-    until(lambda: worker.logs().count("dropped a message") == 3)
+    until(lambda: site.dropped() == 3)
     # The main process may hear that a child took a message only after the child has dropped it.
     until(lambda: len(site.out.effects("own request")) == 4)
     assert Counter(site.out.names()) == {"own request": 4, "before_start": 1, "a": 1, "on_success": 1, "b": 1}
@@ -115,8 +116,9 @@ def test_a_resend_goes_to_the_queue_of_the_first_message(make_site):
     assert result(run) == ["a"]
 
 
+@pytest.mark.no_resends
 def test_a_chain_of_2000_links_has_messages_of_constant_size(make_site):
-    site = make_site("postgres", ckpt_lease=30, ckpt_resend_after=30)
+    site = make_site("postgres")
     site.out.set("measure messages")
     site.worker()
     steps = chain(site.tasks.count.s(0))

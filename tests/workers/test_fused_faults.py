@@ -60,15 +60,16 @@ def test_a_worker_that_thaws_between_two_links_does_not_start_the_one_that_it_ha
     assert site.out.names() == ["a", "frozen", "b", "c"]
 
 
+@pytest.mark.no_resends
 @pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
 def test_the_reply_to_a_commit_and_claim_is_lost(make_site, proxy_for, store):
-    site = make_site(store, fuse=True, ckpt_lease=3600, ckpt_resend_after=3600)
+    site = make_site(store, fuse=True)
     proxy = proxy_for(site)
-    worker = site.worker(ckpt_store_url=proxy.url)
+    site.worker(ckpt_store_url=proxy.url)
     proxy.lose_reply_after(*proxy.commit_cue(store))
     assert result(site.chain("abc").delay()) == ["a", "b", "c"]
     assert proxy.struck.is_set()
-    assert worker.logs().count("] received") == 1
+    assert site.received() == 1
     assert site.out.names() == ["a", "b", "c"]
 
 

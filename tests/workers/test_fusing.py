@@ -17,14 +17,11 @@ def site(make_site):
     return made
 
 
-def arrived(site):
-    return "".join(effect["link"] for effect in site.out.effects("arrived"))
-
-
 def bodies(site):
     return "".join(name for name in site.out.names() if len(name) == 1)
 
 
+@pytest.mark.no_resends
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_one_message_runs_them_all_and_each_is_a_task_of_its_own(site, pool):
     site.worker(pool=pool)
@@ -34,7 +31,7 @@ def test_one_message_runs_them_all_and_each_is_a_task_of_its_own(site, pool):
     assert result(run) == ["a", "b", "c"]
     until(lambda: len(site.out.effects("task_postrun")) == 3)
 
-    assert arrived(site) == "a"
+    assert site.arrivals() == "a"
     assert site.out.names()[1:] == [
         *("task_prerun", "a", "task_postrun"),
         *("task_prerun", "before_start", "b", "on_success", "task_postrun"),
@@ -49,6 +46,7 @@ def test_one_message_runs_them_all_and_each_is_a_task_of_its_own(site, pool):
     assert site.app.AsyncResult(run.id).get(timeout=60) == ["a", "b", "c"]
 
 
+@pytest.mark.no_resends
 def test_a_link_that_needs_its_message_gets_one(site):
     site.worker("-Q", "celery,other")
     assert site.app.control.rate_limit("tests.fragile", "1000/s", reply=True, limit=1, timeout=30)
@@ -66,18 +64,19 @@ def test_a_link_that_needs_its_message_gets_one(site):
         ({"options": {"fuse": False}}, True),
     ]
     for behaviour, next_too in cases:
-        before = len(arrived(site))
+        before = len(site.arrivals())
         assert result(site.chain("abcd", b=behaviour).delay()) == list("abcd")
-        assert arrived(site)[before:] == ("abc" if next_too else "ab"), behaviour
+        assert site.arrivals()[before:] == ("abc" if next_too else "ab"), behaviour
 
 
+@pytest.mark.no_resends
 def test_what_a_router_gives_to_one_link_holds_for_that_link(make_site):
     site = make_site(fuse=True, task_routes=["tests.support.tasks.route_by_name"])
     site.out.set("note arrivals")
     site.out.set("note signals")
     site.worker()
     assert result(site.chain("abc").delay()) == ["a", "b", "c"]
-    assert arrived(site) == "ac"
+    assert site.arrivals() == "ac"
     assert [one["tenant"] for one in site.out.effects("task_prerun")] == ["north", None, None]
 
 
@@ -122,10 +121,11 @@ def test_a_link_that_has_expired_does_not_run(site):
     assert bodies(site) == "a"
 
 
+@pytest.mark.no_resends
 def test_a_time_limit_on_the_worker_stays_a_limit_for_each_link(site):
     site.worker("--time-limit", "60")
     assert result(site.chain("abc").delay()) == ["a", "b", "c"]
-    assert arrived(site) == "abc"
+    assert site.arrivals() == "abc"
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
@@ -143,6 +143,7 @@ def test_a_warm_shutdown_leaves_the_next_link_to_another_worker(site, pool):
     assert [link.worker for link in run.status().links] == [leaving.name(), leaving.name(), staying.name()]
 
 
+@pytest.mark.no_resends
 def test_a_failure_a_retry_and_a_cancel_in_a_fused_link(site):
     site.worker()
     run = site.chain("abcd", b={"fail_until": "fixed"}, c={"gate": "go"}).delay()
@@ -153,7 +154,7 @@ def test_a_failure_a_retry_and_a_cancel_in_a_fused_link(site):
     run.cancel()
     site.out.set("go")
     assert isinstance(stopped(run), TaskRevokedError)
-    assert (bodies(site), arrived(site)) == ("abbc", "ab")
+    assert (bodies(site), site.arrivals()) == ("abbc", "ab")
     run.resume()
     assert result(run) == list("abcd")
 

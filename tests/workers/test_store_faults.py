@@ -65,16 +65,17 @@ def test_a_worker_goes_on_with_new_runs_after_redis_has_lost_its_data(make_site,
     assert "has lost its data" in worker.logs()
 
 
+@pytest.mark.no_resends
 @pytest.mark.parametrize("store", SERVER_STORES)
 def test_a_commit_whose_reply_is_lost_runs_nothing_again(make_site, proxy_for, store):
-    site = make_site(store, ckpt_lease=30, ckpt_resend_after=30)
+    site = make_site(store)
     proxy = proxy_for(site)
-    worker = site.worker(ckpt_store_url=proxy.url)
+    site.worker(ckpt_store_url=proxy.url)
     proxy.lose_reply_after(*proxy.commit_cue(store))
     run = site.chain("ab", a={"task": "hooked"}).delay()
     assert result(run) == ["a", "b"]
     assert proxy.struck.is_set()
-    assert worker.logs().count("] received") == 2
+    assert site.received() == 2
     assert Counter(site.out.names()) == {"own request": 1, "before_start": 1, "a": 1, "on_success": 1, "b": 1}
 
 
