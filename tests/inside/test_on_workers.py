@@ -109,6 +109,8 @@ def test_a_frozen_attempt_that_thaws_adds_no_rows(make_site, make_books, databas
 def test_a_block_that_the_server_ends_for_idling_counts_as_a_crash(make_site, make_books, database, idle):
     site, books = make_site(ckpt_max_crashes=2), make_books(database)
     site.worker()
+    # The step before the block wipes out this crash, so the block's first is not the second in a row.
+    site.out.set("kill child after_claim book_slowly")
     run = chain(site.tasks.book_slowly.s(books.url, idle)).delay()
     if idle == "always":
         assert ("idle for ckpt_lease" in str(stopped(run)), books.entries()) == (True, [])

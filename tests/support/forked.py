@@ -52,9 +52,8 @@ def _celery(arguments, log, options):
     os.chdir(options["cwd"])
     os.environ.clear()
     os.environ.update(options["env"])
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(descriptor, stream.fileno())
+    for stream, path in ((sys.stdout, log), (sys.stderr, options.get("errors", log))):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream.fileno())
         stream.reconfigure(line_buffering=True)
     sys.argv = ["celery", *arguments]
     main()

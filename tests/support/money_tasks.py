@@ -53,6 +53,7 @@ def add_money_tasks(app, task, out):
                 time.sleep(app.conf.ckpt_lease + 1.5)
             return "posted one" if idle == "before the commit" else post(connection, "one")
 
+        self.ckpt.step("progress", str)
         return self.ckpt.atomic("post", work, using=books_at(books))
 
     def book_and_pay(self, books, bank, how, entries):

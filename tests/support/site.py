@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 LEASE = 2.0
 SWEEP = 0.25
 NO_RESENDS = {"ckpt_lease": 3600, "ckpt_resend_after": 3600}
-Finished = namedtuple("Finished", "returncode output")
+Finished = namedtuple("Finished", "returncode output errors")
 
 
 class Site:
@@ -49,11 +49,13 @@ class Site:
         return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
 
     def command(self, *arguments, **conf):
-        """Runs `celery ...` to its end, and gives its exit code and all that it printed."""
-        log = self.folder / "command.log"
-        log.write_text("")
-        process = ForkedCelery("command", self.celery(*arguments), log, cwd=ROOT, env=self.environment(**conf))
-        return Finished(process.start().wait(), process.logs())
+        """Runs `celery ...` to its end, and gives its exit code and its two streams."""
+        log, errors = self.folder / "command.log", self.folder / "command-errors.log"
+        for stream in (log, errors):
+            stream.write_text("")
+        options = {"cwd": ROOT, "env": self.environment(**conf), "errors": errors}
+        process = ForkedCelery("command", self.celery(*arguments), log, **options)
+        return Finished(process.start().wait(), process.logs(), errors.read_text())
 
     def launch(self, *options, pool="prefork", concurrency=1, **conf):
         name = f"w{len(self.workers)}@test"

@@ -40,6 +40,12 @@ def strike(point, run_id, link, boundary):
 faults.hooks.append(strike)
 
 
+@signals.worker_ready.connect
+def note_shutdown(**_):
+    """Connected last, so that the library has heard the signal by the time that a test does."""
+    signals.worker_shutting_down.connect(lambda **_: out.set("shutting down"), weak=False)
+
+
 @signals.before_task_publish.connect
 def measure(body, headers, **_):
     if out.is_set("measure messages"):

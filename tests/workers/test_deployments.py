@@ -40,7 +40,7 @@ def test_behind_pgbouncer_in_a_schema_under_a_role_with_no_ddl_rights(make_site,
             connection.execute("CREATE ROLE app LOGIN")
         site = make_site(None, **admin | {"ckpt_store_url": url.replace("postgres@", "app@")})
         refused = site.command("ckpt", "ls")
-        assert (refused.returncode, "ckpt db upgrade" in refused.output) == (4, True)
+        assert (refused.returncode, "ckpt db upgrade" in refused.errors) == (4, True)
 
         if by == "command":
             assert site.command("ckpt", "db", "upgrade", **admin).output == "The store is at version 0001.\n"
@@ -71,12 +71,13 @@ def test_a_password_appears_in_no_log_or_output(make_site, store):
     assert result(site.chain("a").delay()) == ["a"]
     wrong.assert_log_exists("heartbeat failed")
 
-    printed = [
-        site.command("ckpt", "show", "unknown").output,
-        site.command("ckpt", "ls", ckpt_store_url=refused).output,
-        site.command("report").output,
-        str(site.app.control.inspect(limit=2, timeout=30).conf()),
+    commands = [
+        site.command("ckpt", "show", "unknown"),
+        site.command("ckpt", "ls", ckpt_store_url=refused),
+        site.command("report"),
     ]
+    printed = [done.output + done.errors for done in commands]
+    printed.append(str(site.app.control.inspect(limit=2, timeout=30).conf()))
     for text, expected in zip(printed, ("No such run", "Cannot use", "ckpt_store_url", "ckpt_store_url"), strict=True):
         assert expected in text
     assert PASSWORD not in "".join([*printed, wrong.logs(), right.logs()])

@@ -129,18 +129,17 @@ def test_a_time_limit_on_the_worker_stays_a_limit_for_each_link(site):
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
-def test_a_warm_shutdown_leaves_the_next_link_to_another_worker(site, pool):
-    leaving = site.worker("-l", "DEBUG", pool=pool)
+def test_from_the_signal_for_a_warm_shutdown_on_the_next_link_gets_a_message(site, pool):
+    leaving = site.worker(pool=pool)
     run = site.chain("abc", b={"gate": "go"}).delay()
     until(lambda: site.out.effects("b"))
+    site.worker()
     leaving.kill("SIGTERM")
-    # Until its event loop has noticed the signal, it may still take the next link's message itself.
-    until(lambda: "Worker: Closing Consumer" in leaving.logs())
-    staying = site.worker()
+    until(lambda: site.out.is_set("shutting down"))
     site.out.set("go")
     assert result(run) == ["a", "b", "c"]
     assert leaving.container.wait() == 0
-    assert [link.worker for link in run.status().links] == [leaving.name(), leaving.name(), staying.name()]
+    assert {effect["link"] for effect in site.out.effects("arrived")} == {"a", "c"}
 
 
 @pytest.mark.no_resends

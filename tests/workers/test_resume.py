@@ -138,8 +138,8 @@ def test_the_command_line_lists_shows_and_resumes(site):
     assert "Traceback" in shown
 
     unknown = ckpt("resume", "nope")
-    assert (unknown.returncode, unknown.output.count("\n")) == (3, 1)
-    assert "No such run" in unknown.output
+    assert (unknown.returncode, unknown.output, unknown.errors.count("\n")) == (3, "", 1)
+    assert "No such run" in unknown.errors
 
     site.out.set("fixed")
     assert "Would resume" in ckpt("resume", run.id, "--dry-run").output

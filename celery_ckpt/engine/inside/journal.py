@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery_ckpt.engine import faults
@@ -15,7 +15,7 @@ from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, Unreadabl
 from celery_ckpt.model.boundaries import LASTING, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
-from celery_ckpt.model.records import Event, ParkCause
+from celery_ckpt.model.records import Event, Link, ParkCause
 from celery_ckpt.model.requests import Entry, Outcome, Sighting
 from celery_ckpt.payload.digest import digest
 
@@ -53,7 +53,6 @@ class Journal:
         self._serializer = serializer
         self._uncommitted = uncommitted
         self._busy = threading.Lock()
-        self._advanced = False
         self._deferred: list[Exception] = []
 
     @contextmanager
@@ -124,7 +123,6 @@ class Journal:
         lease = self.engine.settings.lease
         entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, fingerprint=self.fingerprint)
         seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
-        self._advanced |= advances
         if boundary.kind == "effect":
             self.doubt = boundary.name if boundary.state == "open" else None
         self.reach("after_intent" if boundary.state == "open" and not advances else "after_record", boundary.name)
@@ -172,8 +170,12 @@ class Journal:
         self.end(Outcome(state="QUEUED", event=Event(action, self.attempt.link.worker or "", why)))
 
     def crash(self, cause: str) -> NoReturn:
-        link = replace(self.attempt.link, crashes=0) if self._advanced else self.attempt.link
-        self.end(crash(self.attempt.run_id, link, cause))
+        run_id = self.attempt.run_id
+        links: Sequence[Link] = ()
+        # As stored now, since progress resets the count of crashes.
+        with suppress(UnknownRun):
+            links = self.answered(lambda: self.engine.store.read(run_id, [self.link])).links
+        self.end(crash(run_id, links[0] if links else self.attempt.link, cause))
 
     def suspend(self, name: str, until: float | None) -> NoReturn:
         event = Event("waiting", self.attempt.link.worker or "", f"at {name!r}")
