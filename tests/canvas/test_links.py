@@ -6,7 +6,7 @@ from celery.exceptions import TaskRevokedError
 
 from celery_ckpt import InvalidChain, chain
 from celery_ckpt.engine.outbox import ticket_for
-from tests.support.canvas_tasks import Invoice
+from tests.support.canvas_tasks import Account, Invoice
 from tests.support.site import LEASE, link_of, result, stopped
 from tests.support.waiting import holds, until
 
@@ -89,6 +89,15 @@ def test_pydantic_models_pass_from_link_to_link(site):
     given = Invoice(amount="1.10")
     first = given if hasattr(site.tasks.double, "_dump_pydantic_arguments") else given.model_dump()
     assert result(chain(site.tasks.double.s(first), site.tasks.double.s()).delay()) == {"amount": "4.40"}
+
+
+def test_a_type_registered_with_kombu_comes_back_from_the_store(site, n):
+    site.worker()
+    run = chain(n("a").clone((Account("7"),)), site.tasks.show.s()).delay()
+    assert result(run) == "{'a': [Account(number='7')]}"
+    run.rewind("show")
+    assert result(run) == "{'a': [Account(number='7')]}"
+    assert site.out.names() == ["a", "show", "show"]
 
 
 def test_a_run_keeps_its_identity_when_a_library_drops_our_header(site, n):

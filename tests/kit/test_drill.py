@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from celery_ckpt.drill.report import _repeats
+from celery_ckpt.drill.report import _repeats, _resumptions
 from example_project.bank_server import Bank
 from tests.support.site import ROOT, result
 from tests.support.waiting import until
@@ -35,6 +35,7 @@ def test_it_finds_duplicates_touches_nothing_live_and_cleans_up(make_site, store
     assert report["duplicate_effects"] == len(site.out.effects()) - 1 - 4 * 2 > 0
     assert 0 < report["checkpoint_latency_ms"]["median"] <= report["checkpoint_latency_ms"]["p99"]
     assert report["kill_to_resume_seconds"]["median"] > 0
+    assert "oldest_resumable_seconds" in report
     assert "drill" not in site.workers[0].logs()
     site.out.set("go")
     assert (result(live), len(site.out.effects("z"))) == (["z"], 1)
@@ -91,3 +92,10 @@ def test_a_repeat_is_work_after_its_record():
     link = [[0, what, "run", "a", None] for what in ("after_body", "after_body", "committed", "after_body")]
     step = [[0, what, "run", "b", "step"] for what in ("after_record", "after_work", "after_record", "after_work")]
     assert (_repeats(link[:3]), _repeats(link + step)) == (0, 2)
+
+
+def test_a_resumption_is_timed_from_its_kill_and_from_its_runs_first_checkpoint():
+    saved = [(1, "committed", "a"), (2, "committed", "b"), (3, "after_claim", "c"), (4, "killed", "c")]
+    diary = [[at, what, "saved", link, None] for at, what, link in [*saved, (9, "after_claim", "c")]]
+    diary += [[10, "killed", "new", "a", None], [12, "after_claim", "new", "a", None]]
+    assert _resumptions(diary) == ([5, 2], [8])

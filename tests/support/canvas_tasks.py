@@ -2,14 +2,24 @@
 
 import os
 import signal
+from dataclasses import dataclass
 from decimal import Decimal
 
 import celery
+from kombu.utils.json import register_type
 from pydantic import BaseModel
 
 
 class Invoice(BaseModel):
     amount: Decimal
+
+
+@dataclass
+class Account:
+    number: str
+
+
+register_type(Account, "account", lambda account: account.number, Account)
 
 
 def add_canvas_tasks(app, task, tasks, out):
