@@ -110,7 +110,7 @@ def is_revoked(task_id: str) -> bool:
 
 
 def told_to_stop() -> bool:
-    """A signal asked for a warm shutdown. Under the solo pool, nothing acts on it until the body has ended."""
+    """A signal asked for a warm shutdown. Celery announces that only in a process named MainProcess."""
     return worker_state.should_stop is not None and worker_state.should_stop is not False
 
 
