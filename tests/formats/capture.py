@@ -1,16 +1,17 @@
-"""Before a release that changes a format: `python -m tests.formats.capture FOLDER`. Never change an older folder."""
+"""Before a release that changes a format: `python -m tests.formats.capture FOLDER`. It adds what FOLDER lacks."""
 
 import json
 import os
 import shutil
 import sys
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from celery_ckpt import chain
-from tests.formats import dumps, scenario
+from tests.formats import dumps, payroll, scenario
 from tests.support.books import Books
 from tests.support.lab import Lab
 from tests.support.servers import redis, sql
@@ -18,7 +19,7 @@ from tests.support.servers import redis, sql
 SERVERS = {"postgres": sql.Postgres, "mariadb": sql.MariaDb, "redis": redis.DurableRedis}
 
 
-def capture(kind, store, folder):
+def capture_scenario(kind, store, folder):
     Books(scenario.BOOKS)
     lab = Lab(store | scenario.CONF)
     world = scenario.play(lab)
@@ -38,8 +39,32 @@ def capture(kind, store, folder):
     lab.close()
 
 
+def capture_payroll(kind, store, folder):
+    lab = Lab(store | payroll.CONF)
+    world = payroll.play(lab)
+    lab.engine.store.close()
+    lab.app.conf.task_always_eager = False
+    payroll.send(lab, world)
+    with lab.app.connection() as connection:
+        queue = connection.SimpleQueue("celery", no_ack=True)
+        messages = [queue.get(timeout=1) for _ in range(queue.qsize())]
+
+    folder.mkdir(parents=True)
+    sent = [{"headers": message.headers, "body": message.payload} for message in messages]
+    (folder / "messages.json").write_text(json.dumps(sent, indent=1))
+    (folder / "paid.json").write_text(json.dumps(world.paid, indent=1))
+    (folder / dumps.FILES[kind]).write_text(dumps.dump(kind, store["ckpt_store_url"]))
+    if kind == "sqlite":
+        lab.cli("export", "-o", folder / "export.jsonl")
+    lab.close()
+
+
 def main(target):
-    for kind in dumps.FILES:
+    for (capture, parent), kind in product(
+        [(capture_scenario, target), (capture_payroll, target / "payroll")], dumps.FILES
+    ):
+        if (parent / kind).exists():
+            continue
         with ExitStack() as stack:
             os.chdir(stack.enter_context(TemporaryDirectory()))
             # Nothing of this machine goes in.
@@ -49,7 +74,7 @@ def main(target):
             stack.enter_context(patch("celery.app.amqp.anon_nodename", lambda: "sender@host"))
             stack.enter_context(patch("traceback.format_exception", lambda *_: ["a traceback\n"]))
             server = stack.enter_context(SERVERS[kind]()) if kind in SERVERS else None
-            capture(kind, server.new_store() if server else {"ckpt_store_url": "sqlite:///ckpt.db"}, target / kind)
+            capture(kind, server.new_store() if server else {"ckpt_store_url": "sqlite:///ckpt.db"}, parent / kind)
 
 
 if __name__ == "__main__":
