@@ -57,6 +57,7 @@ class Settings(_Options):
     task_retention: Period = 7 * 86_400.0
     blob_url: str | None = Field(default=None, repr=False, min_length=1)
     encryption_keys: Keys = Field(default=(), repr=False)
+    per_message_headers: Annotated[frozenset[str], BeforeValidator(_several)] = frozenset()
 
     @property
     def beat(self) -> float:

@@ -1,7 +1,7 @@
 """An app's database behind a SQLAlchemy engine or sessionmaker."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -39,7 +39,7 @@ class AlchemyDatabase:
         self._patience = patience
         self._create = create
 
-    def prepare(self) -> None:
+    def prepare(self, *, eager: bool) -> None:
         if self._engine not in _prepared and not self.has_table():
             if not self._create:
                 raise InvalidSetting(
@@ -87,14 +87,14 @@ class AlchemyDatabase:
         with self._engine.connect() as connection:
             limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._patience)
 
-    def delete(self, run: str) -> None:
+    def delete(self, keys: Sequence[str]) -> None:
         # This runs in a worker's main process. A connection left in the app's own pool would be shared by its children.
         options = self._engine.get_execution_options()
         own = sa.create_engine(self._engine.url, pool=self._engine.pool.recreate(), execution_options=options)
         try:
             with own.begin() as connection:
                 if sa.inspect(connection).has_table(TABLE, _schema_of(own)):
-                    connection.execute(_records.delete().filter_by(run=run))
+                    connection.execute(_records.delete().where(_records.c.id.in_(keys)))
         finally:
             own.dispose()
 

@@ -1,6 +1,6 @@
 """An app's database behind a Django alias."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +31,10 @@ class DjangoDatabase:
     def _connection(self) -> Any:
         return connections[self._alias]  # each thread has its own
 
-    def prepare(self) -> None:
+    def prepare(self, *, eager: bool) -> None:
+        # There Django's `atomic` is only a savepoint. In eager mode the caller's transaction, or a test's, will do.
+        if not (eager and self._connection.in_atomic_block) and not self._connection.get_autocommit():
+            raise self._would_not_commit()
         if self._alias not in _prepared and not self.has_table():
             raise InvalidSetting(f"The table {TABLE} is missing. Run: manage.py migrate --database {self._alias}")
         _prepared.add(self._alias)
@@ -40,6 +43,8 @@ class DjangoDatabase:
     def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
         vendor = self._connection.vendor
         committed: list[bool] = []
+        if record and not self._connection.settings_dict["AUTOCOMMIT"]:
+            raise self._would_not_commit()
         try:
             with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
                 self._last_used = self._connection.connection
@@ -58,6 +63,9 @@ class DjangoDatabase:
         return isinstance(error, Error) and self._connection.connection is not self._last_used
 
     def has_table(self) -> bool:
+        if self._connection.vendor == "postgresql":
+            # Along the whole search path: django-tenants lists only the tenant's own tables.
+            return self._execute(f"SELECT to_regclass('{TABLE}')")[0] is not None
         return TABLE in self._connection.introspection.table_names()
 
     def find(self, key: str) -> BlockRecord | None:
@@ -70,11 +78,17 @@ class DjangoDatabase:
     def evict(self, key: str) -> None:
         limits.evict(self._execute, self._connection.vendor, key, self._patience)
 
-    def delete(self, run: str) -> None:
+    def delete(self, keys: Sequence[str]) -> None:
         try:
-            self._records.filter(run=run).delete()
+            self._records.filter(id__in=keys).delete()
         finally:
             self._connection.close()  # a worker's main process may fork
+
+    def _would_not_commit(self) -> InvalidBoundary:
+        return InvalidBoundary(
+            f"An atomic block would not commit on the database {self._alias!r}, which has AUTOCOMMIT off or a "
+            "transaction left open. Use an alias with AUTOCOMMIT on, outside any transaction."
+        )
 
     def _keep(self, record: BlockRecord) -> None:
         # Also raises if the function caught a database error, after which Django would roll back in silence.

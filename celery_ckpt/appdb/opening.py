@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import time
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -59,9 +60,9 @@ def _is(engine: sa.Engine, label: str) -> bool:
     return hasattr(engine, "url") and label_of(engine) == label
 
 
-def erase_records(label: str, run: str) -> None:
+def erase_records(label: str, keys: Sequence[str]) -> None:
     for database in _found_lately(label, time.monotonic() // 60):
-        database.delete(run)
+        database.delete(keys)
 
 
 @lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, cast
 
 from celery_ckpt.bridge.catalog import known_task
+from celery_ckpt.bridge.context import Contexts
 from celery_ckpt.bridge.courier import CeleryCourier
 from celery_ckpt.bridge.eager import EagerCourier
 from celery_ckpt.bridge.observing import observe
@@ -74,10 +75,9 @@ def _engine(app: Any, *, eager: bool, in_memory: bool, courier: type[EagerCourie
         blobs=Blobs(settings.blob_url) if settings.blob_url and not in_memory else None,
         upgrade=partial(upgraded, catalog),
     )
-    engine = Engine(settings, store, codec, (courier if eager else CeleryCourier)(app, store, codec), catalog)
-    if isinstance(engine.courier, EagerCourier):
-        engine.courier.engine = engine
-    return engine
+    made = (courier if eager else CeleryCourier)(app, store, codec, settings.per_message_headers)
+    made.engine = Engine(settings, store, codec, made, catalog)
+    return made.engine
 
 
 def settings_of(app: Any, **overrides: Any) -> Settings:
@@ -92,3 +92,7 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
                 )
             values[name] = app.conf[name]
     return validated(Settings, values | overrides_for_all | overrides, "the app's settings")
+
+
+def contexts_of(engine: Engine) -> Contexts:
+    return cast(CeleryCourier, engine.courier).contexts

@@ -3,17 +3,23 @@
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import Task, _state
 from celery.app import utils as app_utils
+from celery.app.task import Context
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Reject, Retry
 from celery.worker import state as worker_state
 
 # Runs one message: task id, args, kwargs and the request's fields.
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+
+# The headers of Celery's own, and the other fields of a request.
+REQUEST_FIELDS = frozenset((*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression"))
 
 # `celery report` and `inspect conf` show every setting whose name does not match this.
 app_utils.HIDDEN_SETTINGS = re.compile(
@@ -131,6 +137,26 @@ def checked_arguments(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 def call_errbacks(app: Any, request: Any, error: BaseException, traceback: str | None) -> None:
     app.backend._call_task_errbacks(request, error, traceback)
+
+
+def is_replacement(ignore: BaseException) -> bool:
+    """Whether a stock task's `replace()` raised this `Ignore`."""
+    return ignore.args == ("Replaced by new task",)
+
+
+def wrap_publishing(app: Any, around: Callable[..., Any]) -> None:
+    """Have every task's message go through `around(send, producer, name, message, **options)`.
+
+    This is the one place after the app's `send_task`, and around its `before_task_publish` handlers.
+    """
+    if getattr(vars(app.amqp).get("send_task_message"), "func", None) is not around:
+        vars(app.amqp)["send_task_message"] = partial(around, app.amqp.send_task_message)
+
+
+def broker_errors_wrapped(producer: Any) -> AbstractContextManager[None]:
+    """Raise a broker's errors as `OperationalError`, as `send_task` does."""
+    wrapped: AbstractContextManager[None] = producer.connection._reraise_as_library_errors()
+    return wrapped
 
 
 def as_current_app(app: Any, work: Callable[[], Any]) -> Any:

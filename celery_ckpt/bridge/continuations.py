@@ -1,19 +1,21 @@
 """The stock canvas around a run or a lone task, and sending a part of one so that a repeat is recognised."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery import signature
 from celery.app.task import Context
 
-from celery_ckpt.bridge.messages import DELIVERY
+from celery_ckpt.bridge.context import DELIVERY, Headers
 from celery_ckpt.model.names import KEY_NAMESPACE
 
 CHAIN_TYPE = "celery_ckpt.chain"
 CANVAS = ("callbacks", "errbacks", "chain", "chord")
 # With these, a continuation is as much of a worker's request as Celery needs to go on from it.
 _FIELDS = (*CANVAS, "id", "task", "group", "group_index", "root_id", "parent_id", "reply_to", "ignore_result")
+# Takes a signature's own headers, and returns those to send it with.
+WithContext = Callable[[Headers], Headers]
 
 
 def continuation_of(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,26 +23,29 @@ def continuation_of(request: Mapping[str, Any]) -> dict[str, Any]:
     return {name: request[name] for name in _FIELDS if request.get(name) is not None} | {"priority": priority}
 
 
-def as_request(app: Any, fields: Mapping[str, Any], seed: str, *, eager: bool) -> Any:
+def as_request(app: Any, fields: Mapping[str, Any], seed: str, with_context: WithContext, *, eager: bool) -> Any:
     request = Context(fields, correlation_id=fields["id"], delivery_info={"is_eager": eager}, args=(), kwargs={})
     for name in ("callbacks", "errbacks"):
-        setattr(request, name, [stable(app, one, f"{seed}/{name}/{n}") for n, one in enumerate(fields.get(name) or ())])
+        listed = enumerate(fields.get(name) or ())
+        setattr(request, name, [stable(app, one, f"{seed}/{name}/{n}", with_context) for n, one in listed])
     if request.chord:
-        request.chord = stable(app, request.chord, f"{seed}/chord")
+        request.chord = stable(app, request.chord, f"{seed}/chord", with_context)
     return request
 
 
-def stable(app: Any, sent: Any, seed: str) -> Any:
-    """A copy whose first tasks get the same task ids and delivery ids each time that it is sent under this seed."""
+def stable(app: Any, sent: Any, seed: str, with_context: WithContext) -> Any:
+    """A copy whose first tasks have the run's context, and the same task ids and delivery ids for the same seed."""
     made = signature(sent, app=app)
     fixed = str(uuid.uuid5(KEY_NAMESPACE, seed))
     kind = made.subtask_type
     if kind == "chain":
-        made.tasks = [stable(app, task, seed) if not n else task for n, task in enumerate(made.tasks)]
+        made.tasks = [stable(app, task, seed, with_context) if not n else task for n, task in enumerate(made.tasks)]
     elif kind in ("group", "chord"):
         members = getattr(made.tasks, "tasks", made.tasks)
-        made.tasks = [stable(app, member, f"{seed}/{n}") for n, member in enumerate(members)]
+        made.tasks = [stable(app, member, f"{seed}/{n}", with_context) for n, member in enumerate(members)]
     else:
-        made["options"] = made.options | {"headers": (made.options.get("headers") or {}) | {DELIVERY: fixed}}
+        made["options"] = made.options | {
+            "headers": with_context(made.options.get("headers") or {}) | {DELIVERY: fixed}
+        }
         made.options.setdefault("run_id" if kind == CHAIN_TYPE else "task_id", fixed)
     return made

@@ -1,7 +1,8 @@
 """Publishes links as ordinary Celery messages, and copies a run's outcome to the result backend."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from celery.app.task import Context
@@ -10,15 +11,22 @@ from kombu.exceptions import EncodeError, OperationalError
 
 from celery_ckpt.bridge import compat, shutdown
 from celery_ckpt.bridge.conclusion import conclusion, withheld
+from celery_ckpt.bridge.context import Contexts, merged, only, overrides
+from celery_ckpt.bridge.first_message import HeldMessage, first_dispatch
 from celery_ckpt.bridge.messages import Composer
 from celery_ckpt.bridge.notices import Notifier
-from celery_ckpt.engine.core import BrokerUnavailable, Expired, Part, Unsendable
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Part, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue
+from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import Dispatch
-from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.requests import Dispatch, Submission
+from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import WITHHELD, Codec
 from celery_ckpt.store.store import Store
+
+_held: ContextVar[HeldMessage | None] = ContextVar("celery_ckpt.held", default=None)
 
 
 class _Routed:
@@ -33,23 +41,71 @@ class CeleryCourier:
     interruptions: tuple[type[Exception], ...] = (SoftTimeLimitExceeded,)
     eager = False
     skips_sleeps = False
+    engine: Engine
 
-    def __init__(self, app: Any, store: Store, codec: Codec) -> None:
+    def __init__(self, app: Any, store: Store, codec: Codec, per_message: Collection[str]) -> None:
         self._app = app
         self._store = store
         self._codec = codec
-        self.composer = Composer(app, store, codec)
-        self._notifier = Notifier(app, store, codec, eager=self.eager)
+        self.contexts = Contexts(app, codec, per_message, eager=self.eager)
+        self.composer = Composer(app, store, codec, self.contexts)
+        self._notifier = Notifier(app, store, codec, self.contexts, eager=self.eager)
+
+    @contextmanager
+    def first_message(self, submission: Submission) -> Iterator[bytes | None]:
+        dispatch = None if self.eager or submission.context is not None else first_dispatch(submission)
+        if dispatch is None:
+            yield submission.context
+            return
+        held = self._hold(dispatch, is_first=submission.plan.links[0].name == dispatch.link.name)
+        # A scheduler names the tenant in a header, which every first link then has.
+        given = overrides(held.headers, LinkOptions.of(dispatch.link, self._codec).headers)
+        for link in tasks_of(submission.plan.links):
+            if given and not link.after:
+                own = LinkOptions.of(link, self._codec).headers
+                given = {name: value for name, value in given.items() if name in own and own[name] == value}
+        previous = _held.set(held)
+        try:
+            yield self.contexts.stored(merged({}, held.headers, given))
+        finally:
+            _held.reset(previous)
+
+    def _hold(self, dispatch: Dispatch, *, is_first: bool) -> HeldMessage:
+        held = HeldMessage(self._app.producer_pool.connections.connection)
+        ticket = outbox.ticket_for(self.engine, dispatch.run_id, dispatch.link, 0.0)
+        try:
+            ticket, message = self.composer.compose(dispatch, ticket)
+        except Exception:
+            # The run is stored all the same, and sending its link reports this.
+            self._send(dispatch, {"task_id": ticket.task_id, "exchange": "", "routing_key": "", "producer": held})
+            return held
+        # Without the link's own headers, or an app that adds only what is missing would not show what it adds.
+        headers = only(message["headers"], lambda name: name in (HEADER, "ignore_result"))
+        held.ticket = ticket if is_first and headers == message["headers"] else None
+        self._send(dispatch, message | {"headers": headers, "producer": held})
+        return held
 
     def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+        if (held := _held.get()) and held.is_for(ticket):
+            with self._reporting_errors():
+                return held.send(self._app, ticket.stamp)
         try:
             ticket, message = self.composer.compose(dispatch, ticket)
         except (Expired, StoreUnavailable, SoftTimeLimitExceeded):
             raise
         except Exception as error:
             raise Unsendable from error
+        with self._reporting_errors():
+            self._send(dispatch, message)
+        return ticket
+
+    def _send(self, dispatch: Dispatch, message: dict[str, Any]) -> None:
+        self._app.send_task(dispatch.link.task, router=_Routed, ignore_result=True, add_to_parent=False, **message)
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
         try:
-            self._app.send_task(dispatch.link.task, router=_Routed, ignore_result=True, add_to_parent=False, **message)
+            yield
         except (EncodeError, TypeError, ValueError, LookupError) as error:
             raise Unsendable from error
         except OperationalError as error:
@@ -57,7 +113,6 @@ class CeleryCourier:
             if not self._broker_answers():
                 raise BrokerUnavailable(str(error)) from error
             raise
-        return ticket
 
     def _broker_answers(self) -> bool:
         with suppress(Exception), self._app.connection_for_write() as connection:

@@ -8,8 +8,7 @@ from typing import Any
 from celery_ckpt.bridge.courier import CeleryCourier
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.core import Engine
-from celery_ckpt.engine.reports import report
+from celery_ckpt.engine.reports import Ending, report
 from celery_ckpt.model.requests import Dispatch
 from celery_ckpt.model.ticket import Ticket
 
@@ -24,7 +23,6 @@ class _PerThread(threading.local):
 class EagerCourier(CeleryCourier):
     eager = True
     skips_sleeps = True
-    engine: Engine
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -69,9 +67,12 @@ class EagerCourier(CeleryCourier):
         link = dispatch.link
         task = self._app.tasks[link.task]
         ticket = outbox.ticket_for(self.engine, dispatch.run_id, link, dispatch.stamp)
-        options = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
+        options: dict[str, Any] = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.kind == "checkpointed":
             return task.apply_link(self.engine, ticket, options)
+        context = self.contexts.read(self._store.read(dispatch.run_id, ()).run.context)
+        options["headers"] = self.contexts.for_message(context, options.get("headers", {}), "link") or None
         done = task.apply(*self.composer.whole_call(dispatch), **options)
-        report(self.engine, ticket, "eager", done.result, failed=not done.successful(), serializer=task.serializer)
+        ending: Ending = done.state if done.state in ("SUCCESS", "IGNORED") else "FAILURE"
+        report(self.engine, ticket, "eager", ending, done.result, task.serializer)
         return done

@@ -11,6 +11,8 @@ from kombu import serialization
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.context import Contexts, Headers
+from celery_ckpt.bridge.observing import current_run
 from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
 from celery_ckpt.engine.core import Expired, arguments
 from celery_ckpt.errors import UnreadableValue
@@ -24,13 +26,17 @@ from celery_ckpt.store.store import Store
 SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
 # The task that calls errbacks in a worker's pool, for a sweeper.
 ERRBACKS = "celery_ckpt.errbacks"
-DELIVERY = "ckpt_delivery"
 
 
 def ticket_text(headers: Mapping[str, Any], callbacks: Any) -> Any:
     """The callback has a copy, for when a library has replaced the headers. None if this is no link's message."""
     copies = (callback["kwargs"].get("ticket") for callback in callbacks or () if callback.get("task") == SUCCEEDED)
-    return headers.get(HEADER) or next(copies, None)
+    text, copy = headers.get(HEADER), next(copies, None)
+    if text and copy is None:
+        with suppress(UnreadableValue):
+            if Ticket.decode(text).task_id != headers.get("id"):
+                return None  # a task that was sent with a link's headers
+    return text or copy
 
 
 def lane_of(options: Mapping[str, Any]) -> str:
@@ -39,10 +45,11 @@ def lane_of(options: Mapping[str, Any]) -> str:
 
 
 class Composer:
-    def __init__(self, app: Any, store: Store, codec: Codec) -> None:
+    def __init__(self, app: Any, store: Store, codec: Codec, contexts: Contexts) -> None:
         self._app = app
         self._store = store
         self._codec = codec
+        self._contexts = contexts
 
     def compose(self, dispatch: Dispatch, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
         link = dispatch.link
@@ -61,7 +68,7 @@ class Composer:
 
         # It is sent as ignored, or this process would subscribe to a result that it never reads.
         # The header then puts the link's own wish back for the worker.
-        headers = options.get("headers", {}) | {
+        headers = self._headers(dispatch, options.get("headers", {})) | {
             "ignore_result": options.pop("ignore_result", task and task.ignore_result)
         }
         report: dict[str, Any] = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
@@ -91,6 +98,15 @@ class Composer:
         if call:
             options["shadow"] = task.shadow_name(*call, options)
         return self._routed(dispatch, task, call, options)
+
+    def _headers(self, dispatch: Dispatch, own: Headers) -> Headers:
+        try:
+            context = self._contexts.read(dispatch.context)
+        except UnreadableValue:
+            if dispatch.link.kind != "checkpointed":
+                raise
+            context = {}  # this process has no key, and the link's worker reads the store
+        return self._contexts.for_message(context, own, "link" if current_run() == dispatch.run_id else "other")
 
     def _options(self, dispatch: Dispatch, task: Any, stored: LinkOptions) -> dict[str, Any]:
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given

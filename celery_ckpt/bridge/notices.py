@@ -1,21 +1,23 @@
 """Fires callbacks, errbacks and continuations, each from what the store says and not from a worker's memory."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.conclusion import conclusion, withheld
-from celery_ckpt.bridge.continuations import as_request, stable
+from celery_ckpt.bridge.context import Contexts, Headers, Publisher, merged, overrides
+from celery_ckpt.bridge.continuations import WithContext, as_request, stable
+from celery_ckpt.bridge.endings import Endings, endings_of
 from celery_ckpt.bridge.messages import ERRBACKS
 from celery_ckpt.bridge.options import ROUTING, LinkOptions
 from celery_ckpt.engine.core import Part, arguments, decoded, log
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
-from celery_ckpt.model.records import Event, Link, Notice
+from celery_ckpt.model.records import Event, Link, Notice, RunRecord
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
@@ -24,11 +26,20 @@ from celery_ckpt.store.store import Store
 _HOPELESS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
 
 
+class _Sending(NamedTuple):
+    """What all the messages of one notice are made with."""
+
+    seed: str
+    context: Headers
+    with_context: WithContext
+
+
 class Notifier:
-    def __init__(self, app: Any, store: Store, codec: Codec, *, eager: bool) -> None:
+    def __init__(self, app: Any, store: Store, codec: Codec, contexts: Contexts, *, eager: bool) -> None:
         self._app = app
         self._store = store
         self._codec = codec
+        self._contexts = contexts
         self._eager = eager
 
     def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[Part] | None:
@@ -36,44 +47,42 @@ class Notifier:
         return parts and [partial(compat.as_current_app, self._app, part) for part in parts]
 
     def _parts(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part] | None:
-        seed = f"{self._store.identity()}/{run_id}/{notice.revision}/{notice.kind}/{notice.subject}"
         if notice.kind == "callbacks":
-            return self._callbacks(run_id, notice.subject, seed)
+            return self._callbacks(run_id, notice, in_pool)
         if notice.kind == "success":
-            return self._success(run_id, notice, seed)
-        endings = self._endings(run_id, notice)
-        links = self._store.read(run_id, {event.link or "" for event in endings}).links
-        fire: Part = partial(self._errbacks, run_id, notice, endings, seed)
+            return self._success(run_id, notice, in_pool)
+        endings = endings_of(self._store, run_id, notice)
+        if not endings.news:
+            return []
+        seen = self._store.read(run_id, {event.link or "" for event in endings.news})
+        sending = self._sending(seen.run, notice, in_pool, seen.links if notice.kind == "errbacks" else ())
+        fire: Part = partial(self._errbacks, run_id, notice, endings, sending)
         if notice.kind == "stop":
-            request = self._request(run_id, notice, seed)
-            fire = partial(self._stop, run_id, endings[0], request)
+            request = self._request(run_id, notice, sending)
+            fire = partial(self._stop, run_id, endings.news[0], request)
             in_pool = in_pool or not (request.errbacks or request.chord or request.chain)
         # Celery calls most errbacks as functions. They may crash or block, and only the link's workers may know them.
-        return [fire if in_pool or not links else partial(self._delegate, run_id, notice, links[0], seed)]
+        return [fire if in_pool or not seen.links else partial(self._delegate, run_id, notice, seen.links[0], sending)]
 
-    def _endings(self, run_id: str, notice: Notice) -> list[Event]:
-        """The events that the notice is about."""
-        if notice.kind == "errbacks":
-            return self._store.history(run_id, range(notice.revision, notice.revision + 1))
-        events = self._store.history(run_id, range(1, notice.revision + 1))
-        if notice.kind == "stop":
-            return [event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:]
-        failed = {link.name for link in self._store.read(run_id).links if link.state == "FAILURE"}
-        latest: dict[str | None, Event] = {}
-        for event in events:
-            if event.action == "rewind":
-                latest = {name: earlier for name, earlier in latest.items() if name in failed}
-            latest[event.link] = event
-        return [event for event in latest.values() if event.state == "FAILURE"]
+    def _sending(self, run: RunRecord, notice: Notice, in_pool: bool, about: Sequence[Link] = ()) -> _Sending:
+        seed = f"{self._store.identity()}/{run.id}/{notice.revision}/{notice.kind}/{notice.subject}"
+        context = self._contexts.read(run.context)
+        for link in about:
+            if context:
+                context = merged({}, context, overrides(context, LinkOptions.of(link, self._codec).headers))
+        is_stock = run.delivery is not None and notice.kind in ("success", "stop")
+        publisher: Publisher = "other" if not in_pool else "stock canvas" if is_stock else "link"
+        return _Sending(seed, context or {}, partial(self._contexts.for_message, context, publisher=publisher))
 
-    def _delegate(self, run_id: str, notice: Notice, link: Link, seed: str) -> None:
+    def _delegate(self, run_id: str, notice: Notice, link: Link, sending: _Sending) -> None:
         route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.task}
         options = {name: value for name, value in route.items() if value is not None}
-        stable(self._app, self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options), seed).apply_async()
+        signature = self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options)
+        stable(self._app, signature, sending.seed, sending.with_context).apply_async()
 
-    def _callbacks(self, run_id: str, name: str, seed: str) -> list[Part]:
-        result = self._store.result(run_id, name)
-        seen = self._store.read(run_id, [name])
+    def _callbacks(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part]:
+        result = self._store.result(run_id, notice.subject)
+        seen = self._store.read(run_id, [notice.subject])
         # After a rewind there is no result to give. They fire when the link commits again.
         if result == b"" or not any(link.committed for link in seen.links):
             return []
@@ -83,17 +92,24 @@ class Notifier:
             "root_id": seen.run.root_id,
             "callbacks": LinkOptions.of(link, self._codec).callbacks,
         }
-        request, value = as_request(self._app, fields, seed, eager=self._eager), decoded(self._codec, result)
+        request, value = (
+            self._as_request(fields, self._sending(seen.run, notice, in_pool, seen.links)),
+            decoded(self._codec, result),
+        )
         return [partial(self._call_back, run_id, callback, value, request) for callback in request.callbacks]
 
     def _call_back(self, run_id: str, callback: Any, value: Any, request: Any) -> None:
         with _dropped_if_hopeless(run_id):
             self._send(callback, value, request)
 
-    def _errbacks(self, run_id: str, notice: Notice, failures: list[Event], seed: str) -> None:
-        by_name = {event.link or "": event for event in failures}
+    def _errbacks(self, run_id: str, notice: Notice, endings: Endings, sending: _Sending) -> None:
+        by_name = {event.link or "": event for event in endings.news}
         seen = self._store.read(run_id, by_name)
         fired: list[Any] = []
+        for link in (
+            self._store.read(run_id, [event.link or "" for event in endings.told]).links if endings.told else ()
+        ):
+            fired += [one for one in LinkOptions.of(link, self._codec).shared_errbacks if one not in fired]
         for link in seen.links:
             options = LinkOptions.of(link, self._codec)
             watching = options.errbacks if notice.kind == "errbacks" else options.shared_errbacks
@@ -103,7 +119,7 @@ class Notifier:
             fired += errbacks
             event = by_name[link.name]
             fields = {"id": event.task_id, "task": link.task, "root_id": seen.run.root_id, "errbacks": errbacks}
-            request = as_request(self._app, fields, f"{seed}/{link.name}", eager=self._eager)
+            request = self._as_request(fields, sending._replace(seed=f"{sending.seed}/{link.name}"))
             error, traceback = self._failure(run_id, event, request)
             if not self._eager:
                 # An errback that takes only the task's id looks the error up there.
@@ -117,16 +133,17 @@ class Notifier:
         else:
             self._app.backend.store_result(request.id, error, "FAILURE", traceback=traceback, request=request)
 
-    def _success(self, run_id: str, notice: Notice, seed: str) -> list[Part] | None:
-        request, found = self._request(run_id, notice, seed), conclusion(self._store, self._codec, run_id)
+    def _success(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part] | None:
+        found = conclusion(self._store, self._codec, run_id)
+        sending = self._sending(found.run, notice, in_pool)
+        request = self._request(run_id, notice, sending)
         if found.run.state != "SUCCESS" or found.error:
             return None  # rewound before this was given
         parts: list[Part] = [partial(self._send, callback, found.value, request) for callback in request.callbacks]
         if request.chain and found.run.ended_by is None:
             *rest, following = request.chain
-            parts.append(
-                partial(self._send, stable(self._app, following, f"{seed}/chain"), found.value, request, chain=rest)
-            )
+            following = stable(self._app, following, f"{sending.seed}/chain", sending.with_context)
+            parts.append(partial(self._send, following, found.value, request, chain=rest))
         keep = not (request.ignore_result or self._eager)
         parts.append(partial(self._backend(request).mark_as_done, request.id, found.value, request, keep))
         return [partial(self._or_fail, run_id, part, request) for part in parts]
@@ -161,9 +178,12 @@ class Notifier:
         failure = Failure.decode(ending.error, self._codec)
         return failure.rebuilt(run_id, ending.link or ""), failure.traceback
 
-    def _request(self, run_id: str, notice: Notice, seed: str) -> Any:
+    def _request(self, run_id: str, notice: Notice, sending: _Sending) -> Any:
         fields = self._codec.decode(self._store.values(run_id, "continuation", [notice.subject])[notice.subject])
-        return as_request(self._app, fields, seed, eager=self._eager)
+        return self._as_request(fields, sending)
+
+    def _as_request(self, fields: dict[str, Any], sending: _Sending) -> Any:
+        return as_request(self._app, sending.context | fields, sending.seed, sending.with_context, eager=self._eager)
 
     def _backend(self, request: Any) -> Any:
         return (self._app.tasks.get(request.get("task")) or self._app).backend

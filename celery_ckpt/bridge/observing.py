@@ -24,6 +24,11 @@ def about(run_id: str, link: str | None) -> Iterator[None]:
         _about.reset(previous)
 
 
+def current_run() -> str | None:
+    """Return the id of the run that the calling thread works for."""
+    return _about.get()[0]
+
+
 @cache
 def label_log_records() -> None:
     make = logging.getLogRecordFactory()

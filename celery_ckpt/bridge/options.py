@@ -9,6 +9,7 @@ from typing import Any
 from kombu import compression
 
 from celery_ckpt.errors import InvalidChain, UnstorableValue
+from celery_ckpt.model.formats import gather_unknown, spread_unknown
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.settings import CENTURY, suggestion
@@ -44,28 +45,36 @@ class LinkOptions:
     fuse: bool = False
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
     continuation: str | None = None  # a lone task's, which its body can see
+    extra: str | None = None  # a later release's fields
 
     @classmethod
     def of(cls, link: Link, codec: Codec) -> "LinkOptions":
-        stored = link.retry_options or link.options
+        return cls.decode(link.retry_options or link.options, codec)
+
+    @classmethod
+    def decode(cls, stored: bytes, codec: Codec) -> "LinkOptions":
         if stored in _DECODED:
             return _DECODED[stored]
-        options = cls(**codec.records.decode(stored))
+        options = cls(**gather_unknown(codec.records.decode(stored), cls.__dataclass_fields__))
         if not (options.has_data or options.continuation) and len(_DECODED) < 1000:
             _DECODED[stored] = options
         return options
 
     @property
+    def headers(self) -> dict[str, Any]:
+        return dict(self.given.get("headers", {}))
+
+    @property
     def has_data(self) -> bool:
         """Whether it may hold more of the app's than routing."""
         watchers = self.callbacks or self.errbacks or self.shared_errbacks
-        return bool(watchers or "headers" in self.given or "stamped_headers" in self.given)
+        return bool(watchers or self.extra or "headers" in self.given or "stamped_headers" in self.given)
 
     def encode(self, codec: Codec) -> bytes:
         # Routing stays in the clear, so that a process with no key can still send the link.
         try:
             return (codec.records if self.has_data else RECORDS).encode(
-                {name: value for name, value in vars(self).items() if value}, "json"
+                spread_unknown({name: value for name, value in vars(self).items() if value}), "json"
             )[0]
         except UnstorableValue as error:
             raise InvalidChain(f"Options must be JSON of at most {RECORDS.max_size} bytes: {error}") from None

@@ -3,8 +3,6 @@
 import socket
 from typing import Any
 
-from celery import Task
-
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.bridge.continuations import CHAIN_TYPE
 from celery_ckpt.bridge.messages import ERRBACKS, FAILED, SUCCEEDED
@@ -17,7 +15,11 @@ from celery_ckpt.errors import LinkFailed, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planning.compile import MAPS
+from celery_ckpt.settings import TaskOptions, names_of
 from celery_ckpt.worker.current import assigned, current_execution
+
+# What the app's base sets for its own tasks does not fit ours.
+_UNLIMITED = {**dict.fromkeys(("time_limit", "soft_time_limit", "rate_limit", "expires")), "autoretry_for": ()}
 
 
 def register(app: Any, checkpoint_task: Any) -> None:
@@ -25,8 +27,12 @@ def register(app: Any, checkpoint_task: Any) -> None:
     if vars(app).setdefault("_ckpt_builtins", marker := object()) is not marker:
         return
 
-    def add(name: str, function: Any, base: Any = Task, **options: Any) -> None:
-        app.task(name=name, base=base, shared=False, lazy=False, **options)(function)
+    # From the app's own base, as Celery's built-in tasks are: an add-on's signal handlers may call its methods.
+    bases = (app.Task,) if issubclass(app.Task, checkpoint_task) else (checkpoint_task, app.Task)
+    base = type("Builtin", bases, _UNLIMITED | {name: getattr(checkpoint_task, name) for name in names_of(TaskOptions)})
+
+    def add(name: str, function: Any, *, checkpointed: bool = False, **options: Any) -> None:
+        app.task(name=name, base=base, shared=False, lazy=False, ckpt_enabled=checkpointed, **options)(function)
 
     def each(self: Any, task: str, items: list[Any]) -> list[Any]:
         results = []
@@ -50,13 +56,13 @@ def register(app: Any, checkpoint_task: Any) -> None:
                 "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.task
             )
         serializer = (options.defaults | options.given).get("serializer", app.conf.task_serializer)
-        report(engine, found, str(self.request.origin), value, failed=False, serializer=serializer)
+        report(engine, found, str(self.request.origin), "SUCCESS", value, serializer)
 
     # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
     def failed(request: Any, error: Any = None, traceback: Any = None, *, ticket: str, whole: bool) -> None:
         if error is None:
             error = LinkFailed(f"Its plain task {request} failed. See that worker's log, then resume the run.")
-        report(engine_of(app), Ticket.decode(ticket), socket.gethostname(), error, failed=True, serializer="json")
+        report(engine_of(app), Ticket.decode(ticket), socket.gethostname(), "FAILURE", error)
 
     def errbacks(run_id: str, kind: NoticeKind, revision: int, subject: str) -> None:
         for part in engine_of(app).courier.parts_of(run_id, Notice(kind, revision, subject, 0.0), in_pool=True) or ():
@@ -72,7 +78,7 @@ def register(app: Any, checkpoint_task: Any) -> None:
         return _rebuilt(app, args or (), kwargs or {}).apply_async(**options)
 
     for name in MAPS.values():
-        add(name, each, checkpoint_task, bind=True, ckpt_on_crash=None)
+        add(name, each, checkpointed=True, bind=True, ckpt_on_crash=None)
     add(
         SUCCEEDED,
         succeeded,
@@ -88,7 +94,7 @@ def register(app: Any, checkpoint_task: Any) -> None:
     add(
         ERRBACKS,
         errbacks,
-        checkpoint_task,
+        checkpointed=True,
         ignore_result=True,
         autoretry_for=(Exception,),
         retry_backoff=5,

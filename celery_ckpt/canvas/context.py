@@ -5,6 +5,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 from celery_ckpt.appdb.opening import open_database
@@ -17,6 +18,7 @@ from celery_ckpt.model.blocks import AppDatabase
 from celery_ckpt.payload.envelope import header_of
 from celery_ckpt.payload.versions import Migrations
 from celery_ckpt.settings import Settings
+from celery_ckpt.worker.current import current_execution
 from celery_ckpt.worker.execution import Execution
 
 T = TypeVar("T")
@@ -33,9 +35,13 @@ class LinkContext:
         self._journal = execution.journal if execution else None
         self._prefix = "" if item is None else f"{item}/"
         self._connection: Any = None
-        key = execution.attempt.key if execution else str(uuid.uuid4())
-        #: This link's idempotency key, the same for every attempt.
-        self.key = key if item is None else f"{key}:{item}"
+        self._item = item
+
+    @cached_property
+    def key(self) -> str:
+        """This link's idempotency key, the same for every attempt."""
+        key = self._execution.attempt.read_key() if self._execution else str(uuid.uuid4())
+        return key if self._item is None else f"{key}:{self._item}"
 
     @property
     def connection(self) -> Any:
@@ -93,6 +99,7 @@ class LinkContext:
             not_applied=errors_of(not_applied),
         )
         if self._journal is None:
+            _refuse_callers_doubt(name)
             return cast(T, call(str(uuid.uuid4())))
         return cast(T, effects.effect(self._journal, self._named(name), call, call.arguments, receiver))
 
@@ -105,6 +112,7 @@ class LinkContext:
         """
         call, database, journal = Call(name, fn, args, kwargs), self._database(using), self._journal
         if journal is None:
+            _refuse_callers_doubt(name)
             with database.transaction(None) as (connection, _):
                 return cast(T, call(connection))
         name = self._named(name)
@@ -186,6 +194,7 @@ class LinkContext:
                 self._connection = None
 
         if execution is None:
+            _refuse_callers_doubt(task.name)
             with database.transaction(None) as (connection, _):
                 return connected(connection)
         journal, name = execution.journal, self._prefix or execution.journal.link
@@ -195,7 +204,7 @@ class LinkContext:
             execution.raise_if_asked()
             # An attempt that only finds the record must end the chain too.
             ending = {"ends_chain": True} if followed and not request.chain else {}
-            return journal.encode(name, value, **execution.marks(task), **ending)[0]
+            return execution.encoded_result(partial(journal.encode, name, **execution.marks(task), **ending), value)[0]
 
         try:
             digest = journal.digest(name, arguments)
@@ -218,3 +227,9 @@ class LinkContext:
         if self._journal is None:
             raise InvalidBoundary(f"{call}() needs a run, and this task was called as a function. Send it instead.")
         return self._journal
+
+
+def _refuse_callers_doubt(name: str) -> None:
+    """A task that a link calls as a function stores nothing, but its write may still be that link's fallback."""
+    if (execution := current_execution.get()) and execution.journal.in_body and not execution.journal.in_boundary:
+        effects.refuse_doubt(execution.journal, f" So {name!r} may not start.")

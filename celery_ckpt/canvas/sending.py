@@ -8,9 +8,9 @@ from celery.backends.base import DisabledBackend
 from celery.result import EagerResult
 
 from celery_ckpt.bridge import spans
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.apps import contexts_of, engine_of
+from celery_ckpt.bridge.context import CORRECTION, DELIVERY
 from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
-from celery_ckpt.bridge.messages import DELIVERY
 from celery_ckpt.engine.core import Engine, this_user
 from celery_ckpt.engine.submitting import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
@@ -76,7 +76,7 @@ def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> A
     except UnknownRun:
         run_id = task_id
     member = task.signature(args, kwargs, options | {"task_id": task_id})
-    canvas = {"task": CHAIN_TYPE, "subtask_type": CHAIN_TYPE, "kwargs": {"tasks": [member]}}
+    canvas = {"task": CHAIN_TYPE, "subtask_type": CHAIN_TYPE, "kwargs": {"tasks": [member]}, "is_lone": True}
     return as_eager_result(
         apply(task.app, canvas | {"options": {"run_id": run_id, "allow_plain": True}}, throw), task_id
     )
@@ -100,6 +100,12 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
     options = dict(chain["options"])
     headers = dict(options.pop("headers", None) or {})
     delivery = str(headers.pop(DELIVERY, None) or uuid.uuid4())[:64]
+    context = None
+    if correction := headers.get(CORRECTION):  # it is another run's callback, or goes on with that run's canvas
+        headers = correction["own"]
+        context = (
+            None if correction["publisher"] == "stock canvas" else contexts_of(engine).stored(correction["context"])
+        )
     for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
     canvas = {**chain, "options": for_plan | ({"headers": headers} if headers else {})}
     plan = plan_of(app, engine, canvas, followed=bool(options.get("chain")))
@@ -119,6 +125,8 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         reply_to=None if unheard else app.thread_oid,
         event=Event("submitted", this_user()),
         continuations=continuations,
+        context=context,
+        delivery=delivery if chain.get("is_lone") else None,
         trace=spans.of_submission(run_id),
         named=options.get("run_id") is not None,
         retention=_retention(options.get("retention")),

@@ -12,7 +12,7 @@ from kombu.utils.imports import symbol_by_name
 
 from celery_ckpt.bridge import compat, spans
 from celery_ckpt.bridge.catalog import checked_options
-from celery_ckpt.bridge.messages import DELIVERY
+from celery_ckpt.bridge.context import DELIVERY, merged
 from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
@@ -104,6 +104,8 @@ class CheckpointTask(compat.TracedTask):
             return None
         attempt = execution.attempt
         attempt.receipts = []  # the next link is claimed at once
+        if execution.sender_context:
+            options = options | {"headers": merged({}, execution.sender_context, options.get("headers", {}))}
         with as_link(), execution.active(), spans.of_attempt(attempt, {}):
             done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
             execution.failed_outside_body(done.result)

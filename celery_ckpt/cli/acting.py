@@ -11,7 +11,8 @@ from celery_ckpt.cli.text import plain
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.ops.run import Run
 
-_on_link = stacked(click.argument("run_id"), click.argument("link"), action_options)
+_attempt = click.option("--attempt", type=int, help="Refuse if the link has had another attempt since this one.")
+_on_link = stacked(click.argument("run_id"), click.argument("link"), _attempt, action_options)
 
 
 @command("rewind")
@@ -34,15 +35,24 @@ def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
         (f"commit {link!r} with {plain(value)} in", f"Skipped {link!r} in"),
         partial(run.skip, link, value=json_value(value)),
         How(**how),
+        link=link,
     )
 
 
 @command("rerun")
-@_on_link
-def rerun(app: Any, run_id: str, link: str, **how: Any) -> None:
-    """Let a link that parked after a crash run again."""
-    run = Run(run_id, app)
-    act(run, (f"rerun {link!r} in", f"Rerunning {link!r} in"), partial(run.rerun, link), How(**how))
+@click.argument("run_id")
+@click.argument("link", required=False)
+@click.option("--all", "every", is_flag=True, help="Say that every unmatched member is new, or those that LINK added.")
+@_attempt
+@action_options
+def rerun(app: Any, run_id: str, link: str | None, every: bool, **how: Any) -> None:
+    """Let a link run that parked after a crash, or over a changed list."""
+    if link is None and (not every or how["attempt"] is not None):
+        raise click.UsageError("Name the link, or pass --all with no --attempt.")
+    run, what = Run(run_id, app), "the unmatched members" if every else repr(link)
+    verbs = (f"rerun {what} in", f"Rerunning {what} in")
+    # With nothing shown and no link to go by, the run need not stand still.
+    act(run, verbs, partial(run.rerun, link, all=every), How(**how), asks=bool(link or not how["yes"]), link=link)
 
 
 @command("resolve")
@@ -59,7 +69,7 @@ def resolve(
     run = Run(run_id, app)
     action = partial(run.resolve, link, effect, happened=happened, value=... if value is None else json_value(value))
     verb = f"count {effect!r} as done, with {plain(value)}, in" if happened else f"let {effect!r} be called again in"
-    act(run, (verb, "Resolved the effect in"), action, How(**how))
+    act(run, (verb, "Resolved the effect in"), action, How(**how), link=link)
 
 
 @command("accept-inputs")
@@ -72,6 +82,7 @@ def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
         (f"accept the changed inputs of {link!r} in", "Accepted the inputs in"),
         partial(run.accept_inputs, link),
         How(**how),
+        link=link,
     )
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import click
 
 from celery_ckpt.cli.common import confirm, print_json, stacked
 from celery_ckpt.cli.text import plain
+from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.views import ActionResult
 from celery_ckpt.ops.words import some
@@ -26,22 +28,39 @@ class How:
     yes: bool
     if_revision: int | None
     as_json: bool
+    attempt: int | None = None
 
 
 def act(
-    run: Run, verbs: tuple[str, str], action: Callable[..., ActionResult], how: How, *, asks: bool = True
+    run: Run,
+    verbs: tuple[str, str],
+    action: Callable[..., ActionResult],
+    how: How,
+    *,
+    asks: bool = True,
+    link: str | None = None,
 ) -> ActionResult:
-    """`verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused."""
+    """`verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused.
+
+    An answer about one `link` is refused only if that link has had another attempt, or the run was cancelled.
+    """
     revision = how.if_revision
+    if how.attempt is not None:
+        action = partial(action, attempt=how.attempt)
     if asks and not how.dry_run:
         status = run.status()
-        revision = status.revision if revision is None else revision
+        if link is None:
+            revision = status.revision if revision is None else revision
+        elif how.attempt is None:
+            action = partial(action, attempt=next((one.attempts for one in status.links if one.name == link), None))
         plan = action(dry_run=True, if_revision=revision)
         if plan.changed and not how.yes:
             click.echo(_described(f"This will {verbs[0]} {plain(run.id)}.", plan), err=True)
             if status.cancelled and plan.runs:
                 click.echo("The run is cancelled, and this lifts the cancel.", err=True)
             confirm("Go ahead?", yes=False)
+            if not status.cancelled and run.status().cancelled:
+                raise InvalidAction("It has been cancelled since. Look at it again.", run_id=run.id)
     done = action(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
     if how.as_json:
         print_json({"id": run.id, "state": run.state, "dry_run": how.dry_run, **asdict(done)})

@@ -125,4 +125,7 @@ def filtered(function: Callable[..., Any]) -> Any:
         click.option("--older-than", type=duration, help="Runs submitted longer ago, such as 12h or 30d."),
         click.option("--newer-than", type=duration),
         click.option("--stuck", is_flag=True, help="Runs that are parked, have failed, or that no worker takes up."),
+        click.option(
+            "--lone/--no-lone", default=None, help="Only tasks that were sent by themselves, or only the rest."
+        ),
     )(with_filter)

@@ -61,17 +61,16 @@ def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) ->
                 live.update(Group(*_overview(details, every_link)), refresh=True)
             time.sleep(0.5 + len(details.status.links) / 5000)
             details = run_details(app, run_id)
-    status, advice = details.status, next_steps(details.status, app_name())
+    status, advice = details.status, next_steps(details, app_name())
     resume = None
     with suppress(InvalidAction):
         resume = Run(run_id, app).resume(dry_run=True) if status.state not in (*LIVE_STATES, "SUCCESS") else None
     if as_json:
-        print_json(
-            {field.name: getattr(status, field.name) for field in fields(status)} | {"resume": resume, "next": advice}
-        )
+        more = {"unmatched": details.unmatched, "restored_at": details.restored_at, "resume": resume, "next": advice}
+        print_json({field.name: getattr(status, field.name) for field in fields(status)} | more)
     else:
         console().print(Group(*_overview(details, every_link)))
-        for line in _troubles(status.links, status.state == "STARTED"):
+        for line in (*_troubles(status.links, status.state == "STARTED"), *_unmatched(details, every_link)):
             click.echo(line)
         if resume and resume.changed:
             click.echo(f"\nA resume reuses {words.some(resume.reuses)}, and runs {words.some(resume.runs)}.")
@@ -91,6 +90,9 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
         yield Text(
             f"Nothing has taken up {words.some(sorted(details.stalled))}. Check that its queue has a worker.", "red"
         )
+    if details.restored_at:
+        marked = f"It was unfinished when the store was marked as restored, at {plain(details.restored_at)}."
+        yield Text(f"{marked} If it lost nothing, lift the mark with `db restored --clear RUN`.", "yellow")
     yield _bar(states["SUCCESS"], len(links), ", ".join(f"{count:,} {state}" for state, count in states.items()))
     if len(links) > _MAX_LINKS and not every_link:
         links = words.by_urgency(status.links)[:_MAX_LINKS]
@@ -136,6 +138,16 @@ def _troubles(links: tuple[LinkStatus, ...], going: bool) -> Iterator[str]:
     for link in links:
         if doubt := link.doubt:
             yield f"\nIn doubt since {plain(doubt.since)}: {plain(doubt.effect)} of {plain(link.name)}, key {doubt.key}"
+
+
+def _unmatched(details: RunDetails, every_link: bool) -> Iterator[str]:
+    for lists in details.unmatched:
+        for heading, members in (("Gone, and may have done their work", lists.gone), ("New", lists.new)):
+            shown = members if every_link else members[:_MAX_LINKS]
+            yield f"\nMembers of {plain(lists.link)} with no match. {heading}:"
+            yield from (f"| {plain(member.name)}: {plain(member.call)}" for member in shown)
+            if len(shown) < len(members):
+                yield f"and {len(members) - len(shown):,} more; --all shows them"
 
 
 @command("history")

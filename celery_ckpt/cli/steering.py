@@ -12,7 +12,7 @@ from celery_ckpt.cli.text import plain, tracked
 from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, list_runs
-from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.run import Run, resume_in_bulk
 from celery_ckpt.ops.words import some
 
 _one_or_many = stacked(
@@ -76,11 +76,15 @@ def _in_bulk(
     for run in tracked(runs, len(runs), verb):
         began = time.monotonic()
         try:
-            revision = run.revision if verb == "resume" else None
-            done = getattr(Run(run.id, app), verb)(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
-            results.append({"id": run.id, "changed": done.changed, "error": None})
+            if verb == "resume":
+                done, left = resume_in_bulk(
+                    Run(run.id, app), reason=how.reason, dry_run=how.dry_run, if_revision=run.revision
+                )
+            else:
+                done, left = Run(run.id, app).cancel(reason=how.reason, dry_run=how.dry_run), []
+            results.append({"id": run.id, "changed": done.changed, "error": None, "left": left})
         except CheckpointError as error:
-            results.append({"id": run.id, "changed": False, "error": str(error)})
+            results.append({"id": run.id, "changed": False, "error": str(error), "left": []})
             if isinstance(error, StoreUnavailable):
                 break
         if not how.dry_run and run is not runs[-1]:
@@ -95,5 +99,12 @@ def _in_bulk(
         )
         for error_text in errors:
             click.echo(f"Error: {plain(error_text)}", err=True)
+    for result in results:
+        if result["left"]:
+            click.echo(
+                f"Left {some(result['left'])} of {plain(result['id'])}: its work is done, and only its result could "
+                "not be stored. Skip it, or resume that run by its id to do the work again.",
+                err=how.as_json,
+            )
     if errors:
         raise SystemExit(1)

@@ -6,10 +6,12 @@ import click
 
 from celery_ckpt.cli.common import command, confirm, duration, filtered, print_json
 from celery_ckpt.cli.text import console, plain, table, tracked
+from celery_ckpt.errors import CheckpointError, InvalidAction
 from celery_ckpt.model.states import RunState
-from celery_ckpt.ops import checking, schema
+from celery_ckpt.ops import checking, restores, schema
 from celery_ckpt.ops.pruning import PRUNABLE, Pruning
 from celery_ckpt.ops.queries import Filter
+from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.stats import task_stats
 from celery_ckpt.ops.words import size, some, span
 
@@ -26,8 +28,7 @@ def check(app: Any, strict: bool, as_json: bool) -> None:
     else:
         for label, findings in (("Warning", report.warnings), ("Problem", report.problems)):
             for found in findings[:_MAX_FINDINGS]:
-                where = f"run {found.run!r}, link {found.link!r}: " if found.run else ""
-                click.echo(plain(f"{label}: {where}{found.message}"))
+                click.echo(plain(f"{label}: {CheckpointError(found.message, run_id=found.run, link=found.link)}"))
         if report.oldest_resumable_seconds is not None:
             click.echo(f"The oldest checkpoint that can resume is {span(report.oldest_resumable_seconds)} old.")
         click.echo(
@@ -83,7 +84,7 @@ def prune(
         click.echo(f"Left, because they moved or their blobs or records could not be removed: {some(left)}.")
 
 
-db = click.Group("db", help="Manage the store's schema.")
+db = click.Group("db", help="Manage the store's schema, and say that it was restored.")
 
 
 @command("upgrade", db)
@@ -95,3 +96,34 @@ def upgrade(app: Any, sql: bool, as_json: bool) -> None:
         print_json({"sql" if sql else "version": found})
     else:
         click.echo(found if sql else f"The store is at version {found}.")
+
+
+@command("restored", db)
+@click.argument("run_ids", nargs=-1)
+@click.option("--clear", is_flag=True, help="Lift the mark, for the named runs or for all.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def restored(app: Any, run_ids: tuple[str, ...], clear: bool, yes: bool, as_json: bool) -> None:
+    """Mark the store as having gone back, so that unfinished runs ask or park before they pay."""
+    if run_ids and not clear:
+        raise click.UsageError("The mark is for all runs. Name runs only with --clear.")
+    seen_at, cleared = restores.restored_at(app), []
+    if not clear:
+        restores.mark(app)
+    elif seen_at is not None:
+        for run_id in run_ids:
+            Run(run_id, app).ready()  # a mistyped id clears none
+        which = some(run_ids) if run_ids else "all runs"
+        confirm(f"This lifts the mark for {which}: a payment that the store has lost is made again. Go ahead?", yes)
+        cleared = [run_id for run_id in run_ids if restores.clear_run(app, run_id)]
+        if not (run_ids or restores.clear(app, seen_at)):
+            raise InvalidAction("The mark has changed since. Look at it again with `check`.")
+    marked_at = restores.restored_at(app)
+    if as_json:
+        print_json({"restored_at": marked_at, "cleared": cleared})
+    elif not clear:
+        click.echo(f"The store is marked as restored at {plain(marked_at)}. {restores.EXPLANATION}")
+        click.echo("The mark is for this app's namespace. When you have checked its runs, lift it with --clear.")
+    elif seen_at is None:
+        click.echo("The store has no mark.")
+    else:
+        click.echo(f"Lifted the mark for {some(cleared) if run_ids else 'all runs'}. Links that have parked stay so.")

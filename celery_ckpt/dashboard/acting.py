@@ -19,7 +19,7 @@ TITLES = {
     "resume": "Resume",
     "cancel": "Cancel the run",
     "rewind": "Rewind",
-    "rerun": "Run it again",
+    "rerun": "Run it",
     "skip": "Skip",
     "accept-inputs": "Keep the old result",
     "happened": "It happened",
@@ -28,6 +28,8 @@ TITLES = {
     "reject": "Reject",
 }
 _WITH_VALUE = ("skip", "happened")
+_ANSWERS = ("rerun", "skip", "accept-inputs", "happened", "not-happened")
+_SIGNALS = ("approve", "reject")
 
 
 @routes.route("/act", methods=["GET", "POST"])
@@ -41,13 +43,16 @@ def act() -> Any:
     run = acting_as(celery(), given.get("id", ""), f"{g.user} (dashboard)")
     status = run.status()
     link = next((link for link in status.links if link.name == given.get("link")), None)
-    # An answer names its subject, so only its own link need stand still. A sibling may keep the run moving.
-    answers = name in ("approve", "reject") and link and link.attempts == given.get("attempt", type=int)
-    if answers and status.state == "STARTED" and not status.cancelled:
+    # An answer names its attempt, so only its own link need stand still. A sibling may keep the run moving.
+    attempt = given.get("attempt", type=int)
+    is_current = link is not None and link.attempts == attempt and status.cancelled == ("cancelled" in given)
+    if is_current and (name in _ANSWERS or (name in _SIGNALS and status.state == "STARTED" and not status.cancelled)):
         revision = None
     elif status.revision != revision:
         raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
     action = partial(_action(run, name, link, given.get("value", "null")), if_revision=revision)
+    if name in _ANSWERS:
+        action = partial(action, attempt=attempt)
     if request.method == "POST":
         action(reason=given.get("reason") or None)
         return redirect(url_for("pages.run", id=run.id), 303)
@@ -68,7 +73,7 @@ def _action(run: Run, name: str, link: LinkStatus | None, value: str) -> Callabl
         if name in ("happened", "not-happened") and link.doubt:
             result = _parsed(value) if name == "happened" else ...
             return partial(run.resolve, link.name, link.doubt.effect, happened=name == "happened", value=result)
-        if name in ("approve", "reject") and link.awaits:
+        if name in _SIGNALS and link.awaits:
             return partial(run.signal, link.awaits.signal, name == "approve", subject=link.awaits.subject)
     raise InvalidAction("It has no link that this applies to.", run_id=run.id)
 

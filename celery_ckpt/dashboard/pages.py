@@ -7,7 +7,7 @@ from flask import Blueprint, Response, abort, current_app, render_template, requ
 
 from celery_ckpt.dashboard import drawing
 from celery_ckpt.model.states import RUN_STATES, RunState
-from celery_ckpt.ops import details, metrics, words
+from celery_ckpt.ops import details, metrics, restores, words
 from celery_ckpt.ops.advice import next_steps
 from celery_ckpt.ops.queries import Filter, counts, list_runs
 
@@ -15,10 +15,17 @@ routes = Blueprint("pages", __name__)
 PAGE = 50
 _ATTENTION = 10
 _AGES = {"hour": 3600, "day": 86_400, "week": 604_800}
+_KINDS = {"lone": True, "not lone": False}
 
 
 def celery() -> Any:
     return current_app.config["CELERY"]
+
+
+@routes.context_processor
+def _restored() -> dict[str, Any]:
+    """For the banner on each of these pages. An error's page has none, as the store may be what failed."""
+    return {"restored_at": lambda: restores.restored_at(celery()), "restored_means": restores.EXPLANATION}
 
 
 def _page_number(name: str) -> int:
@@ -28,7 +35,9 @@ def _page_number(name: str) -> int:
 @routes.get("/")
 def runs() -> str:
     asked = {
-        name: value for name in ("state", "prefix", "task", "link", "age", "stuck") if (value := request.args.get(name))
+        name: value
+        for name in ("state", "prefix", "task", "link", "age", "stuck", "kind")
+        if (value := request.args.get(name))
     }
     if asked.get("state", "SUCCESS") not in RUN_STATES or asked.get("age", "day") not in _AGES:
         abort(400, "There is no such state or age.")
@@ -39,6 +48,7 @@ def runs() -> str:
         link=asked.get("link"),
         newer_than=_AGES.get(asked.get("age", "")),
         stuck="stuck" in asked,
+        lone=_KINDS.get(asked.get("kind", "")),
     )
     after = request.args.get("after")
     found = list_runs(celery(), wanted, limit=PAGE + 1, after=after)
@@ -67,7 +77,7 @@ def run() -> str:
         run=status,
         details=found,
         tally=Counter(link.state for link in status.links),
-        advice=next_steps(status, current_app.config["APP_NAME"]),
+        advice=next_steps(found, current_app.config["APP_NAME"]),
         graph=drawing.graph(found),
         timeline=drawing.timeline(found, shown),
         links=shown,

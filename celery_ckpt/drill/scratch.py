@@ -1,6 +1,7 @@
 """Keeps a drill apart from the app's live runs, and takes it away again."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery.app.amqp import AMQP
@@ -9,7 +10,7 @@ from kombu.entity import Exchange, Queue
 from celery_ckpt.appdb.opening import erase_records
 from celery_ckpt.bridge import apps
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.model.names import run_key
+from celery_ckpt.engine.pruning import Pruner
 
 
 def isolate(app: Any, name: str, lease: float) -> Engine:
@@ -29,7 +30,8 @@ def isolate(app: Any, name: str, lease: float) -> Engine:
     sender = vars(AMQP)["send_task_message"]
 
     def redirected(amqp: Any) -> Any:
-        return lambda *args, **options: sender.__get__(amqp, AMQP)(*args, **options | to_scratch)
+        send = sender.__get__(amqp, AMQP)
+        return lambda *args, **options: send(*args, **options | to_scratch)
 
     AMQP.send_task_message = property(redirected)
     return apps.engine_of(app)
@@ -50,9 +52,9 @@ def remove(app: Any, engine: Engine) -> None:
             blocks = [] if run.pruned else store.list_boundaries(run.id, None, ["atomic"])
             try:
                 if engine.codec.blobs:
-                    engine.codec.blobs.delete(run_key(name, run.id))
-                for label in {block.database for block in blocks if block.database}:
-                    erase_records(label, run_key(name, run.id))
+                    engine.codec.blobs.delete(engine.blob_folder(run.id))
+                # No copy of a drill's run goes on with the blocks that were cut short.
+                Pruner(engine, erase_records).delete_records(run.id, [replace(one, state="done") for one in blocks])
             except Exception as error:
                 log.warning("The drill leaves blobs or atomic records of the run %r: %s", run.id, type(error).__name__)
             store.backend.on_run(run.id, lambda view: view.erase(None), write=True, pruned=True)

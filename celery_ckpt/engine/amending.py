@@ -6,10 +6,10 @@ from dataclasses import replace
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.model import actions
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment
+from celery_ckpt.store.backend import newer_release_advice
 
 Decision = Callable[[Snapshot, Moment, Event], Amendment | None]
 
@@ -24,11 +24,17 @@ def amend(
     *,
     dry_run: bool = False,
     if_revision: int | None = None,
+    outline: bool = False,
 ) -> tuple[Snapshot, Amendment | None]:
-    """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done."""
+    """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done.
+
+    With `outline`, the decision needs only the links that are unfinished.
+    """
     grace = engine.settings.grace
     for _ in range(MAX_TRIES):
-        seen = engine.store.outline(run_id) if decide is actions.resume else engine.store.read(run_id)
+        seen = engine.store.outline(run_id) if outline else engine.store.read(run_id)
+        if seen.run.needs_newer_release:
+            raise InvalidAction(newer_release_advice(seen.run), run_id=run_id)
         if if_revision is not None and seen.run.revision != if_revision:
             raise InvalidAction(
                 f"It has moved on to revision {seen.run.revision} since {if_revision}. Look at it again.",
@@ -37,7 +43,7 @@ def amend(
         amendment = decide(seen, Moment(seen.now, grace), event)
         if amendment is None or dry_run:
             return seen, amendment
-        exact = amendment if if_revision is None else replace(amendment, any_revision=False)
+        exact = amendment if if_revision is None else replace(amendment, any_revision=False, judged_by=())
         if change := engine.store.amend(exact, grace):
             outbox.deliver(engine, change)
             return seen, amendment

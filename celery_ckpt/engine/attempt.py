@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from celery_ckpt.engine import faults, outbox
@@ -13,9 +12,9 @@ from celery_ckpt.engine.outcomes import sealed, with_error
 from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.names import idempotency_key, run_key
+from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Change, Claim, Claimed, Cost, Outcome, Receipt
+from celery_ckpt.model.requests import Change, Claim, Claimed, Cost, Entry, Outcome, Receipt
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.settings import TaskOptions
@@ -48,9 +47,12 @@ class Attempt:
         self.successor: Attempt | None = None
         # A worker sets this to take over noting that messages were sent, which is not worth a write for each.
         self.receipts: list[Receipt] | None = None
+        self._has_read_key = False
         self._claimed = time.monotonic()
         self._began, self._claim_seconds = self._claimed - claim_seconds, claim_seconds
         self._store_time = (self.link.lease_until or 0.0) - claim.lease
+        self._held_since = self._began
+        engine.watch.note(self.run)
 
     @classmethod
     def begin(
@@ -73,7 +75,7 @@ class Attempt:
         return attempt if attempt.load(options, has_run=has_run) else None
 
     def load(self, options: TaskOptions, *, has_run: bool = False) -> bool:
-        """False if its arguments cannot be read, and it has parked."""
+        """False if its body must not run: it has parked over its arguments, or lost its lease."""
         self.options = options
         self.reach("after_claim")
         try:
@@ -82,6 +84,18 @@ class Attempt:
         except UnreadableValue as error:
             self.park_unreadable(error)
             return False
+        return has_run or self._holds_lease()
+
+    def _holds_lease(self) -> bool:
+        """A claim whose reply came late may have lapsed, and a person may have dealt with the link since."""
+        engine, entry = self.engine, Entry(self.link.name, self.token, self.engine.settings.lease)
+        while time.monotonic() - self._held_since > entry.lease / 2:
+            self._held_since, seen = time.monotonic(), None
+            with suppress(UnknownRun):
+                seen = until_answered(engine, lambda: engine.store.record(self.run_id, entry))
+            if seen is None:
+                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, entry.link)
+                return False
         return True
 
     def take_over(self) -> bool:
@@ -102,8 +116,12 @@ class Attempt:
         """Queue the link again before its body has begun, at no cost to its budgets."""
         self.finish(Outcome(state="QUEUED", event=Event(action, self.link.worker or "", why)))
 
-    @cached_property
-    def key(self) -> str:
+    def read_key(self) -> str:
+        """Return the link's idempotency key, which makes the link spent."""
+        if self.outcome and not (self._has_read_key or self.link.spent):  # in a hook
+            with suppress(UnknownRun):
+                until_answered(self.engine, lambda: self.engine.store.note_spent(self.run_id, self.link.name))
+        self._has_read_key = True
         return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name)
 
     def now(self) -> float:
@@ -113,10 +131,10 @@ class Attempt:
     def kept(self, stored: bytes) -> bytes:
         """What to write to the store for a value. A large one's blob is there first."""
         self.stored_bytes += len(stored)
-        codec, namespace = self.engine.codec, self.engine.settings.namespace
+        codec = self.engine.codec
         if codec.blobs is None:
             return stored
-        return until_answered(self.engine, lambda: codec.offloaded(stored, run_key(namespace, self.run_id)))
+        return until_answered(self.engine, lambda: codec.offloaded(stored, self.engine.blob_folder(self.run_id)))
 
     def reach(self, point: faults.AnyPoint) -> None:
         faults.reach(point, self.run_id, self.link.name)
@@ -128,15 +146,19 @@ class Attempt:
         log.error("Run %r, link %r is parked: %s", self.run_id, self.link.name, self.engine.codec.shown(error))
         self.finish(with_error("PARKED", "parked", self.link, parked, parked_by="unreadable"))
 
-    def finish(self, outcome: Outcome) -> bool:
-        """Record the outcome and send what follows. False if the lease was lost, and nothing was recorded."""
+    def finish(self, outcome: Outcome, *, in_task: bool = False) -> bool:
+        """Record the outcome and send what follows. False if the lease was lost, and nothing was recorded.
+
+        Errbacks are called here only `in_task`, where the app's handlers have entered the run's context.
+        """
         engine, name = self.engine, self.link.name
         onward = self.onward(self, outcome) if self.onward else None
         result = outcome.result and self.kept(outcome.result)
         committing = time.monotonic()
         spent = committing - self._began - self.work_seconds + self._claim_seconds
         cost = Cost(self.stored_bytes, self.work_seconds, spent)
-        outcome = replace(outcome, result=result, event=sealed(engine, outcome.event), cost=cost)
+        event = sealed(engine, outcome.event)
+        outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
         try:
             change = until_answered(engine, lambda: self._commit(outcome, onward))
         except UnknownRun as error:
@@ -151,6 +173,7 @@ class Attempt:
             )
             return False
         self.outcome = outcome
+        engine.watch.note(change.run)
         slower = time.monotonic() - committing - self._claim_seconds
         self.reach("after_commit")
         receipts = outbox.publish(engine, change.dispatches)
@@ -158,7 +181,7 @@ class Attempt:
         # A plain task's message is never sent again once it is noted, so that cannot wait.
         if self.receipts is not None and all(one.link.kind == "checkpointed" for one in change.dispatches):
             self.receipts, receipts = receipts, []
-        outbox.settle(engine, change, receipts, in_pool=True)
+        outbox.settle(engine, change, receipts, in_pool=in_task)
         with suppress(CheckpointError):  # neither is worth waiting for
             for header in headers_of(change.dropped):
                 if engine.codec.blobs and "blob" in header:

@@ -5,12 +5,14 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from celery_ckpt.model.names import note
+from celery_ckpt.engine.restores import RestoreWatch
+from celery_ckpt.model.names import blob_folder, note
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import Dispatch, Inputs, Result
+from celery_ckpt.model.requests import Dispatch, Inputs, Result, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import Catalog
@@ -45,6 +47,9 @@ class Courier(Protocol):
     def shutting_down(self) -> bool:
         """Whether the worker that this process is part of has been asked to stop."""
 
+    def first_message(self, submission: Submission) -> AbstractContextManager[bytes | None]:
+        """Make the run's first message, to learn its sender's context. Inside, `publish` sends that very message."""
+
     def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
         """Send a link's message. Returns the ticket as sent, with its lane."""
 
@@ -68,6 +73,10 @@ class Engine:
     codec: Codec
     courier: Courier
     catalog: Catalog
+    watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(this_user()))
+
+    def blob_folder(self, run_id: str) -> str:
+        return blob_folder(self.settings.namespace, run_id, self.store.identity())
 
 
 def decoded(codec: Codec, result: Result) -> Any:

@@ -32,6 +32,7 @@ class LeaseKeeper:
         last_contact, self._last_contact = self._last_contact, None
         lease = self._engine.settings.lease
         now = self._engine.store.heartbeat(self._heartbeat())
+        self._engine.watch.beat(self._engine.store)
         # After a silence, every worker may have been cut off. Each gets one lease to renew.
         if last_contact is None or now - last_contact > lease / 2:
             self._in_touch_since = now
@@ -96,7 +97,8 @@ class LeaseKeeper:
         lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease_until or 0) <= now]
         for run_id, link in lapsed:
             cause = f"worker {link.worker} let its lease lapse"
-            self._end(run_id, link, outcomes.crash(run_id, link, cause), if_lapsed=True)
+            with suppress(UnknownRun):
+                self._end(run_id, link, outcomes.crash(run_id, link, cause), if_lapsed=True)
             if time.monotonic() > deadline:
                 return True
         return len(lapsed) == BATCH

@@ -25,17 +25,35 @@ def sealed(engine: Engine, event: Event) -> Event:
     return replace(event, why=None, error=engine.codec.sealed(event.error))
 
 
-def unrecorded(run_id: str, link: Link, action: str, error: BaseException) -> Outcome:
-    """The body did not fail, yet left no result. A failed run is resumed by sending it again; a parked one is not."""
+def unrecorded(run_id: str, link: Link, action: str, error: BaseException, *, returned: bool = False) -> Outcome:
+    """The body did not fail, yet left no result. If it has `returned`, its work is done."""
     if link.park_on_crash and link.revisit != "check":
         return _parked(run_id, link, action, Failure.of(error).summary)
-    return with_error("FAILURE", action, link, error)
+    return with_error("FAILURE", action, link, error, result_lost=returned)
+
+
+def has_lost_result(engine: Engine, link: Link) -> bool:
+    """Whether the link has done its work, and failed only because its result could not be stored."""
+    if link.state != "FAILURE" or link.result_lost is not None:
+        return link.state == "FAILURE" and bool(link.result_lost)
+    # Format 1 said so only in the error.
+    failure = Failure.decode(link.error, engine.codec)
+    return failure.type == "UnstorableValue" and "he result cannot be stored" in failure.message
+
+
+def after_restore(run_id: str, link: Link) -> Outcome:
+    """Park a link that may have run in the time that the store has lost."""
+    return _ask_if_done(run_id, link, "parked", "The store has gone back, so it may have run,")
 
 
 def _parked(run_id: str, link: Link, action: str, cause: str, *, crashed: bool = False) -> Outcome:
+    return _ask_if_done(run_id, link, action, f"An attempt left no result ({cause[:1000]})", crashed=crashed)
+
+
+def _ask_if_done(run_id: str, link: Link, action: str, why: str, *, crashed: bool = False) -> Outcome:
     parked = RunParked(
-        f"An attempt left no result ({cause[:1000]}) and ckpt_on_crash is 'park'. Check whether its work was done. "
-        f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}).",
+        f"{why} and ckpt_on_crash is 'park'. Check whether its work was done. "
+        f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}). Pass attempt={link.attempts}.",
         run_id=run_id,
         link=link.name,
     )

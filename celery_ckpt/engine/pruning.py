@@ -1,17 +1,24 @@
-"""Removes runs whose retention has passed, with their blobs and atomic records."""
+"""Removes runs whose retention has passed, with their blobs and atomic records.
 
-from collections.abc import Callable, Iterator
+A run may have been imported into another store, which shares both. Nothing that its copy can need is removed.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import UnknownRun
-from celery_ckpt.model.names import run_key
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.names import idempotency_key, run_key
 from celery_ckpt.model.records import RunRecord, Shelf
+from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.failures import Failure
+from celery_ckpt.store.batches import batches
 
 BATCH = 50
-# Deletes a run's atomic records, given their database's label and the run's key.
-Eraser = Callable[[str, str], None]
+# Deletes atomic records, given their database's label and their keys.
+Eraser = Callable[[str, Sequence[str]], None]
 
 
 class Pruner:
@@ -39,19 +46,41 @@ class Pruner:
 
     def prune(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> bool:
         """The store's rows go last, so that after a crash another worker finds what is left to do."""
-        engine, key = self._engine, run_key(self._engine.settings.namespace, run_id)
+        engine = self._engine
         with suppress(UnknownRun):
-            databases = engine.store.begin_pruning(run_id, may)
-            if databases is None:
+            blocks = engine.store.begin_pruning(run_id, may)
+            if blocks is None:
                 return False
             try:
-                if engine.codec.blobs:
-                    engine.codec.blobs.delete(key)
-                for label in databases:
-                    self._erase(label, key)
+                self._delete_blobs(run_id)
+                self.delete_records(run_id, blocks)
             except Exception as error:
                 log.warning("Run %r is half pruned, and a worker will try again: %s", run_id, Failure.of(error).summary)
                 return False
             engine.store.end_pruning(run_id)
             return True
         return False
+
+    def delete_records(self, run_id: str, blocks: Sequence[Boundary]) -> None:
+        """Delete the records of the blocks that are done, and of earlier generations. A copy may go on with others."""
+        keys, namespace = defaultdict(list), self._engine.settings.namespace
+        for block in blocks:
+            for generation in range(block.generation + (block.state == "done")):
+                keys[block.database or ""].append(
+                    idempotency_key(namespace, run_id, block.link, block.name, generation)
+                )
+        for label, its_keys in keys.items():
+            for some in batches(its_keys):
+                self._erase(label, some)
+
+    def _delete_blobs(self, run_id: str) -> None:
+        engine, blobs = self._engine, self._engine.codec.blobs
+        if blobs is None:
+            return
+        blobs.delete(engine.blob_folder(run_id))
+        # Format 1 gave a run the same folder in every store.
+        shared = run_key(engine.settings.namespace, run_id)
+        if names := blobs.names_in(shared):
+            own = names & {header.get("blob") for header in headers_of(tuple(engine.store.stored_values(run_id)))}
+            for name in [shared] if own == names else own:
+                blobs.delete(name)

@@ -1,7 +1,7 @@
 """Records how a plain task ended. It held no lease, so this is its claim and its commit at once."""
 
 import uuid
-from typing import Any
+from typing import Any, Literal
 
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine
@@ -12,18 +12,28 @@ from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.settings import TaskOptions
 
+Ending = Literal["SUCCESS", "FAILURE", "IGNORED"]
 
-def report(engine: Engine, ticket: Ticket, worker: str, value: Any, *, failed: bool, serializer: str) -> None:
+
+def report(engine: Engine, ticket: Ticket, worker: str, ending: Ending, value: Any, serializer: str = "json") -> None:
+    """`value` is its result or its error."""
     # If this process dies between the two writes, the task has run, and a person decides.
     attempt = Attempt.begin(engine, ticket, uuid.uuid4().hex, worker, TaskOptions(on_crash="park"), has_run=True)
     if attempt is None:
         return
-    if not failed:
-        try:
-            stored = engine.codec.encode(value, serializer)[0]
-        except UnstorableValue as error:
-            value = UnstorableValue(f"The result cannot be stored: {error}", run_id=ticket.run, link=ticket.link)
-        else:
-            attempt.finish(Outcome(state="SUCCESS", event=Event("committed", worker, "as a plain task"), result=stored))
-            return
-    attempt.finish(with_error("FAILURE", "failed", attempt.link, value))
+    if ending == "SUCCESS":
+        attempt.finish(_commit(attempt, value, serializer), in_task=True)
+    elif ending == "FAILURE":
+        attempt.finish(with_error("FAILURE", "failed", attempt.link, value), in_task=True)
+    else:
+        attempt.finish(with_error("IGNORED", "ignored", attempt.link, None))
+
+
+def _commit(attempt: Attempt, value: Any, serializer: str) -> Outcome:
+    link = attempt.link
+    try:
+        stored = attempt.engine.codec.encode(value, serializer)[0]
+    except UnstorableValue as error:
+        problem = UnstorableValue(f"The result cannot be stored: {error}", run_id=attempt.run_id, link=link.name)
+        return with_error("FAILURE", "failed", link, problem, result_lost=True)
+    return Outcome(state="SUCCESS", event=Event("committed", link.worker or "", "as a plain task"), result=stored)

@@ -17,6 +17,8 @@ class Sweeper:
         self._engine = engine
         self._tasks = tasks
         self._note_tasks_at = 0.0
+        self._format_1_pulse: list[object] = []  # as last seen
+        self._look_for_old_at = 0.0
         self._marks: dict[str, tuple[float, float]] = {}  # lane: its mark, and when that can be trusted
 
     def sweep(self) -> bool:
@@ -27,11 +29,14 @@ class Sweeper:
             # Again and again, so that what a worker on older code has said does not stand.
             engine.store.note_tasks(self._tasks)
             self._note_tasks_at = time.monotonic() + engine.settings.lease
+        self._look_for_old_workers()
         lanes = engine.store.overdue_lanes()
         self._marks = {lane.name: self._marks[lane.name] for lane in lanes if lane.name in self._marks}
         more = [self._find_lost(lane) for lane in lanes]
 
         due = engine.store.take_due(BATCH, engine.settings.grace)
+        if due:
+            engine.watch.check(engine.store)
         withheld = self._maybe_running(due)
         receipts = outbox.publish(engine, [dispatch for dispatch in due if dispatch.link.task_id not in withheld])
         outbox.confirm(engine, [*receipts, *withheld.values()])
@@ -39,6 +44,16 @@ class Sweeper:
         owed = engine.store.take_notices(BATCH, engine.settings.grace)
         given = sum(outbox.give_notices(engine, run_id, notices) for run_id, notices in owed)
         return any(more) or (len(due) == BATCH and bool(receipts)) or given >= BATCH
+
+    def _look_for_old_workers(self) -> None:
+        if time.monotonic() >= self._look_for_old_at:
+            before, self._format_1_pulse = self._format_1_pulse, [self._engine.store.backend.format_1_pulse()]
+            self._look_for_old_at = time.monotonic() + 5 * self._engine.settings.sweep_interval
+            if before and before != self._format_1_pulse:
+                log.error(
+                    "A worker with an older celery_ckpt, of format 1, is alive on this store. It can pay twice and "
+                    "damage runs. Stop it, and upgrade it."
+                )
 
     def _maybe_running(self, due: list[Dispatch]) -> dict[str, Receipt]:
         """Resends of tasks that no worker is known to checkpoint. A plain task would run twice, so these wait."""

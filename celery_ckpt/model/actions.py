@@ -1,12 +1,14 @@
 """What each operator action does to a run. None means that it is already in effect."""
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import from_here_on, sources_of, spliced, tasks_of
+from celery_ckpt.model.items import without_positions
+from celery_ckpt.model.members import spent_among
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
 from celery_ckpt.model.replanning import replanned
 from celery_ckpt.model.requests import Amendment
@@ -16,12 +18,16 @@ from celery_ckpt.settings import suggestion
 Values = Mapping[tuple[str, ValueKind], bytes | None]
 
 
-def resume(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+def resume(seen: Snapshot, at: Moment, event: Event, leaving: Collection[str] = ()) -> Amendment | None:
     if seen.run.state == "IGNORED":
         stopped = next(link for link in seen.links if link.state == "IGNORED")
         raise refusal(seen, stopped, "It raised Ignore to stop the run. To run it again, rewind to it.")
     stuck = [
-        link for link in seen.links if link.state == "FAILURE" or (link.state == "PARKED" and link.parked_by != "crash")
+        link
+        for link in seen.links
+        if link.state in ("FAILURE", "PARKED")
+        and link.parked_by not in ("crash", "unmatched")
+        and link.name not in leaving
     ]
     if seen.run.state == "SUCCESS" or not (stuck or seen.run.cancelled):
         return None
@@ -40,13 +46,40 @@ def rerun(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | No
     link = find(seen, name)
     if link.state == "QUEUED" and link.kind != "checkpointed" and link.sends:
         # Nothing tells a plain task that was lost from one that is still running.
-        return _going_on(seen, at, event, [again(link, at)])
+        return _answered(
+            seen, at, event, [link], [again(replace(link, attempts=link.attempts + 1, spent=link.is_spent), at)]
+        )
     if link.state == "STARTED" or (link.state == "QUEUED" and not seen.run.cancelled):
         return None
-    if link.parked_by != "crash":
+    if _is_held(link) or link.parked_by == "restored":
+        changed = _as_new(link, at)
+    elif link.parked_by == "crash":
+        changed = again(replace(link, rerun_at=at.now, redelivered=False), at)
+    elif link.parked_by == "missing":
+        changed = again(replace(link, begun=None), at)
+    else:
         advice = "Use resume for a stopped run, or rewind to repeat a committed link."
-        raise refusal(seen, link, f"It is {link.state}, not parked after a crash. {advice}")
-    return _going_on(seen, at, event, [again(link, at)])
+        raise refusal(seen, link, f"It is {link.state}, not parked after a crash or over a changed list. {advice}")
+    return _answered(seen, at, event, [link], [changed])
+
+
+def rerun_unmatched(parent: str | None, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+    """Let every member run that has parked over its list: those of one link's replacement, or all."""
+    if parent is not None:
+        find(seen, parent)
+    members = (link for link in seen.links if parent in (None, link.parent))
+    held = [link for link in members if _is_held(link) or link.parked_by == "restored"]
+    return _answered(seen, at, event, held, [_as_new(link, at) for link in held]) if held else None
+
+
+def _is_held(link: Link) -> bool:
+    """Whether it has parked as an unmatched member, or will when the run reaches it."""
+    return link.unmatched is not None and link.state in ("PARKED", "PENDING")
+
+
+def _as_new(link: Link, at: Moment) -> Link:
+    link = replace(link, unmatched=None, rerun_at=at.now if link.parked_by == "restored" else link.rerun_at)
+    return queued(_fresh(link), at, link.delay, link.not_before) if link.state == "PARKED" else link
 
 
 def skip(name: str, result: bytes, seen: Snapshot, at: Moment, event: Event) -> Amendment:
@@ -59,23 +92,24 @@ def skip(name: str, result: bytes, seen: Snapshot, at: Moment, event: Event) -> 
             seen, link, "It has committed, and only its inputs are in question. Call accept_inputs or rewind."
         )
     skipped = moved(
-        replace(link, revisit=None, fingerprint=None, dropped=False),
+        replace(link, revisit=None, fingerprint=None, dropped=False, begun=None, result_attempt=None),
         "SUCCESS",
         skipped=True,
+        spent=link.is_spent or link.unmatched is None,  # a person may have done its work
         error=None,
         parked_by=None,
         finished_at=at.now,
     )
-    return _going_on(seen, at, event, [skipped], {(name, "result"): result})
+    return _answered(seen, at, event, [link], [skipped], {(name, "result"): result})
 
 
 def accept_inputs(name: str, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
     link = find(seen, name)
     accepted = replace(link, fingerprint=link.offered, offered=None, error=None, parked_by=None)
     if link.revisit == "check" and link.state in ("PARKED", "FAILURE"):
-        return _going_on(seen, at, event, [moved(accepted, "SUCCESS", revisit=None)])
+        return _answered(seen, at, event, [link], [moved(accepted, "SUCCESS", revisit=None)])
     if link.parked_by == "inputs":
-        return _going_on(seen, at, event, [again(accepted, at)])
+        return _answered(seen, at, event, [link], [again(accepted, at)])
     if link.state == "SUCCESS" and link.fingerprint:
         return None
     raise refusal(seen, link, f"It is {link.state}, and has not parked over its inputs.")
@@ -100,19 +134,18 @@ def rewind(name: str, seen: Snapshot, at: Moment, event: Event, *, forgets: bool
             _refuse_doubt(seen, link)
     refuse_dropped(seen, seen.links, undone)
     kept = {link.name for link in seen.links if link.committed} - names
-    changed = [again(_wiped(target), at)]
+    spent = spent_among(undone)
+    undone = [replace(link, spent=link.name in spent) for link in undone]
+    changed = [again(_wiped(undone[0]), at)]
     changed += [
         moved(_fresh(_wiped(link)), "PENDING", blockers=len(set(link.after) - kept), queued_at=None, due_at=None)
         for link in undone[1:]
         if link.parent not in names
     ]
-    # A link that runs again may choose another replacement.
+    # A link that runs again may choose another replacement. The members' calls stay, to match it with.
     dropped = tuple(link.name for link in undone if link.parent in names)
     kinds: tuple[ValueKind, ...] = ("result", "retry", "retry keywords")
-    values: Values = {
-        **{(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"},
-        **{(name, "call"): None for name in dropped},
-    }
+    values: Values = {(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"}
     return _going_on(seen, at, event, changed, values, dropped)
 
 
@@ -134,6 +167,17 @@ def find(seen: Snapshot, name: str) -> Link:
     raise InvalidAction(f"It has no link named {name!r}. {advice}", run_id=seen.run.id)
 
 
+def check_attempt(seen: Snapshot, name: str, attempt: object) -> None:
+    """Refuse an answer that was given for another attempt than the link's last."""
+    link = find(seen, name)
+    if type(attempt) is not int:
+        raise refusal(seen, link, f"An attempt is a whole number, not {attempt!r:.40}.")
+    if attempt != link.attempts:
+        raise refusal(
+            seen, link, f"It has moved on since attempt {attempt}: its last is {link.attempts}. Look at it again."
+        )
+
+
 def forecast(seen: Snapshot, amendment: Amendment | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The links whose results are reused, and those that the amendment sets on their way to running."""
     links = {link.name: link for link in (*seen.links, *(amendment.links if amendment else ()))}
@@ -147,10 +191,22 @@ def forecast(seen: Snapshot, amendment: Amendment | None) -> tuple[tuple[str, ..
     blocked: set[str] = set()
     kept = set(reuses)
     for link in links.values():
-        if link.state in ("FAILURE", "PARKED", "IGNORED") or not blocked.isdisjoint(link.after):
+        if link.state in ("FAILURE", "PARKED", "IGNORED") or _is_held(link) or not blocked.isdisjoint(link.after):
             blocked.add(link.name)
     runs = (link for link in tasks_of(list(links.values())) if link.name not in kept and link.name not in blocked)
     return reuses, tuple(link.name for link in runs)
+
+
+def _answered(
+    seen: Snapshot,
+    at: Moment,
+    event: Event,
+    asked: Sequence[Link],
+    changed: Sequence[Link],
+    values: Values | None = None,
+) -> Amendment:
+    """Go on with an answer about these links alone. Lifting a cancel queues others, so then all must stand still."""
+    return replace(_going_on(seen, at, event, changed, values), judged_by=() if seen.run.halted else tuple(asked))
 
 
 def _going_on(
@@ -203,6 +259,9 @@ def _wiped(link: Link) -> Link:
         asked_at=None,
         transient=None,
         dropped=False,
+        result_attempt=None,
+        redelivered=False,
+        begun=without_positions(link.begun),
     )
 
 

@@ -1,6 +1,6 @@
 """The record of an atomic block, which lives in the app's own database."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ class HookFailed(Exception):
 @dataclass(frozen=True, slots=True)
 class BlockRecord:
     key: str
-    run: str  # the run's own key, by which its records are pruned
+    run: str  # the run's own key
     digest: str  # of the block's arguments, or TOMBSTONE
     result: bytes | None = None
 
@@ -28,8 +28,8 @@ class BlockRecord:
 class AppDatabase(Protocol):
     label: str  # names the database to other processes, and holds no secret
 
-    def prepare(self) -> None:
-        """Check that the table of records exists, or create it."""
+    def prepare(self, *, eager: bool) -> None:
+        """Check that a block would commit, and that the table of records exists or can be created."""
 
     def transaction(
         self, record: BlockRecord | None
@@ -46,4 +46,4 @@ class AppDatabase(Protocol):
     def evict(self, key: str) -> None:
         """End a frozen process's transaction on this key, where the server's own timeout can miss it."""
 
-    def delete(self, run: str) -> None: ...
+    def delete(self, keys: Sequence[str]) -> None: ...

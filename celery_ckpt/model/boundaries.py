@@ -35,6 +35,7 @@ class Boundary:
     database: str | None = None  # where a block's record is
     place: str | None = None  # the loops that it was in, and their items
     data: bytes | None = None
+    extra: str | None = None  # a later release's fields
 
     @property
     def key(self) -> BoundaryKey:

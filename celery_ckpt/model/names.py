@@ -1,5 +1,6 @@
 """Run ids, link names and idempotency keys."""
 
+import hashlib
 import json
 import re
 import uuid
@@ -31,6 +32,11 @@ def checked_run_id(run_id: object) -> str:
     return run_id
 
 
+def member_prefix(parent: str) -> str:
+    """Return what the names in a link's replacement start with."""
+    return f"{hashlib.sha256(parent.encode()).hexdigest()[:16] if len(parent) > MAX_NAME // 2 else parent}/"
+
+
 def note(text: str) -> str:
     """Free text, made fit for any store."""
     return _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text[:MAX_NOTE])
@@ -43,6 +49,11 @@ def idempotency_key(namespace: str, run_id: str, link: str, effect: str | None =
 def run_key(namespace: str, run_id: str) -> str:
     """Stands for a run outside the store, where its id may not fit."""
     return _key([namespace, run_id])
+
+
+def blob_folder(namespace: str, run_id: str, store: str) -> str:
+    """Return the folder of a run's blobs. Its copy in another store has another."""
+    return _key([namespace, run_id, store])
 
 
 def _key(parts: list[object]) -> str:

@@ -1,21 +1,25 @@
 """What a store keeps. Times are seconds since 1970 on the store's clock, and bytes are opaque to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
 
 # A link's large values: its arguments as submitted, its arguments as `retry()` changed them,
 # or as it changed only its keywords, so that the results before it still come from the store; and its result.
 # A continuation, the stock canvas around a submission, is kept the same way under an id of its own.
-ValueKind = Literal["call", "retry", "retry keywords", "result", "continuation"]
+# A link's members are all that its replacements have ever had, and are kept from the first rewind that drops some.
+ValueKind = Literal["call", "retry", "retry keywords", "result", "continuation", "members"]
 # A join is no task: it commits when all that it comes after have, and stands for the list of their results.
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
-ParkCause = Literal["crash", "unreadable", "unsendable", "doubt", "changed", "inputs"]
+ParkCause = Literal[
+    "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored"
+]
 Revisit = Literal["check", "renew"]
 # What a link `needs` while the run's inputs are being checked.
 CHECKS = "#checks"
@@ -67,7 +71,7 @@ class Link:
     started_at: float | None = None
     finished_at: float | None = None
     worker: str | None = None
-    doubt: str | None = None  # the one effect that has an intent and no result
+    doubt: str | None = None  # the one effect that has an intent and no result, or block whose commit had no reply
     awaits: str | None = None  # the boundary at which it is WAITING
     done: float | None = None
     total: float | None = None
@@ -75,6 +79,14 @@ class Link:
     stored_bytes: int = 0
     work_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
+
+    # Paying once. None in the first three means that only format 1, which did not record them, has run the link.
+    spent: bool | None = None  # an attempt may have used one of its keys
+    redelivered: bool | None = None  # its body runs again after a crash or a requeue
+    result_lost: bool | None = None  # its last attempt did its work, and left no result
+    unmatched: bytes | None = None  # the error that it parks with, until a person says that it is new
+    begun: str | None = None  # the items that its loops have begun and not saved
+    rerun_at: float | None = None  # when a person last let it run, though it may have run before
 
     # Staying true to a world that changes.
     fingerprint: str | None = None  # of the inputs that its result, or its boundaries so far, came from
@@ -85,6 +97,7 @@ class Link:
     renewable: bool = False
     transient: str | None = None  # the digest of a result that is to be dropped
     dropped: bool = False
+    result_attempt: int | None = None  # the attempt that made its result, once a check has parked it
 
     # The lease, while it is STARTED. The crash policy is here because a sweeper may not know the task.
     token: str | None = None  # fences the attempt's writes
@@ -102,9 +115,19 @@ class Link:
     send_failures: int = 0
     lane: str | None = None  # where its message went
 
+    extra: str | None = None  # a later release's fields
+
     @property
     def committed(self) -> bool:
         return self.state == "SUCCESS" or self.revisit is not None
+
+    @property
+    def is_spent(self) -> bool:
+        return self.attempts > 0 if self.spent is None else self.spent
+
+    @property
+    def is_redelivered(self) -> bool:
+        return self.crashes > 0 if self.redelivered is None else self.redelivered
 
 
 PLAN_FIELDS = (
@@ -118,9 +141,14 @@ class Notice(NamedTuple):
 
     kind: NoticeKind
     revision: int
-    subject: str  # a link's name or a continuation's id
+    subject: str  # a link's name, a continuation's id, or the revision after which failures are news
     due_at: float  # when a sweeper takes it over
     done: int = 0  # how many of its parts have been given
+
+    @classmethod
+    def of(cls, stored: Sequence[Any]) -> "Notice":
+        """A longer one is in a run that needs a newer release, which is only read."""
+        return cls(*stored[: len(cls._fields)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +181,15 @@ class RunRecord:
     trace: str | None = None  # the W3C traceparent under which it was submitted
     retention: float | None = None
     pruned: Literal["begun", "done"] | None = None
+    format: int = 1
+    context: bytes | None = None  # its sender's headers. Empty if there were none, and None if they are not known
+    told: tuple[str, ...] = ()  # the continuations that heard of its present failure before it last left FAILURE
+    trusted_since: float | None = None  # no earlier mark of a restored store puts its effects in doubt
+    extra: str | None = None  # a later release's fields
+
+    @property
+    def needs_newer_release(self) -> bool:
+        return self.format > FORMAT
 
     @property
     def listing(self) -> Listing:
@@ -201,6 +238,7 @@ class Event:
     state: LinkState | None = None  # what an attempt's end made of the link
     task_id: str | None = None
     detail: str | None = None  # what an operator's action was about
+    extra: str | None = None  # a later release's fields
 
 
 @dataclass(frozen=True)
@@ -220,3 +258,16 @@ class Lane:
     mark: float = 0.0  # the stamp of the latest message that a worker received
     probes: int = 0  # probes sent since then
     probe_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class RestoreMark:
+    """Says that the store has gone back, so that work may have been done which it has no record of."""
+
+    at: float = 0.0
+    who: str = ""
+    is_set: bool = False  # a mark that was cleared is kept, so that the same loss is not marked again
+
+    def covers(self, run: RunRecord) -> bool:
+        """Whether the run was unfinished at the mark, and nobody has cleared it since."""
+        return self.is_set and (run.trusted_since or run.created_at) <= self.at

@@ -47,4 +47,4 @@ def _kept(old: Link | None, new: Link) -> Link:
     if has_started(old) or (old.kind, old.after) == ("join", new.after):
         return replace(old, **{name: getattr(new, name) for name in PLAN_FIELDS})
     # Its epoch goes on, so that a message from the old plan cannot claim it.
-    return replace(new, epoch=old.epoch, attempts=old.attempts)
+    return replace(new, epoch=old.epoch, attempts=old.attempts, spent=old.is_spent, begun=old.begun, extra=old.extra)

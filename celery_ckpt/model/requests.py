@@ -23,6 +23,7 @@ class Plan:
     calls: Mapping[str, bytes]
     last: str  # the link whose result is the plan's
     shares_errbacks: bool = False
+    named: frozenset[str] = frozenset()  # the links that have a `ckpt_name`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Submission:
     named: bool = False
     trace: str | None = None
     retention: float | None = None
+    context: bytes | None = None
     continuations: Mapping[str, bytes] = field(default_factory=dict)
 
 
@@ -83,6 +85,9 @@ class Entry:
     lasts: float | None = None  # sets the boundary's `until`, by the store's clock
     progress: Progress | None = None
     fingerprint: str | None = None
+    since: float | None = None  # the boundary's `at`, if that is not now
+    begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
+    block_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
 
 
 @dataclass(frozen=True)
@@ -126,9 +131,14 @@ class Outcome:
     result: bytes | None = None
     ends_run: bool = False
     replacement: Plan | None = None
+    members: bytes | None = None  # with a replacement that was matched with earlier ones
     parked_by: ParkCause | None = None
     retried: bool = False
     crashed: bool = False
+    requeued: bool = False
+    result_lost: bool = False
+    may_have_read_key: bool = True  # only the attempt itself can say that it has not
+    begun: str | None = None  # as an entry's
     progress: Progress | None = None
     awaits: str | None = None
     need: Need | None = None
@@ -165,6 +175,9 @@ class Amendment:
     retired: tuple[str, ...] = ()  # continuations that are not to fire
     # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel or a signal.
     any_revision: bool = False
+    # Compare only these links and whether the run is halted, so that busy siblings cannot outpace an answer.
+    judged_by: tuple[Link, ...] = ()
+    trusted_since: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,6 +190,7 @@ class Dispatch:
     root_id: str
     parent_id: str | None
     stamp: float
+    context: bytes | None = None  # its run's
 
 
 @dataclass(frozen=True)

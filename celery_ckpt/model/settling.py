@@ -13,13 +13,13 @@ from celery_ckpt.model.transitions import Moment
 
 def resolve(effect: Boundary, result: bytes | None, seen: Snapshot, at: Moment, event: Event) -> Amendment:
     """`result` is None if the effect did not happen. A cancel stands: settling a doubt is no order to go on."""
-    link = actions.find(seen, effect.link)
+    link = asked = actions.find(seen, effect.link)
     if link.state == "STARTED":
         raise actions.refusal(seen, link, "It is running, so its call may be in flight. Wait for it to stop.")
-    if effect.kind == "atomic" and result is None:
+    if effect.kind == "atomic" and result is None and link.doubt != effect.name:
         raise actions.refusal(seen, link, f"{effect.name!r} is an atomic block, which settles itself. Resume the run.")
     settled = replace(effect, state="void" if result is None else "done", until=None, data=result, at=at.now)
-    link = replace(link, doubt=None) if link.doubt == effect.name else link
+    link = replace(link, doubt=None if link.doubt == effect.name else link.doubt, writes=link.writes + 1)
     if link.state in ("PARKED", "FAILURE", "WAITING") and seen.run.ended_by is None:
         link = actions.again(link, at)
     return Amendment(
@@ -29,6 +29,7 @@ def resolve(effect: Boundary, result: bytes | None, seen: Snapshot, at: Moment, 
         ended_by=seen.run.ended_by,
         links=(link,),
         boundaries={settled.key: settled},
+        judged_by=(asked,),
     )
 
 
@@ -42,13 +43,14 @@ def cleared(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None
     return dropped
 
 
-def forgotten(run_id: str, wanted: Mapping[BoundaryKey, Boundary | None], now: float) -> dict[BoundaryKey, Boundary]:
+def forgotten(seen: Snapshot, wanted: Mapping[BoundaryKey, Boundary | None], now: float) -> dict[BoundaryKey, Boundary]:
     """The next generation of each effect or block. One that is already forgotten is left out."""
-    changed = {}
+    changed, run_id = {}, seen.run.id
+    doubts = {(link.name, link.doubt) for link in seen.links}
     for (link, name), boundary in wanted.items():
         if boundary is None or boundary.kind not in LASTING:
             raise InvalidAction(f"It has no effect or atomic block named {name!r} to forget.", run_id=run_id, link=link)
-        if boundary.kind == "effect" and boundary.state == "open":
+        if (boundary.kind == "effect" and boundary.state == "open") or (link, name) in doubts:
             raise InvalidAction(f"The effect {name!r} is in doubt. Resolve it first.", run_id=run_id, link=link)
         if boundary.state != "forgotten":
             generation = boundary.generation + 1

@@ -11,14 +11,14 @@ RUN_STATES: tuple[RunState, ...] = get_args(RunState)
 LIVE_STATES: tuple[RunState, ...] = ("STARTED", "WAITING")
 
 MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {
-    "PENDING": ("PENDING", "QUEUED", "SUCCESS"),
+    "PENDING": ("PENDING", "QUEUED", "SUCCESS", "PARKED"),
     "QUEUED": ("STARTED", "QUEUED", "PENDING", "PARKED", "WAITING"),
     "STARTED": ("SUCCESS", "FAILURE", "PARKED", "IGNORED", "WAITING", "QUEUED"),
     "WAITING": ("QUEUED", "PENDING"),
-    "PARKED": ("QUEUED", "PENDING", "SUCCESS"),
+    "PARKED": ("QUEUED", "PENDING", "SUCCESS", "PARKED"),
     "FAILURE": ("QUEUED", "PENDING", "SUCCESS"),
     "IGNORED": ("QUEUED", "PENDING"),
-    "SUCCESS": ("QUEUED", "PENDING"),
+    "SUCCESS": ("QUEUED", "PENDING", "PARKED"),
 }
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.copying import built
+from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.names import is_name
 
 HEADER = "ckpt"
-FORMAT = 1
 MAX_LANE = 1000
 # In the ticket that a worker makes for a lone task, whose sender named no store.
 ANY_STORE = ""
@@ -34,9 +34,9 @@ class Ticket:
     def decode(cls, header: str) -> "Ticket":
         try:
             found = json.loads(header)
-            if found["format"] != FORMAT:
+            if found["format"] not in range(1, FORMAT + 1):
                 raise UnreadableValue(
-                    f"The message has format {found['format']!r} and this worker reads format {FORMAT}. "
+                    f"The message has format {found['format']!r} and this worker reads up to {FORMAT}. "
                     "Upgrade celery_ckpt on this worker."
                 )
             ticket = built(cls, {name: found[name] for name in cls.__dataclass_fields__})

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from celery_ckpt.model.boundaries import LASTING
 from celery_ckpt.model.copying import replace
+from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
 from celery_ckpt.model.requests import Amendment, Claim, Entry, Outcome, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
@@ -26,6 +28,8 @@ def moved(link: Link, state: LinkState, **changes: Any) -> Link:
 
 
 def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
+    if link.unmatched:
+        return moved(link, "PARKED", parked_by="unmatched", error=link.unmatched)
     due_at = max(at.now + delay, not_before or 0.0)
     send_at = due_at if due_at > at.now else at.now + at.grace
     return moved(
@@ -61,7 +65,15 @@ def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
 def started(link: Link, claim: Claim, now: float) -> Link:
     if link.revisit != "check":
         park_on_crash = link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash
-        link = replace(link, attempts=link.attempts + 1, started_at=now, finished_at=None, park_on_crash=park_on_crash)
+        link = replace(
+            link,
+            attempts=link.attempts + 1,
+            started_at=now,
+            finished_at=None,
+            park_on_crash=park_on_crash,
+            spent=link.is_spent,
+            redelivered=link.is_redelivered,
+        )
     return moved(
         link,
         "STARTED",
@@ -80,8 +92,14 @@ def recorded(link: Link, entry: Entry, now: float) -> Link:
         changes["fingerprint"] = entry.fingerprint
     if entry.advances:
         changes["crashes"] = 0
+    if entry.begun is not None:
+        changes["begun"] = entry.begun or None
+    if entry.boundary and entry.boundary.kind in LASTING:
+        changes["spent"] = True
     if entry.boundary and entry.boundary.kind == "effect":
         changes["doubt"] = entry.boundary.name if entry.boundary.state == "open" else None
+    elif entry.boundary and (entry.block_in_doubt or entry.boundary.name == link.doubt):
+        changes["doubt"] = entry.boundary.name if entry.block_in_doubt else None
     # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
     if (link.lease_until or 0.0) < now + entry.lease * 0.75:
         changes["lease_until"] = now + entry.lease
@@ -89,6 +107,8 @@ def recorded(link: Link, entry: Entry, now: float) -> Link:
 
 
 def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
+    if link.revisit == "check" and outcome.state in ("PARKED", "FAILURE"):
+        link = _asking_about_inputs(link, outcome.offered)
     link = replace(
         link,
         error=outcome.event.error,
@@ -108,8 +128,22 @@ def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
     return moved(link, outcome.state, revisit=None if outcome.state == "SUCCESS" else link.revisit)
 
 
+def _asking_about_inputs(link: Link, offered: str | None) -> Link:
+    """A check is no attempt, but an answer to one question about a link's inputs must not fit the next."""
+    if link.result_attempt is None:
+        return replace(link, result_attempt=link.attempts)
+    return link if offered == link.offered else replace(link, attempts=link.attempts + 1)
+
+
 def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
     changes: dict[str, Any] = {name: getattr(link, name) + more for name, more in outcome.cost._asdict().items()}
+    changes.update(spent=link.is_spent or outcome.may_have_read_key, result_lost=outcome.result_lost)
+    if outcome.crashed or outcome.requeued:
+        changes["redelivered"] = True
+    elif outcome.retried or outcome.state in ("SUCCESS", "FAILURE"):
+        changes["redelivered"] = False
+    if outcome.begun is not None:
+        changes["begun"] = outcome.begun or None
     if outcome.retry_options is not None:
         changes.update(retry_options=outcome.retry_options, lane=None)
     if outcome.progress is not None:
@@ -123,15 +157,26 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
             transient=outcome.transient,
             dropped=False,
             skipped=False,
+            begun=None,
+            result_attempt=None,
         )
     return replace(link, retries=link.retries + outcome.retried, finished_at=now, **changes)
 
 
-def may_amend(run: RunRecord, amendment: Amendment) -> bool:
+def may_amend(run: RunRecord, amendment: Amendment, links: Sequence[Link]) -> bool:
+    """`links` are those that it is `judged_by`, as they are now."""
     seen = amendment.seen
+    if amendment.judged_by:
+        unchanged = set(map(_standing, links)) == set(map(_standing, amendment.judged_by))
+        return unchanged and (run.cancelled, run.ended_by) == (seen.cancelled, seen.ended_by)
     if amendment.any_revision:
         return (run.state, run.cancelled) == (seen.state, seen.cancelled)
     return run.revision == seen.revision
+
+
+def _standing(link: Link) -> tuple[object, ...]:
+    """Every attempt and every action changes one of these. A heartbeat or a sibling's commit does not."""
+    return link.name, link.state, link.epoch, link.task_id, link.attempts, link.writes, link.unmatched, link.options
 
 
 # A link before and after a change. None where it was added or dropped.
@@ -170,6 +215,8 @@ def created(submission: Submission, now: float) -> RunRecord:
         named=submission.named,
         trace=submission.trace,
         retention=submission.retention,
+        format=FORMAT,
+        context=submission.context,
     )
 
 
@@ -190,9 +237,10 @@ def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
             guarded, transients = guarded or bool(after.fingerprint), transients or bool(after.transient)
             if after.has_callbacks and not after.replaced_by:
                 owed.append(("callbacks", after.name))
-        if after.state == "FAILURE" and after.has_errbacks:
+        if after.state == "FAILURE" and after.has_errbacks and not (before and before.state == "FAILURE"):
             owed.append(("errbacks", after.name))
-    run = replace(run, doubts=doubts, checks=checks, guarded=guarded, transients=transients)
+    told = () if not tally["FAILURE"] else run.continuations if run.state == "FAILURE" else run.told
+    run = replace(run, doubts=doubts, checks=checks, guarded=guarded, transients=transients, told=told)
     state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
     size = run.size + sum(before is None for before, _ in moves)
     run = replace(run, tally=tally, size=size, revision=run.revision + 1, updated_at=at.now)
@@ -201,16 +249,21 @@ def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
     if run.reply_to is not None:
         owed.append(("state", ""))
     if run.state == "STARTED" and tally["FAILURE"] and run.shares_errbacks:
-        owed.append(("shared errbacks", ""))
+        # Failures up to that revision have had their notice.
+        owed.append(("shared errbacks", str(run.state_revision)))
+    if run.state == "SUCCESS":
+        run = replace(run, trusted_since=at.now)
     run = owing(replace(run, state=state, state_revision=run.revision), owed, at)
     return continued(run, run.continuations, at)
 
 
 def continued(run: RunRecord, continuations: Sequence[str], at: Moment) -> RunRecord:
-    """Tell these continuations of the run's state. Each hears of every stop, and of one success."""
+    """Tell these continuations of the run's state. Each hears once of a cancel, a failure or a success."""
     if run.state == "SUCCESS":
         return owing(replace(run, continuations=()), [("success", name) for name in continuations], at)
-    return owing(run, [("stop", name) for name in continuations if run.state in ("FAILURE", "REVOKED")], at)
+    if run.state not in ("FAILURE", "REVOKED"):
+        return run
+    return owing(run, [("stop", name) for name in continuations if run.state == "REVOKED" or name not in run.told], at)
 
 
 def owing(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:

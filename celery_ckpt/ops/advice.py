@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from celery_ckpt.ops.views import LinkStatus, RunStatus
+from celery_ckpt.ops.details import RunDetails
+from celery_ckpt.ops.views import LinkStatus
 
-_MAX_ADVICE = 6
+_MAX_ADVICE = 7
+_NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored")
 
 
 @dataclass(frozen=True)
@@ -16,44 +18,60 @@ class Advice:
     command: str
 
 
-def next_steps(status: RunStatus, app_name: str) -> list[Advice]:
-    def advice(when: str, action: str, link: LinkStatus | None = None, *more: str, options: str = "") -> Advice:
-        words = [status.id, *([link.name] if link and action not in ("approve", "reject") else []), *more]
-        if any(word.startswith("-") for word in words):
-            words.insert(0, "--")
-        parts = ["celery -A", quoted(app_name), "ckpt", action, options, *map(quoted, words)]
+def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
+    """Each command about a link names its attempt, so that it cannot answer a later question."""
+    status = details.status
+
+    def advice(when: str, action: str, *words: str, options: str = "") -> Advice:
+        dashes = ["--"] if any(word.startswith("-") for word in (status.id, *words)) else []
+        parts = ["celery -A", quoted(app_name), "ckpt", action, options, *dashes, *map(quoted, (status.id, *words))]
         return Advice(when, " ".join(filter(None, parts)))
 
+    def answer(when: str, action: str, link: LinkStatus, *more: str, options: str = "") -> Advice:
+        return advice(when, action, link.name, *more, options=f"{options} --attempt {link.attempts}".strip())
+
     def each() -> Iterator[Advice]:
+        for lists in details.unmatched:
+            if len(lists.new) > 1:
+                when = f"If all {len(lists.new):,} unmatched members are new"
+                yield advice(when, "rerun", lists.link, options=f"--all --attempt {lists.attempt}")
         for link in status.links:
             if link.doubt and link.state in ("PARKED", "FAILURE"):
                 effect = link.doubt.effect
-                yield advice(
+                yield answer(
                     "If it happened, with its result", "resolve", link, effect, options="--happened --value null"
                 )
-                yield advice("If it did not happen", "resolve", link, effect, options="--not-happened")
+                yield answer("If it did not happen", "resolve", link, effect, options="--not-happened")
             elif link.parked_by == "crash":
-                yield advice("If its work was not done", "rerun", link)
-                yield advice("If its work was done, with its result", "skip", link, options="--value null")
+                yield answer("If its work was not done", "rerun", link)
+                yield answer("If its work was done, with its result", "skip", link, options="--value null")
+            elif link.parked_by == "unmatched":
+                yield answer("If it is new", "rerun", link)
+                yield answer("If it is not, with its result", "skip", link, options="--value null")
+            elif link.parked_by == "restored":
+                yield answer("If its list is as it was before the store went back", "rerun", link)
+            elif link.parked_by == "missing":
+                yield answer("To go on without the item", "rerun", link)
+            elif link.result_lost:
+                yield answer("Its work is done. To go on, with its result", "skip", link, options="--value null")
             elif link.parked_by == "inputs":
-                yield advice("To use the new inputs", "rewind", link)
-                yield advice("To keep the old result", "accept-inputs", link)
+                yield answer("To use the new inputs", "rewind", link)
+                yield answer("To keep the old result", "accept-inputs", link)
             elif link.parked_by == "changed":
-                yield advice("To start the link again; add --forget LINK NAME to repeat an effect", "rewind", link)
+                yield answer("To start the link again; add --forget LINK NAME to repeat an effect", "rewind", link)
             elif link.state == "IGNORED":
-                yield advice("To run it again", "rewind", link)
+                yield answer("To run it again", "rewind", link)
             elif link.awaits and status.state != "REVOKED":
-                # The attempt ties the answer to the subject that was shown.
                 which = f"--link={quoted(link.name)} --attempt {link.attempts}"
-                yield advice("To say yes", "approve", link, options=which)
-                yield advice("To say no", "reject", link, options=which)
+                yield advice("To say yes", "approve", options=which)
+                yield advice("To say no", "reject", options=which)
 
     found = [] if status.state == "SUCCESS" else list(islice(each(), _MAX_ADVICE))
-    resumable = (
-        link.state == "FAILURE" or link.parked_by not in (None, "crash", "inputs", "doubt") for link in status.links
-    )
+    resumable = (link.state == "FAILURE" or link.parked_by not in _NOT_FOR_RESUME for link in status.links)
     if status.state == "REVOKED":
         return [*found, advice("To go on", "resume")]
+    if any(link.result_lost for link in status.links) and status.state != "SUCCESS":
+        return [*found, advice("To do its work again, once the cause is fixed", "resume")]
     if status.state != "SUCCESS" and (any(resumable) or (status.state == "PARKED" and not found)):
         return [advice("Once the cause is fixed", "resume"), *found]
     return found

@@ -4,20 +4,24 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.bridge.apps import contexts_of, engine_of
 from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.requests import WholeRun
+from celery_ckpt.ops import restores
 from celery_ckpt.ops.hazards import setting_hazards
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.planning.compile import MAPS
 from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.store.backend import newer_release_advice
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Finding:
 class Report:
     runs: int = 0
     oldest_resumable_seconds: float | None = None
+    restored_at: datetime | None = None
     problems: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
 
@@ -42,8 +47,15 @@ def check(app: Any) -> Report:
         checked_options(task)
     for hazard in [*engine.store.backend.hazards(), *setting_hazards(app, engine.settings)]:
         (report.problems if hazard.certain else report.warnings).append(Finding(hazard.text))
+    report.restored_at = restores.restored_at(app)
+    if report.restored_at:
+        marked = f"The store is marked as restored since {report.restored_at.isoformat(timespec='seconds')}."
+        report.warnings.append(Finding(f"{marked} {restores.EXPLANATION} `db restored --clear` lifts the mark."))
     now = engine.store.backend.now()
     for run in each_run(engine, Filter(states=UNFINISHED)):
+        if run.needs_newer_release:
+            report.problems.append(Finding(newer_release_advice(run), run.id))
+            continue
         with suppress(UnknownRun):
             whole = engine.store.whole(run.id)
             found = [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]
@@ -67,6 +79,10 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
     values: dict[tuple[str, str], Any] = {}
     stored = [(key, key[1], data) for key, data in whole.values.items()]
     stored += [((one.link, ""), f"value {one.name!r}", one.data) for one in whole.boundaries if one.data]  # type: ignore[misc]
+    try:
+        contexts_of(engine).read(whole.record.context)
+    except UnreadableValue as error:
+        yield whole.links[0].name, f"Its sender's context cannot be read: {error}"
     for link in tasks_of(whole.links):
         if link.committed and not (link.replaced_by or link.dropped or (link.name, "result") in whole.values):
             yield link.name, "Its result is missing. Rewind to it."
@@ -76,7 +92,7 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
             yield link.name, f"Its options cannot be read: {error}"
     for key, what, data in stored:
         try:
-            value = engine.codec.decode(data)
+            value = load_members(data) if what == "members" else engine.codec.decode(data)
         except UnreadableValue as error:
             yield key[0], f"Its {what} cannot be read: {error}"
         else:

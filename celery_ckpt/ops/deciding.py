@@ -1,16 +1,19 @@
 """The actions that need more than a snapshot: stored values, boundaries, or the app's own database."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.members import dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnstorableValue
 from celery_ckpt.model import actions, settling
 from celery_ckpt.model.boundaries import LASTING, PASSING, SIGNALS, Boundary, BoundaryKey
 from celery_ckpt.model.graph import from_here_on
-from celery_ckpt.model.names import is_name
+from celery_ckpt.model.members import recorded, spent_among
+from celery_ckpt.model.names import is_name, member_prefix
 from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.requests import Amendment
 from celery_ckpt.model.transitions import Moment
@@ -22,7 +25,7 @@ from celery_ckpt.payload.versions import marks_for
 
 @dataclass(frozen=True)
 class Decider:
-    """What it reads after the snapshot is current if the amendment applies: any attempt since has moved the run."""
+    """What it reads after the snapshot is current if the amendment applies: any attempt since has moved its link."""
 
     app: Any
     engine: Engine
@@ -46,13 +49,15 @@ class Decider:
         undone = {link.name for link in from_here_on(seen.links, actions.find(seen, name).name)}
         keys = [self._forgettable(pair, name, undone) for pair in forget]
         found = store.boundaries(self.run_id, keys)
-        forgotten = settling.forgotten(self.run_id, {key: found.get(key) for key in keys}, at.now)
+        forgotten = settling.forgotten(seen, {key: found.get(key) for key in keys}, at.now)
         amendment = actions.rewind(name, seen, at, event, forgets=bool(forgotten))
         if amendment is None:
             return None
         self._barred(found.values())
         return replace(
-            amendment, boundaries=settling.cleared(store.list_boundaries(self.run_id, undone, PASSING)) | forgotten
+            amendment,
+            boundaries=settling.cleared(store.list_boundaries(self.run_id, undone, PASSING)) | forgotten,
+            values={**amendment.values, **self._members(amendment.dropped)},
         )
 
     def resolve(
@@ -69,7 +74,9 @@ class Decider:
             raise actions.refusal(seen, link, f"No effect named {effect!r} is in doubt.{instead}")
         stored, value = self._encoded(value, link) if happened else (None, None)
         if found.state == "open":
-            if found.kind == "atomic" and not record_of(self.app, self.engine, self.run_id, found, barring=False):
+            if found.kind == "atomic" and not happened and link.doubt == effect and link.state != "STARTED":
+                found = bar(self.app, self.engine, self.run_id, found, dry_run=self.dry_run)
+            elif found.kind == "atomic" and not record_of(self.app, self.engine, self.run_id, found, barring=False):
                 raise actions.refusal(
                     seen, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
                 )
@@ -98,13 +105,25 @@ class Decider:
             Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), seen, event
         )
 
+    def _members(self, dropped: Collection[str]) -> actions.Values:
+        """The new list of each link whose replacement is dropped."""
+        # As they were planned, not as replacements have spliced them.
+        links = self.engine.store.read(self.run_id, dropped).links if dropped else ()
+        spent, by_parent = spent_among(links), defaultdict(list)
+        for link in links:
+            by_parent[link.parent or ""].append(link)
+        return {
+            (parent, "members"): dump_members(recorded(members, by_parent[parent], spent))
+            for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
+        }
+
     def _forgettable(self, pair: Any, target: str, undone: set[str]) -> BoundaryKey:
         if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_name, pair))):
             raise InvalidAction(
                 f"`forget` is a list of (link, name) pairs, and {pair!r:.60} is none.", run_id=self.run_id
             )
         # A link of an earlier replacement is gone from the plan, and its effects are not.
-        if not any(pair[0] == name or pair[0].startswith(f"{name}/") for name in undone):
+        if not any(pair[0] == name or pair[0].startswith(member_prefix(name)) for name in undone):
             message = f"A rewind to {target!r} does not run it again, so its effects cannot be forgotten."
             raise InvalidAction(message, run_id=self.run_id, link=pair[0])
         return pair[0], pair[1]

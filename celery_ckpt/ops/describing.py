@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 
 from celery_ckpt.bridge.conclusion import culprit
 from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.names import idempotency_key
@@ -36,6 +37,7 @@ def summary_of(run: RunRecord) -> RunSummary:
         link_states={state: count for state, count in run.tally.items() if count},
         revision=run.revision,
         cancelled=run.cancelled,
+        lone=run.delivery is not None,
         cursor=cursor_of(run),
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
@@ -80,6 +82,7 @@ def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
         result_digest=link.transient,
         doubt=_doubt(engine, seen, link),
         awaits=_awaited(engine, seen, link),
+        result_lost=has_lost_result(engine, link),
         **{name: None if at is None else time_of(at) for name, at in times.items()},
     )
 

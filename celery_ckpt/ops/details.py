@@ -17,6 +17,7 @@ from celery_ckpt.model.names import checked_run_id, idempotency_key, note
 from celery_ckpt.ops.describing import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.unmatched import Unmatched, unmatched_in
 from celery_ckpt.ops.views import HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.codec import headers_of
 
@@ -33,6 +34,8 @@ class RunDetails:
     after: Mapping[str, tuple[str, ...]]  # the graph, with its joins, in reading order
     reused: frozenset[str]  # links that had committed when the run last went on after a break
     stalled: frozenset[str]
+    unmatched: list[Unmatched]
+    restored_at: datetime | None  # the mark of a restored store, if it covers this run
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ def run_details(app: Any, run_id: str) -> RunDetails:
     events = engine.store.history(run_id, range(1, seen.run.revision + 1))
     last_break = max((event.at for event in events if event.action in _BREAKS), default=0.0)
     reused = (link for link in seen.links if link.committed and (link.finished_at or last_break) < last_break)
+    mark = engine.store.backend.restore_mark()
     return RunDetails(
         status=status_of(engine, seen),
         now=time_of(seen.now),
@@ -71,6 +75,8 @@ def run_details(app: Any, run_id: str) -> RunDetails:
         after={link.name: link.after for link in seen.links},
         reused=frozenset(link.name for link in reused),
         stalled=frozenset(link.name for link in seen.links if is_stalled(engine, seen, link)),
+        unmatched=unmatched_in(engine, seen),
+        restored_at=time_of(mark.at) if mark.covers(seen.run) and seen.run.state != "SUCCESS" else None,
     )
 
 

@@ -40,6 +40,9 @@ class MetricsCollector:
         stuck: dict[str, float] = {state: _oldest_stuck(engine, state) for state in ("STARTED", "PARKED", "FAILURE")}
         yield family(GaugeMetricFamily, "runs", "Runs in the store.", "state", by_state)
         yield family(GaugeMetricFamily, "oldest_stuck_run_seconds", "For how long; 0 if none.", "state", stuck)
+        restored = GaugeMetricFamily("celery_ckpt_store_restored", "1 while it has the mark.", labels=["namespace"])
+        restored.add_metric([engine.settings.namespace], engine.store.backend.restore_mark().is_set * 1.0)
+        yield restored
         yield family(CounterMetricFamily, "recoveries", "Attempts that vanished.", "outcome", crashes)
         yield family(
             GaugeMetricFamily, "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine)

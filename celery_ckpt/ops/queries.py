@@ -32,6 +32,7 @@ class Filter:
     older_than: float | None = None  # seconds since it was submitted
     newer_than: float | None = None
     stuck: bool = False
+    lone: bool | None = None
 
 
 def list_runs(app: Any, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
@@ -50,6 +51,8 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
     for run in heapq.merge(*listings, key=lambda run: (run.created_at, run.id), reverse=True):
         if wanted.newer_than is not None and run.created_at < now - wanted.newer_than:
             return
+        if wanted.lone is not None and wanted.lone != (run.delivery is not None):
+            continue
         with suppress(UnknownRun):
             if (not wanted.at or _is_at(engine, run, wanted.at)) and (not wanted.stuck or is_stuck(engine, run, now)):
                 yield run

@@ -1,13 +1,17 @@
 """Holds a new plan against what a run has done under the old one."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.comparing import link_difference, plan_difference
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import InvalidAction
+from celery_ckpt.engine.members import digests_of, dump_members, read_members
+from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model import actions
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.members import PLAN, Members, carried_on, identified, recorded, spent_among, stem_of
 from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.replanning import has_started, predecessors, replanned
 from celery_ckpt.model.requests import Amendment, Plan
@@ -40,9 +44,58 @@ def replan(app: Any, engine: Engine, chain: Any, seen: Snapshot, _at: Moment, ev
         if found := _change(engine, link, calls.get(link.name, b""), old, new, plan):
             advice = "Keep it as it was, with ckpt_name if its name has shifted, or rewind to before it first."
             raise actions.refusal(seen, link, f"It has started, and {found}. {advice}")
+    earlier = _with_attempts(engine, run.id, links)
+    _refuse_shifted_keys(engine, run.id, earlier, old, plan)
+    plan = replace(plan, links=tuple(carried_on(link, earlier.get(link.name)) for link in plan.links))
+    dropped = {name: member for name, member in earlier.items() if name not in new}
     after = replanned(links, plan)
     actions.refuse_dropped(seen, after, [link for link in after if not link.committed])
-    return Amendment(seen=run, event=event, cancelled=run.cancelled, plan=plan)
+    return Amendment(
+        seen=run,
+        event=event,
+        cancelled=run.cancelled,
+        plan=plan,
+        values={(PLAN, "members"): dump_members(dropped) if dropped else None},
+    )
+
+
+def _with_attempts(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
+    """The links of this plan and of earlier ones that have had an attempt, each with its identity."""
+    planned = [link for link in links if link.parent is None]
+    calls = engine.store.values(run_id, "call", [link.name for link in planned])
+    known = _identities(engine, run_id, planned, calls)
+    tried = [link for link in planned if link.attempts]
+    members = {link.name: known[link.name] for link in tried}
+    return read_members(engine, run_id, [PLAN])[PLAN] | recorded(members, tried, spent_among(links))
+
+
+def _identities(engine: Engine, run_id: str, links: Sequence[Link], calls: Mapping[str, bytes]) -> Members:
+    try:
+        return identified(links, digests_of(engine.codec, calls), {}, {})
+    except UnreadableValue as error:
+        raise InvalidAction(f"Its arguments cannot be compared, because {error}", run_id=run_id) from None
+
+
+def _refuse_shifted_keys(engine: Engine, run_id: str, earlier: Members, old: Mapping[str, Link], plan: Plan) -> None:
+    """After a rewind a spent link may change, but no other work may get its name by position, nor its work another."""
+    new = _identities(engine, run_id, plan.links, plan.calls)
+    repeats = Counter(map(stem_of, {*earlier, *old, *new}))
+    elsewhere = {
+        member.identity: name
+        for name, member in new.items()
+        if name not in plan.named and (name not in earlier or earlier[name].identity != member.identity)
+    }
+    for name, member in earlier.items():
+        if not member.spent or name in plan.named or (name in new and new[name].identity == member.identity):
+            continue
+        if name in new and repeats[stem_of(name)] > 1:
+            trouble = "the new plan gives its name, and so its keys, to other work"
+        elif member.identity in elsewhere:
+            trouble = f"the new plan gives the same work the name {elsewhere[member.identity]!r}, and so new keys"
+        else:
+            continue
+        advice = f"Set ckpt_name={name!r} on the link that it is, and names of their own on new ones."
+        raise InvalidAction(f"It may have done its work, and {trouble}. {advice}", run_id=run_id, link=name)
 
 
 def _change(

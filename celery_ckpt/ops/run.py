@@ -6,9 +6,13 @@ from typing import Any
 
 from celery_ckpt.engine.amending import Decision, amend
 from celery_ckpt.engine.core import this_user
+from celery_ckpt.engine.outcomes import has_lost_result
+from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.names import note
-from celery_ckpt.model.records import Event
+from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.deciding import Decider
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.replanning import replan
@@ -20,6 +24,7 @@ class Run(RunHandle):
 
     Every action takes `reason`, which history keeps; `dry_run`, which changes nothing; and
     `if_revision`, which refuses the action if the run has moved since `status()` gave that revision.
+    One on a link also takes `attempt`, which refuses it if the link has had another since.
     """
 
     _actor: str | None = None  # who a front end acts for
@@ -45,6 +50,7 @@ class Run(RunHandle):
         link: str,
         *,
         forget: Collection[tuple[str, str]] = (),
+        attempt: int | None = None,
         reason: str | None = None,
         dry_run: bool = False,
         if_revision: int | None = None,
@@ -54,27 +60,42 @@ class Run(RunHandle):
         `forget` lists, as (link, name), those that should be. Each then gets a new key.
         """
         decide = partial(self._decider(dry_run).rewind, link, forget)
-        return self._act(
-            "rewind", link, decide, reason, dry_run, if_revision, f"forgot {list(forget)}" if forget else None
-        )
+        detail = f"forgot {list(forget)}" if forget else None
+        return self._act("rewind", link, decide, reason, dry_run, if_revision, detail, attempt)
 
     def rerun(
-        self, link: str, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+        self,
+        link: str | None = None,
+        *,
+        all: bool = False,
+        attempt: int | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
     ) -> ActionResult:
-        """Let a link that parked after a crash run again."""
-        return self._act("rerun", link, partial(actions.rerun, link), reason, dry_run, if_revision)
+        """Let a link run that parked after a crash, as an unmatched member, or over a loop's missing item.
+
+        With `all`, say that every unmatched member is new: those of `link`'s replacement, or of the whole run.
+        """
+        if link is None and (not all or attempt is not None):
+            raise InvalidAction("Name the link, or pass all=True with no attempt.", run_id=self.id)
+        decide = partial(actions.rerun_unmatched, link) if all or link is None else partial(actions.rerun, link)
+        detail = "all unmatched members" if all else None
+        return self._act("rerun", link, decide, reason, dry_run, if_revision, detail, attempt)
 
     def skip(
         self,
         link: str,
         *,
         value: Any,
+        attempt: int | None = None,
         reason: str | None = None,
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> ActionResult:
         """Commit a failed or parked link with a value given by hand, and go on."""
-        return self._act("skip", link, partial(self._decider(dry_run).skip, link, value), reason, dry_run, if_revision)
+        decide = partial(self._decider(dry_run).skip, link, value)
+        return self._act("skip", link, decide, reason, dry_run, if_revision, attempt=attempt)
 
     def resolve(
         self,
@@ -83,6 +104,7 @@ class Run(RunHandle):
         *,
         happened: bool,
         value: Any = ...,
+        attempt: int | None = None,
         reason: str | None = None,
         dry_run: bool = False,
         if_revision: int | None = None,
@@ -90,7 +112,7 @@ class Run(RunHandle):
         """Settle an effect that is in doubt, and go on. If it happened, `value` stands for its result."""
         decide = partial(self._decider(dry_run).resolve, link, effect, happened, value)
         detail = f"{effect!r} {'happened' if happened else 'did not happen'}"
-        return self._act("resolve", link, decide, reason, dry_run, if_revision, detail)
+        return self._act("resolve", link, decide, reason, dry_run, if_revision, detail, attempt)
 
     def signal(
         self,
@@ -112,10 +134,17 @@ class Run(RunHandle):
         return self._act("signal", None, decide, reason, dry_run, if_revision, detail)
 
     def accept_inputs(
-        self, link: str, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+        self,
+        link: str,
+        *,
+        attempt: int | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
     ) -> ActionResult:
         """Keep what a link made of its inputs although they have changed, and go on."""
-        return self._act("accept_inputs", link, partial(actions.accept_inputs, link), reason, dry_run, if_revision)
+        decide = partial(actions.accept_inputs, link)
+        return self._act("accept_inputs", link, decide, reason, dry_run, if_revision, attempt=attempt)
 
     def replan(
         self, chain: Any, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
@@ -135,7 +164,13 @@ class Run(RunHandle):
         dry_run: bool,
         if_revision: int | None,
         detail: str | None = None,
+        attempt: int | None = None,
     ) -> ActionResult:
+        def answer(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+            if link is not None and attempt is not None:
+                actions.check_attempt(seen, link, attempt)
+            return decide(seen, at, event)
+
         event = Event(
             action,
             self._actor or this_user(),
@@ -143,5 +178,18 @@ class Run(RunHandle):
             link=link,
             detail=detail and note(detail),
         )
-        seen, amendment = amend(self._engine, self.id, decide, event, dry_run=dry_run, if_revision=if_revision)
+        seen, amendment = amend(
+            self._engine, self.id, answer, event, dry_run=dry_run, if_revision=if_revision, outline=action == "resume"
+        )
         return ActionResult(amendment is not None, *actions.forecast(seen, amendment))
+
+
+def resume_in_bulk(run: Run, *, reason: str | None, dry_run: bool, if_revision: int) -> tuple[ActionResult, list[str]]:
+    """Resume a run that nobody has looked at. Also returns the links that it leaves, as their work is done."""
+    left: list[str] = []
+
+    def decide(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+        left[:] = [link.name for link in seen.links if has_lost_result(run._engine, link)]
+        return actions.resume(seen, at, event, set(left))
+
+    return run._act("resume", None, decide, reason, dry_run, if_revision), left

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from typing import IO, Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.core import Engine, this_user
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.names import checked_run_id, run_key
-from celery_ckpt.model.records import Event, Link, RunRecord, ValueKind
+from celery_ckpt.model.formats import FORMAT, gather_unknown, spread_unknown
+from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKind
 from celery_ckpt.model.requests import Search, WholeRun
 from celery_ckpt.ops import jsonl
 from celery_ckpt.ops.queries import Filter, each_run
+from celery_ckpt.store.backend import newer_release_advice
 
-FORMAT = 1
+# What a line has besides its record.
+_FRAME = ("type", "run", "position", "lines")
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,13 @@ def export(
     listings = [named or each_run(engine, wanted or Filter())]
     if not named and wanted in (None, Filter()):
         listings.append(engine.store.each_run("PRUNED", Search()))
-    yield jsonl.dumped({"type": "celery_ckpt", "format": FORMAT, "namespace": engine.settings.namespace})
+    mark = engine.store.backend.restore_mark()
+    header = {"type": "celery_ckpt", "format": FORMAT, "namespace": engine.settings.namespace}
+    yield jsonl.dumped(header | ({"restored_at": mark.at} if mark.is_set else {}))
     for record in (record for listing in listings for record in listing):
+        if record.needs_newer_release:
+            complain(f"Run {record.id!r} is left out. {newer_release_advice(record)}")
+            continue
         with suppress(UnknownRun):  # it has just been pruned
             whole = engine.store.whole(record.id)
             if whole.record.named or not whole.record.pruned:
@@ -54,20 +62,28 @@ def _lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> 
     values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
     parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
     kinds = {kind: name for name, kind in _PARTS.items()}
-    yield jsonl.dumped({"type": "run", "lines": len(parts), **asdict(whole.record)})
+    yield jsonl.dumped({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
     for position, part in enumerate(parts):
-        fields = asdict(part)
+        line = spread_unknown(asdict(part))
         try:
-            fields |= {"data": engine.codec.inlined(fields["data"])} if fields.get("data") else {}
+            line |= {"data": engine.codec.inlined(line["data"])} if line.get("data") else {}
         except UnreadableValue as error:
             complain(f"Run {whole.record.id!r} is exported without a value: {error}")
-        yield jsonl.dumped({"type": kinds[type(part)], "run": whole.record.id, "position": position, **fields})
+        yield jsonl.dumped({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
 
 
 def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
     """Each run's id, and whether it was "imported", was "already_there", or was "pruned" here and stays so."""
     engine = engine_of(app)
-    for whole in _runs(jsonl.loaded(file), engine.settings.namespace):
+
+    def keep_mark(at: float) -> None:
+        if not dry_run:
+            marked = RestoreMark(at, this_user(), is_set=True)
+            engine.store.backend.change_restore_mark(
+                lambda found, _: replace(marked, at=max(at, found.at)) if found.at != at else None
+            )
+
+    for whole in _runs(jsonl.loaded(file), engine.settings.namespace, keep_mark):
         try:
             pruned = engine.store.run_record(whole.record.id).pruned and not whole.record.pruned
         except UnknownRun:
@@ -79,12 +95,16 @@ def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tup
             yield whole.record.id, "pruned" if pruned else "already_there"
 
 
-def _runs(lines: Iterator[tuple[int, jsonl.Line]], namespace: str) -> Iterator[WholeRun]:
+def _runs(
+    lines: Iterator[tuple[int, jsonl.Line]], namespace: str, keep_mark: Callable[[float], None]
+) -> Iterator[WholeRun]:
     number, runs, ended = 0, 0, True
     for number, line in lines:
         kind = line.get("type")
         if kind == "celery_ckpt" and ended:
             _check_header(number, line, namespace)
+            if isinstance(restored_at := line.get("restored_at"), int | float):
+                keep_mark(restored_at)
             runs, ended = 0, False
         elif kind == "run" and not ended:
             number, whole = _whole(number, line, lines)
@@ -101,9 +121,9 @@ def _runs(lines: Iterator[tuple[int, jsonl.Line]], namespace: str) -> Iterator[W
 
 
 def _check_header(number: int, line: jsonl.Line, namespace: str) -> None:
-    if line.get("format") != FORMAT:
+    if line.get("format") not in range(1, FORMAT + 1):
         raise jsonl.problem(
-            number, f"it has format {line.get('format')!r} and this reads {FORMAT}. Upgrade celery_ckpt"
+            number, f"it has format {line.get('format')!r} and this reads up to {FORMAT}. Upgrade celery_ckpt"
         )
     if line.get("namespace") != namespace:
         found = (
@@ -113,6 +133,8 @@ def _check_header(number: int, line: jsonl.Line, namespace: str) -> None:
 
 
 def _whole(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line]]) -> tuple[int, WholeRun]:
+    if isinstance(needed := first.get("format"), int) and needed > FORMAT:
+        raise jsonl.problem(number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt")
     record: RunRecord = _record(RunRecord, number, first)
     parts: dict[str, list[Any]] = {kind: [] for kind in _PARTS}
     for position in range(first.get("lines", 0)):
@@ -127,8 +149,9 @@ def _whole(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line
 
 
 def _record(kind: type, number: int, line: jsonl.Line) -> Any:
+    stored = {name: value for name, value in line.items() if name not in _FRAME}
     try:
-        return _adapter(kind).validate_python(line)
+        return _adapter(kind).validate_python(gather_unknown(stored, [field.name for field in fields(kind)]))
     except ValidationError as error:
         raise jsonl.problem(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
 
@@ -139,7 +162,7 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 
 
 def _offloaded(engine: Engine, whole: WholeRun) -> WholeRun:
-    folder, codec = run_key(engine.settings.namespace, whole.record.id), engine.codec
+    folder, codec = engine.blob_folder(whole.record.id), engine.codec
     return replace(
         whole,
         values={

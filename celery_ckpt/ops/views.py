@@ -46,6 +46,7 @@ class LinkStatus:
     result_digest: str | None  # under ckpt_keep_result=False
     doubt: Doubt | None
     awaits: Awaited | None
+    result_lost: bool  # it has done its work, and failed only because its result could not be stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,7 @@ class RunSummary:
     created_at: datetime
     updated_at: datetime
     cancelled: bool
+    lone: bool
     cursor: str  # lists the runs after this one
 
 

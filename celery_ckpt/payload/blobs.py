@@ -56,6 +56,12 @@ class Blobs:
                 system.invalidate_cache()
                 system.rm(f"{self._root}/{name}", recursive=True)
 
+    def names_in(self, folder: str) -> set[str]:
+        with self._system() as system, suppress(FileNotFoundError):
+            system.invalidate_cache()
+            return {f"{folder}/{path.rpartition('/')[2]}" for path in system.ls(f"{self._root}/{folder}", detail=False)}
+        return set()
+
     def _write_durably(self, name: str, body: bytes) -> None:
         path = f"{self._root}/{name}"
         with open(path, "xb") as file:

@@ -48,7 +48,8 @@ class Failure:
     @classmethod
     def decode(cls, stored: bytes | None, codec: Codec) -> "Failure":
         try:
-            return cls(**codec.records.decode(stored or b""))
+            found = codec.records.decode(stored or b"")
+            return cls(**{name: found[name] for name in cls.__dataclass_fields__ if name in found})
         except (UnreadableValue, TypeError) as error:
             return cls.of(UnreadableValue(f"The stored error cannot be read: {error}"))
 

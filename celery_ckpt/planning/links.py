@@ -1,6 +1,5 @@
 """Collects a plan's links, and names them."""
 
-import hashlib
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,7 +13,7 @@ from celery_ckpt.engine.core import Engine, encoded_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, wired
-from celery_ckpt.model.names import MAX_NAME, is_name
+from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
 from celery_ckpt.model.records import Link, LinkKind
 from celery_ckpt.model.requests import Plan
 
@@ -36,8 +35,18 @@ def is_checkpointed(task: Any) -> bool:
 
 
 class Links:
-    def __init__(self, app: Any, engine: Engine, *, allow_plain: bool, parent: str | None = None) -> None:
+    def __init__(
+        self,
+        app: Any,
+        engine: Engine,
+        *,
+        allow_plain: bool,
+        parent: str | None = None,
+        headers: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A replacement's links have a `parent`, and get its `headers` under their own."""
         self.app = app
+        self._headers = dict(headers or {})
         self._engine = engine
         self._allow_plain = allow_plain
         self._parent = parent
@@ -45,11 +54,8 @@ class Links:
         self._calls: dict[str, bytes] = {}
         self._repeats: Counter[str] = Counter()
         self._bytes = 0
-        # A replacement's names are the same each time, so its keys are too.
-        long = parent is not None and len(parent) > MAX_NAME // 2
-        self._prefix = (
-            "" if parent is None else f"{hashlib.sha256(parent.encode()).hexdigest()[:16] if long else parent}/"
-        )
+        self._named: set[str] = set()
+        self._prefix = "" if parent is None else member_prefix(parent)
 
     def task(self, task_name: str, call: Call, after: str | None, watchers: LinkOptions, **fields: Any) -> str:
         name = self._name(task_name, call.options.get("ckpt_name"))
@@ -65,7 +71,8 @@ class Links:
         name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
         follows = tuple(members) or ((after,) if after else ())
         link = Link(name=name, task="", kind="join", task_id=str(uuid.uuid4()), after=follows, immutable=not members)
-        return self._add(link, LinkOptions())
+        # It may get the callbacks of the link that it replaces.
+        return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
 
     def add_callbacks(self, name: str, callbacks: list[Any], *, followed: bool = False) -> None:
         link, options = self._links[name]
@@ -81,13 +88,15 @@ class Links:
                 previous = (text, self._counted(partial(options.encode, self._engine.codec)))
             links.append(replace(link, options=previous[1], parent=self._parent, **flags))
         shared = any(options.shared_errbacks for _, options in self._links.values())
-        return Plan(wired(links), self._calls, last, shared)
+        return Plan(wired(links), self._calls, last, shared, frozenset(self._named))
 
     def _task(
         self, name: str, task_name: str, call: Call, after: str | None, watchers: LinkOptions, fields: dict[str, Any]
     ) -> str:
         task = self.app.tasks.get(task_name)
         given = storable(self.app, call.options)
+        if self._headers:
+            given["headers"] = self._headers | given.get("headers", {})
         defaults = storable(self.app, compat.task_defaults(task)) if task else {}
         serializer = (defaults | given).get("serializer", self.app.conf.task_serializer)
         args, kwargs = call.args, call.kwargs
@@ -150,6 +159,8 @@ class Links:
             )
         if self._prefix + name in self._links:
             raise InvalidChain("Two links have this name. Give one another ckpt_name.", link=name)
+        if given is not None:
+            self._named.add(self._prefix + name)
         return str(self._prefix + name)
 
     def _add(self, link: Link, options: LinkOptions) -> str:

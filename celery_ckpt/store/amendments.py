@@ -6,7 +6,7 @@ from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of
-from celery_ckpt.model.records import Event
+from celery_ckpt.model.records import PLAN_FIELDS, Event
 from celery_ckpt.model.replanning import has_started, replanned
 from celery_ckpt.model.requests import Amendment, Change, Plan
 from celery_ckpt.model.states import LINK_STATES
@@ -16,23 +16,30 @@ from celery_ckpt.store.revising import following, released, revise
 
 
 def amend(run: RunView, amendment: Amendment, grace: float) -> Change | None:
-    if not transitions.may_amend(run.record, amendment):
+    if not transitions.may_amend(run.record, amendment, run.links([link.name for link in amendment.judged_by])):
         return None
     if amendment.signal:
         return _signal(run, amendment, amendment.signal, grace)
     at = Moment(run.now(), grace)
+    run.drop_values(amendment.values)
+    run.add_values({key: value for key, value in amendment.values.items() if value is not None})
     if amendment.plan:
         return _replan(run, amendment.plan, amendment.event, at)
     wanted = {link.name: link for link in amendment.links}
     moves: list[Move] = [(link, wanted.get(link.name)) for link in run.links([*wanted, *amendment.dropped])]
-    run.drop_values(amendment.values)
-    run.add_values({key: value for key, value in amendment.values.items() if value is not None})
+    if amendment.judged_by:
+        # Since the links were read, siblings that they wait for may have committed, or a replan rewired them.
+        kept = ("blockers", *PLAN_FIELDS)
+        moves = [
+            (old, old and new and replace(new, **{name: getattr(old, name) for name in kept})) for old, new in moves
+        ]
     run.save_boundaries(amendment.boundaries)
     moves += following(run, [new for old, new in moves if old and new and new.committed and not old.committed], at)
     continuations = tuple(name for name in run.record.continuations if name not in amendment.retired)
     fields = {"cancelled": amendment.cancelled, "ended_by": amendment.ended_by, "continuations": continuations}
     reshaped = run.record.reshaped or bool(amendment.dropped)
-    return revise(run, moves, at, amendment.event, None, True, reshaped=reshaped, **fields)
+    trusted_since = amendment.trusted_since or run.record.trusted_since
+    return revise(run, moves, at, amendment.event, None, True, reshaped=reshaped, trusted_since=trusted_since, **fields)
 
 
 def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:

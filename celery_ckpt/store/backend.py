@@ -1,7 +1,8 @@
 """What a kind of database must provide: records, atomic changes to them, and indexes by time.
 
 A backend holds no rule about runs. It sees one namespace and takes its time from the server. A change is
-durable when it returns, and `StoreUnavailable` means that it may or may not have happened.
+durable when it returns, and `StoreUnavailable` means that it may or may not have happened. It writes to no run
+that needs a newer release, and leaves those out of what it finds due.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from celery_ckpt.errors import RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.records import Event, Lane, Link, Listing, RunRecord, Shelf, ValueKind
+from celery_ckpt.model.formats import FORMAT
+from celery_ckpt.model.records import Event, Lane, Link, Listing, RestoreMark, RunRecord, Shelf, ValueKind
 from celery_ckpt.model.requests import Search
 
 if TYPE_CHECKING:
@@ -22,6 +24,11 @@ ValueKey = tuple[str, ValueKind]
 Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
 Touch = Callable[[LinkKey, Link, float], Link | None]
+PULSE_SLOTS = 1000
+
+
+class NewerRun(UnknownRun):
+    """The run needs a newer release. To this one's workers it is as good as absent."""
 
 
 class Hazard(NamedTuple):
@@ -104,8 +111,22 @@ class Backend(Protocol):
 
     def now(self) -> float: ...
 
-    def pulse(self) -> None:
-        """Make a durable write that means nothing. It stalls or fails whenever a renewal would."""
+    def pulse(self, slot: int, last: float) -> float | None:
+        """Write a later time to the slot, and return it. None if the slot has gone back to before `last`.
+
+        It stalls or fails whenever a renewal would. Slots are numbered from 0 to PULSE_SLOTS, and may be shared.
+        """
+
+    def pulsed_at(self, slot: int) -> float:
+        """The slot's time, or 0."""
+
+    def format_1_pulse(self) -> object:
+        """Something that each heartbeat of a worker of format 1 changes."""
+
+    def restore_mark(self) -> RestoreMark: ...
+
+    def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
+        """`change` gets the mark and the time, and returns None to leave it. False if it did."""
 
     def limit_waiting(self, seconds: float) -> None:
         """Give up on a lock after this long, where the server would not free it by itself."""
@@ -125,7 +146,7 @@ class Backend(Protocol):
         """Do `work` as if nothing else touched the run. It may be called again, so it has no other effect.
 
         `first` names the links that it will read, or is None for all. Raises `UnknownRun`, and `RunPruned` unless
-        `pruned` is set.
+        `pruned` is set. A write raises `NewerRun` too.
         """
 
     def shortcut(self) -> "Shortcut | None":
@@ -188,5 +209,15 @@ def unknown_run(run_id: str, store: str, namespace: str) -> UnknownRun:
     )
 
 
-def pruned_run(run_id: str) -> RunPruned:
-    return RunPruned("It has ended and was pruned, and its id stays taken. Use a new id for new work.", run_id=run_id)
+def check_usable(run: RunRecord, *, write: bool, pruned: bool) -> None:
+    """Raise what `on_run` does for a run that it has found."""
+    if run.pruned and not pruned:
+        raise RunPruned(
+            "It has ended and was pruned, and its id stays taken. Use a new id for new work.", run_id=run.id
+        )
+    if write and run.needs_newer_release:
+        raise NewerRun(newer_release_advice(run), run_id=run.id)
+
+
+def newer_release_advice(run: RunRecord) -> str:
+    return f"It has format {run.format}, and this version of celery_ckpt knows only up to {FORMAT}. Upgrade it here."

@@ -115,6 +115,11 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     if plan := outcome.replacement:
         # What waited for this link now waits for the last of its replacement.
         links = (replace(new, successors=link.successors) if new.name == plan.last else new for new in plan.links)
+        if run.record.reshaped:
+            run.drop_values([(member, "call") for member in plan.calls])
+        if outcome.members is not None:
+            run.drop_values([(name, "members")])
+            run.add_values({(name, "members"): outcome.members})
         moves += add(run, replace(plan, links=tuple(links)), at)
         shares_errbacks |= plan.shares_errbacks
     elif outcome.state == "SUCCESS" and not (outcome.ends_run or link.revisit):

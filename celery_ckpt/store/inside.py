@@ -24,7 +24,12 @@ def record(run: RunView, entry: Entry) -> Sighting | None:
             run.save_link(link, transitions.recorded(link, entry, now))
             if boundary := entry.boundary:
                 until = boundary.until if entry.lasts is None else now + entry.lasts
-                boundary = replace(boundary, at=now, until=until)
+                boundary = replace(boundary, at=entry.since or now, until=until)
                 run.save_boundaries({boundary.key: boundary})
             return Sighting(run.record.halted, now, {boundary.key: boundary} if boundary else {})
     return None
+
+
+def note_spent(run: RunView, name: str) -> None:
+    for link in run.links([name]):
+        run.save_link(link, replace(link, spent=True))

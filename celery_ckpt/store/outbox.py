@@ -43,7 +43,6 @@ class Outbox:
         for run in self.backend.records({ticket.run for ticket in tickets if ticket.fuse}):
             keys |= {(run.id, link) for holder, link in run.fused.items() if holder in beat.holders}
         self.backend.touch(keys, renewed)
-        self.backend.pulse()
         self._add_lanes(beat.marks)
         for name, mark in beat.marks.items():
             self.backend.change_lane(name, partial(heard, mark))
@@ -136,7 +135,10 @@ class Outbox:
             run.save_run(replace(run.record, notices=kept))
             return due
 
-        taken = [(run_id, self.backend.on_run(run_id, take, write=True)) for run_id in self.backend.with_notices(limit)]
+        taken = []
+        for run_id in self.backend.with_notices(limit):
+            with suppress(UnknownRun):
+                taken.append((run_id, self.backend.on_run(run_id, take, write=True)))
         return [(run_id, notices) for run_id, notices in taken if notices]
 
     def noticed(

@@ -66,7 +66,7 @@ class Quick:
     def glance(self, run_id: str, link: str = "", ahead: int = 0) -> Sight | None:
         asked_at, shortcut = time.monotonic(), self._backend.shortcut()
         sight = shortcut.glance(run_id, link, ahead) if shortcut else None
-        if sight is None or sight.record.pruned:
+        if sight is None or sight.record.pruned or sight.record.needs_newer_release:
             return None
         sight.asked_at, sight.answered_at = asked_at, time.monotonic()
         return sight

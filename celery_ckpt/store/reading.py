@@ -86,6 +86,7 @@ def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
         root_id=run.record.root_id,
         parent_id=run.task_id(link.after[-1]) if link.after else None,
         stamp=now,
+        context=run.record.context,
     )
 
 

@@ -17,7 +17,7 @@ def renewal(run: RunView, waiter: Link, need: Need, at: Moment) -> list[Move]:
     [source] = run.links([need.link])
     if source.state != "SUCCESS":
         return []
-    if source.attempts != need.attempt:
+    if (source.result_attempt or source.attempts) != need.attempt:
         return [(waiter, queued(waiter, at))]  # it has been renewed since
     run.save_boundaries(settling.cleared(run.list_boundaries([source.name], PASSING)))
     return [(source, _revisited(replace(source, retries=0), "renew", at))]

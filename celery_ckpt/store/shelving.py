@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from celery_ckpt.model.boundaries import ALL_KINDS
+from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
 from celery_ckpt.model.requests import Search, WholeRun
@@ -41,29 +41,40 @@ class Shelves:
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
         return self.backend.shelved(shelf, age, limit)
 
-    def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> set[str] | None:
-        """From here on the run counts as pruned. Returns the databases of its atomic blocks, or None if it stays."""
+    def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> list[Boundary] | None:
+        """From here on the run counts as pruned. Returns its atomic blocks, or None if it stays."""
 
-        def begin(run: RunView) -> set[str] | None:
+        def begin(run: RunView) -> list[Boundary] | None:
             record, now = run.record, run.now()
             if record.pruned == "done" or not (record.pruned or record.is_at_rest) or not may(record, now):
                 return None
             run.save_run(replace(record, pruned="begun", updated_at=now))
-            return {block.database for block in run.list_boundaries(None, ["atomic"]) if block.database}
+            return run.list_boundaries(None, ["atomic"])
 
         return self.backend.on_run(run_id, begin, write=True, pruned=True)
+
+    def stored_values(self, run_id: str) -> list[bytes]:
+        """All that its links and boundaries keep, even while it is being pruned."""
+
+        def read(run: RunView) -> list[bytes]:
+            boundaries = run.boundaries([one.key for one in run.list_boundaries(None, ALL_KINDS)])
+            return list(
+                filter(None, [*run.values(run.value_keys()).values(), *(one.data for one in boundaries.values())])
+            )
+
+        return self.backend.on_run(run_id, read, write=False, pruned=True)
 
     def end_pruning(self, run_id: str) -> None:
         def end(run: RunView) -> None:
             if run.record.pruned == "begun":
-                run.erase(replace(run.record, pruned="done", size=0, continuations=()) if run.record.named else None)
+                run.erase(_tombstone(run.record) if run.record.named else None)
 
         self.backend.on_run(run_id, end, write=True, pruned=True)
 
     def whole(self, run_id: str) -> WholeRun:
         def read(run: RunView) -> WholeRun:
             if run.record.pruned:
-                return WholeRun(replace(run.record, pruned="done", size=0), (), {}, (), ())
+                return WholeRun(_tombstone(run.record), (), {}, (), ())
             values = {key: data or b"" for key, data in run.values(run.value_keys()).items()}
             boundaries = run.boundaries([one.key for one in run.list_boundaries(None, ALL_KINDS)])
             events = run.events(range(1, run.record.revision + 1))
@@ -93,6 +104,10 @@ class Shelves:
         return bool(
             self.backend.create_run(lambda _: replace(whole.record, size=0, state="STARTED", pruned=None), write)
         )
+
+
+def _tombstone(run: RunRecord) -> RunRecord:
+    return replace(run, pruned="done", size=0, continuations=(), told=(), context=None)
 
 
 def _place(run: RunRecord) -> Cursor:

@@ -11,7 +11,7 @@ from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import spliced
-from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
+from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
 from celery_ckpt.model.requests import (
     Amendment,
     Change,
@@ -171,6 +171,21 @@ class Store(Outbox, Shelves):
 
         ended, started = self.quick.change(run_id, link, both, ahead=2)
         return self._seen(ended), self._claimed(started)
+
+    def note_spent(self, run_id: str, link: str) -> None:
+        """For a key that is read after its attempt has ended."""
+        self.backend.on_run(run_id, partial(inside.note_spent, name=link), write=True, first=[link])
+
+    def mark_restored(self, who: str, lost_at: float | None = None) -> bool:
+        """Set the mark of a restored store. False if a mark has been set since `lost_at`, the time of a lost write."""
+        # After a failover the clock is another machine's, and may be behind.
+        earliest = max([lost_at or 0.0, *(run.created_at for run in self.runs(None, 1))])
+
+        def marked(mark: RestoreMark, now: float) -> RestoreMark | None:
+            is_known = lost_at is not None and mark.at >= lost_at
+            return None if is_known else RestoreMark(max(now, earliest, mark.at + 1e-3), who, is_set=True)
+
+        return self.backend.change_restore_mark(marked)
 
     def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:
         self.backend.touch(

@@ -4,22 +4,27 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
 from celery_ckpt.appdb.watching import Watch, current_watch
+from celery_ckpt.bridge.apps import contexts_of
 from celery_ckpt.bridge.catalog import options_of
+from celery_ckpt.bridge.context import overrides
 from celery_ckpt.bridge.continuations import CANVAS
 from celery_ckpt.bridge.observing import about
 from celery_ckpt.bridge.options import LinkOptions, storable, timing
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encoded_call, log
-from celery_ckpt.engine.inside.effects import in_doubt
+from celery_ckpt.engine.inside.effects import refuse_doubt
 from celery_ckpt.engine.inside.journal import Interrupted, Journal
+from celery_ckpt.engine.inside.loops import refuse_missing
 from celery_ckpt.engine.inside.progress import Reporter
-from celery_ckpt.engine.outcomes import unrecorded, with_error
+from celery_ckpt.engine.outcomes import after_restore, unrecorded, with_error
+from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
@@ -30,9 +35,12 @@ from celery_ckpt.payload.codec import is_large
 from celery_ckpt.payload.versions import marks_for
 from celery_ckpt.planning.compile import MAPS, compile_plan
 from celery_ckpt.planning.links import Links
+from celery_ckpt.planning.matching import matched
 from celery_ckpt.worker.current import assigned, current_execution, executions
 
 _warned_of_size: set[str] = set()
+# The parts of a stock canvas that get a task's result.
+_READERS = ("callbacks", "chain", "chord")
 
 
 class Execution:
@@ -43,6 +51,8 @@ class Execution:
         self.canvas: dict[str, Any] = {}  # a lone task's, for its body to see
         self._body_returned = False
         self.options = options
+        self.sender_context = contexts_of(attempt.engine).read(attempt.run.context)
+        self.redelivered = attempt.link.is_redelivered
         self._serializer: str = options.given.get("serializer") or task.serializer
         # A retry or a replacement. It is recorded when the body ends, however it ends.
         self._asked: tuple[Exception, Outcome] | None = None
@@ -71,6 +81,9 @@ class Execution:
             return None
         if attempt.link.revisit == "check":
             freshness.check(attempt)
+            return None
+        if _may_have_run(attempt):
+            attempt.finish(after_restore(attempt.run_id, attempt.link))
             return None
         try:
             return cls(task, attempt, LinkOptions.of(attempt.link, attempt.engine.codec))
@@ -150,12 +163,26 @@ class Execution:
             raise self.journal.misuse("replace() came from inside a boundary, which it would cut short. Call it after.")
         if attempt.options.ttl is not None or attempt.link.revisit:
             raise self.journal.misuse("A task with ckpt_ttl must return its result, and may not call replace().")
-        links = Links(self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name)
+        headers = overrides(self.sender_context or {}, self.options.headers)
+        links = Links(self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name, headers=headers)
         plan = compile_plan(links, canvas, after=name, inherited=self.options)
-        event = Event("replaced", attempt.link.worker or "")
-        signal = Ignore("Replaced by new task")
-        self._asked = (signal, Outcome(state="SUCCESS", event=event, replacement=plan, fingerprint=self._fingerprint()))
+        with self.journal.reading("an earlier member"):
+            plan, members = self.journal.answered(partial(matched, attempt.engine, attempt.run, name, plan))
+        event, signal = Event("replaced", attempt.link.worker or ""), Ignore("Replaced by new task")
+        outcome = Outcome(state="SUCCESS", event=event, replacement=plan, members=members)
+        self._asked = (signal, replace(outcome, fingerprint=self._fingerprint()))
         return signal
+
+    def encoded_result(self, encode: Callable[[Any], tuple[bytes, Any]], value: Any) -> tuple[bytes, Any]:
+        """Encode the task's result. One that cannot be stored, and that nothing will read, is stored as None."""
+        try:
+            return encode(value)
+        except UnstorableValue:
+            link, ignored = self.attempt.link, self.options.given.get("ignore_result", self.task.ignore_result)
+            is_read = link.parent or link.has_callbacks or any(self.canvas.get(name) for name in _READERS)
+            if is_read or not ignored or self.attempt.run.delivery is None:
+                raise
+        return encode(None)[0], value
 
     def marks(self, task: Any) -> dict[str, Any]:
         """For the header of a result of this task. A map's result is a list of its own task's."""
@@ -181,6 +208,7 @@ class Execution:
         request, link = self.task.request, self.attempt.link
         # Something for the body to clear, which is how Celery users end a chain early.
         request.update(self.canvas)
+        request.delivery_info = {**(request.delivery_info or {}), "redelivered": self.redelivered}
         followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
         if followed:
             request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
@@ -195,11 +223,12 @@ class Execution:
             self.attempt.work_seconds = time.monotonic() - began - self.journal.seconds
             request.update(dict.fromkeys(CANVAS))
         self.raise_if_asked()
-        self._refuse_doubt()
+        self._refuse_unfinished()
         self._body_returned = True
         self.attempt.reach("after_body")
         with self._storing("Its body finished, but the result"):
-            stored, value = self.attempt.engine.codec.encode(value, self._serializer, **self.marks(self.task))
+            encode = partial(self.attempt.engine.codec.encode, serializer=self._serializer, **self.marks(self.task))
+            stored, value = self.encoded_result(encode, value)
         if is_large(stored):
             self.withholds = True
             _warn_of_size(self.task.name)
@@ -226,16 +255,16 @@ class Execution:
         """From before the body, so that a change while it ran is noticed. Or from now, if the body made the file."""
         return self.journal.fingerprint or freshness.fingerprint(self.attempt)
 
-    def _refuse_doubt(self) -> None:
-        if self.journal.doubt is not None:
-            self.journal.end(in_doubt(self.journal, " So the link may not end."))
+    def _refuse_unfinished(self) -> None:
+        refuse_doubt(self.journal, " So the link may not end.")
+        refuse_missing(self.journal)
 
     def _ending(self, error: Any) -> tuple[Exception, Outcome]:
         if self.journal.ending is None:
             raised, outcome = self._asked or self._failure(error)
             if outcome.state in ("SUCCESS", "IGNORED"):
                 with suppress(Interrupted):
-                    self._refuse_doubt()
+                    self._refuse_unfinished()
         # A link that waits, parks or is handed over has neither failed nor succeeded, so no hook hears of it.
         return (Ignore(), self.journal.ending) if self.journal.ending else (raised, outcome)
 
@@ -244,9 +273,9 @@ class Execution:
         if isinstance(error, Ignore):
             return error, with_error("IGNORED", "ignored", link, None)
         if isinstance(error, Reject) and error.requeue:
-            return error, with_error("QUEUED", "requeued", link, error)
+            return error, with_error("QUEUED", "requeued", link, error, requeued=True)
         if self._body_returned:
-            return error, unrecorded(self.attempt.run_id, link, "failed", error)
+            return error, unrecorded(self.attempt.run_id, link, "failed", error, returned=True)
         if isinstance(error, Retry):
             error = self._problem("It raised Retry without calling its own retry(). Call self.retry() instead.")
         return error, with_error("FAILURE", "failed", link, error)
@@ -254,7 +283,8 @@ class Execution:
     def _record(self, outcome: Outcome) -> None:
         # Errbacks may run here, and are no part of this link.
         with assigned(current_execution, None):
-            recorded = self.attempt.finish(replace(outcome, progress=self.reporter.latest))
+            outcome = replace(outcome, progress=self.reporter.latest, begun=self.journal.begun)
+            recorded = self.attempt.finish(outcome, in_task=True)
         if not recorded:
             # The link is another attempt's now. This one reaches no hook and no result backend.
             raise Ignore()
@@ -269,6 +299,14 @@ class Execution:
         except UnstorableValue as error:
             message = f"{what} cannot be stored: {error} Then resume the run, or skip the link if its work is done."
             raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.attempt.link.name) from error
+
+
+def _may_have_run(attempt: Attempt) -> bool:
+    """Whether a link that may not run twice could have run in the time that a restored store has lost."""
+    if not attempt.link.park_on_crash:
+        return False
+    mark = until_answered(attempt.engine, attempt.engine.store.backend.restore_mark)
+    return mark.covers(attempt.run) and (attempt.link.rerun_at or 0.0) <= mark.at
 
 
 def _warn_of_size(task: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery_ckpt.bridge.catalog import options_of
+from celery_ckpt.bridge.context import only
 from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
@@ -62,7 +63,7 @@ class Fuser:
         if not self._inherited:
             # Headers that the app adds when it publishes, such as a tenant's id, are handed on. A link's own are not.
             own = _routed(self._first, self._first.link, self._first.inputs).get("headers", ())
-            self._inherited = {name: value for name, value in self._request.items() if name not in own}
+            self._inherited = only(self._request, lambda name: name not in own)
         self._options = options
         ticket = replace(outbox.ticket_for(engine, attempt.run_id, queued, now), lane=lane, fuse=True)
         claim = claim_for(engine, ticket, attempt.holder, attempt.link.worker or "", options_of(task))
@@ -95,6 +96,10 @@ class Fuser:
 def _routed(attempt: Attempt, link: Link, inputs: Inputs) -> dict[str, Any]:
     """The options that the link's message would have."""
     courier: Any = attempt.engine.courier
-    family = {"run_id": attempt.run_id, "root_id": attempt.run.root_id, "parent_id": attempt.link.task_id}
+    family: dict[str, Any] = {
+        "run_id": attempt.run_id,
+        "root_id": attempt.run.root_id,
+        "parent_id": attempt.link.task_id,
+    }
     options: dict[str, Any] = courier.composer.routed(Dispatch(link=link, inputs=inputs, stamp=attempt.now(), **family))
     return options

@@ -12,8 +12,10 @@ from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
 
 from celery_ckpt.bridge import spans
+from celery_ckpt.bridge.apps import contexts_of
+from celery_ckpt.bridge.context import DELIVERY
 from celery_ckpt.bridge.continuations import CANVAS, continuation_of
-from celery_ckpt.bridge.messages import DELIVERY, lane_of
+from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import lone
 from celery_ckpt.engine.attempt import Attempt
@@ -70,6 +72,7 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
         reply_to=None,
         event=Event("submitted", note(str(request.get("origin") or ""))),
         delivery=delivery,
+        context=contexts_of(engine).stored(request),
         trace=spans.of_submission(ticket.run, request.get("traceparent")),
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
@@ -89,13 +92,10 @@ def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
 
 
 def _options(request: Mapping[str, Any]) -> dict[str, Any]:
-    """What a retry or a recovery must be sent with."""
-    context = Context(request)
-    sent = context.as_execution_options()
-    not_headers = {*vars(Context), "compression", "ckpt_serializer", DELIVERY}
-    sent["headers"] = {name: value for name, value in sent["headers"].items() if name not in not_headers}
+    """What a retry or a recovery must be sent with, besides its headers."""
+    sent = Context(request).as_execution_options()
     sent["ignore_result"] = request.get("ignore_result")
-    names = ("shadow", "expires", "time_limit", "soft_time_limit", "headers", "reply_to", "ignore_result")
+    names = ("shadow", "expires", "time_limit", "soft_time_limit", "reply_to", "ignore_result")
     kept = (*names, "group_id", "group_index", "stamped_headers", *(sent.get("stamped_headers") or ()))
     options = {name: sent[name] for name in kept if sent.get(name) is not None}
     if "expires" in options:

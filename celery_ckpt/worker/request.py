@@ -10,7 +10,8 @@ from celery.worker.request import Request
 from kombu import serialization
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.messages import DELIVERY, ticket_text
+from celery_ckpt.bridge.context import DELIVERY
+from celery_ckpt.bridge.messages import ticket_text
 from celery_ckpt.engine.holdings import Holding, Holdings, Report
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.ticket import Ticket

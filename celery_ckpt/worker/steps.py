@@ -22,7 +22,7 @@ from celery_ckpt.model.names import is_name
 from celery_ckpt.model.requests import Change
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.opening import open_store
-from celery_ckpt.worker import children
+from celery_ckpt.worker import children, plain
 from celery_ckpt.worker.loop import Loop
 from celery_ckpt.worker.request import holdings_of, requests
 
@@ -45,6 +45,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             if worker.app.conf.task_always_eager:
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = start_worker_engine(worker.app)
+            self._engine.watch.open()
             self._engine.store.identity()
         except StoreUnavailable as error:
             log.error("The worker starts, and will wait for the store: %s", error)
@@ -135,5 +136,6 @@ def _give_back(consumer: Any, patience: float) -> None:
 
 def install(app: Any) -> None:
     label_log_records()
+    plain.install()
     app.steps["worker"].add(Recovery)
     app.steps["consumer"].add(Prefetched)

@@ -6,8 +6,9 @@ from typing import Any
 from celery_ckpt.bridge import compat, spans
 from celery_ckpt.bridge.apps import worker_engine
 from celery_ckpt.bridge.conclusion import withheld
+from celery_ckpt.bridge.context import CORRECTION, DELIVERY, merged
 from celery_ckpt.bridge.continuations import CANVAS
-from celery_ckpt.bridge.messages import DELIVERY, FAILED, ticket_text
+from celery_ckpt.bridge.messages import FAILED, ticket_text
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
@@ -20,7 +21,7 @@ from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.fusing import LIMITED, Fuser
 from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, holdings_of
 
-_OURS = (HEADER, HOLDER, RUN_REVOKED, DELIVERY, LIMITED)
+_OURS = (HEADER, HOLDER, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
 
 
 def around(task: Any, tracer: compat.Tracer) -> compat.Tracer:
@@ -77,6 +78,8 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
         return compat.dropped_trace()
     attempt = execution.attempt
     execution.canvas = lone.canvas_of(attempt, execution.options.continuation) if text else visible
+    # The broker knows whether a lone task's first message has been delivered before. The store knows the rest.
+    execution.redelivered |= not text and bool((request.get("delivery_info") or {}).get("redelivered"))
     fuser = Fuser(task.app, shared[LIMITED], request, attempt) if LIMITED in shared else None
     trace = _run(execution, tracer, request, fuser)
     while fuser and attempt.successor:
@@ -92,6 +95,10 @@ def _trace(task: Any, tracer: compat.Tracer, task_id: str, args: Any, kwargs: An
 def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], fuser: Fuser | None) -> Any:
     attempt = execution.attempt
     attempt.receipts, attempt.onward = [], fuser.onward if fuser else None
+    request = merged(request, execution.sender_context or {}, execution.options.headers)
+    # Celery would pass over a redelivered task whose id has ever succeeded, so then only the body is told.
+    redelivered = execution.redelivered and not execution.task.app.conf.worker_deduplicate_successful_tasks
+    request["delivery_info"] = {**(request.get("delivery_info") or {}), "redelivered": redelivered}
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
     with execution.active(), spans.of_attempt(attempt, request):
         try:

@@ -8,6 +8,7 @@ from celery import group
 
 from celery_ckpt import Run, RunPruned
 from tests.support.kinds import on_each_store
+from tests.support.money_tasks import post
 from tests.support.servers.redis import Redis
 
 
@@ -87,3 +88,33 @@ def test_a_file_survives_editors_shells_and_archives(lab, exported, tmp_path, fo
     move(lab, {"ckpt_store_url": f"sqlite:///{tmp_path / 'new.db'}"})
     assert len(lab.cli("import", "-", "--json", input=form(exported[0].read_text()))["imported"]) == 3
     assert lab.cli("export") == exported[0].read_text()
+
+
+@on_each_store
+@pytest.mark.parametrize("pruned", ["old", "new"])
+def test_pruning_one_store_deletes_nothing_that_the_other_uses(lab, make_books, tmp_path, pruned):
+    books, blobs = make_books("sqlite"), tmp_path / "blobs"
+    lab.app.conf.ckpt_blob_url = str(blobs)
+
+    @lab.task(ckpt_max_crashes=1)
+    def book(self, made):
+        return [self.ckpt.atomic(entry, post, (entry,), using=books.engine) for entry in "abc"] and len(made)
+
+    lab.crash_at("after_work", "b")
+    run = lab.start(lab.task(lambda self: "é" * 300_000, name="make").s(), book.s())
+    old = {name: lab.app.conf.get(name) or {} for name in ("ckpt_store_url", "ckpt_store_options")}
+    stores, exported = {"old": old, "new": {"ckpt_store_url": f"sqlite:///{tmp_path / 'new.db'}"}}, lab.cli("export")
+    move(lab, stores["new"])
+    lab.cli("import", "-", input=exported)
+
+    move(lab, stores.pop(pruned))
+    assert lab.cli("prune", "--state", "FAILURE", "--older-than", "0", "--yes", "--json")["pruned"] == ["run"]
+    move(lab, *stores.values())
+    run.resume()
+    assert (run.get(), books.entries()) == (300_000, list("abc"))
+    lab.cli("prune", "--state", "SUCCESS", "--older-than", "0", "--yes")
+    with books.engine.connect() as connection:
+        assert (list(blobs.iterdir()), connection.exec_driver_sql("SELECT * FROM ckpt_atomic_records").all()) == (
+            [],
+            [],
+        )

@@ -11,5 +11,6 @@ ROOT_URLCONF = "tests.django_project.urls"
 ALLOWED_HOSTS = ["testserver"]
 MIDDLEWARE = ["django.middleware.csrf.CsrfViewMiddleware"]
 DATABASES = {"default": json.loads(os.environ["TEST_DATABASE"])}
+DATABASES["manual"] = DATABASES["default"] | {"AUTOCOMMIT": False}
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 globals().update({f"CELERY_{name.upper()}": value for name, value in json.loads(os.environ["TEST_CONF"]).items()})

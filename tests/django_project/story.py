@@ -47,6 +47,9 @@ with pytest.raises(InvalidBoundary, match="Django transaction on 'default'"):
 with pytest.raises(transaction.TransactionManagementError):
     chain(tasks.catch_a_database_error.s()).delay().get(PATIENCE)
 
+with pytest.raises(InvalidBoundary, match="would not commit on the database 'manual'"):
+    chain(tasks.without_autocommit.s()).delay().get(PATIENCE)
+
 hooked = chain(tasks.with_a_failing_hook.s()).delay()
 with pytest.raises(ZeroDivisionError):
     hooked.get(PATIENCE)

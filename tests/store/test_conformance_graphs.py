@@ -60,7 +60,8 @@ def test_a_replacement_stands_in_for_its_link_until_a_rewind_drops_it(store):
     assert names(commit(store, "w").dispatches) == ["c"]
     act(store, actions.rewind, "b")
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
-    assert store.values("run", "result", "wxy") == store.values("run", "call", "wxy") == {}
+    # The calls stay, for the next replacement to be matched with.
+    assert (store.values("run", "result", "wxy"), sorted(store.values("run", "call", "wxy"))) == ({}, list("wxy"))
     replace_with(store, "b", {"y": ["b"]})
     assert commit(store, "y").dispatches[0].inputs.results == (b"y",)
     assert commit(store, "c").run.state == "SUCCESS"

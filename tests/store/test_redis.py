@@ -96,7 +96,7 @@ def test_a_process_notices_that_the_store_was_emptied(on_server, operation):
 def test_a_newer_format_is_refused_with_both_versions(shared_server, store, make_store):
     store.identity()
     shared_server("redis").ask("HSET", store.backend.keys.meta, "format", 9)
-    with pytest.raises(InvalidSetting, match=r"format 9.*up to 1"):
+    with pytest.raises(InvalidSetting, match=r"format 9.*up to 2"):
         make_store().identity()
 
 

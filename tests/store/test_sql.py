@@ -1,5 +1,6 @@
 """The SQL store's schema."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -35,9 +36,8 @@ def test_the_migrated_schema_is_the_declared_one(store):
 
 def test_the_script_makes_the_same_schema(make_store):
     store = make_store(ckpt_auto_migrate=False)
-    execute(
-        store, *[part for part in store.backend.upgrade_script().split(";") if "CREATE" in part or "INSERT" in part]
-    )
+    statements = store.backend.upgrade_script().split(";")
+    execute(store, *[part for part in statements if re.search("CREATE|INSERT|ALTER|UPDATE", part)])
     assert differences(store) == []
     assert create(store)
     assert store.backend.upgrade_script() == f"-- The schema is at {schema.HEAD} already.\n"

@@ -5,9 +5,11 @@ import gc
 import os
 import signal
 import time
+from pathlib import Path
 
 import sqlalchemy as sa
 from billiard.einfo import ExceptionInfo
+from celery import group
 
 from celery_ckpt.store.sql.columns import TABLE_OPTIONS
 from tests.support.bank import ask
@@ -36,6 +38,14 @@ def add_money_tasks(app, task, out):
             return effect(self, bank, "one", how, **options)
         except TimeoutError as error:
             raise self.retry(exc=error, countdown=0) from None
+
+    def pay_one(self, bank, invoice):
+        return effect(self, bank, invoice, "lookup")
+
+    def pay_listed(self, bank, path):
+        return self.replace(
+            group(app.signature("tests.pay_one", (bank, one)) for one in Path(path).read_text().split())
+        )
 
     def book(self, books):
         def work(connection):
@@ -97,7 +107,7 @@ def add_money_tasks(app, task, out):
         gc.disable()
         return sum(type(one) is ExceptionInfo for one in gc.get_objects())
 
-    for function in (pay, book, book_slowly, book_and_pay, add_up, many_effects, count_tracebacks):
+    for function in (pay, pay_one, pay_listed, book, book_slowly, book_and_pay, add_up, many_effects, count_tracebacks):
         task(function.__name__, function)
     task("careful_book", book, ckpt_on_crash="park")
     task("approve", approve, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)

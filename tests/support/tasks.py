@@ -23,6 +23,7 @@ from celery_ckpt import CheckpointTask, chain
 from tests.support.canvas_tasks import add_canvas_tasks
 from tests.support.changing_tasks import add_changing_tasks
 from tests.support.money_tasks import add_money_tasks
+from tests.support.tenant_tasks import add_tenant_tasks
 
 # Knows sets, which JSON does not.
 serialization.register(
@@ -178,6 +179,7 @@ def make_app(conf, out):
     add_canvas_tasks(app, task, tasks, out)
     add_changing_tasks(app, task, out)
     add_money_tasks(app, task, out)
+    add_tenant_tasks(app, task, tasks, out)
     return app, tasks
 
 

@@ -11,9 +11,13 @@ from celery import signals
 from celery_ckpt.engine import faults
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
+from tests.support.tenant_tasks import add_tenants
 
 out = Destination(os.environ["TEST_FOLDER"])
 app, _ = make_app(json.loads(os.environ["TEST_CONF"]), out)
+
+if how := app.conf.get("test_tenants"):
+    add_tenants(app, how)
 
 if skew := app.conf.get("test_clock_skew"):
     import time_machine

@@ -42,7 +42,9 @@ def test_the_stored_formats():
         '{"format":1,"store":"s","namespace":"n","run":"r","link":"l","epoch":2,"task_id":"t","lane":"q",'
         '"stamp":1.5,"fuse":false}'
     )
-    assert Ticket.decode(header).encode() == header
+    current = header.replace('"format":1', '"format":2')
+    assert Ticket.decode(header).encode() == Ticket.decode(current).encode() == current
+    assert Ticket.decode(current.replace("}", ',"later":1}')) == Ticket.decode(current)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_worker_waits_for_a_store_that_is_not_there_yet(make_site, tmp_path):
 
 def test_a_damaged_header_never_runs_the_body(site):
     worker = site.worker()
-    site.app.send_task("tests.work", ([], "a"), headers={"ckpt": '{"format": 2}'})
+    site.app.send_task("tests.work", ([], "a"), headers={"ckpt": '{"format": 3}'})
     worker.assert_log_exists("Upgrade celery_ckpt on this worker")
     assert not site.out.effects()
 

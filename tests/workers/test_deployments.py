@@ -43,7 +43,7 @@ def test_behind_pgbouncer_in_a_schema_under_a_role_with_no_ddl_rights(make_site,
         assert (refused.returncode, "ckpt db upgrade" in refused.errors) == (4, True)
 
         if by == "command":
-            assert site.command("ckpt", "db", "upgrade", **admin).output == "The store is at version 0001.\n"
+            assert site.command("ckpt", "db", "upgrade", **admin).output == "The store is at version 0002.\n"
         else:
             connection.execute(site.command("ckpt", "db", "upgrade", "--sql").output)
         connection.execute('GRANT USAGE ON SCHEMA "Long work" TO app')

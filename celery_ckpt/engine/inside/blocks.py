@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.inside.effects import in_doubt, park_changed, settle_refusals
+from celery_ckpt.engine.inside.effects import park_changed, refuse_doubt, refuse_lost_list, settle_refusals
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.blocks import AppDatabase, BlockRecord, HookFailed
 from celery_ckpt.model.boundaries import Boundary
@@ -34,10 +34,10 @@ def _done(
     inherited = stored is not None and stored.state == "open"
     if stored and inherited and stored.database != database.label:
         log.warning("Run %r, link %r: %r was begun on %s.", journal.attempt.run_id, journal.link, name, stored.database)
-    if journal.doubt is not None and journal.doubt in journal.used:
-        journal.end(in_doubt(journal, f" So {name!r} may not start."))
+    refuse_doubt(journal, f" So {name!r} may not start.", but=name)
+    refuse_lost_list(journal)
     settle_refusals(journal)
-    database.prepare()
+    database.prepare(eager=journal.engine.courier.eager)
     generation = stored.generation if stored else 0
     while True:
         intent = Boundary(
@@ -49,7 +49,7 @@ def _done(
             generation=generation,
             database=database.label,
         )
-        journal.write(intent)
+        journal.write(intent, block_in_doubt=journal.doubt == name)
         record = _committed(journal, intent, work, digest, database, inherited)
         if not record.is_tombstone:
             break
@@ -100,10 +100,16 @@ def _committed(
         try:
             found = database.find(key)
         except Exception:
+            if inherited or committing:
+                journal.write(intent, block_in_doubt=True)
             raise error from None
         if found is None:
-            if not (inherited or committing):
+            if committing and database.was_cut(error):  # the commit may still land
+                journal.write(intent, block_in_doubt=True)
+            elif not (inherited or committing):
                 journal.write(replace(intent, state="void"))
+            elif entered and journal.doubt:  # the key was free, so the earlier commit did not land
+                journal.write(intent)
             if timed_out:
                 # By our own limit, as when the process was frozen. The task's code has no reason to expect that.
                 journal.crash(f"the transaction of {intent.name!r} was ended, as when it is idle for ckpt_lease")

@@ -1,15 +1,21 @@
 """`effect`: a write to another system, with its intent on record before the call."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from celery_ckpt.engine.core import log
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.requests import Outcome
+from celery_ckpt.model.members import has_own_name
+from celery_ckpt.model.requests import Outcome, Sighting
 from celery_ckpt.payload.failures import Failure
+
+# A call begins within this many seconds of sending its intent, or of twice as many each time that the store was slower.
+_FRESH_FOR = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,29 +31,49 @@ class Receiver:
 def effect(journal: Journal, name: str, call: Callable[[str], Any], arguments: Any, receiver: Receiver) -> Any:
     digest = journal.digest(name, arguments)
     with journal.entering(name, "effect") as (stored, now):
-        if stored and stored.state == "open":
-            stored = _asked_about(journal, stored, digest, now, receiver)
-        if stored and stored.state == "done":
-            if stored.digest != digest:
-                park_changed(journal, name)
-            return journal.decode(name, stored.data)
         if stored and stored.state == "refused":
             _refuse_again(journal, stored, digest, receiver)
-        if journal.doubt not in (None, name):
-            journal.end(in_doubt(journal, f" So {name!r} may not start."))
-        settle_refusals(journal)
-        void = Boundary(link=journal.link, name=name, kind="effect", state="void", digest=digest)
-        return _called(journal, stored if stored and stored.state == "open" else _after(stored, void), call, receiver)
+        if stored is None or stored.state != "done":
+            refuse_doubt(journal, f" So {name!r} may not start.", but=name)
+            refuse_lost_list(journal)
+            settle_refusals(journal)
+            stored = _known(
+                journal, stored if stored and stored.state == "open" else _void(journal, name, digest, stored), receiver
+            )
+            if stored.state == "open":
+                stored = _asked_about(journal, stored, digest, now, receiver)
+            if stored.state != "done":
+                return _called(journal, replace(stored, digest=digest), call, receiver)
+        if stored.digest != digest:
+            park_changed(journal, name)
+        return journal.decode(name, stored.data)
 
 
-def _after(stored: Boundary | None, void: Boundary) -> Boundary:
-    return replace(void, generation=stored.generation) if stored else void
+def _void(journal: Journal, name: str, digest: str, stored: Boundary | None) -> Boundary:
+    void = Boundary(link=journal.link, name=name, kind="effect", state="void", digest=digest)
+    return replace(void, generation=stored.generation, at=stored.at) if stored else void
+
+
+def _known(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary:
+    """What is known of an effect that is void or open. A store that has gone back may have lost a call."""
+    mark = journal.restore_mark()
+    if mark.covers(journal.attempt.run) and stored.at < mark.at:
+        return journal.write(replace(stored, state="open"), since=mark.at).found[stored.key]
+    if mark.is_set and stored.state == "void":
+        return _looked_up(journal, stored, receiver) or stored
+    return stored
+
+
+def _looked_up(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary | None:
+    """The effect as done, if its receiver has it."""
+    value = receiver.lookup(journal.key(stored.name, stored.generation)) if receiver.lookup else None
+    return None if value is None else _done(journal, stored, value)[0]
 
 
 def _asked_about(journal: Journal, intent: Boundary, digest: str, now: float, receiver: Receiver) -> Boundary:
     """The effect as done, as void, or still open if it is safe to repeat. `now` is from before the question."""
-    if receiver.lookup and (value := receiver.lookup(journal.key(intent.name, intent.generation))) is not None:
-        return _done(journal, intent, value)[0]
+    if done := _looked_up(journal, intent, receiver):
+        return done
     if receiver.idempotent and intent.digest == digest:
         return intent
     if receiver.lookup is None:
@@ -62,12 +88,12 @@ def _asked_about(journal: Journal, intent: Boundary, digest: str, now: float, re
 def _called(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
     """`before` is what holds if this call is not applied: an earlier call's doubt is not this one's to clear."""
     intent = replace(before, state="open")
-    seen = journal.write(intent, lasts=receiver.settle)
+    key, seen = journal.key(intent.name, intent.generation), _write_intent(journal, intent, receiver.settle)
     if seen.halted:
         journal.write(before)
         journal.stop_if_halted(seen)
     try:
-        value = call(journal.key(intent.name, intent.generation))
+        value = call(key)
     except receiver.not_applied as error:
         journal.write(before)
         if before.state == "void":
@@ -79,6 +105,21 @@ def _called(journal: Journal, before: Boundary, call: Callable[[str], Any], rece
     # If the call wrote through a transaction that is still open, nobody knows yet whether it happened.
     journal.refuse_uncommitted(intent.name)
     return _done(journal, intent, value)[1]
+
+
+def _write_intent(journal: Journal, intent: Boundary, settle: float) -> Sighting:
+    """Write the intent until its reply comes in time. After a late one, a successor may have made the call."""
+    if journal.engine.courier.eager:  # no lease lapses
+        return journal.write(intent, lasts=settle)
+    # A write leaves the lease at least three quarters of its length.
+    longest = journal.engine.settings.lease / 2
+    fresh_for = min(_FRESH_FOR, longest)
+    while True:
+        sent_at = time.monotonic()
+        seen = journal.write(intent, lasts=fresh_for + settle)
+        if time.monotonic() - sent_at < fresh_for:
+            return seen
+        fresh_for = min(2 * fresh_for, longest)
 
 
 def _done(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:
@@ -106,14 +147,45 @@ def _refuse_again(journal: Journal, refused: Boundary, digest: str, receiver: Re
     raise error
 
 
+def refuse_doubt(journal: Journal, consequence: str, *, but: str | None = None) -> None:
+    """Park if the link has a write whose outcome is not known, other than the one named `but`."""
+    if journal.doubt not in (None, but):
+        journal.end(in_doubt(journal, consequence))
+
+
+def refuse_lost_list(journal: Journal) -> None:
+    """Park a member that is named by its place in a list, if a store that went back may have lost another list."""
+    link, run = journal.attempt.link, journal.attempt.run
+    if link.parent is None or not (mark := journal.restore_mark()).covers(run) or (link.rerun_at or 0.0) > mark.at:
+        return
+    while link.parent:
+        [parent] = journal.answered(partial(journal.engine.store.read, run.id, [link.parent])).links
+        if (parent.finished_at or 0.0) > mark.at and not has_own_name(link):
+            journal.park(
+                "restored",
+                f"The store has gone back, and may have lost an earlier replacement of {parent.name!r}. If that had "
+                "another list, this member has another's keys. If the list is the same, or there was none, call "
+                f"rerun({journal.link!r}), or rerun(all=True). If not, cancel, and send the rest as a new run.",
+            )
+        link = parent
+
+
 def in_doubt(journal: Journal, consequence: str) -> Outcome:
-    name = journal.doubt or ""
+    name, attempt = journal.doubt or "", journal.attempt.link.attempts
     intent = journal.look((journal.link, name)).found.get((journal.link, name))
+    if intent and intent.kind == "atomic":
+        return journal.parking(
+            "doubt",
+            f"The block {name!r} may or may not have committed.{consequence} When its database answers, resume "
+            f"the run, or call resolve({journal.link!r}, {name!r}, ..., attempt={attempt}), which asks it too.",
+        )
+    if intent and intent.at == journal.restore_mark().at:
+        consequence = f" The store has gone back, and may have lost its record.{consequence}"
     return journal.parking(
         "doubt",
         f"The effect {name!r}, with the key {journal.key(name, intent.generation if intent else 0)}, may or may not "
         f"have happened.{consequence} Ask its receiver, then call "
-        f"resolve({journal.link!r}, {name!r}, happened=True, value=...) or happened=False.",
+        f"resolve({journal.link!r}, {name!r}, happened=True, value=...) or happened=False. Pass attempt={attempt}.",
     )
 
 

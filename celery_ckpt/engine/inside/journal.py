@@ -1,5 +1,6 @@
 """What all boundaries of one attempt share: their names, their reads and writes, and the ways out of the body."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,12 +15,16 @@ from celery_ckpt.engine.patience import until_answered
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import LASTING, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.copying import replace
+from celery_ckpt.model.items import BegunItem, dump_items, load_items
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
-from celery_ckpt.model.records import Event, Link, ParkCause
+from celery_ckpt.model.records import Event, Link, ParkCause, RestoreMark
 from celery_ckpt.model.requests import Entry, Outcome, Sighting
 from celery_ckpt.payload.digest import digest
 
 T = TypeVar("T")
+
+# For so long, an attempt goes by the mark of a restored store as it last read it.
+_MARK_AGE = 0.1
 
 
 class Interrupted(BaseException):
@@ -43,8 +48,12 @@ class Journal:
         self.doubt = attempt.link.doubt
         self.used = UsedNames()
         self.loops: list[Turn] = []
+        # The items that this attempt is in, and those that earlier ones were in and this one has yet to meet.
+        self.items: list[BegunItem] = []
+        self.owed_items = load_items(attempt.link.begun)
         # Effects that were not applied, as they are to be recorded if the body goes on.
         self.refusals: list[Boundary] = []
+        self.writes = 0
         self.in_body = False
         self.fingerprint: str | None = None
         self.seconds = 0.0  # of the body's, spent on checkpoints
@@ -54,6 +63,8 @@ class Journal:
         self._uncommitted = uncommitted
         self._busy = threading.Lock()
         self._deferred: list[Exception] = []
+        self._mark = (RestoreMark(), -math.inf)
+        self._extras: dict[str, str] = {}  # what a later release has stored with a boundary
 
     @contextmanager
     def entering(self, name: str, kind: BoundaryKind) -> Iterator[tuple[Boundary | None, float]]:
@@ -77,10 +88,12 @@ class Journal:
             here, there = self._place(), stored.place if stored else None
             if here and there and here != there and here[:32] == there[:32] and any(at.resumed for at in self.loops):
                 raise self._used_twice(name)
+            if stored and stored.extra:
+                self._extras[name] = stored.extra
             yield stored, seen.now
 
     @contextmanager
-    def alone(self, name: str) -> Iterator[None]:
+    def alone(self, name: str, *, may_be_in_transaction: bool = False) -> Iterator[None]:
         if self.ending:
             raise Interrupted
         if not self.in_body:
@@ -88,7 +101,8 @@ class Journal:
         if not self._busy.acquire(blocking=False):
             raise self.misuse(f"{name!r} began inside another boundary, or beside one. They nest only in iterate.")
         try:
-            self.refuse_uncommitted(name)
+            if not may_be_in_transaction:
+                self.refuse_uncommitted(name)
             yield
         finally:
             self._busy.release()
@@ -116,15 +130,41 @@ class Journal:
             return None
         return self.engine.store.recent_look(attempt.run_id, self.link, attempt.token)
 
-    def write(self, boundary: Boundary, *, advances: bool = False, lasts: float | None = None) -> Sighting:
+    def restore_mark(self) -> RestoreMark:
+        if time.monotonic() - self._mark[1] > _MARK_AGE:
+            self._mark = (self.answered(self.engine.store.backend.restore_mark), time.monotonic())
+        return self._mark[0]
+
+    @property
+    def begun(self) -> str:
+        return dump_items([*self.owed_items, *self.items])
+
+    def write_begun(self) -> None:
+        """Record the items that this attempt is in. Every boundary's write does so too."""
+        self._record(Entry(self.link, self.attempt.token, self.engine.settings.lease, begun=self.begun))
+
+    def write(
+        self,
+        boundary: Boundary,
+        *,
+        advances: bool = False,
+        lasts: float | None = None,
+        since: float | None = None,
+        block_in_doubt: bool = False,
+    ) -> Sighting:
         began = time.monotonic()
-        boundary = replace(boundary, place=self._place(), data=boundary.data and self.attempt.kept(boundary.data))
+        self.writes += 1
+        data = boundary.data and self.attempt.kept(boundary.data)
+        boundary = replace(boundary, place=self._place(), data=data, extra=self._extras.get(boundary.name))
         self.seconds += time.monotonic() - began
         lease = self.engine.settings.lease
-        entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, fingerprint=self.fingerprint)
-        seen = self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
+        entry = Entry(self.link, self.attempt.token, lease, boundary, advances, lasts, block_in_doubt=block_in_doubt)
+        seen = self._record(replace(entry, fingerprint=self.fingerprint, since=since, begun=self.begun))
         if boundary.kind == "effect":
+            self.engine.watch.note(self.attempt.run, seen.found[boundary.key])
             self.doubt = boundary.name if boundary.state == "open" else None
+        elif block_in_doubt or boundary.name == self.doubt:
+            self.doubt = boundary.name if block_in_doubt else None
         self.reach("after_intent" if boundary.state == "open" and not advances else "after_record", boundary.name)
         return seen
 
@@ -209,6 +249,9 @@ class Journal:
 
     def _used_twice(self, name: str) -> InvalidBoundary:
         return self.misuse(f"The name {name!r} was used twice. In a loop, add the item's id.")
+
+    def _record(self, entry: Entry) -> Sighting:
+        return self._fenced(lambda: self.engine.store.record(self.attempt.run_id, entry))
 
     def _fenced(self, operation: Callable[[], Sighting | None]) -> Sighting:
         try:

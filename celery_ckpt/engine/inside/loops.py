@@ -1,20 +1,25 @@
 """`iterate`: a loop that saves its place."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from celery_ckpt.engine.inside.effects import in_doubt
+from celery_ckpt.engine.inside.effects import refuse_doubt
 from celery_ckpt.engine.inside.journal import Journal, Turn
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.boundaries import Boundary, BoundaryState
+from celery_ckpt.model.items import BegunItem
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.envelope import header_of
 from celery_ckpt.payload.versions import Schema
 
 T = TypeVar("T")
 Items = Iterable[T] | Callable[[Any], Iterable[T]]
+
+_READ_AHEAD = 500
+_MISSING = "An attempt began {item}, which no longer comes. It may be half done, and so may an unsaved one after it"
 
 
 class Loop(Generic[T]):
@@ -69,21 +74,66 @@ class SavedLoop(Loop[T]):
         resumed = saved > 0
         if self._finished:
             return
-        for item in rest:
+        writes = -1
+        for item in self._with_owed(rest):
             # Before the body, which may change the item.
             key = self._key(item)
             trail = self._extended(self._trail, key)
             turn = Turn(self._name, self._journal.digest(self._name, key), resumed)
+            outer_items = len(self._journal.items)
+            # The item may drop out before its first boundary. Loops that have none pay for one write a batch.
+            self._begin(key, turn.key, records=self._count == saved or self._journal.writes > writes)
+            writes = self._journal.writes
             self._journal.loops.append(turn)
             try:
                 yield item
             finally:
                 self._journal.loops.remove(turn)
+            del self._journal.items[outer_items:]
             self._count, self._last, self._trail = self._count + 1, key, trail
             if self._count - saved >= self._every:
                 self._save(finished=False)
                 saved = self._count
+        refuse_missing(self._journal, self._name)
         self._save(finished=True)
+
+    def _with_owed(self, rest: Iterator[T]) -> Iterator[T]:
+        """Yield the items, but park before the cursor passes the place of one that was begun and no longer comes."""
+        journal, ahead = self._journal, deque[T]()
+        while True:
+            ahead.extend(() if ahead else islice(rest, 1))
+            if not ahead:
+                return
+            for owed in journal.owed_items:
+                is_due = owed.loop == self._name and owed.position is not None and owed.position <= self._count
+                if is_due and not self._comes(owed, ahead, rest):
+                    park_missing(journal, owed)
+            yield ahead.popleft()
+
+    def _comes(self, owed: BegunItem, ahead: deque[T], rest: Iterator[T]) -> bool:
+        """Read ahead for the item, as new ones may have come before it."""
+        for position in range(_READ_AHEAD):
+            ahead.extend(islice(rest, 1) if position == len(ahead) else ())
+            if position == len(ahead):
+                break
+            if self._journal.digest(self._name, self._key(ahead[position])) == owed.key:
+                return True
+        return False
+
+    def _begin(self, key: Any, digest: str, *, records: bool) -> None:
+        """Note the item as begun. The items may come from a query that leaves out what the loop has touched."""
+        journal, name = self._journal, self._name
+        for owed in [item for item in journal.owed_items if (item.loop, item.key) == (name, digest)][:1]:
+            if self.state is not None and self._count < (owed.position or 0):
+                park_missing(
+                    journal, owed, "Items that were done before {item} no longer come, so the loop's state lacks them"
+                )
+            journal.owed_items.remove(owed)
+        label = None if journal.engine.codec.cipher else repr(key)[:80]
+        journal.items.append(BegunItem(name, digest, self._count, label))
+        if records:
+            with journal.alone(name, may_be_in_transaction=True):  # an item is begun even if that rolls back
+                journal.write_begun()
 
     def _remaining(self) -> Iterator[T]:
         if not isinstance(self._items, Iterable):
@@ -105,9 +155,9 @@ class SavedLoop(Loop[T]):
     def _save(self, *, finished: bool) -> None:
         journal, name = self._journal, self._name
         with journal.alone(name):
-            if journal.doubt is not None and journal.doubt in journal.used:
-                # Past this item, no attempt would meet the effect again.
-                journal.end(in_doubt(journal, f" So the loop {name!r} may not go on."))
+            # Past this item, no attempt would meet the write again. After a rewind, a doubt may still lie ahead.
+            ahead = None if journal.doubt is None or journal.doubt in journal.used else journal.doubt
+            refuse_doubt(journal, f" So the loop {name!r} may not go on.", but=ahead)
             last = None if isinstance(self._items, Iterable) else self._last
             data, (_, _, state) = journal.encode(
                 name, [self._count, last, self.state], version=self._version, tuple=isinstance(last, tuple)
@@ -123,3 +173,19 @@ class SavedLoop(Loop[T]):
                 journal.stop_if_halted(seen)
                 if journal.engine.courier.shutting_down():
                     journal.leave("handed over", "its worker is shutting down")
+
+
+def refuse_missing(journal: Journal, loop: str | None = None) -> None:
+    """Park if this loop, or any, is at its end without an item that an earlier attempt began."""
+    for item in journal.owed_items:
+        if loop in (None, item.loop):
+            park_missing(journal, item)
+
+
+def park_missing(journal: Journal, item: BegunItem, trouble: str = _MISSING) -> NoReturn:
+    which = f"the item {item.label} of" if item.label else "an item of"
+    journal.park(
+        "missing",
+        f"{trouble.format(item=f'{which} {item.loop!r}')}. Have the loop given what it had, and resume. Or put "
+        f"that right by hand, and go on with rerun({journal.link!r}, attempt={journal.attempt.link.attempts}).",
+    )

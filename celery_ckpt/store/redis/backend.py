@@ -5,18 +5,20 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, partial
 from itertools import count
 from typing import TypeVar
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
-from celery_ckpt.model.records import Lane, Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.formats import FORMAT
+from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pruned_run, unknown_run
+from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import hazards, log
-from celery_ckpt.store.redis.layout import FORMAT, RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.shortcut import RedisShortcut
 from celery_ckpt.store.redis.staging import Staging
@@ -31,26 +33,38 @@ class RedisBackend:
         self.keys = Keys(settings.namespace)
         self._shortcut = RedisShortcut(self.server, self.keys)
         self._namespace = settings.namespace
+        self._migrate = settings.auto_migrate
         self._identity: str | None = None
 
     def identity(self) -> str:
-        if self._identity is None:
-            meta, label = self.keys.meta, self.server.label
-            self.server.write(Write({(meta, "id"): None}, [("HSET", meta, "id", uuid.uuid4().hex, "format", FORMAT)]))
-            _, found = self.server.read({meta: ["id", "format"]})
-            if int(found[meta, "format"]) > FORMAT:
-                raise InvalidSetting(
-                    f"{label} has format {int(found[meta, 'format'])}, and this version of celery_ckpt knows only "
-                    f"up to {FORMAT}. Upgrade celery_ckpt in this process."
-                )
-            for hazard in self.hazards():
-                log.warning("%s", hazard.text)
-            self._identity = found[meta, "id"].decode()
+        self._identity = self._identity or self._prepare(migrate=self._migrate)
         return self._identity
 
     def upgrade(self) -> str:
-        self.identity()
+        self._prepare(migrate=True)
         return str(FORMAT)
+
+    def _prepare(self, *, migrate: bool) -> str:
+        """Check the format, upgrade it if allowed, and return the store's identity."""
+        meta, label = self.keys.meta, self.server.label
+        self.server.write(Write({(meta, "id"): None}, [("HSET", meta, "id", uuid.uuid4().hex, "format", FORMAT)]))
+        _, found = self.server.read({meta: ["id", "format"]})
+        stored = int(found[meta, "format"])
+        if stored > FORMAT:
+            raise InvalidSetting(
+                f"{label} has format {stored}, and this version of celery_ckpt knows only up to {FORMAT}. "
+                "Upgrade celery_ckpt in this process."
+            )
+        if stored < FORMAT:
+            if not migrate:
+                raise InvalidSetting(
+                    f"{label} has format {stored} and this version needs {FORMAT}. Run: celery -A app ckpt db upgrade"
+                )
+            # The records stay as they are. This keeps the older release's processes from starting.
+            self.server.write(Write(found, [("HSET", meta, "format", FORMAT)]))
+        for hazard in self.hazards():
+            log.warning("%s", hazard.text)
+        return str(found[meta, "id"].decode())
 
     def upgrade_script(self) -> str:
         raise InvalidSetting("A Redis store has no SQL schema. Leave out --sql.")
@@ -69,8 +83,28 @@ class RedisBackend:
             )
         return now
 
-    def pulse(self) -> None:
-        self.server.write(Write(commands=[("HSET", self.keys.meta, "pulse", uuid.uuid4().hex)]))
+    def pulse(self, slot: int, last: float) -> float | None:
+        place = (self.keys.pulses, str(slot))
+        while True:
+            now, found = self.server.read({place[0]: [place[1]]})
+            if (stored := float(found[place] or 0)) < last:
+                return None
+            at = max(now, stored + 1e-6)
+            if all(self.server.write(Write(found, [("HSET", *place, repr(at))]))):
+                return at
+
+    def pulsed_at(self, slot: int) -> float:
+        return float(self._field(self.keys.pulses, str(slot)) or 0)
+
+    def format_1_pulse(self) -> object:
+        return self._field(self.keys.meta, "pulse")
+
+    def restore_mark(self) -> RestoreMark:
+        return layout.load_shared(RestoreMark(), self._field(self.keys.meta, "restored"))
+
+    def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
+        self.identity()
+        return self._change_shared(self.keys.meta, "restored", RestoreMark(), change)
 
     def limit_waiting(self, seconds: float) -> None:
         """Nothing here waits."""
@@ -102,8 +136,7 @@ class RedisBackend:
                 view = RedisRunView(self.server, self.keys, run_id, write=write)
                 if not view.open(first):
                     raise self._missing(run_id)
-                if view.record.pruned and not pruned:
-                    raise pruned_run(run_id)
+                check_usable(view.record, write=write, pruned=pruned)
                 result = work(view)
                 if not view.write.commands or all(self.server.write(staging.lightened(view.write))):
                     return result
@@ -127,28 +160,23 @@ class RedisBackend:
         return [pair for pair, applied in zip(touched, self.server.write(*writes), strict=True) if applied]
 
     def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
-        index = self.keys.timer(timer)
-        return list(self._indexed(index, self.server.due([index], limit)[0]).items())
+        return self._due_links(self.keys.timer(timer), limit)
 
     def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
         if sent_before is None:
-            index = self.keys.timer("resend_at", lane)
-            return list(self._indexed(index, self.server.due([index], limit)[0]))
+            return [key for key, _ in self._due_links(self.keys.timer("resend_at", lane), limit)]
         # By time of sending, so that a backlog which is only waiting its turn is not read.
         index, now = self.keys.timer("sent_at", lane), self.now()
-        overdue: list[LinkKey] = []
-        for start in count(0, limit):
-            with self.server.client() as client:
-                members = client.zrangebyscore(index, "-inf", f"({sent_before!r}", start, limit)
-            overdue += [key for key, link in self._indexed(index, members).items() if (link.resend_at or 0) <= now]
-            if len(members) < limit or len(overdue) >= limit:
-                break
-        return overdue[:limit]
+        return _first(
+            limit,
+            lambda start: self._up_to(index, f"({sent_before!r}", start, limit),
+            lambda members: [key for key, link in self._indexed(index, members) if (link.resend_at or 0) <= now],
+        )
 
     def overdue_lanes(self) -> list[Lane]:
         self.identity()
         with self.server.client() as client:
-            lanes = [Lane(**layout.load(stored)) for stored in client.hvals(self.keys.lanes)]
+            lanes = [layout.load_shared(Lane(""), stored) for stored in client.hvals(self.keys.lanes)]
         due = self.server.due([self.keys.timer("resend_at", lane.name) for lane in lanes], 1)
         return [lane for lane, members in zip(lanes, due, strict=True) if members]
 
@@ -157,15 +185,11 @@ class RedisBackend:
         self.server.write(Write(commands=[*adding]))
 
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
-        place = (self.keys.lanes, name)
-        while True:
-            now, found = self.server.read({self.keys.lanes: [name]})
-            changed = change(Lane(**layout.load(found[place])) if found[place] else Lane(name), now)
-            if changed is None or all(self.server.write(Write(found, [("HSET", *place, layout.dump_record(changed))]))):
-                return changed is not None
+        return self._change_shared(self.keys.lanes, name, Lane(name), change)
 
     def with_notices(self, limit: int) -> list[str]:
-        return self._existing(self.keys.notices, self.server.due([self.keys.notices], limit)[0])
+        index = self.keys.notices
+        return _first(limit, lambda start: self.server.due([index], limit, start)[0], partial(self._writable, index))
 
     def tasks(self) -> dict[str, bool]:
         with self.server.client() as client:
@@ -208,45 +232,68 @@ class RedisBackend:
 
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
         index, before = self.keys.shelf(shelf), self.now() - age
-        with self.server.client() as client:
-            return self._existing(index, client.zrangebyscore(index, "-inf", repr(before), 0, limit))
+        return _first(
+            limit, lambda start: self._up_to(index, repr(before), start, limit), partial(self._writable, index)
+        )
 
     def forget_namespace(self) -> None:
-        keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts)
+        keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts, self.keys.pulses)
         self.server.write(Write(commands=[("UNLINK", key) for key in keys]))
 
     def hazards(self) -> list[Hazard]:
         with self.server.client() as client:
             return hazards(client, self.keys.meta, self.server.label)
 
-    def _existing(self, index: str, members: list[bytes]) -> list[str]:
-        ids = [member.decode() for member in members]
-        found = [run.id for run in self.records(ids)]
-        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
+    def _field(self, key: str, name: str) -> bytes | None:
+        found: bytes | None = self.server.read({key: [name]})[1][key, name]
         return found
+
+    def _change_shared(self, key: str, name: str, usual: T, change: Callable[[T, float], T | None]) -> bool:
+        while True:
+            now, found = self.server.read({key: [name]})
+            changed = change(layout.load_shared(usual, found[key, name]), now)
+            if changed is None:
+                return False
+            if all(
+                self.server.write(Write(found, [("HSET", key, name, layout.dump_shared(changed, found[key, name]))]))
+            ):
+                return True
+
+    def _up_to(self, index: str, score: str, start: int, limit: int) -> list[bytes]:
+        with self.server.client() as client:
+            return list(client.zrangebyscore(index, "-inf", score, start, limit))
+
+    def _due_links(self, index: str, limit: int) -> list[tuple[LinkKey, Link]]:
+        return _first(limit, lambda start: self.server.due([index], limit, start)[0], partial(self._indexed, index))
+
+    def _writable(self, index: str, members: list[bytes]) -> list[str]:
+        ids = [member.decode() for member in members]
+        found = {run.id: run for run in self.records(ids)}
+        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
+        return [run_id for run_id, run in found.items() if not run.needs_newer_release]
 
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
         return [layout.load_run(stored) for stored in found.values() if stored is not None]
 
     def _links(self, keys: Collection[LinkKey]) -> tuple[float, dict[LinkKey, tuple[Link, bytes]]]:
-        """The time, and each link that exists with its progress as stored."""
-        wanted: dict[str, list[str]] = defaultdict(list)
+        """The time, and each link that exists and may be written, with its progress as stored."""
+        wanted: dict[str, list[str]] = defaultdict(lambda: [RUN])
         for run_id, name in keys:
             wanted[self.keys.run(run_id)] += [plan_field(name), progress_field(name)]
         now, stored = self.server.read(wanted) if keys else (0.0, {})
-        found = {}
+        found, load_run = {}, cache(layout.load_run)
         for run_id, name in keys:
             plan, progress = (stored[self.keys.run(run_id), field(name)] for field in (plan_field, progress_field))
-            if progress is not None:
+            if progress is not None and not load_run(stored[self.keys.run(run_id), RUN]).needs_newer_release:
                 found[run_id, name] = (layout.load_link(name, plan, progress)[1], progress)
         return now, found
 
-    def _indexed(self, index: str, members: list[bytes]) -> dict[LinkKey, Link]:
+    def _indexed(self, index: str, members: list[bytes]) -> list[tuple[LinkKey, Link]]:
         keys = [layout.link_key(member) for member in members]
         found = self._links(keys)[1]
         self._forget(index, {layout.member(key): key[0] for key in keys if key not in found})
-        return {key: link for key, (link, _) in found.items() if index in self.keys.timers_of(link)}
+        return [(key, link) for key, (link, _) in found.items() if index in self.keys.timers_of(link)]
 
     def _forget(self, index: str, run_ids: dict[str, str]) -> None:
         """Drop the entries of runs that are gone, or they would fill every sweep."""
@@ -267,3 +314,14 @@ class RedisBackend:
             "this id. Check what it had done, and set maxmemory-policy to noeviction.",
             run_id=run_id,
         )
+
+
+def _first(limit: int, page: Callable[[int], list[bytes]], wanted: Callable[[list[bytes]], list[T]]) -> list[T]:
+    """Read an index a page at a time, until `limit` of its members are wanted or it ends."""
+    found: list[T] = []
+    for start in count(0, limit):
+        members = page(start)
+        found += wanted(members)
+        if len(members) < limit or len(found) >= limit:
+            break
+    return found[:limit]

@@ -5,14 +5,16 @@ A run is one hash, so it is lost whole or not at all. Sorted sets index it. No k
 
 import base64
 import json
-from typing import Any
+from collections.abc import Collection
+from typing import Any, TypeVar
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.copying import built, differences
+from celery_ckpt.model.formats import gather_unknown, spread_unknown
 from celery_ckpt.model.records import PLAN_FIELDS, Event, Link, Notice, RunRecord
 from celery_ckpt.store.backend import LinkKey, ValueKey
 
-FORMAT = 1
+T = TypeVar("T")
 
 RUN = "run"  # the field of a run's hash that holds its record
 
@@ -22,7 +24,7 @@ _UNSET = vars(Link(name="", task=""))
 _PLAN = {name: _UNSET[name] for name in PLAN_FIELDS}
 _PROGRESS = [(name, usual) for name, usual in _UNSET.items() if name not in (*PLAN_FIELDS, "name")]
 _encode = json.JSONEncoder(separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode
-_BYTES = ("options", "retry_options", "error")
+_BYTES = ("options", "retry_options", "error", "unmatched", "context")
 
 
 class Keys:
@@ -33,6 +35,7 @@ class Keys:
         self.lanes = self._prefix + "lanes"
         self.tasks = self._prefix + "tasks"
         self.counts = self._prefix + "counts"
+        self.pulses = self._prefix + "pulses"
         self.notices = self._prefix + "notice_at"
 
     def run(self, run_id: str) -> str:
@@ -109,11 +112,11 @@ def ending_field(token: str) -> str:
 
 
 def dump(record: dict[str, Any]) -> bytes:
-    return _encode(record).encode()
+    return _encode(spread_unknown(record) if "extra" in record else record).encode()
 
 
-def load(stored: bytes) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(stored.decode())
+def _decoded(record: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    record = gather_unknown(record, known)
     for name in _BYTES:
         if record.get(name) is not None:
             record[name] = base64.b64decode(record[name])
@@ -131,9 +134,11 @@ def dump_progress(link: Link) -> bytes:
 
 def load_link(name: str, plan: bytes, progress: bytes) -> tuple[int, Link]:
     """The link, after its position."""
-    found = _UNSET | load(plan) | load(progress)
+    stored = json.loads(plan.decode()) | json.loads(progress.decode())
+    position = stored.pop("position")
+    found = _UNSET | _decoded(stored, _UNSET)
     found.update(name=name, after=tuple(found["after"]), successors=tuple(found["successors"]))
-    return found.pop("position"), built(Link, found)
+    return position, built(Link, found)
 
 
 def dump_record(record: Any) -> bytes:
@@ -141,14 +146,26 @@ def dump_record(record: Any) -> bytes:
 
 
 def load_run(stored: bytes) -> RunRecord:
-    found = load(stored)
-    found.update(continuations=tuple(found["continuations"]), notices=tuple(Notice(*one) for one in found["notices"]))
+    found = _decoded(json.loads(stored.decode()), RunRecord.__dataclass_fields__)
+    found.update(continuations=tuple(found["continuations"]), told=tuple(found.get("told", ())))
+    found.update(notices=tuple(map(Notice.of, found["notices"])))
     return RunRecord(**found)
 
 
 def load_boundary(stored: bytes, data: bytes | None = None) -> Boundary:
-    return Boundary(**json.loads(stored) | {"data": data})
+    return Boundary(**_decoded(json.loads(stored) | {"data": data}, Boundary.__dataclass_fields__))
 
 
 def load_event(stored: bytes) -> Event:
-    return Event(**load(stored))
+    return Event(**_decoded(json.loads(stored), Event.__dataclass_fields__))
+
+
+def load_shared(usual: T, stored: bytes | None) -> T:
+    """A lane or the mark of a restored store: what is stored of it, over its defaults."""
+    found = json.loads(stored or b"{}")
+    return type(usual)(**{name: found.get(name, value) for name, value in vars(usual).items()})
+
+
+def dump_shared(record: object, stored: bytes | None) -> bytes:
+    """Over what is stored, which may have a later release's fields."""
+    return dump(json.loads(stored or b"{}") | vars(record))

@@ -109,8 +109,8 @@ class Server:
         ]
         return self.timed("write", list(keys), [_encode([now, error, orders]).encode(), *values])
 
-    def due(self, keys: Sequence[str], limit: int) -> list[list[bytes]]:
-        return list(self._run("due", keys, [limit])) if keys else []
+    def due(self, keys: Sequence[str], limit: int, start: int = 0) -> list[list[bytes]]:
+        return list(self._run("due", keys, [limit, start])) if keys else []
 
     def _run(self, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         with self.client() as client:

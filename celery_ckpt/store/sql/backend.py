@@ -1,6 +1,5 @@
 """The backend on SQL."""
 
-import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
@@ -8,15 +7,15 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from celery_ckpt.model.records import Lane, Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.requests import Search
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, pruned_run, unknown_run
+from celery_ckpt.store.backend import PULSE_SLOTS, Hazard, LinkKey, RunView, Timer, Touch, check_usable, unknown_run
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.quick import Shortcut
 from celery_ckpt.store.sql import listings, rows, schema
 from celery_ckpt.store.sql.database import RolledBack
-from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, runs, tasks
+from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, restores, runs, tasks
 from celery_ckpt.store.sql.urls import database_of
 from celery_ckpt.store.sql.view import SqlRunView
 
@@ -26,7 +25,7 @@ T = TypeVar("T")
 _IN_NAMESPACE = runs.c.namespace.is_not_distinct_from(sa.bindparam("ns"))
 _RUN = sa.select(runs).where(_IN_NAMESPACE, runs.c.id == sa.bindparam("run_id"))
 _LOCKED_RUN = _RUN.with_for_update()
-_WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk)
+_WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk).where(listings.WRITABLE)
 _CANDIDATES = _WITH_RUN_ID.where(
     _IN_NAMESPACE,
     runs.c.id.in_(sa.bindparam("ids", expanding=True)),
@@ -36,6 +35,9 @@ _CANDIDATES = _WITH_RUN_ID.where(
 _BY_PK = links.c.pk.in_(sa.bindparam("pks", expanding=True))
 _LOCK_FREE_LINKS = sa.select(links).where(_BY_PK).with_for_update(skip_locked=True)
 _SAVE_LINKS = links.update().where(_BY_PK)
+# Format 1 has the slots below PULSE_SLOTS, and they tell its workers apart.
+_PULSE = sa.select(pulses.c.at).where(pulses.c.slot == sa.bindparam("own_slot") + PULSE_SLOTS)
+_MARK = sa.select(restores.c.at, restores.c.who, restores.c.is_set).where(restores.c.namespace == sa.bindparam("ns"))
 
 
 class SqlBackend:
@@ -44,7 +46,6 @@ class SqlBackend:
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
-        self._pulse_slot = random.randrange(1000)
 
     def identity(self) -> str:
         self._identity = self._identity or schema.prepare(self.database, migrate=self._migrate)
@@ -64,12 +65,37 @@ class SqlBackend:
         with self._transaction(write=False) as connection:
             return self.database.now(connection)
 
-    def pulse(self) -> None:
+    def pulse(self, slot: int, last: float) -> float | None:
         self.database.free_frozen_locks()
         with self._transaction(write=True) as connection:
-            row = {"slot": self._pulse_slot, "at": self.database.now(connection)}
-            if not connection.execute(pulses.update().filter_by(slot=self._pulse_slot), row).rowcount:
-                connection.execute(self.database.insert_if_absent(pulses), row)
+            while (found := connection.scalar(_PULSE.with_for_update(), {"own_slot": slot})) is None:
+                connection.execute(self.database.insert_if_absent(pulses), {"slot": slot + PULSE_SLOTS, "at": 0.0})
+            if found < last:
+                return None
+            at = max(self.database.now(connection), float(found) + 1e-6)
+            connection.execute(pulses.update().filter_by(slot=slot + PULSE_SLOTS), {"at": at})
+            return at
+
+    def pulsed_at(self, slot: int) -> float:
+        with self._transaction(write=False) as connection:
+            return connection.scalar(_PULSE, {"own_slot": slot}) or 0.0
+
+    def format_1_pulse(self) -> object:
+        with self._transaction(write=False) as connection:
+            return connection.scalar(sa.select(sa.func.max(pulses.c.at)).where(pulses.c.slot < PULSE_SLOTS))
+
+    def restore_mark(self) -> RestoreMark:
+        with self._transaction(write=False) as connection:
+            return RestoreMark(*connection.execute(_MARK, {"ns": self._namespace}).first() or ())
+
+    def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
+        with self._transaction(write=True) as connection:
+            unset = asdict(RestoreMark()) | {"namespace": self._namespace}
+            connection.execute(self.database.insert_if_absent(restores), unset)
+            found = connection.execute(_MARK.with_for_update(), {"ns": self._namespace}).one()
+            if changed := change(RestoreMark(*found), self.database.now(connection)):
+                connection.execute(restores.update().filter_by(namespace=self._namespace), asdict(changed))
+            return changed is not None
 
     def limit_waiting(self, seconds: float) -> None:
         self.database.lock_patience = seconds
@@ -152,8 +178,8 @@ class SqlBackend:
     def with_notices(self, limit: int) -> list[str]:
         with self._transaction(write=False) as connection:
             due = runs.c.notice_at <= self.database.now(connection)
-            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due).order_by(runs.c.notice_at)
-            return list(connection.scalars(query.limit(limit)))
+            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due, listings.WRITABLE)
+            return list(connection.scalars(query.order_by(runs.c.notice_at).limit(limit)))
 
     def tasks(self) -> dict[str, bool]:
         with self._transaction(write=False) as connection:
@@ -185,7 +211,7 @@ class SqlBackend:
 
     def forget_namespace(self) -> None:
         with self._transaction(write=True) as connection:
-            for table in (lanes, tasks, counts):
+            for table in (lanes, tasks, counts, restores):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
     def hazards(self) -> list[Hazard]:
@@ -208,9 +234,9 @@ class SqlBackend:
         row = found.mappings().first()
         if row is None:
             raise unknown_run(run_id, self.database.label, self._namespace)
-        if row["pruned"] and not pruned:
-            raise pruned_run(run_id)
-        return SqlRunView(self.database, connection, row, write=write)
+        view = SqlRunView(self.database, connection, row, write=write)
+        check_usable(view.record, write=write, pruned=pruned)
+        return view
 
     def _touch(self, connection: sa.Connection, keys: set[LinkKey], change: Touch) -> dict[LinkKey, Link]:
         now = self.database.now(connection)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import sqlalchemy as sa
 
+from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Listing, RunRecord, Shelf
 from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RUN_STATES
@@ -12,6 +13,7 @@ from celery_ckpt.store.sql import rows
 from celery_ckpt.store.sql.tables import counts, links, runs
 
 _FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
+WRITABLE = runs.c.format <= FORMAT
 
 
 def listed(
@@ -31,8 +33,8 @@ def listed(
 
 
 def shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
-    query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(runs.c.shelved_at <= before)
-    return list(connection.scalars(query.order_by(runs.c.shelved_at).limit(limit)))
+    query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(WRITABLE)
+    return list(connection.scalars(query.where(runs.c.shelved_at <= before).order_by(runs.c.shelved_at).limit(limit)))
 
 
 def counted(connection: sa.Connection, namespace: str) -> dict[str, int]:

@@ -14,7 +14,6 @@ from celery_ckpt.store.sql import shortcut, tables
 from celery_ckpt.store.sql.libpq import Wire
 
 _CLOCK = "date_part('epoch', clock_timestamp())"
-_BYTES = [column.name for column in tables.links.c if isinstance(column.type, sa.LargeBinary)]
 _TYPES: dict[type, str] = {
     sa.BigInteger: "int8",
     sa.Integer: "int8",
@@ -42,10 +41,9 @@ class PostgresShortcut:
         now, exact, run, links = json.loads(found)
         if not exact:
             return None
-        sight = shortcut.sight_of(_with_floats(tables.runs, run), now)
+        sight = shortcut.sight_of(_typed(tables.runs, run), now)
         for row in links or ():
-            row.update((name, _bytes(row[name])) for name in _BYTES)
-            shortcut.add_link(sight, _with_floats(tables.links, row), _bytes(row["call"]), _bytes(row["result"]))
+            shortcut.add_link(sight, _typed(tables.links, row), _bytes(row["call"]), _bytes(row["result"]))
         return sight
 
     def apply(self, draft: Draft) -> float | None:
@@ -69,8 +67,9 @@ def _bytes(text: str | None) -> bytes | None:
     return None if text is None else bytes.fromhex(text[2:])
 
 
-def _with_floats(table: sa.Table, row: dict[str, Any]) -> dict[str, Any]:
-    """JSON writes a whole one as an integer."""
+def _typed(table: sa.Table, row: dict[str, Any]) -> dict[str, Any]:
+    """JSON writes bytes as text, and a whole float as an integer."""
+    row.update((name, _bytes(row[name])) for name in shortcut.columns_of(table, sa.LargeBinary))
     for name in shortcut.columns_of(table, sa.Double):
         if type(row[name]) is int:
             row[name] = float(row[name])

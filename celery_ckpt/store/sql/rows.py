@@ -25,7 +25,8 @@ def run_row(run: RunRecord) -> dict[str, Any]:
 
 def run_of(row: Mapping[Any, Any]) -> RunRecord:
     found = {name: row[name] for name in _RUN}
-    found.update(continuations=tuple(row["continuations"]), notices=tuple(Notice(*notice) for notice in row["notices"]))
+    found.update(continuations=tuple(row["continuations"]), told=tuple(row["told"] or ()))
+    found.update(notices=tuple(map(Notice.of, row["notices"])))
     return built(RunRecord, found | {"tally": {state: row[column] for state, column in _TALLY.items()}})
 
 

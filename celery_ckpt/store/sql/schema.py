@@ -13,7 +13,7 @@ from celery_ckpt.errors import InvalidSetting, StoreUnavailable
 from celery_ckpt.store.sql import tables
 from celery_ckpt.store.sql.database import Database
 
-HEAD = "0001"
+HEAD = "0002"
 VERSION_TABLE = "ckpt_schema_version"
 
 # Alembic keeps its context in a module global. Keyed by process, so that a child inherits no held lock.
@@ -33,7 +33,7 @@ def prepare(database: Database, *, migrate: bool) -> str:
         upgrade(database)
     while True:
         with database.transaction(write=False) as connection:
-            if identity := connection.scalar(sa.select(tables.identity.c.id)):
+            if identity := _slot(connection, "store"):
                 return str(identity)
         with database.transaction(write=True) as connection:
             connection.execute(database.insert_if_absent(tables.identity), {"slot": "store", "id": uuid.uuid4().hex})
@@ -81,14 +81,22 @@ def _config(database: Database, **attributes: Any) -> Any:
     return config
 
 
+def _slot(connection: sa.Connection, name: str) -> str | None:
+    found: str | None = connection.scalar(sa.select(tables.identity.c.id).filter_by(slot=name))
+    return found
+
+
 def _version(connection: sa.Connection, database: Database) -> str | None:
+    """A later schema that this code can use counts as its own."""
     if not sa.inspect(connection).has_table(VERSION_TABLE, database.schema):
         return None
     table = sa.table(VERSION_TABLE, sa.column("version_num"), schema=database.schema)
     found: str | None = connection.scalar(sa.select(table))
-    if found is not None and found > HEAD:
+    if found is None or found <= HEAD:
+        return found
+    if (_slot(connection, "oldest schema") or found) > HEAD:
         raise InvalidSetting(
             f"{database.label} has schema {found}, and this version of celery_ckpt knows only up to {HEAD}. "
             "Upgrade celery_ckpt in this process."
         )
-    return found
+    return HEAD

@@ -101,8 +101,8 @@ class SqliteShortcut:
 def _row(table: sa.Table, cursor: sqlite3.Cursor) -> dict[str, Any] | None:
     for values in cursor.fetchall():
         row = dict(zip(shortcut.columns_of(table, object), values, strict=True))
-        row.update([(name, bool(row[name])) for name in shortcut.columns_of(table, sa.Boolean)])
-        row.update([(name, json.loads(row[name])) for name in shortcut.columns_of(table, sa.JSON)])
+        for kind, read in ((sa.Boolean, bool), (sa.JSON, json.loads)):
+            row.update([(name, read(row[name])) for name in shortcut.columns_of(table, kind) if row[name] is not None])
         return row
     return None
 

@@ -33,7 +33,8 @@ def _sweep_index(name: str, *columns: str) -> sa.Index:
     return sa.Index(name, "namespace", *columns, postgresql_where=unfinished, sqlite_where=unfinished)
 
 
-# One row, added by the first process that uses the store: a migration script may be run on many.
+# The slot "store" is added by the first process that uses the store: a migration script may be run on many.
+# A later schema names in the slot "oldest schema" the oldest one whose code can still use it.
 identity = _table("ckpt_identity", *_required(slot=WORD, id=WORD), sa.PrimaryKeyConstraint("slot"))
 
 runs = _table(
@@ -49,6 +50,8 @@ runs = _table(
     *_required(doubts=sa.Integer, checks=sa.Integer, guarded=sa.Boolean, transients=sa.Boolean, named=sa.Boolean),
     *_required(listing=WORD, reshaped=sa.Boolean, fused=sa.JSON),
     *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
+    sa.Column("format", sa.Integer, nullable=False, server_default="1"),
+    *_optional(context=BYTES, told=sa.JSON, trusted_since=sa.Double, extra=TEXT),
     sa.Index("ckpt_runs_by_id", "id", "namespace", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
     sa.Index("ckpt_runs_by_state", "namespace", "listing", "created_at"),
@@ -75,8 +78,9 @@ links = _table(
     *_required(renewable=sa.Boolean, dropped=sa.Boolean, writes=sa.BigInteger),
     *_optional(worker=TEXT, token=WORD, holder=WORD, lease_until=sa.Double),
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
-    # Last, because they can be long and SQLite reads a row from its start.
     *_required(options=BYTES, successors=sa.JSON, after=sa.JSON),
+    *_optional(spent=sa.Boolean, redelivered=sa.Boolean, result_lost=sa.Boolean, unmatched=BYTES, begun=TEXT),
+    *_optional(rerun_at=sa.Double, result_attempt=sa.Integer, extra=TEXT),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
@@ -96,7 +100,7 @@ boundaries = _table(
     "ckpt_boundaries",
     *_required(run_pk=KEY, link=NAME, name=NAME, part=sa.Integer, kind=WORD, state=WORD, digest=WORD),
     *_required(generation=sa.Integer, at=sa.Double),
-    *_optional(until=sa.Double, database=TEXT, place=WORD, data=BYTES),
+    *_optional(until=sa.Double, database=TEXT, place=WORD, data=BYTES, extra=TEXT),
     sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
 )
 
@@ -104,7 +108,7 @@ events = _table(
     "ckpt_events",
     *_required(run_pk=KEY, revision=sa.BigInteger, at=sa.Double, action=WORD, who=TEXT),
     *_optional(why=TEXT, link=NAME, attempt=sa.Integer, error=BYTES, token=WORD),
-    *_optional(state=WORD, task_id=NAME, detail=TEXT),
+    *_optional(state=WORD, task_id=NAME, detail=TEXT, extra=TEXT),
     sa.PrimaryKeyConstraint("run_pk", "revision"),
 )
 
@@ -125,7 +129,13 @@ counts = _table(
     "ckpt_counts", sa.Column("pk", KEY, primary_key=True), *_required(namespace=WORD, name=WORD, amount=sa.BigInteger)
 )
 
-# Heartbeats write here to learn that writes go through. Several rows, so that they seldom wait for each other.
+restores = _table(
+    "ckpt_restores",
+    *_required(namespace=WORD, at=sa.Double, who=TEXT, is_set=sa.Boolean),
+    sa.PrimaryKeyConstraint("namespace"),
+)
+
+# Heartbeats write here to learn that writes go through and are kept. Several rows, so that they seldom wait.
 pulses = _table(
     "ckpt_pulses", sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False), *_required(at=sa.Double)
 )

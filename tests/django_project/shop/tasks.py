@@ -46,3 +46,8 @@ def idle_once():
     if out.take("idle"):
         time.sleep(app.conf.ckpt_lease + 1.5)
     return order(None, "idled")
+
+
+@shared_task(bind=True)
+def without_autocommit(self):
+    self.ckpt.atomic("order", lambda connection: Order.objects.using("manual").create(name="lost").name, using="manual")

@@ -1,0 +1,57 @@
+"""Makes a run's first message before the run is stored, because only publishing shows what the app adds to it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.context import Headers
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.requests import Dispatch, Inputs, Submission
+from celery_ckpt.model.ticket import HEADER, Ticket
+
+
+@dataclass
+class HeldMessage:
+    """Stands in for a producer, and holds what Celery publishes: a task's message, and perhaps its event."""
+
+    connection: Any
+    ticket: Ticket | None = None  # None if it is not the message that the link needs
+    published: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
+
+    def publish(self, body: Any, **options: Any) -> None:
+        self.published.append((body, options))
+
+    @property
+    def headers(self) -> Headers:
+        return dict(self.published[0][1]["headers"]) if self.published else {}
+
+    def is_for(self, ticket: Ticket) -> bool:
+        own = self.ticket
+        return own is not None and (own.run, own.task_id, own.epoch) == (ticket.run, ticket.task_id, ticket.epoch)
+
+    def send(self, app: Any, stamp: float) -> Ticket:
+        """Publish it, with no second call of the app's handlers. Returns its ticket."""
+        assert self.ticket
+        ticket, self.ticket = replace(self.ticket, stamp=stamp), None
+        with app.producer_or_acquire() as producer, compat.broker_errors_wrapped(producer):
+            for body, options in self.published:
+                if HEADER in options["headers"]:
+                    options["headers"][HEADER] = ticket.encode()
+                producer.publish(body, **options)
+        return ticket
+
+
+def first_dispatch(submission: Submission) -> Dispatch | None:
+    """Return the dispatch of the run's first task as the store will make it, were nothing to come before it."""
+    for link in tasks_of(submission.plan.links):
+        return Dispatch(
+            run_id=submission.run_id,
+            link=replace(link, state="QUEUED", epoch=1, after=()),
+            inputs=Inputs(submission.plan.calls[link.name], ()),
+            root_id=submission.root_id,
+            parent_id=None,
+            stamp=time.time(),
+        )
+    return None

@@ -1,0 +1,169 @@
+"""Matches the members of a link's replacement with those of its earlier ones, so that each keeps its name and keys."""
+
+import hashlib
+import json
+import re
+from base64 import b64encode
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from celery_ckpt.errors import InvalidChain
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.model.names import MAX_NAME, is_name
+from celery_ckpt.model.records import Link
+from celery_ckpt.model.requests import Plan
+
+# The links that replans have dropped are kept as the members of this, which is no link's name.
+PLAN = "#plan"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """What is kept of a link that a rewind or a replan has dropped, or may drop. This is a stored format."""
+
+    name: str
+    task: str
+    after: Sequence[str] = ()  # until it has an identity
+    options: str = ""  # likewise, in base64
+    identity: str | None = None  # the digest of its task, arguments, headers and its predecessors' identities
+    lineage: str | None = None  # of its identity, the queues up to it, and the lineages of the links that follow it
+    attempts: int = 0
+    epoch: int = 0
+    spent: bool = False
+    unmatched: bool = False
+    begun: str | None = None
+    extra: str | None = None  # a later release's fields
+
+    @property
+    def is_reserved(self) -> bool:
+        """Whether its name may never go to another."""
+        return self.spent or self.unmatched
+
+
+Members = dict[str, Member]
+
+
+def spent_among(links: Sequence[Link]) -> set[str]:
+    """Return the names of the links that are spent, or have a spent member. Parents must come first."""
+    spent: set[str] = set()
+    for link in reversed(links):
+        if link.is_spent or link.name in spent:
+            spent.update((link.name, link.parent or link.name))
+    return spent
+
+
+def recorded(members: Members, links: Iterable[Link], spent: Collection[str]) -> Members:
+    """Return the members, with what these links have done."""
+    # A join is needed only to work out the first identities.
+    needs_joins = not any(member.identity for member in members.values())
+    members = {name: member for name, member in members.items() if not name.startswith(JOIN_PREFIX)}
+    for link in links:
+        if link.kind != "join" or needs_joins:
+            members[link.name] = replace(
+                members.get(link.name)
+                or Member(name=link.name, task=link.task, after=link.after, options=b64encode(link.options).decode()),
+                attempts=link.attempts,
+                epoch=link.epoch,
+                spent=link.name in spent,
+                unmatched=link.unmatched is not None,
+                begun=link.begun,
+            )
+    return members
+
+
+def identified(
+    links: Sequence[Link | Member], arguments: Mapping[str, str], known: Mapping[str, str], queues: Mapping[str, object]
+) -> Members:
+    """Work out each task's identity, unless it is `known`, and its lineage, from digests of their `arguments`."""
+    identities: dict[str, str] = {}
+    routes: dict[str, str] = {}
+    for link in links:
+        before = sorted(identities.get(name, "") for name in link.after)
+        identities[link.name] = known.get(link.name) or _digest(link.task, arguments.get(link.name), before)
+        routes[link.name] = _digest(queues.get(link.name), sorted(routes.get(name, "") for name in link.after))
+    found: list[Member] = []
+    following: dict[str, list[str]] = defaultdict(list)
+    for link in reversed(links):
+        if not link.name.startswith(JOIN_PREFIX):
+            lineage = _digest(identities[link.name], routes[link.name], sorted(following[link.name]))
+            found.append(Member(name=link.name, task=link.task, identity=identities[link.name], lineage=lineage))
+            for name in link.after:
+                following[name].append(lineage)
+    return {member.name: member for member in reversed(found)}
+
+
+def matches(earlier: Members, new: Members, named: Collection[str]) -> dict[str, str]:
+    """Map the name of each new member that has a match to the name of that match."""
+    found = {name: name for name in named if name in earlier}
+    # Of equal members, first those that have the same queues and are followed by the same work.
+    kinds: tuple[Callable[[Member], str | None], ...] = (lambda one: one.lineage, lambda one: one.identity)
+    for kind_of in kinds:
+        taken = set(found.values())
+        free = _grouped((one for one in earlier.values() if one.name not in taken), kind_of)
+        unmatched = (one for one in new.values() if one.name not in found and one.name not in named)
+        for kind, wanting in _grouped(unmatched, kind_of).items():
+            # Where fewer are wanted than there were, those that have done their work stay.
+            chosen = {one.name for one in sorted(free[kind], key=lambda one: not one.is_reserved)[: len(wanting)]}
+            in_order = (one.name for one in free[kind] if one.name in chosen)
+            found.update(zip((one.name for one in wanting), in_order, strict=False))
+    return found
+
+
+def fresh_names(wanted: Iterable[str], taken: Collection[str]) -> dict[str, str]:
+    """Map each wanted name to itself or, if it is taken, to the next free one of its task."""
+    used, numbers, names = set(taken), Counter[str](), {}
+    for first_choice in wanted:
+        name, stem = first_choice, stem_of(first_choice)
+        while name in used:
+            numbers[stem] += 1
+            name = f"{stem}#{numbers[stem] + 1}"
+        if not is_name(name):
+            raise InvalidChain(f"Its next free name has over {MAX_NAME} characters. Set ckpt_name.", link=first_choice)
+        names[first_choice] = name
+        used.add(name)
+    return names
+
+
+def stem_of(name: str) -> str:
+    """Return a link's name without the number of a repeat."""
+    return re.sub(r"#\d+$", "", name)
+
+
+def has_own_name(link: Link | Member) -> bool:
+    """Whether a member's name is not one that its task would give it."""
+    usual = "/" + link.task.rpartition(".")[2]
+    return bool(link.task) and not (link.name.endswith(usual) or stem_of(link.name).endswith(usual))
+
+
+def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    def new(name: str) -> str:
+        return names.get(name, name)
+
+    links = (
+        replace(
+            link, name=new(link.name), after=tuple(map(new, link.after)), successors=tuple(map(new, link.successors))
+        )
+        for link in plan.links
+    )
+    calls = {new(name): call for name, call in plan.calls.items()}
+    return replace(plan, links=tuple(links), calls=calls, last=new(plan.last))
+
+
+def carried_on(link: Link, member: Member | None) -> Link:
+    """Give a new link the counts of the one that had its name, so that no attempt's number or epoch repeats."""
+    if member is None:
+        return link
+    return replace(link, attempts=member.attempts, epoch=member.epoch, spent=member.spent, begun=member.begun)
+
+
+def _grouped(members: Iterable[Member], kind_of: Callable[[Member], str | None]) -> dict[str | None, list[Member]]:
+    groups = defaultdict(list)
+    for member in members:
+        groups[kind_of(member)].append(member)
+    return groups
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()[:32]

@@ -1,0 +1,53 @@
+"""Sets, reads and clears the mark of a store that has gone back."""
+
+from datetime import datetime
+from typing import Any
+
+from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.engine.amending import amend
+from celery_ckpt.engine.core import this_user
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.transitions import Moment
+from celery_ckpt.ops.describing import time_of
+
+EXPLANATION = (
+    "Effects ask their lookup first, and runs that were unfinished then park before any payment that cannot be "
+    "looked up or repeated."
+)
+
+
+def restored_at(app: Any) -> datetime | None:
+    """Return when the store was marked, or None if it has no mark."""
+    mark = engine_of(app).store.backend.restore_mark()
+    return time_of(mark.at) if mark.is_set else None
+
+
+def mark(app: Any) -> None:
+    engine_of(app).store.mark_restored(this_user())
+
+
+def clear(app: Any, seen_at: datetime | None) -> bool:
+    """Clear the mark that was set at `seen_at`, and not one that has been set since."""
+    return engine_of(app).store.backend.change_restore_mark(
+        lambda found, _: replace(found, is_set=False) if found.is_set and time_of(found.at) == seen_at else None
+    )
+
+
+def clear_run(app: Any, run_id: str) -> bool:
+    """Say that the store has lost nothing of this run. False if the mark does not cover it."""
+    engine = engine_of(app)
+    found = engine.store.backend.restore_mark()
+
+    def decide(seen: Snapshot, _at: Moment, event: Event) -> Amendment | None:
+        run = seen.run
+        if not found.covers(run) or run.state == "SUCCESS":
+            return None
+        # Just after this mark, so that a later one covers the run again.
+        unchanged: dict[str, Any] = {"cancelled": run.cancelled, "ended_by": run.ended_by, "any_revision": True}
+        return Amendment(seen=run, event=event, trusted_since=found.at + 1e-6, **unchanged)
+
+    event = Event("cleared", this_user(), detail="the mark of a restored store")
+    return amend(engine, checked_run_id(run_id), decide, event)[1] is not None

@@ -1,0 +1,47 @@
+"""The two lists that a person compares when a replacement's members have parked as unmatched."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.members import call_text, read_members
+from celery_ckpt.model.members import Member
+from celery_ckpt.model.records import Link, Snapshot
+
+_MAX_CALL = 64 * 1024
+
+
+@dataclass(frozen=True)
+class MemberCall:
+    name: str
+    call: str
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    link: str  # whose replacement they are in
+    attempt: int
+    gone: list[MemberCall]  # spent members of its earlier replacements that have no match
+    new: list[MemberCall]  # members that park until a person says that they are new
+
+
+def unmatched_in(engine: Engine, seen: Snapshot) -> list[Unmatched]:
+    held, links = defaultdict(list), {link.name: link for link in seen.links}
+    for link in seen.links:
+        if link.unmatched and link.parent and not link.committed:
+            held[link.parent].append(link)
+    return [
+        Unmatched(
+            parent,
+            links[parent].attempts,
+            _calls(engine, seen.run.id, [one for one in members.values() if one.spent and one.name not in links]),
+            _calls(engine, seen.run.id, held[parent]),
+        )
+        for parent, members in (read_members(engine, seen.run.id, held) if held else {}).items()
+    ]
+
+
+def _calls(engine: Engine, run_id: str, members: Sequence[Member | Link]) -> list[MemberCall]:
+    calls = engine.store.small_values(run_id, [(one.name, "call") for one in members], _MAX_CALL)
+    return [MemberCall(one.name, call_text(engine.codec, one.task, calls.get((one.name, "call")))) for one in members]

@@ -1,0 +1,142 @@
+"""Fits the plan of a link's replacement to the earlier replacements that a rewind has dropped."""
+
+from base64 import b64decode
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from celery_ckpt.bridge.context import is_lasting
+from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
+from celery_ckpt.errors import RunParked
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.members import (
+    Member,
+    Members,
+    carried_on,
+    fresh_names,
+    has_own_name,
+    identified,
+    matches,
+    renamed,
+)
+from celery_ckpt.model.names import member_prefix
+from celery_ckpt.model.records import Link, RunRecord
+from celery_ckpt.model.requests import Plan
+from celery_ckpt.payload.digest import digest
+from celery_ckpt.payload.failures import Failure
+from celery_ckpt.planning.compile import MAPS
+
+_LISTED = 3
+
+
+def matched(engine: Engine, run: RunRecord, parent: str, plan: Plan) -> tuple[Plan, bytes | None]:
+    """Return the plan under the names that its members must have, and the link's new list of members.
+
+    Raises `UnreadableValue` if an earlier member's arguments cannot be read.
+    """
+    earlier = _earlier(engine, run, parent) if run.reshaped else {}
+    if not earlier:
+        return plan, None
+    known = {name: identity for name in plan.named if name in earlier and (identity := earlier[name].identity)}
+    new = _identified(engine, plan.links, plan.calls, {link.name: link.options for link in plan.links}, known)
+    found = matches(earlier, new, plan.named)
+    kept = set(found.values())
+    gone = [member for member in earlier.values() if member.spent and member.name not in kept]
+    # One that parks gets a name that no command has been printed for.
+    reserved = {member.name for member in earlier.values() if member.is_reserved or gone}
+    names = found | {name: name for name in plan.named}
+    names |= fresh_names([name for name in new if name not in names], reserved | set(names.values()))
+    held = {names[name] for name in new if (earlier[found[name]].unmatched if name in found else gone)}
+
+    members = dict(earlier)
+    for name, member in new.items():
+        before = earlier.get(names[name], member)
+        members[names[name]] = replace(
+            before,
+            name=names[name],
+            task=member.task,
+            identity=member.identity,
+            lineage=member.lineage,
+            begun=before.begun if name in found else None,
+            # It parks over other lists than before, and the last answer's number must not fit.
+            attempts=before.attempts + (name in found and before.unmatched),
+        )
+    plan = renamed(plan, names)
+    links = [carried_on(link, members.get(link.name)) for link in plan.links]
+    if held:
+        lists = _both_lists(engine, run.id, gone, [link for link in links if link.name in held], plan.calls)
+        links = [_held(engine, run.id, link, lists) if link.name in held else link for link in links]
+    return replace(plan, links=tuple(links)), dump_members(members)
+
+
+def _earlier(engine: Engine, run: RunRecord, parent: str) -> Members:
+    """All that the link has had, each with its identity if its arguments are known."""
+    members = read_members(engine, run.id, [parent])[parent]
+    # The rewind left this to a worker, which has the app's keys and types.
+    if not any(member.identity for member in members.values()):
+        calls = engine.store.values(run.id, "call", members)
+        options = {name: b64decode(member.options) for name, member in members.items()}
+        found = _identified(engine, list(members.values()), calls, options, {})
+        members = {
+            name: replace(members[name], after=(), options="", identity=one.identity, lineage=one.lineage)
+            for name, one in found.items()
+        }
+    return members | _started_by_format_1(engine, run, parent, members) if run.format == 1 else members
+
+
+def _identified(
+    engine: Engine,
+    links: Sequence[Link | Member],
+    calls: Mapping[str, bytes],
+    options: Mapping[str, bytes],
+    known: Mapping[str, str],
+) -> Members:
+    """A member's own headers count among its arguments, as they may be all that names its tenant."""
+    arguments, queues = digests_of(engine.codec, calls), {}
+    for name in arguments:
+        stored = LinkOptions.decode(options[name], engine.codec)
+        lasting = {
+            key: value for key, value in stored.headers.items() if is_lasting(key, engine.settings.per_message_headers)
+        }
+        arguments[name] += digest(lasting) if lasting else ""
+        queues[name] = stored.given.get("queue")
+    return identified(links, arguments, {**known, **{one.name: one.name for one in links if has_own_name(one)}}, queues)
+
+
+def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: Members) -> Members:
+    """The members with attempts that a rewind of format 1 forgot. One that it dropped matches only a `ckpt_name`."""
+    prefix = member_prefix(parent)
+    starts = Counter(event.link or "" for event in engine.store.history(run.id) if event.action == "started")
+    return {
+        name: replace(members.get(name) or Member(name=name, task=""), attempts=count, spent=True)
+        for name, count in starts.items()
+        if name.startswith(prefix)
+        and "/" not in name.removeprefix(prefix)
+        and (name not in members or members[name].attempts < count)
+    }
+
+
+def _both_lists(
+    engine: Engine, run_id: str, gone: Sequence[Member], new: Sequence[Link], calls: Mapping[str, bytes]
+) -> str:
+    calls = {**engine.store.values(run_id, "call", [member.name for member in gone[:_LISTED]]), **calls}
+
+    def listed(members: Sequence[Member | Link]) -> str:
+        texts = [call_text(engine.codec, one.task, calls.get(one.name))[:150] for one in members[:_LISTED]]
+        return ", ".join(texts or ["none"]) + (f" and {len(members) - _LISTED:,} more" if members[_LISTED:] else "")
+
+    unknown = " An older release rewound it and kept no arguments, so it may even be the same."
+    return f"Gone: {listed(gone)}. New: {listed(new)}.{'' if all(member.task for member in gone) else unknown}"
+
+
+def _held(engine: Engine, run_id: str, link: Link, lists: str) -> Link:
+    items = " That runs all its items under new keys, even those that are done." if link.task in MAPS.values() else ""
+    parked = RunParked(
+        f"It matches no earlier member, and may be a corrected form of one that has begun its work. {lists} "
+        f"If it is new, call rerun({link.name!r}).{items} If not, call skip({link.name!r}, value=...).",
+        run_id=run_id,
+        link=link.name,
+    )
+    # Without the message's second copy, as there may be thousands.
+    return replace(link, unmatched=engine.codec.sealed(replace(Failure.of(parked), args=None).encode()))

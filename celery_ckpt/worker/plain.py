@@ -1,0 +1,24 @@
+"""Reports the endings of a plain link for which Celery calls neither its callback nor its errback."""
+
+from typing import Any
+
+from celery import signals, states
+
+from celery_ckpt.bridge import compat
+from celery_ckpt.bridge.apps import worker_engine
+from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.engine.reports import report
+from celery_ckpt.model.ticket import Ticket
+
+
+def install() -> None:
+    signals.task_postrun.connect(_report_ending, dispatch_uid=__name__)
+
+
+def _report_ending(task: Any, state: str | None, retval: Any, **_: Any) -> None:
+    is_ignored = state == states.IGNORED and not compat.is_replacement(retval)
+    is_rejected = state == states.REJECTED and not retval.requeue
+    # A checkpointed link's request has no callbacks by now.
+    if (is_ignored or is_rejected) and (text := ticket_text({}, task.request.callbacks)):
+        engine, worker = worker_engine(task.app), str(task.request.hostname)
+        report(engine, Ticket.decode(text), worker, "IGNORED" if is_ignored else "FAILURE", retval)
