@@ -1,5 +1,6 @@
 """The app whose runs are kept in each format. It may gain tasks and runs, but those it has must stay as they are."""
 
+import sqlite3
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -16,7 +17,9 @@ LARGE = "é" * 600_000
 
 def deploy(lab, *, fixed):
     """Its `did` lists the work that is really done."""
-    world = SimpleNamespace(did=[], books=sa.create_engine(BOOKS, poolclass=sa.NullPool))
+    # Pruning asks every engine of this URL, so an earlier test's must follow the working directory too.
+    books = sa.create_engine(BOOKS, poolclass=sa.NullPool, creator=lambda: sqlite3.connect("books.db"))
+    world = SimpleNamespace(did=[], books=books)
 
     def work(name, value=None):
         world.did.append(name)

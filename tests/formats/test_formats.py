@@ -1,5 +1,6 @@
 """What each released format has stored opens whole, and its unfinished runs go on without repeating anything."""
 
+import gc
 import json
 import shutil
 from decimal import Decimal
@@ -9,7 +10,9 @@ import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned
+from celery_ckpt.appdb import opening
 from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.model.names import run_key
 from celery_ckpt.model.ticket import Ticket
 from tests.formats import dumps, scenario
 from tests.support.lab import Lab
@@ -76,3 +79,13 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     assert went_on("in flight", deliver) == (STATEMENT, ["read", "close"])
     with world.books.connect() as connection:
         assert sorted(connection.scalars(sa.select(journals))) == sorted("abc" * 3)
+
+    # Format 1 put the blobs of a run's copy in another store beside its own.
+    copys = Path("blobs", run_key("formats", "failed"), "0" * 32)
+    copys.parent.mkdir(exist_ok=True), copys.touch()
+    # The captured URL is relative, so an engine that the last test's pruning made leads to that test's folder.
+    opening._found_lately.cache_clear(), gc.collect()
+    lab.cli("prune", "--state", "SUCCESS", "--older-than", "0", "--yes")
+    assert list(Path("blobs").glob("*/*")) == [copys]
+    with world.books.connect() as connection:
+        assert connection.exec_driver_sql("SELECT * FROM ckpt_atomic_records").all() == []
