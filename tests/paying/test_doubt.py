@@ -1,0 +1,130 @@
+"""While an effect is in doubt, no later attempt of its link starts another write."""
+
+from contextlib import suppress
+
+import pytest
+from celery import group
+from celery.exceptions import Ignore
+
+from celery_ckpt import InvalidAction
+from celery_ckpt.appdb.alchemy import AlchemyDatabase
+from celery_ckpt.engine import faults
+from tests.support.kinds import on_each_store
+from tests.support.money_tasks import post
+
+WAYS = [
+    "effect",
+    "block",
+    "block in a loop",
+    "called effect",
+    "called block",
+    "called atomic task",
+    "replace",
+    "stop",
+    "end",
+]
+
+
+@pytest.fixture
+def fallback(lab, payroll, make_books):
+    """Returns a function that makes a second write, in the given way, and one that lists all writes."""
+    books = make_books("sqlite")
+
+    @lab.task(ckpt_atomic=books.engine)
+    def whole(self):
+        post(self.ckpt.connection, "voucher")
+
+    @lab.task
+    def write(self, way):
+        return act(self, way)
+
+    def act(task, way):
+        if way == "effect":
+            task.ckpt.effect("voucher", payroll.transfer, ("V",))
+        elif way.startswith("block"):
+            for _ in task.ckpt.iterate("vouchers", [1], key=int) if "loop" in way else [1]:
+                task.ckpt.atomic("voucher", post, ("voucher",), using=books.engine)
+        elif way.startswith("called"):
+            whole() if "task" in way else write(way.split()[1])
+        elif way == "replace":
+            task.replace(payroll.pay.si("V"))
+        elif way == "stop":
+            raise Ignore
+
+    return act, lambda: [*payroll.paid, *books.entries()]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("next_attempt", ["retry", "crash", "resume", "rewind"])
+def test_whatever_branch_a_later_attempt_takes_it_parks(lab, payroll, fallback, next_attempt, way):
+    act, writes = fallback
+
+    def times_out(key):
+        payroll.transfer(key, "T")
+        if next_attempt != "crash":
+            raise TimeoutError
+
+    @lab.task(autoretry_for=(TimeoutError,) if next_attempt == "retry" else ())
+    def settle(self):
+        return act(self, way) if payroll.calls else self.ckpt.effect("transfer", times_out)
+
+    if next_attempt == "crash":
+        lab.crash_at("after_work", "transfer")
+    run = lab.start(settle.s())
+    if next_attempt in ("resume", "rewind"):
+        run.resume() if next_attempt == "resume" else run.rewind("settle")
+    assert (run.state, lab.link().doubt.effect, writes()) == ("PARKED", "transfer", ["T"])
+
+
+@on_each_store
+def test_the_fallback_runs_once_the_doubt_is_settled_and_a_sibling_is_not_held_up(lab, payroll, fallback):
+    act, writes = fallback
+
+    @lab.task(autoretry_for=(ZeroDivisionError,))
+    def settle(self):
+        return (
+            act(self, "block")
+            if self.request.retries or lab.link().attempts > 1
+            else self.ckpt.effect("t", lambda key: 1 / 0)
+        )
+
+    run = lab.start(group(settle.s(), payroll.pay.s("B")))
+    assert (run.state, writes()) == ("PARKED", ["B"])
+    run.resolve("settle", "t", happened=False, attempt=2)
+    assert (run.state, writes()) == ("SUCCESS", ["B", "voucher"])
+
+
+@pytest.mark.parametrize(("way", "retries"), [("effect", False), ("end", False), ("effect", True)])
+@pytest.mark.parametrize(("commits", "answer"), [(True, None), (False, None), (True, "posted journal"), (False, ...)])
+def test_a_block_whose_database_cannot_say_whether_it_committed_stops_a_fallback(
+    lab, fallback, make_books, monkeypatch, request, way, retries, commits, answer
+):
+    (act, writes), books = fallback, make_books("postgres")
+
+    def cut_off(point, *_):
+        if point == "in_transaction" and lab.link().attempts == 1:
+            monkeypatch.setattr(AlchemyDatabase, "find", lambda *_: 1 / 0)
+            end = books.engine.dialect.do_commit if commits else books.engine.dialect.do_rollback
+            monkeypatch.setattr(books.engine.dialect, "do_commit", lambda connection: [end(connection), 1 / 0])
+
+    @lab.task(autoretry_for=(ZeroDivisionError,))
+    def settle(self):
+        with suppress(() if retries else ZeroDivisionError):
+            if not self.request.retries:
+                return self.ckpt.atomic("post", post, ("journal",), using=books.engine)
+        return act(self, way)
+
+    faults.hooks.append(cut_off)
+    request.addfinalizer(lambda: faults.hooks.remove(cut_off))
+    run = lab.start(settle.s())
+    assert (run.state, writes()) == ("PARKED", [])
+    monkeypatch.undo()
+    for wrong in (
+        lambda: run.resolve("settle", "post", happened=not commits, value=... if commits else 1),
+        lambda: run.rewind("settle", forget=[("settle", "post")]),
+    ):
+        with pytest.raises(InvalidAction):
+            wrong()
+    run.resume() if answer is None else run.resolve("settle", "post", happened=commits, value=answer)
+    assert (run.get(), books.entries(), writes()) == ("posted journal", ["journal"], [])
+    assert lab.engine.store.run_record("run").doubts == 0

@@ -1,0 +1,222 @@
+"""The mark of a store that has gone back, and what runs do under it."""
+
+import pytest
+from celery import group
+
+from celery_ckpt import Run, RunParked
+from tests.ops.test_dashboard import client_of, get
+from tests.support.kinds import on_each_store
+from tests.support.lab import Lab
+from tests.support.money_tasks import post
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def bank(lab):
+    class Bank:
+        def __init__(self):
+            self.calls, self.lookups = [], []
+
+            @lab.task
+            def pay(task, payee, how="neither", settle=0):
+                options = {"lookup": self.find if how == "lookup" else None, "idempotent": how == "keys"}
+                return task.ckpt.effect("transfer", self.transfer, (payee,), settle=settle, **options)
+
+            self.pay, self.gate = pay, lab.task(lambda task: task.ckpt.wait_for("go"), name="gate")
+
+        def transfer(self, key, payee):
+            self.calls.append((key, payee))
+            return payee
+
+        def find(self, key):
+            self.lookups.append(key)
+            return dict(self.calls).get(key)
+
+        @property
+        def paid(self):
+            return "".join(sorted(payee for _, payee in self.calls))
+
+    return Bank()
+
+
+def mark(lab):
+    at = lab.cli("db", "restored", "--json")["restored_at"]
+    until(lambda: lab.engine.store.backend.now() > lab.engine.store.backend.restore_mark().at)
+    return at
+
+
+def go_back(lab, exported):
+    """Put the store's runs back as they were exported."""
+    for run in lab.engine.store.runs(None, 100):
+        lab.engine.store.backend.on_run(run.id, lambda view: view.erase(None), write=True)
+    lab.engine.store.quick.forget()
+    lab.cli("import", "-", input=exported)
+
+
+@on_each_store
+def test_what_was_paid_in_the_lost_time_is_found_repeated_under_its_key_or_parked(lab, bank, make_books):
+    books = make_books("sqlite")
+    book = lab.task(lambda self: self.ckpt.atomic("post", post, ("J",), using=books.engine), name="book")
+    members = [bank.pay.si(*one).set(ckpt_name=one[0]) for one in (("A", "lookup"), ("B", "keys"), ("C", "neither"))]
+    run = lab.start(bank.gate.s(), group(*members, book.si()))
+    backup = lab.cli("export")
+    run.signal("go")
+    go_back(lab, backup)
+    marked_at = mark(lab)
+    run.signal("go")
+    assert [link.state for link in run.status().links[1:]] == ["SUCCESS", "SUCCESS", "PARKED", "SUCCESS"]
+    assert (bank.paid, len(dict(bank.calls)), books.entries()) == ("ABBC", 3, ["J"])
+    doubt = lab.link("C").doubt
+    assert (doubt.since.isoformat(), dict(bank.calls)[doubt.key]) == (marked_at, "C")
+    with pytest.raises(RunParked, match="The store has gone back"):
+        run.get()
+    # Lifting the mark settles no doubt.
+    lab.cli("db", "restored", "--clear", "--yes")
+    run.resume()
+    run.resolve("C", "transfer", happened=True, value="C")
+    assert (run.get(), bank.paid) == (["A", "B", "C", "posted J"], "ABBC")
+
+
+@on_each_store
+def test_a_run_that_was_lost_whole_asks_first_and_new_work_is_not_held_up(lab, bank):
+    backup = lab.cli("export")
+    lab.start(bank.pay.s("A", "lookup"))
+    go_back(lab, backup)
+    mark(lab)
+    assert lab.start(bank.pay.s("A", "lookup"), bank.pay.si("B", "lookup", 60), bank.pay.si("C")).get() == "C"
+    assert (bank.paid, len(bank.lookups)) == ("ABC", 2)
+
+
+def test_nothing_found_permits_a_call_only_after_settle_from_the_mark(lab, bank):
+    run = lab.start(bank.gate.s(), bank.pay.si("A", "lookup", 60))
+    mark(lab)
+    run.signal("go")
+    assert (run.state, bank.paid) == ("WAITING", "")
+    assert (lab.link("pay").due_at - lab.link("pay").doubt.since).total_seconds() == pytest.approx(60)
+
+
+@on_each_store
+def test_an_answer_stands_until_the_next_mark(lab, bank):
+    careful = lab.task(lambda self, _: bank.transfer(None, "P"), name="careful", ckpt_on_crash="park")
+    run = lab.start(bank.gate.s(), bank.pay.si("A"), careful.s())
+    mark(lab)
+    run.signal("go")
+    run.cancel()
+    run.resolve("pay", "transfer", happened=False)
+    mark(lab)
+    run.resume()
+    assert (run.state, bank.paid) == ("PARKED", "")
+    run.resolve("pay", "transfer", happened=False)
+    assert (lab.link("careful").parked_by, bank.paid) == ("crash", "A")
+    assert not run.resume().changed
+    run.rerun("careful", attempt=1)
+    assert (run.state, bank.paid) == ("SUCCESS", "AP")
+
+
+def test_a_run_that_had_finished_is_not_covered_by_a_rewind(lab, payroll):
+    payroll.start("B")
+    mark(lab)
+    assert (payroll.edit("AB").state, payroll.paid) == ("SUCCESS", "AB")
+
+
+@on_each_store
+def test_clearing_for_one_run_and_for_all(lab, bank):
+    runs = {name: lab.start(bank.gate.s(), bank.pay.si(name), run_id=name) for name in "ABC"}
+    mark(lab)
+    lab.cli("db", "restored", "A", code=2)
+    lab.cli("db", "restored", "--clear", "A", code=1)
+    lab.cli("db", "restored", "--clear", "B", "typo", "--yes", code=3)
+    assert lab.cli("db", "restored", "--clear", "A", "--yes", "--json")["cleared"] == ["A"]
+    assert [lab.cli("show", name, "--json")["restored_at"] is None for name in "AB"] == [True, False]
+    runs["A"].signal("go"), runs["B"].signal("go")
+    assert lab.cli("db", "restored", "--clear", "--yes", "--json")["restored_at"] is None
+    runs["C"].signal("go")
+    assert ([run.state for run in runs.values()], bank.paid) == (["SUCCESS", "PARKED", "SUCCESS"], "AC")
+    assert "cleared" in [entry.action for entry in runs["A"].history()]
+
+
+@on_each_store
+def test_check_the_metrics_and_the_dashboard_show_the_mark(lab):
+    def shown():
+        [gauge] = [one["value"] for one in lab.cli("metrics", "--json") if one["name"] == "celery_ckpt_store_restored"]
+        return [gauge, "marked as restored" in lab.cli("check"), "marked as restored" in get(client_of(lab), "/")]
+
+    assert shown() == [0, False, False]
+    marked_at = mark(lab)
+    assert (shown(), lab.cli("check", "--json")["restored_at"]) == ([1, True, True], marked_at)
+    lab.cli("db", "restored", "--clear", "--yes")
+    assert shown() == [0, False, False]
+
+
+def test_the_mark_moves_with_an_export_and_stays_in_its_namespace(lab, bank, tmp_path, request):
+    lab.start(bank.gate.s(), bank.pay.si("A"))
+    mark(lab)
+    other = Lab({"ckpt_store_url": lab.app.conf.ckpt_store_url, "ckpt_namespace": "other"})
+    request.addfinalizer(other.close)
+    assert other.cli("check", "--json")["restored_at"] is None
+    exported = lab.cli("export")
+    lab.engine.store.close()
+    lab.app.conf.ckpt_store_url = f"sqlite:///{tmp_path / 'new.db'}"
+    lab.cli("import", "-", "--dry-run", input=exported)
+    assert lab.cli("check", "--json")["restored_at"] is None
+    lab.cli("import", "-", input=exported)
+    Run("run", lab.app).signal("go")
+    assert (lab.run.state, bank.paid) == ("PARKED", "")
+
+
+@on_each_store
+@pytest.mark.parametrize("lost", ["nothing", "commit", "intent", "result", "run"])
+def test_a_worker_notices_the_loss_of_a_write_after_its_last_pulse(lab, bank, lost, caplog):
+    engine, backups = lab.engine, {"run": lab.cli("export")}
+    engine.watch.open()
+
+    def transfer(key):
+        backups["result"] = lab.cli("export")
+
+    @lab.task
+    def watched(self):
+        backups["intent"] = lab.cli("export")
+        self.ckpt.effect("transfer", transfer)
+        backups["commit"] = lab.cli("export")
+        if lost in ("intent", "result"):  # and the attempt goes on, in a store that still has its claim
+            go_back(lab, backups[lost])
+            engine.watch.beat(engine.store)
+
+    lab.start(bank.pay.s("A"), run_id="pruned", retention=0)
+    lab.cli("prune")
+    lab.start(watched.s())
+    if lost in ("commit", "run"):
+        go_back(lab, backups[lost])
+    engine.watch.beat(engine.store)
+    assert engine.store.backend.restore_mark().is_set == ("has gone back" in caplog.text) == (lost != "nothing")
+
+
+@on_each_store
+def test_a_loss_that_was_marked_and_cleared_is_not_marked_again(lab):
+    store = lab.engine.store
+    lost_at = store.backend.now()
+    assert store.mark_restored("one worker", lost_at)
+    lab.cli("db", "restored", "--clear", "--yes")
+    assert not store.mark_restored("a slower worker", lost_at)
+    assert store.mark_restored("a worker, after another loss", store.backend.restore_mark().at + 1)
+
+
+@on_each_store
+@pytest.mark.parametrize("named", [False, True])
+def test_a_list_that_the_store_may_have_lost_hands_out_no_keys_by_position(lab, payroll, bank, named):
+    def member(payee):
+        return bank.pay.si(payee, "lookup").set(ckpt_name=payee if named else None)
+
+    payroll.shape, payroll.payees = lambda payees: group(map(member, payees)), list("BC")
+    run = lab.start(bank.gate.s(), payroll.read.si(), payroll.fan.s())
+    backup = lab.cli("export")
+    run.signal("go")
+    for payees in ("ABC", "BC"):
+        go_back(lab, backup), mark(lab)
+        payroll.payees = list(payees)
+        run.signal("go")
+        assert (run.state, bank.paid) == (("SUCCESS", "ABC") if named else ("PARKED", "BC"))
+    if not named:
+        assert "before the store went back" in lab.cli("show", "run")
+        run.rerun("fan/pay", attempt=1), run.rerun(all=True)
+    assert (run.get(), bank.paid) == (list("BC"), "ABC" if named else "BC")
