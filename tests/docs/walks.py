@@ -2,14 +2,16 @@
 
 import os
 from contextlib import closing
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace as Stub
 from unittest import mock
 
 import pytest
 import sqlalchemy as sa
+from celery import signals
 
-from celery_ckpt import chain
+from celery_ckpt import CheckpointTask, chain
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
 from celery_ckpt.signals import run_state_changed
@@ -88,6 +90,34 @@ def pay_once(page):
     chain(page.post.s([{"id": 1}, {"id": 2}])).delay().rewind("post")
     page.run("atomic_table", Base=Stub(metadata=metadata))
     assert (books.posted, list(metadata.tables)) == ([1, 2], ["ckpt_atomic_records"])
+
+
+def fan_out(page):
+    bank, invoices = Bank(), INVOICES[1:]
+    page.task("read", lambda path: invoices)
+
+    @page.app.task(base=CheckpointTask, bind=True, shared=False)
+    def pay(self, invoice):
+        return self.ckpt.effect("transfer", bank.transfer, (invoice["id"],))
+
+    page.run("def pay_all", pay=pay, path="invoices.csv")
+    invoices = INVOICES
+    page.run("run.rewind")
+    assert bank.paid == [[2], [1]]
+
+
+def tenants(page):
+    current = ContextVar("tenant")
+    page.run("def add_tenant", current_tenant=current)
+    try:
+        current.set("acme")
+        page.add_tenant(headers := {})
+        current.set("globex")
+        page.enter_tenant(Stub(request=headers))
+        assert current.get() == "acme"
+    finally:
+        signals.before_task_publish.disconnect(page.add_tenant)
+        signals.task_prerun.disconnect(page.enter_tenant)
 
 
 def deploys(page):
