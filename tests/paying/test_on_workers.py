@@ -18,7 +18,8 @@ def has_given_up(worker):
     return until(lambda: "lost its lease" in worker.logs())
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres", "mariadb", "redis"])
+# No test here freezes a worker on SQLite: its heartbeat might hold the one write lock, and stop everyone.
+@pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
 def test_a_worker_that_thaws_after_its_intent_does_not_call(make_site, make_bank, store):
     site, bank = make_site(store), make_bank()
     late = site.worker()
@@ -33,7 +34,7 @@ def test_a_worker_that_thaws_after_its_intent_does_not_call(make_site, make_bank
 
 
 def test_one_that_is_late_and_still_holds_the_link_calls_once_and_settle_counts_from_then(make_site, make_bank):
-    site, bank = make_site(ckpt_lease=60), make_bank()
+    site, bank = make_site("redis", ckpt_lease=60), make_bank()
     worker = site.worker()
     bank.open.clear()
     site.out.set("freeze after_intent pay pay:one")
@@ -53,7 +54,8 @@ def test_one_that_is_late_and_still_holds_the_link_calls_once_and_settle_counts_
     assert (bank.paid(), link_of(run, "pay").attempts) == ({"one": 1}, 1)
 
 
-def test_a_worker_that_thaws_after_its_claim_does_not_start_the_body(site):
+def test_a_worker_that_thaws_after_its_claim_does_not_start_the_body(make_site):
+    site = make_site("redis")
     late = site.worker()
     site.out.set("freeze after_claim a")
     run = site.chain("a", task="careful").delay()
@@ -96,17 +98,16 @@ def test_a_worker_that_outlives_a_restore_marks_the_store_before_anything_is_pai
     assert "The store has gone back" in worker.logs()
 
 
-def test_a_worker_hears_from_its_pool_of_a_write_that_was_lost_after_its_last_pulse(make_site, make_bank):
-    site = make_site(ckpt_lease=60)
+def test_a_worker_hears_from_its_pool_of_a_write_that_was_lost_after_its_last_pulse(make_site):
+    site = make_site("redis", ckpt_lease=60)
     worker = site.worker()
-    run = site.chain("a", a={"gate": "go"}).delay()
+    run = site.chain("a", a={"gate": "go"}).apply_async(run_id="lost")
     until(site.out.effects)
     with site.frozen(worker.container.pid):
         site.out.set("go")
         result(run)
         until(lambda: "succeeded in" in worker.logs())
-        with site.store.backend.database.transaction(write=True) as connection:
-            connection.execute(tables.events.delete().filter_by(action="committed"))
+        site.store.backend.on_run(run.id, lambda view: view.erase(None), write=True)
     until(lambda: site.store.backend.restore_mark().is_set)
 
 
