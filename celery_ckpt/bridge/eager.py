@@ -58,7 +58,15 @@ class EagerCourier(CeleryCourier):
                 self._store.wake(run_id, link.name)
             seen = self._store.read(run_id)
         return deque(
-            Dispatch(run_id=run_id, link=link, inputs=None, root_id=seen.run.root_id, parent_id=None, stamp=seen.now)
+            Dispatch(
+                run_id=run_id,
+                link=link,
+                inputs=None,
+                root_id=seen.run.root_id,
+                parent_id=None,
+                stamp=seen.now,
+                context=seen.run.context,
+            )
             for link in seen.links
             if link.state == "QUEUED" and not seen.run.halted
         )
@@ -70,7 +78,7 @@ class EagerCourier(CeleryCourier):
         options: dict[str, Any] = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.kind == "checkpointed":
             return task.apply_link(self.engine, ticket, options)
-        context = self.contexts.read(self._store.read(dispatch.run_id, ()).run.context)
+        context = self.contexts.read(dispatch.context)
         options["headers"] = self.contexts.for_message(context, options.get("headers", {}), "link") or None
         done = task.apply(*self.composer.whole_call(dispatch), **options)
         ending: Ending = done.state if done.state in ("SUCCESS", "IGNORED") else "FAILURE"

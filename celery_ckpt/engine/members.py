@@ -14,7 +14,7 @@ from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.settings import MAX_VALUE
 
-# It holds only names, counts and digests, so a rewind needs no key.
+# It holds names, counts, digests and options as they were stored, so a rewind needs no key.
 _LISTS = replace(RECORDS, max_size=MAX_VALUE)
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60

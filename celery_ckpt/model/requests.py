@@ -89,6 +89,17 @@ class Entry:
     begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
     block_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
 
+    def doubt_after(self, doubt: str | None) -> str | None:
+        """Return what the link has in doubt once this is recorded, given what it had."""
+        boundary = self.boundary
+        if boundary is None:
+            return doubt
+        if boundary.kind == "effect":
+            return boundary.name if boundary.state == "open" else None
+        if self.block_in_doubt:
+            return boundary.name
+        return None if boundary.name == doubt else doubt
+
 
 @dataclass(frozen=True)
 class Sighting:

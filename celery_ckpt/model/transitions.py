@@ -96,10 +96,7 @@ def recorded(link: Link, entry: Entry, now: float) -> Link:
         changes["begun"] = entry.begun or None
     if entry.boundary and entry.boundary.kind in LASTING:
         changes["spent"] = True
-    if entry.boundary and entry.boundary.kind == "effect":
-        changes["doubt"] = entry.boundary.name if entry.boundary.state == "open" else None
-    elif entry.boundary and (entry.block_in_doubt or entry.boundary.name == link.doubt):
-        changes["doubt"] = entry.boundary.name if entry.block_in_doubt else None
+    changes["doubt"] = entry.doubt_after(link.doubt)
     # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
     if (link.lease_until or 0.0) < now + entry.lease * 0.75:
         changes["lease_until"] = now + entry.lease

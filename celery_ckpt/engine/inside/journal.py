@@ -162,9 +162,7 @@ class Journal:
         seen = self._record(replace(entry, fingerprint=self.fingerprint, since=since, begun=self.begun))
         if boundary.kind == "effect":
             self.engine.watch.note(self.attempt.run, seen.found[boundary.key])
-            self.doubt = boundary.name if boundary.state == "open" else None
-        elif block_in_doubt or boundary.name == self.doubt:
-            self.doubt = boundary.name if block_in_doubt else None
+        self.doubt = entry.doubt_after(self.doubt)
         self.reach("after_intent" if boundary.state == "open" and not advances else "after_record", boundary.name)
         return seen
 

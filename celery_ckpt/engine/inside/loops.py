@@ -100,30 +100,33 @@ class SavedLoop(Loop[T]):
     def _with_owed(self, rest: Iterator[T]) -> Iterator[T]:
         """Yield the items, but park before the cursor passes the place of one that was begun and no longer comes."""
         journal, ahead = self._journal, deque[T]()
-        while True:
-            ahead.extend(() if ahead else islice(rest, 1))
-            if not ahead:
-                return
-            for owed in journal.owed_items:
-                is_due = owed.loop == self._name and owed.position is not None and owed.position <= self._count
-                if is_due and not self._comes(owed, ahead, rest):
-                    park_missing(journal, owed)
-            yield ahead.popleft()
+        for item in rest:
+            ahead.append(item)
+            while ahead:
+                for owed in journal.owed_items:
+                    is_due = owed.loop == self._name and owed.position is not None and owed.position <= self._count
+                    if is_due and not self._comes(owed, ahead, rest):
+                        park_missing(journal, owed)
+                yield ahead.popleft()
 
     def _comes(self, owed: BegunItem, ahead: deque[T], rest: Iterator[T]) -> bool:
         """Read ahead for the item, as new ones may have come before it."""
-        for position in range(_READ_AHEAD):
-            ahead.extend(islice(rest, 1) if position == len(ahead) else ())
-            if position == len(ahead):
-                break
-            if self._journal.digest(self._name, self._key(ahead[position])) == owed.key:
+
+        def is_owed(item: T) -> bool:
+            return self._journal.digest(self._name, self._key(item)) == owed.key
+
+        if any(map(is_owed, ahead)):
+            return True
+        for item in islice(rest, _READ_AHEAD - len(ahead)):
+            ahead.append(item)
+            if is_owed(item):
                 return True
         return False
 
     def _begin(self, key: Any, digest: str, *, records: bool) -> None:
         """Note the item as begun. The items may come from a query that leaves out what the loop has touched."""
         journal, name = self._journal, self._name
-        for owed in [item for item in journal.owed_items if (item.loop, item.key) == (name, digest)][:1]:
+        if owed := next((item for item in journal.owed_items if (item.loop, item.key) == (name, digest)), None):
             if self.state is not None and self._count < (owed.position or 0):
                 park_missing(
                     journal, owed, "Items that were done before {item} no longer come, so the loop's state lacks them"
@@ -156,8 +159,8 @@ class SavedLoop(Loop[T]):
         journal, name = self._journal, self._name
         with journal.alone(name):
             # Past this item, no attempt would meet the write again. After a rewind, a doubt may still lie ahead.
-            ahead = None if journal.doubt is None or journal.doubt in journal.used else journal.doubt
-            refuse_doubt(journal, f" So the loop {name!r} may not go on.", but=ahead)
+            if journal.doubt is not None and journal.doubt in journal.used:
+                refuse_doubt(journal, f" So the loop {name!r} may not go on.")
             last = None if isinstance(self._items, Iterable) else self._last
             data, (_, _, state) = journal.encode(
                 name, [self._count, last, self.state], version=self._version, tuple=isinstance(last, tuple)
