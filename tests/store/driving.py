@@ -9,6 +9,7 @@ from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Claim, Heartbeat, Outcome, Plan, Receipt, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment
+from tests.support.waiting import until
 
 LONG = 3600.0
 CHAIN = {"a": "", "b": "a", "c": "b"}
@@ -73,7 +74,11 @@ def claim_for(ticket, lease=LONG, holder="holder"):
 
 
 def start(store, name, run_id="run", **options):
-    return store.claim(claim_for(ticket(store, name, run_id), **options))
+    claimed = store.claim(claim_for(ticket(store, name, run_id), **options))
+    if claimed and options.get("lease") == 0:
+        # A claim's time is an estimate of the store's clock, and may be just ahead of it.
+        until(lambda: store.backend.now() >= claimed.link.lease_until)
+    return claimed
 
 
 def outcome(state="SUCCESS", action=None, **fields):
