@@ -76,9 +76,13 @@ def claim_for(ticket, lease=LONG, holder="holder"):
 def start(store, name, run_id="run", **options):
     claimed = store.claim(claim_for(ticket(store, name, run_id), **options))
     if claimed and options.get("lease") == 0:
-        # A claim's time is an estimate of the store's clock, and may be just ahead of it.
-        until(lambda: store.backend.now() >= claimed.link.lease_until)
+        wait_for_lapse(store, claimed)
     return claimed
+
+
+def wait_for_lapse(store, claimed):
+    # A claim's time is an estimate of the store's clock, and may be just ahead of it.
+    until(lambda: store.backend.now() >= claimed.link.lease_until)
 
 
 def outcome(state="SUCCESS", action=None, **fields):

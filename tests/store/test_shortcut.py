@@ -11,6 +11,8 @@ from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.requests import Entry
 from celery_ckpt.store import changes, inside, quick
 from celery_ckpt.store.draft import Draft
+from celery_ckpt.store.redis import server as redis_server
+from celery_ckpt.store.sql import postgres_shortcut, sqlite_shortcut
 from tests.store.driving import LONG, act, beat, claim_for, create, link, outcome, run_link, start, states, ticket
 
 pytestmark = pytest.mark.parametrize("store_conf", ["sqlite", "postgres", "pgbouncer", "redis"], indirect=True)
@@ -49,6 +51,21 @@ def test_a_claim_a_boundary_and_a_commit_each_apply_in_one_write(store):
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
     assert store.boundaries("run", [("a", "pay")])["a", "pay"].data == b"value"
     assert [event.action for event in store.history("run")] == ["submitted", "started", "success"]
+
+
+def test_the_store_needs_no_transaction_for_a_claim_a_boundary_or_a_commit(store, monkeypatch):
+    for module in (postgres_shortcut, sqlite_shortcut, redis_server):
+        monkeypatch.setattr(module, "MAX_CLOCK_ERROR", LONG)  # a stalled machine would fall back
+    create(store)
+    claim = claim_for(replace(ticket(store, "a"), fuse=True))
+    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(store.backend, "on_run", lambda *_, **__: pytest.fail("It fell back to a transaction."))
+        assert store.claim(claim)
+        assert store.record("run", entry(claim.token))
+        assert all(store.finish_and_claim("run", "a", claim.token, outcome(), LONG, onward))
+        assert store.finish("run", "b", onward.token, outcome(), LONG)
+    assert states(store) == {"a": "SUCCESS", "b": "SUCCESS", "c": "QUEUED"}
 
 
 def test_what_another_process_has_done_since_is_not_written_over(store, make_store):

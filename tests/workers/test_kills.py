@@ -55,7 +55,10 @@ def test_a_kill_at_each_fault_point(make_site, store, broker, victim, pool, poin
     # To the message's arrival, not the body's start: Celery 5.5 can take 5 s to replace a dead child.
     going_on = "b" if point in ("after_claim", "after_body") else "c"
     arrivals = [effect["at"] - kill["at"] for effect in site.out.effects("arrived") if effect["link"] == going_on]
-    assert min((after for after in arrivals if after > 0), default=0) <= lease + 2 * sweep
+    # Only a message that was published before the kill may have arrived before it.
+    recoveries = arrivals if point == "after_publish" and not fuse else [after for after in arrivals if after > 0]
+    assert recoveries
+    assert min(recoveries) <= lease + 2 * sweep
     if fuse:
         assert {effect["link"] for effect in site.out.effects("arrived")} == {"a", going_on}
 
