@@ -12,7 +12,7 @@ from benchmarks.timing import interleaved, seconds, table
 from celery_ckpt import Run, chain
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.dashboard import create_app
-from celery_ckpt.engine.holdings import Holdings
+from celery_ckpt.engine.holdings import InFlight
 from celery_ckpt.engine.leases import LeaseKeeper
 from celery_ckpt.engine.pruning import Pruner
 from celery_ckpt.engine.sweeper import Sweeper
@@ -67,7 +67,7 @@ def _reads(stack: ExitStack, store: dict[str, Any], copy: Callable[..., None], s
     browser = create_app(app, authorize=lambda request: "bench").test_client()
     rounds = (
         Sweeper(engine, {}).sweep,
-        LeaseKeeper(engine, Holdings(), lambda: None).beat,
+        LeaseKeeper(engine, InFlight(), lambda: None).beat,
         partial(engine.store.lapsed, 50),
         Pruner(engine, lambda *_: None).sweep,
     )

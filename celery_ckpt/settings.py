@@ -60,7 +60,7 @@ class Settings(_Options):
     per_message_headers: Annotated[frozenset[str], BeforeValidator(_several)] = frozenset()
 
     @property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """Seconds between a worker's heartbeats."""
         return min(self.lease / 4, self.sweep_interval)
 
@@ -99,7 +99,7 @@ class TaskOptions(_Options):
 OptionsT = TypeVar("OptionsT", bound=_Options)
 
 
-def names_of(model: type[_Options]) -> list[str]:
+def setting_names(model: type[_Options]) -> list[str]:
     return [PREFIX + name for name in model.model_fields]
 
 
@@ -108,11 +108,11 @@ def suggestion(name: str, known: Collection[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are {', '.join(known)}."
 
 
-def validated(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> OptionsT:
+def validate(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> OptionsT:
     """Build `model` from values keyed by their `ckpt_` names. `owner` says where they were found."""
     for name in values:
-        if name not in names_of(model):
-            raise InvalidSetting(f"Unknown name {name!r} in {owner}. {suggestion(name, names_of(model))}")
+        if name not in setting_names(model):
+            raise InvalidSetting(f"Unknown name {name!r} in {owner}. {suggestion(name, setting_names(model))}")
     try:
         return model(**{name.removeprefix(PREFIX): v for name, v in values.items() if v is not None})
     except ValidationError as error:

@@ -99,13 +99,13 @@ class Soak:
         """Sends runs no faster than the faults come, so that every fault meets work."""
         live: list[Run] = []
         sent, progress_at, total, count = 0, time.monotonic(), len(self._nights), len(plan)
-        with ThreadPoolExecutor(1) as saboteur:
-            fault = saboteur.submit(lambda: None)
+        with ThreadPoolExecutor(1) as injector:
+            fault = injector.submit(lambda: None)
             while (plan or sent < total or live) and time.monotonic() - progress_at < PATIENCE:
                 struck = count - len(plan)
                 if plan and fault.done() and sent * count >= (struck + 0.5) * total:
                     fault.result()
-                    fault = saboteur.submit(self._faults.strike, plan.pop())
+                    fault = injector.submit(self._faults.strike, plan.pop())
                     self._memory.append(self._faults.megabytes())
                     if struck % 20 == 0:
                         print(

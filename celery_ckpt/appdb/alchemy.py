@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from celery_ckpt.appdb import limits
 from celery_ckpt.appdb.table import atomic_table
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.blocks import TABLE, BlockRecord
+from celery_ckpt.model.blocks import ATOMIC_TABLE, AtomicRecord
 
 _records = atomic_table(sa.MetaData())
 _prepared: "WeakSet[sa.Engine]" = WeakSet()
@@ -32,18 +32,19 @@ def _schema_of(engine: sa.Engine) -> str | None:
 
 
 class AlchemyDatabase:
-    def __init__(self, engine: sa.Engine, sessions: Any, patience: float, *, create: bool) -> None:
+    def __init__(self, engine: sa.Engine, sessions: Any, timeout: float, *, create: bool) -> None:
         self.label = label_of(engine)
         self._engine = engine
         self._sessions = sessions
-        self._patience = patience
+        self._timeout = timeout
         self._create = create
 
     def prepare(self, *, eager: bool) -> None:
         if self._engine not in _prepared and not self.has_table():
             if not self._create:
                 raise InvalidSetting(
-                    f"{self.label} has no table {TABLE}. Add celery_ckpt.atomic_table(metadata) to your migrations."
+                    f"{self.label} has no table {ATOMIC_TABLE}. "
+                    "Add celery_ckpt.atomic_table(metadata) to your migrations."
                 )
             try:
                 _records.create(self._engine)
@@ -53,15 +54,15 @@ class AlchemyDatabase:
         _prepared.add(self._engine)
 
     @contextmanager
-    def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
+    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[Any, Callable[[AtomicRecord], None]]]:
         vendor = self._engine.dialect.name
         with self._engine.connect() as connection, ExitStack() as stack:
-            stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._patience))
+            stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._timeout))
             stack.enter_context(connection.begin())
             if autocommits(connection) and not (record and record.is_tombstone):
                 raise InvalidBoundary("This engine commits each statement. Pass one without AUTOCOMMIT as `using`.")
             if record:
-                limits.limit_transaction(partial(_execute, connection), vendor, record.key, self._patience)
+                limits.limit_transaction(partial(_execute, connection), vendor, record.key, self._timeout)
                 connection.execute(_records.insert(), {"id": record.key, "run": record.run, "digest": record.digest})
             sa.event.listen(connection, "commit", _refuse_commit)
             stack.callback(sa.event.remove, connection, "commit", _refuse_commit)
@@ -75,17 +76,17 @@ class AlchemyDatabase:
                 yield session, partial(_keep, connection)
                 session.commit()
 
-    def was_cut(self, error: Exception) -> bool:
+    def lost_connection(self, error: Exception) -> bool:
         return isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
 
-    def find(self, key: str) -> BlockRecord | None:
+    def find(self, key: str) -> AtomicRecord | None:
         with self._engine.connect() as connection:
             row = connection.execute(sa.select(_records).filter_by(id=key)).first()
-        return None if row is None else BlockRecord(*row)
+        return None if row is None else AtomicRecord(*row)
 
     def evict(self, key: str) -> None:
         with self._engine.connect() as connection:
-            limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._patience)
+            limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._timeout)
 
     def delete(self, keys: Sequence[str]) -> None:
         # This runs in a worker's main process. A connection left in the app's own pool would be shared by its children.
@@ -93,13 +94,13 @@ class AlchemyDatabase:
         own = sa.create_engine(self._engine.url, pool=self._engine.pool.recreate(), execution_options=options)
         try:
             with own.begin() as connection:
-                if sa.inspect(connection).has_table(TABLE, _schema_of(own)):
+                if sa.inspect(connection).has_table(ATOMIC_TABLE, _schema_of(own)):
                     connection.execute(_records.delete().where(_records.c.id.in_(keys)))
         finally:
             own.dispose()
 
     def has_table(self) -> bool:
-        return sa.inspect(self._engine).has_table(TABLE, _schema_of(self._engine))
+        return sa.inspect(self._engine).has_table(ATOMIC_TABLE, _schema_of(self._engine))
 
 
 def _execute(connection: sa.Connection, statement: str) -> Any:
@@ -112,7 +113,7 @@ def _execute_alone(connection: sa.Connection, statement: str) -> Any:
         return _execute(connection, statement)
 
 
-def _keep(connection: sa.Connection, record: BlockRecord) -> None:
+def _keep(connection: sa.Connection, record: AtomicRecord) -> None:
     if not connection.execute(_records.update().filter_by(id=record.key), {"result": record.result}).rowcount:
         raise InvalidBoundary("The block's transaction was rolled back, and its function went on. Let the error out.")
 

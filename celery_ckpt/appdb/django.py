@@ -9,21 +9,21 @@ from django.db import Error, connections, transaction
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.blocks import TABLE, BlockRecord, HookFailed
+from celery_ckpt.model.blocks import ATOMIC_TABLE, AtomicRecord, HookFailed
 
 PREFIX = "django:"
 _prepared: set[str] = set()
 
 
 class DjangoDatabase:
-    def __init__(self, alias: str, patience: float) -> None:
+    def __init__(self, alias: str, timeout: float) -> None:
         if alias not in connections:
             raise InvalidSetting(f"Django has no database {alias!r}. Its aliases are {', '.join(connections)}.")
         if not apps.is_installed("celery_ckpt.django"):
             raise InvalidSetting("Add 'celery_ckpt.django' to INSTALLED_APPS, then run: manage.py migrate")
         self.label = PREFIX + alias
         self._alias = alias
-        self._patience = patience
+        self._timeout = timeout
         self._last_used = None
         self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
 
@@ -36,21 +36,23 @@ class DjangoDatabase:
         if not (eager and self._connection.in_atomic_block) and not self._connection.get_autocommit():
             raise self._would_not_commit()
         if self._alias not in _prepared and not self.has_table():
-            raise InvalidSetting(f"The table {TABLE} is missing. Run: manage.py migrate --database {self._alias}")
+            raise InvalidSetting(
+                f"The table {ATOMIC_TABLE} is missing. Run: manage.py migrate --database {self._alias}"
+            )
         _prepared.add(self._alias)
 
     @contextmanager
-    def transaction(self, record: BlockRecord | None) -> Iterator[tuple[Any, Callable[[BlockRecord], None]]]:
+    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[Any, Callable[[AtomicRecord], None]]]:
         vendor = self._connection.vendor
         committed: list[bool] = []
         if record and not self._connection.settings_dict["AUTOCOMMIT"]:
             raise self._would_not_commit()
         try:
-            with limits.limited_session(self._execute, vendor, self._patience), transaction.atomic(using=self._alias):
+            with limits.limited_session(self._execute, vendor, self._timeout), transaction.atomic(using=self._alias):
                 self._last_used = self._connection.connection
                 if record:
                     transaction.on_commit(lambda: committed.append(True), using=self._alias)
-                    limits.limit_transaction(self._execute, vendor, record.key, self._patience)
+                    limits.limit_transaction(self._execute, vendor, record.key, self._timeout)
                     self._records.create(id=record.key, run=record.run, digest=record.digest)
                 yield self._connection, self._keep
         except Exception as error:
@@ -58,25 +60,25 @@ class DjangoDatabase:
                 raise HookFailed(error) from error
             raise
 
-    def was_cut(self, error: Exception) -> bool:
+    def lost_connection(self, error: Exception) -> bool:
         # Django replaces a connection that it could not roll back.
         return isinstance(error, Error) and self._connection.connection is not self._last_used
 
     def has_table(self) -> bool:
         if self._connection.vendor == "postgresql":
             # Along the whole search path: django-tenants lists only the tenant's own tables.
-            return self._execute(f"SELECT to_regclass('{TABLE}')")[0] is not None
-        return TABLE in self._connection.introspection.table_names()
+            return self._execute(f"SELECT to_regclass('{ATOMIC_TABLE}')")[0] is not None
+        return ATOMIC_TABLE in self._connection.introspection.table_names()
 
-    def find(self, key: str) -> BlockRecord | None:
+    def find(self, key: str) -> AtomicRecord | None:
         if not self._connection.in_atomic_block:
             self._connection.close_if_unusable_or_obsolete()
         for run, digest, result in self._records.filter(id=key).values_list("run", "digest", "result"):
-            return BlockRecord(key, run, digest, None if result is None else bytes(result))
+            return AtomicRecord(key, run, digest, None if result is None else bytes(result))
         return None
 
     def evict(self, key: str) -> None:
-        limits.evict(self._execute, self._connection.vendor, key, self._patience)
+        limits.evict(self._execute, self._connection.vendor, key, self._timeout)
 
     def delete(self, keys: Sequence[str]) -> None:
         try:
@@ -90,7 +92,7 @@ class DjangoDatabase:
             "transaction left open. Use an alias with AUTOCOMMIT on, outside any transaction."
         )
 
-    def _keep(self, record: BlockRecord) -> None:
+    def _keep(self, record: AtomicRecord) -> None:
         # Also raises if the function caught a database error, after which Django would roll back in silence.
         if not self._records.filter(id=record.key).update(result=record.result):
             raise InvalidBoundary(

@@ -17,11 +17,11 @@ from celery_ckpt.model.blocks import AppDatabase
 _VENDORS = ("postgresql", "mysql", "mariadb", "sqlite")
 
 
-def open_database(using: Any, patience: float, *, create: bool) -> AppDatabase:
+def open_database(using: Any, timeout: float, *, create: bool) -> AppDatabase:
     if isinstance(using, str) and "django" in sys.modules:
         from celery_ckpt.appdb.django import DjangoDatabase
 
-        return DjangoDatabase(using, patience)
+        return DjangoDatabase(using, timeout)
     sessions = using if is_sessionmaker(using) else None
     engine = using if sessions is None else sessions.kw.get("bind")
     if sessions is not None and sessions.kw.get("binds"):
@@ -32,7 +32,7 @@ def open_database(using: Any, patience: float, *, create: bool) -> AppDatabase:
         )
     if engine.dialect.name not in _VENDORS:
         raise InvalidSetting(f"Atomic blocks need PostgreSQL, MySQL or SQLite, not {engine.dialect.name}.")
-    return AlchemyDatabase(engine, sessions, patience, create=create)
+    return AlchemyDatabase(engine, sessions, timeout, create=create)
 
 
 def is_sessionmaker(using: Any) -> bool:
@@ -41,30 +41,30 @@ def is_sessionmaker(using: Any) -> bool:
     return orm is not None and isinstance(using, orm.sessionmaker)
 
 
-def find_databases(label: str, patience: float) -> list[AppDatabase]:
+def find_databases(label: str, timeout: float) -> list[AppDatabase]:
     """All that this process has under the label. Engines may differ in ways that it does not show, such as a schema."""
     if label.startswith("django:"):
-        return [open_database(label.removeprefix("django:"), patience, create=False)]
+        return [open_database(label.removeprefix("django:"), timeout, create=False)]
     # By `type`, because asking a lazy proxy for its class would evaluate it.
-    engines = [one for one in gc.get_objects() if issubclass(type(one), sa.Engine) and _is(one, label)]
+    engines = [one for one in gc.get_objects() if issubclass(type(one), sa.Engine) and _has_label(one, label)]
     if not engines:
         url = sa.make_url(label.removesuffix("#"))
         if label.endswith("#") or (url.get_backend_name() == "sqlite" and not os.path.exists(str(url.database))):
             raise InvalidSetting(f"This process has no engine for {url}. Import the module that makes it.")
         engines = [sa.create_engine(url, poolclass=sa.NullPool)]
-    return [open_database(engine, patience, create=False) for engine in engines]
+    return [open_database(engine, timeout, create=False) for engine in engines]
 
 
-def _is(engine: sa.Engine, label: str) -> bool:
+def _has_label(engine: sa.Engine, label: str) -> bool:
     # Another thread may still be making it.
     return hasattr(engine, "url") and label_of(engine) == label
 
 
 def erase_records(label: str, keys: Sequence[str]) -> None:
-    for database in _found_lately(label, time.monotonic() // 60):
+    for database in _cached_databases(label, time.monotonic() // 60):
         database.delete(keys)
 
 
 @lru_cache(maxsize=16)
-def _found_lately(label: str, _minute: float) -> list[AppDatabase]:
+def _cached_databases(label: str, _minute: float) -> list[AppDatabase]:
     return find_databases(label, 0.0)

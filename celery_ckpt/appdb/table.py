@@ -3,13 +3,13 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from celery_ckpt.model.blocks import TABLE
+from celery_ckpt.model.blocks import ATOMIC_TABLE
 
 
 def atomic_table(metadata: sa.MetaData) -> sa.Table:
     """Add the table of atomic records to your metadata, so that your own migrations create it."""
     return sa.Table(
-        TABLE,
+        ATOMIC_TABLE,
         metadata,
         sa.Column("id", sa.String(36), primary_key=True),
         sa.Column("run", sa.String(36), nullable=False),

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.appdb.alchemy import autocommits
 
-current_watch: ContextVar["Watch | None"] = ContextVar("celery_ckpt.watch", default=None)
+current_guard: ContextVar["TransactionGuard | None"] = ContextVar("celery_ckpt.watch", default=None)
 _WRITES = re.compile(
     r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
     r"(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|CALL|TRUNCATE|WITH\b.*[()]\s*(?:INSERT|UPDATE|DELETE|MERGE))\b",
@@ -19,7 +19,7 @@ _WRITES = re.compile(
 _listening: set[str] = set()
 
 
-class Watch:
+class TransactionGuard:
     """SQLAlchemy opens a transaction for any read, so only those that have written count."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Watch:
         self._django_depths = _django_depths()
         _listen()
 
-    def uncommitted(self) -> str | None:
+    def open_transaction(self) -> str | None:
         for alias, depth in _django_depths().items():
             if depth > self._django_depths.get(alias, 0):
                 return f"a Django transaction on {alias!r}"
@@ -56,22 +56,24 @@ def _django_depths() -> dict[str, int]:
 def _listen() -> None:
     if "core" not in _listening:
         _listening.add("core")
-        sa.event.listen(sa.Engine, "after_cursor_execute", _executed)
+        sa.event.listen(sa.Engine, "after_cursor_execute", _on_execute)
     if "orm" not in _listening and (orm := sys.modules.get("sqlalchemy.orm")):
         _listening.add("orm")
-        sa.event.listen(orm.Session, "after_transaction_create", _began)
+        sa.event.listen(orm.Session, "after_transaction_create", _on_session_begin)
 
 
-def _executed(connection: sa.Connection, _cursor: Any, statement: str, _values: Any, context: Any, _many: bool) -> None:
-    watch = current_watch.get()
+def _on_execute(
+    connection: sa.Connection, _cursor: Any, statement: str, _values: Any, context: Any, _many: bool
+) -> None:
+    guard = current_guard.get()
     if (
-        watch
+        guard
         and (_WRITES.match(statement) or getattr(context, "is_crud", False))
         and (transaction := connection.get_transaction())
     ):
-        watch.writers.add(transaction)
+        guard.writers.add(transaction)
 
 
-def _began(session: Any, _transaction: Any) -> None:
-    if watch := current_watch.get():
-        watch.sessions.add(session)
+def _on_session_begin(session: Any, _transaction: Any) -> None:
+    if guard := current_guard.get():
+        guard.sessions.add(session)

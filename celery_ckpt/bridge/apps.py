@@ -5,21 +5,21 @@ from typing import Any, cast
 
 from celery_ckpt.bridge.catalog import known_task
 from celery_ckpt.bridge.context import Contexts
-from celery_ckpt.bridge.courier import CeleryCourier
-from celery_ckpt.bridge.eager import EagerCourier
-from celery_ckpt.bridge.observing import observe
+from celery_ckpt.bridge.courier import CeleryPublisher
+from celery_ckpt.bridge.eager import EagerPublisher
+from celery_ckpt.bridge.observing import report_change
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.payload.blobs import Blobs
 from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
-from celery_ckpt.payload.versions import upgraded
-from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, names_of, validated
+from celery_ckpt.payload.versions import upgrade_result
+from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, setting_names, validate
 from celery_ckpt.store.opening import open_store
 
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
 _EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}
-_NAMES = names_of(Settings)
+_NAMES = setting_names(Settings)
 # Settings that hold for every app in this process. A drill sets them.
 overrides_for_all: dict[str, Any] = {}
 
@@ -50,9 +50,9 @@ def start_worker_engine(app: Any) -> Engine:
     return engine
 
 
-def replace_engine(app: Any, courier: type[EagerCourier]) -> Engine:
+def replace_engine(app: Any, publisher: type[EagerPublisher]) -> Engine:
     """Until `restore_engine`, the app has one in memory, whatever its settings say."""
-    engine = vars(app)["_ckpt_stand_in"] = _engine(app, eager=True, in_memory=True, courier=courier)
+    engine = vars(app)["_ckpt_stand_in"] = _engine(app, eager=True, in_memory=True, publisher=publisher)
     return engine
 
 
@@ -60,22 +60,22 @@ def restore_engine(app: Any) -> None:
     del vars(app)["_ckpt_stand_in"]
 
 
-def _engine(app: Any, *, eager: bool, in_memory: bool, courier: type[EagerCourier] = EagerCourier) -> Engine:
+def _engine(app: Any, *, eager: bool, in_memory: bool, publisher: type[EagerPublisher] = EagerPublisher) -> Engine:
     settings = settings_of(
         app, **({"ckpt_store_url": IN_MEMORY, "ckpt_store_options": {}, "ckpt_auto_migrate": True} if in_memory else {})
     )
     settings = settings.model_copy(update=_EAGER) if eager else settings
     store = open_store(settings)
-    store.observer = partial(observe, app)
+    store.observer = partial(report_change, app)
     catalog = partial(known_task, app)
     codec = Codec(
         app.conf.accept_content,
         settings.max_result_size,
         cipher=Cipher(settings.encryption_keys) if settings.encryption_keys else None,
         blobs=Blobs(settings.blob_url) if settings.blob_url and not in_memory else None,
-        upgrade=partial(upgraded, catalog),
+        upgrade=partial(upgrade_result, catalog),
     )
-    made = (courier if eager else CeleryCourier)(app, store, codec, settings.per_message_headers)
+    made = (publisher if eager else CeleryPublisher)(app, store, codec, settings.per_message_headers)
     made.engine = Engine(settings, store, codec, made, catalog)
     return made.engine
 
@@ -91,8 +91,8 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
                     f"Celery does not read the setting {key!r}. Did you mean {name.removeprefix('celery_')!r}?"
                 )
             values[name] = app.conf[name]
-    return validated(Settings, values | overrides_for_all | overrides, "the app's settings")
+    return validate(Settings, values | overrides_for_all | overrides, "the app's settings")
 
 
 def contexts_of(engine: Engine) -> Contexts:
-    return cast(CeleryCourier, engine.courier).contexts
+    return cast(CeleryPublisher, engine.publisher).contexts

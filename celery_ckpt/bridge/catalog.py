@@ -8,9 +8,9 @@ from typing import Any, get_type_hints
 from celery_ckpt.bridge.compat import TracedTask
 from celery_ckpt.payload.fields import Fields, fields_of
 from celery_ckpt.payload.versions import KnownTask
-from celery_ckpt.settings import PREFIX, TaskOptions, names_of, validated
+from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate
 
-_NAMES = names_of(TaskOptions)
+_NAMES = setting_names(TaskOptions)
 
 
 def known_task(app: Any, name: str) -> KnownTask | None:
@@ -38,7 +38,7 @@ def _known(task: Any) -> KnownTask:
 
 def _options(task: Any, names: list[str]) -> TaskOptions:
     owner = f"task {task.name or task.__name__!r}"
-    return validated(TaskOptions, {name: _unbound(task, name) for name in names}, owner)
+    return validate(TaskOptions, {name: _unbound(task, name) for name in names}, owner)
 
 
 def _unbound(task: Any, name: str) -> Any:

@@ -48,25 +48,25 @@ def tracer_of(task: Any) -> Tracer:
     return tracer
 
 
-class _Carrier(str):
-    cargo: Any = None
+class _TextWithAttachment(str):
+    attachment: Any = None
 
 
-def carrying(trace: Any, cargo: Any) -> Any:
+def attach_to_trace(trace: Any, attachment: Any) -> Any:
     """A successful trace that takes `cargo` to the main process, on the result's text. None for any other."""
     if trace.info is not None or not isinstance(trace.retstr, str):
         return None
-    text = _Carrier(trace.retstr)
-    text.cargo = cargo
+    text = _TextWithAttachment(trace.retstr)
+    text.attachment = attachment
     return trace._replace(retstr=text)
 
 
-def cargo_of(ending: Any) -> Any:
+def attachment_of(ending: Any) -> Any:
     """From what a request's `on_success` is given."""
-    return ending[1].cargo if isinstance(ending[1], _Carrier) else None
+    return ending[1].attachment if isinstance(ending[1], _TextWithAttachment) else None
 
 
-def ignored(*, requeue: bool = False) -> Any:
+def ignore_info(*, requeue: bool = False) -> Any:
     """What makes a worker acknowledge or requeue a message, and do nothing else."""
     try:
         raise Reject(requeue=True) if requeue else Ignore()
@@ -83,10 +83,10 @@ def release_frames(error: Any) -> None:
 
 
 def dropped_trace() -> Any:
-    return trace_ok_t(ignored(), TraceInfo("IGNORED"), 0.0, None)
+    return trace_ok_t(ignore_info(), TraceInfo("IGNORED"), 0.0, None)
 
 
-def withheld_trace(trace: Any, text: str, withheld: Callable[[BaseException], Exception]) -> Any:
+def redact_trace(trace: Any, text: str, redact: Callable[[BaseException], Exception]) -> Any:
     """The main process makes its log lines and events from this."""
     if trace.info is None or not isinstance(trace.retval, ExceptionInfo):
         return trace._replace(retval=text, retstr=text)
@@ -96,7 +96,7 @@ def withheld_trace(trace: Any, text: str, withheld: Callable[[BaseException], Ex
     try:
         if isinstance(error, Reject):
             raise Reject(text, requeue=error.requeue) from None
-        raise Retry(exc=withheld(error.exc), when=error.when) if isinstance(error, Retry) else withheld(error) from None
+        raise Retry(exc=redact(error.exc), when=error.when) if isinstance(error, Retry) else redact(error) from None
     except Exception:
         return trace._replace(retval=ExceptionInfo(internal=trace.retval.internal))
 
@@ -115,7 +115,7 @@ def is_revoked(task_id: str) -> bool:
     return task_id in worker_state.revoked
 
 
-def told_to_stop() -> bool:
+def is_stopping() -> bool:
     """A signal asked for a warm shutdown. Celery announces that only in a process named MainProcess."""
     return worker_state.should_stop is not None and worker_state.should_stop is not False
 

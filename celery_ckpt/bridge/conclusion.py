@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.exceptions import TaskRevokedError
 
-from celery_ckpt.engine.core import decoded
+from celery_ckpt.engine.core import decode_result
 from celery_ckpt.errors import LinkFailed, RunStopped, UnreadableValue
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
 from celery_ckpt.model.requests import Result
@@ -16,7 +16,7 @@ from celery_ckpt.store.store import Store
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class RunResult:
     run: RunRecord
     value: Any = None
     error: Exception | None = None
@@ -24,44 +24,44 @@ class Conclusion:
     large: bool = False
 
 
-def conclusion(store: Store, codec: Codec, run_id: str) -> Conclusion:
+def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
     while True:
         run = store.read(run_id, ()).run
         if run.state in LIVE_STATES:
-            return Conclusion(run)
+            return RunResult(run)
         if run.state == "SUCCESS":
             name = run.ended_by or run.last_link
             stored = store.result(run_id, name)
             # A rewind may have come between the two reads.
             if store.read(run_id, ()).run.state_revision == run.state_revision:
-                return _success(codec, run, name, stored)
-        elif (seen := store.read(run_id)).run.state == run.state:
-            return _stop(codec, seen)
+                return _success_result(codec, run, name, stored)
+        elif (snapshot := store.read(run_id)).run.state == run.state:
+            return _stopped_result(codec, snapshot)
 
 
-def withheld(error: BaseException | None) -> Exception:
+def redact_error(error: BaseException | None) -> Exception:
     """What stands for an error where nothing is encrypted."""
     return LinkFailed(f"{type(error).__name__}, whose text is encrypted. Read it with Run or `celery ckpt show`.")
 
 
-def culprit(seen: Snapshot) -> Link | None:
+def stopped_link(snapshot: Snapshot) -> Link | None:
     """The first link that is in the run's own state."""
-    return next((link for link in seen.links if link.state == seen.run.state), None)
+    return next((link for link in snapshot.links if link.state == snapshot.run.state), None)
 
 
-def _success(codec: Codec, run: RunRecord, link: str, stored: Result) -> Conclusion:
+def _success_result(codec: Codec, run: RunRecord, link: str, stored: Result) -> RunResult:
     try:
-        return Conclusion(run, value=decoded(codec, stored), large=is_large(stored))
+        return RunResult(run, value=decode_result(codec, stored), large=is_large(stored))
     except UnreadableValue as error:
-        return Conclusion(run, error=UnreadableValue(f"The result cannot be read: {error}", run_id=run.id, link=link))
+        return RunResult(run, error=UnreadableValue(f"The result cannot be read: {error}", run_id=run.id, link=link))
 
 
-def _stop(codec: Codec, seen: Snapshot) -> Conclusion:
-    run, link = seen.run, culprit(seen)
+def _stopped_result(codec: Codec, snapshot: Snapshot) -> RunResult:
+    run, link = snapshot.run, stopped_link(snapshot)
     if link is None:
-        return Conclusion(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
+        return RunResult(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
     if link.state == "IGNORED":
         stopped = RunStopped("It raised Ignore. To run it again, rewind to it.", run_id=run.id, link=link.name)
-        return Conclusion(run, error=stopped)
+        return RunResult(run, error=stopped)
     failure = Failure.decode(link.error, codec)
-    return Conclusion(run, error=failure.rebuilt(run.id, link.name), traceback=failure.traceback or None)
+    return RunResult(run, error=failure.to_exception(run.id, link.name), traceback=failure.traceback or None)

@@ -25,13 +25,13 @@ _SET_BY_US = _OURS | {"ignore_result"}
 _PER_MESSAGE = ("sentry-task-enqueued-time", "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
 
 # Who publishes: a link of the run, a lone task going on with its stock canvas, or anyone else.
-Publisher = Literal["link", "stock canvas", "other"]
+Sender = Literal["link", "stock canvas", "other"]
 
 
 class Correction(TypedDict):
     context: Headers
     own: Headers  # given with the signature or by its route
-    publisher: Publisher
+    publisher: Sender
     per_message: list[str]
 
 
@@ -44,9 +44,9 @@ class Contexts:
         self._per_message = sorted(per_message)
         self._eager = eager
 
-    def stored(self, headers: Mapping[str, Any]) -> bytes:
+    def encode(self, headers: Mapping[str, Any]) -> bytes:
         """Encode the context in a message's headers."""
-        context = only(headers, lambda name: _is_context(name, self._per_message))
+        context = filter_headers(headers, lambda name: _is_context(name, self._per_message))
         try:
             return self._codec.records.encode(context, "json")[0] if context else b""
         except UnstorableValue as error:
@@ -55,23 +55,23 @@ class Contexts:
                 "Or name in ckpt_per_message_headers those that later links do not need."
             ) from None
 
-    def read(self, stored: bytes | None) -> Headers | None:
+    def decode(self, stored: bytes | None) -> Headers | None:
         """Return None for a run whose context is not known. Raises `UnreadableValue`."""
         return None if stored is None else dict(self._codec.records.decode(stored)) if stored else {}
 
-    def for_message(self, context: Headers | None, own: Headers, publisher: Publisher) -> Headers:
+    def for_message(self, context: Headers | None, own: Headers, sender: Sender) -> Headers:
         """Return the `headers` option for a message of a run."""
         if context is None:
             return own
-        headers = own if publisher == "stock canvas" else merged({}, context, own)
+        headers = own if sender == "stock canvas" else merge_headers({}, context, own)
         if self._eager:
             return headers
         compat.wrap_publishing(self._app, _send_corrected)
-        correction = Correction(context=context, own=own, publisher=publisher, per_message=self._per_message)
+        correction = Correction(context=context, own=own, publisher=sender, per_message=self._per_message)
         return deepcopy(headers) | {CORRECTION: correction}
 
 
-def only(headers: Mapping[str, Any], is_kept: Callable[[str], bool]) -> Headers:
+def filter_headers(headers: Mapping[str, Any], is_kept: Callable[[str], bool]) -> Headers:
     """Return the headers whose names are kept, and the same of a tracer's copy."""
     if not isinstance(copy := headers.get(_COPY), dict):
         return {name: value for name, value in headers.items() if is_kept(name)}
@@ -80,7 +80,7 @@ def only(headers: Mapping[str, Any], is_kept: Callable[[str], bool]) -> Headers:
     return kept | {_COPY: copy} if copy else kept
 
 
-def merged(headers: Mapping[str, Any], context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
+def merge_headers(headers: Mapping[str, Any], context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
     """Put the context over a message's headers, and the message's own over that."""
     own = {name: value for name, value in own.items() if name not in _SET_BY_US}
     found = {**headers, **context, **own}
@@ -92,12 +92,12 @@ def merged(headers: Mapping[str, Any], context: Mapping[str, Any], own: Mapping[
     return found
 
 
-def overrides(context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
+def overriding_headers(context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
     """Return those of a link's own headers that replace the context's. As on stock Celery, what it sends has them."""
     return {name: value for name, value in own.items() if name in context and name != _COPY}
 
 
-def is_lasting(name: str, per_message: Collection[str]) -> bool:
+def is_app_header(name: str, per_message: Collection[str]) -> bool:
     """Whether a header is the app's, and may say the same on each message."""
     return name != _COPY and _is_context(name, per_message)
 
@@ -109,7 +109,7 @@ def _is_context(name: str, per_message: Collection[str]) -> bool:
 def _send_corrected(send: Callable[..., Any], producer: Any, *args: Any, **options: Any) -> Any:
     if CORRECTION in (options.get("headers") or ()):
         producer = _CorrectingProducer(producer, options["headers"][CORRECTION])
-        options["headers"] = only(options["headers"], lambda name: name != CORRECTION)
+        options["headers"] = filter_headers(options["headers"], lambda name: name != CORRECTION)
     return send(producer, *args, **options)
 
 
@@ -129,11 +129,11 @@ class _CorrectingProducer:
         return self._producer.publish(body, **options)
 
     def _corrected(self, headers: Headers) -> Headers:
-        context, publisher = self._correction["context"], self._correction["publisher"]
-        if publisher == "stock canvas":
+        context, sender = self._correction["context"], self._correction["publisher"]
+        if sender == "stock canvas":
             # A lone task's context has the headers that were given for it alone too, and Celery does not pass those on.
             added = {*headers, *(headers[_COPY] if isinstance(headers.get(_COPY), dict) else ())}
-            context = only(context, added.__contains__)
-        elif publisher == "other":
-            headers = only(headers, lambda name: not _is_context(name, self._correction["per_message"]))
-        return merged(headers, context, self._correction["own"])
+            context = filter_headers(context, added.__contains__)
+        elif sender == "other":
+            headers = filter_headers(headers, lambda name: not _is_context(name, self._correction["per_message"]))
+        return merge_headers(headers, context, self._correction["own"])

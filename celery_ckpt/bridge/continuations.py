@@ -27,22 +27,24 @@ def as_request(app: Any, fields: Mapping[str, Any], seed: str, with_context: Wit
     request = Context(fields, correlation_id=fields["id"], delivery_info={"is_eager": eager}, args=(), kwargs={})
     for name in ("callbacks", "errbacks"):
         listed = enumerate(fields.get(name) or ())
-        setattr(request, name, [stable(app, one, f"{seed}/{name}/{n}", with_context) for n, one in listed])
+        setattr(request, name, [with_stable_ids(app, one, f"{seed}/{name}/{n}", with_context) for n, one in listed])
     if request.chord:
-        request.chord = stable(app, request.chord, f"{seed}/chord", with_context)
+        request.chord = with_stable_ids(app, request.chord, f"{seed}/chord", with_context)
     return request
 
 
-def stable(app: Any, sent: Any, seed: str, with_context: WithContext) -> Any:
+def with_stable_ids(app: Any, sent: Any, seed: str, with_context: WithContext) -> Any:
     """A copy whose first tasks have the run's context, and the same task ids and delivery ids for the same seed."""
     made = signature(sent, app=app)
     fixed = str(uuid.uuid5(KEY_NAMESPACE, seed))
     kind = made.subtask_type
     if kind == "chain":
-        made.tasks = [stable(app, task, seed, with_context) if not n else task for n, task in enumerate(made.tasks)]
+        made.tasks = [
+            with_stable_ids(app, task, seed, with_context) if not n else task for n, task in enumerate(made.tasks)
+        ]
     elif kind in ("group", "chord"):
         members = getattr(made.tasks, "tasks", made.tasks)
-        made.tasks = [stable(app, member, f"{seed}/{n}", with_context) for n, member in enumerate(members)]
+        made.tasks = [with_stable_ids(app, member, f"{seed}/{n}", with_context) for n, member in enumerate(members)]
     else:
         made["options"] = made.options | {
             "headers": with_context(made.options.get("headers") or {}) | {DELIVERY: fixed}

@@ -10,26 +10,26 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 
 from celery_ckpt.bridge import compat, shutdown
-from celery_ckpt.bridge.conclusion import conclusion, withheld
-from celery_ckpt.bridge.context import Contexts, merged, only, overrides
-from celery_ckpt.bridge.first_message import HeldMessage, first_dispatch
-from celery_ckpt.bridge.messages import Composer
+from celery_ckpt.bridge.conclusion import read_run_result, redact_error
+from celery_ckpt.bridge.context import Contexts, filter_headers, merge_headers, overriding_headers
+from celery_ckpt.bridge.first_message import HeldMessage, first_outbox_message
+from celery_ckpt.bridge.messages import MessageBuilder
 from celery_ckpt.bridge.notices import Notifier
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Part, Unsendable
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import Dispatch, Submission
+from celery_ckpt.model.requests import OutboxMessage, Submission
 from celery_ckpt.model.ticket import HEADER, Ticket
-from celery_ckpt.payload.codec import WITHHELD, Codec
+from celery_ckpt.payload.codec import REDACTED, Codec
 from celery_ckpt.store.store import Store
 
 _held: ContextVar[HeldMessage | None] = ContextVar("celery_ckpt.held", default=None)
 
 
-class _Routed:
+class _NoRouter:
     """Stands in for the app's router, which has been asked already."""
 
     @staticmethod
@@ -37,7 +37,7 @@ class _Routed:
         return options
 
 
-class CeleryCourier:
+class CeleryPublisher:
     interruptions: tuple[type[Exception], ...] = (SoftTimeLimitExceeded,)
     eager = False
     skips_sleeps = False
@@ -48,59 +48,61 @@ class CeleryCourier:
         self._store = store
         self._codec = codec
         self.contexts = Contexts(app, codec, per_message, eager=self.eager)
-        self.composer = Composer(app, store, codec, self.contexts)
+        self.builder = MessageBuilder(app, store, codec, self.contexts)
         self._notifier = Notifier(app, store, codec, self.contexts, eager=self.eager)
 
     @contextmanager
     def first_message(self, submission: Submission) -> Iterator[bytes | None]:
-        dispatch = None if self.eager or submission.context is not None else first_dispatch(submission)
-        if dispatch is None:
+        message = None if self.eager or submission.context is not None else first_outbox_message(submission)
+        if message is None:
             yield submission.context
             return
-        held = self._hold(dispatch, is_first=submission.plan.links[0].name == dispatch.link.name)
+        held = self._hold(message, is_first=submission.plan.links[0].name == message.link.name)
         # A scheduler names the tenant in a header, which every first link then has.
-        given = overrides(held.headers, LinkOptions.of(dispatch.link, self._codec).headers)
+        given = overriding_headers(held.headers, LinkOptions.of(message.link, self._codec).headers)
         for link in tasks_of(submission.plan.links):
             if given and not link.after:
                 own = LinkOptions.of(link, self._codec).headers
                 given = {name: value for name, value in given.items() if name in own and own[name] == value}
         previous = _held.set(held)
         try:
-            yield self.contexts.stored(merged({}, held.headers, given))
+            yield self.contexts.encode(merge_headers({}, held.headers, given))
         finally:
             _held.reset(previous)
 
-    def _hold(self, dispatch: Dispatch, *, is_first: bool) -> HeldMessage:
+    def _hold(self, message: OutboxMessage, *, is_first: bool) -> HeldMessage:
         held = HeldMessage(self._app.producer_pool.connections.connection)
-        ticket = outbox.ticket_for(self.engine, dispatch.run_id, dispatch.link, 0.0)
+        ticket = outbox.ticket_for(self.engine, message.run_id, message.link, 0.0)
         try:
-            ticket, message = self.composer.compose(dispatch, ticket)
+            ticket, send_options = self.builder.build(message, ticket)
         except Exception:
             # The run is stored all the same, and sending its link reports this.
-            self._send(dispatch, {"task_id": ticket.task_id, "exchange": "", "routing_key": "", "producer": held})
+            self._send(message, {"task_id": ticket.task_id, "exchange": "", "routing_key": "", "producer": held})
             return held
         # Without the link's own headers, or an app that adds only what is missing would not show what it adds.
-        headers = only(message["headers"], lambda name: name in (HEADER, "ignore_result"))
-        held.ticket = ticket if is_first and headers == message["headers"] else None
-        self._send(dispatch, message | {"headers": headers, "producer": held})
+        headers = filter_headers(send_options["headers"], lambda name: name in (HEADER, "ignore_result"))
+        held.ticket = ticket if is_first and headers == send_options["headers"] else None
+        self._send(message, send_options | {"headers": headers, "producer": held})
         return held
 
-    def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+    def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         if (held := _held.get()) and held.is_for(ticket):
             with self._reporting_errors():
                 return held.send(self._app, ticket.stamp)
         try:
-            ticket, message = self.composer.compose(dispatch, ticket)
+            ticket, send_options = self.builder.build(message, ticket)
         except (Expired, StoreUnavailable, SoftTimeLimitExceeded):
             raise
         except Exception as error:
             raise Unsendable from error
         with self._reporting_errors():
-            self._send(dispatch, message)
+            self._send(message, send_options)
         return ticket
 
-    def _send(self, dispatch: Dispatch, message: dict[str, Any]) -> None:
-        self._app.send_task(dispatch.link.task, router=_Routed, ignore_result=True, add_to_parent=False, **message)
+    def _send(self, message: OutboxMessage, send_options: dict[str, Any]) -> None:
+        self._app.send_task(
+            message.link.task, router=_NoRouter, ignore_result=True, add_to_parent=False, **send_options
+        )
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -121,28 +123,28 @@ class CeleryCourier:
         return False
 
     def shutting_down(self) -> bool:
-        return not self.eager and (shutdown.has_begun() or compat.told_to_stop())
+        return not self.eager and (shutdown.has_begun() or compat.is_stopping())
 
-    def drive(self, run_id: str) -> None:
+    def run_eagerly(self, run_id: str) -> None:
         """Workers do."""
 
-    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[Part] | None:
-        return self._notifier.parts_of(run_id, notice, in_pool=in_pool or self.eager)
+    def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[NoticeStep] | None:
+        return self._notifier.notice_steps(run_id, notice, in_pool=in_pool or self.eager)
 
-    def announce(self, run_id: str) -> int:
-        found = conclusion(self._store, self._codec, run_id)
+    def store_run_result(self, run_id: str) -> int:
+        found = read_run_result(self._store, self._codec, run_id)
         request = Context(id=run_id, reply_to=found.run.reply_to, correlation_id=run_id)
         backend = self._app.backend
         if found.error is not None:
             # A caller of `AsyncResult.get()` waits for one of Celery's own final states.
             state = "REVOKED" if found.run.state == "REVOKED" else "FAILURE"
             hidden = self._codec.cipher and state == "FAILURE"
-            error, traceback = (withheld(found.error), None) if hidden else (found.error, found.traceback)
+            error, traceback = (redact_error(found.error), None) if hidden else (found.error, found.traceback)
             backend.store_result(run_id, error, state, traceback=traceback, request=request)
         else:
             hidden = found.run.state == "SUCCESS" and (self._codec.cipher or found.large)
             try:
-                backend.store_result(run_id, WITHHELD if hidden else found.value, found.run.state, request=request)
+                backend.store_result(run_id, REDACTED if hidden else found.value, found.run.state, request=request)
             except EncodeError as error:
                 problem = UnstorableValue(f"It succeeded, but {error}. Read it with Run.get().", run_id=run_id)
                 backend.store_result(run_id, problem, "FAILURE", request=request)

@@ -6,17 +6,17 @@ from celery_ckpt.model.records import Event, Notice
 from celery_ckpt.store.store import Store
 
 
-class Endings(NamedTuple):
+class _Failures(NamedTuple):
     news: list[Event]
     told: list[Event]  # failures that still stand, and whose shared errbacks have fired since the last resume
 
 
-def endings_of(store: Store, run_id: str, notice: Notice) -> Endings:
+def _find_failures(store: Store, run_id: str, notice: Notice) -> _Failures:
     if notice.kind == "errbacks":
-        return Endings(store.history(run_id, range(notice.revision, notice.revision + 1)), [])
+        return _Failures(store.history(run_id, range(notice.revision, notice.revision + 1)), [])
     events = store.history(run_id, range(1, notice.revision + 1))
     if notice.kind == "stop":
-        return Endings([event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:], [])
+        return _Failures([event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:], [])
     failed = {link.name for link in store.read(run_id).links if link.state == "FAILURE"}
     latest: dict[str | None, tuple[int, Event]] = {}
     resumed = 0
@@ -27,7 +27,7 @@ def endings_of(store: Store, run_id: str, notice: Notice) -> Endings:
         latest[event.link] = (revision, event)
     # Format 1 gave no revision.
     told_up_to, standing = int(notice.subject or 0), [one for one in latest.values() if one[1].state == "FAILURE"]
-    return Endings(
+    return _Failures(
         [event for revision, event in standing if revision > told_up_to],
         [event for revision, event in standing if resumed < revision <= told_up_to],
     )

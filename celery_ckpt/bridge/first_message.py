@@ -8,7 +8,7 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.context import Headers
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of
-from celery_ckpt.model.requests import Dispatch, Inputs, Submission
+from celery_ckpt.model.requests import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.ticket import HEADER, Ticket
 
 
@@ -43,10 +43,10 @@ class HeldMessage:
         return ticket
 
 
-def first_dispatch(submission: Submission) -> Dispatch | None:
+def first_outbox_message(submission: Submission) -> OutboxMessage | None:
     """Return the dispatch of the run's first task as the store will make it, were nothing to come before it."""
     for link in tasks_of(submission.plan.links):
-        return Dispatch(
+        return OutboxMessage(
             run_id=submission.run_id,
             link=replace(link, state="QUEUED", epoch=1, after=()),
             inputs=Inputs(submission.plan.calls[link.name], ()),

@@ -14,10 +14,10 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.context import Contexts, Headers
 from celery_ckpt.bridge.observing import current_run
 from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
-from celery_ckpt.engine.core import Expired, arguments
+from celery_ckpt.engine.core import Expired, decode_arguments
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.requests import Dispatch
+from celery_ckpt.model.requests import OutboxMessage
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import Codec, headers_of
 from celery_ckpt.store.store import Store
@@ -44,31 +44,31 @@ def lane_of(options: Mapping[str, Any]) -> str:
     return json.dumps(route, separators=(",", ":"))
 
 
-class Composer:
+class MessageBuilder:
     def __init__(self, app: Any, store: Store, codec: Codec, contexts: Contexts) -> None:
         self._app = app
         self._store = store
         self._codec = codec
         self._contexts = contexts
 
-    def compose(self, dispatch: Dispatch, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
-        link = dispatch.link
+    def build(self, message: OutboxMessage, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
+        link = message.link
         task = self._app.tasks.get(link.task)
         stored = LinkOptions.of(link, self._codec)
-        options = self._options(dispatch, task, stored)
-        call = self._call(dispatch, options.get("serializer"))
+        options = self._options(message, task, stored)
+        call = self._call(message, options.get("serializer"))
         if call is None:
             options.setdefault("argsrepr", "(<in the store>)")
         elif task and "shadow" not in options:
             options["shadow"] = task.shadow_name(*call, options)
-        options = self._routed(dispatch, task, call, options)
+        options = self._routed(message, task, call, options)
         ticket = replace(ticket, lane=lane_of(options), fuse=stored.fuse)
         text = ticket.encode()
         Ticket.decode(text)  # what a worker would drop is not sent
 
         # It is sent as ignored, or this process would subscribe to a result that it never reads.
         # The header then puts the link's own wish back for the worker.
-        headers = self._headers(dispatch, options.get("headers", {})) | {
+        headers = self._headers(message, options.get("headers", {})) | {
             "ignore_result": options.pop("ignore_result", task and task.ignore_result)
         }
         report: dict[str, Any] = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
@@ -83,74 +83,74 @@ class Composer:
             "link": report | {"task": SUCCEEDED},
             "link_error": None if link.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
             "task_id": link.task_id,
-            "root_id": dispatch.root_id,
-            "parent_id": dispatch.parent_id,
+            "root_id": message.root_id,
+            "parent_id": message.parent_id,
             "retries": link.retries,
             "task_type": task,
         }
 
-    def routed(self, dispatch: Dispatch) -> dict[str, Any]:
+    def routed_options(self, message: OutboxMessage) -> dict[str, Any]:
         """The options that its message would have, for a link whose task this process knows."""
-        task = self._app.tasks[dispatch.link.task]
-        options = self._options(dispatch, task, LinkOptions.of(dispatch.link, self._codec))
+        task = self._app.tasks[message.link.task]
+        options = self._options(message, task, LinkOptions.of(message.link, self._codec))
         names_itself = type(task).shadow_name is not Task.shadow_name and "shadow" not in options
-        call = self._call(dispatch, options.get("serializer")) if names_itself else None
+        call = self._call(message, options.get("serializer")) if names_itself else None
         if call:
             options["shadow"] = task.shadow_name(*call, options)
-        return self._routed(dispatch, task, call, options)
+        return self._routed(message, task, call, options)
 
-    def _headers(self, dispatch: Dispatch, own: Headers) -> Headers:
+    def _headers(self, message: OutboxMessage, own: Headers) -> Headers:
         try:
-            context = self._contexts.read(dispatch.context)
+            context = self._contexts.decode(message.context)
         except UnreadableValue:
-            if dispatch.link.kind != "checkpointed":
+            if message.link.kind != "checkpointed":
                 raise
             context = {}  # this process has no key, and the link's worker reads the store
-        return self._contexts.for_message(context, own, "link" if current_run() == dispatch.run_id else "other")
+        return self._contexts.for_message(context, own, "link" if current_run() == message.run_id else "other")
 
-    def _options(self, dispatch: Dispatch, task: Any, stored: LinkOptions) -> dict[str, Any]:
+    def _options(self, message: OutboxMessage, task: Any, stored: LinkOptions) -> dict[str, Any]:
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
         if "expires" in options:
-            options["expires"] = seconds_to_expiry(dispatch.link, options["expires"], dispatch.stamp)
+            options["expires"] = seconds_to_expiry(message.link, options["expires"], message.stamp)
             if options["expires"] is not None and options["expires"] <= 0:
                 raise Expired
         return options
 
-    def whole_call(self, dispatch: Dispatch) -> tuple[list[Any], dict[str, Any]]:
-        return arguments(self._codec, dispatch.inputs or self._store.inputs(dispatch.run_id, dispatch.link))
+    def whole_call(self, message: OutboxMessage) -> tuple[list[Any], dict[str, Any]]:
+        return decode_arguments(self._codec, message.inputs or self._store.inputs(message.run_id, message.link))
 
-    def _call(self, dispatch: Dispatch, serializer: str | None) -> tuple[list[Any], dict[str, Any]] | None:
+    def _call(self, message: OutboxMessage, serializer: str | None) -> tuple[list[Any], dict[str, Any]] | None:
         """A checkpointed link's worker reads the store, so its message has only small arguments, for monitors."""
-        if dispatch.link.kind != "checkpointed":
-            return self.whole_call(dispatch)
-        inputs = dispatch.inputs
+        if message.link.kind != "checkpointed":
+            return self.whole_call(message)
+        inputs = message.inputs
         # One that has a size is small only because it is compressed, or in a blob.
         if inputs and not any(
             "size" in found or "key" in found for found in headers_of((inputs.call, *inputs.results))
         ):
             with suppress(UnreadableValue, EncodeError):
-                call = self.whole_call(dispatch)
+                call = self.whole_call(message)
                 # The link before may have used a serializer that knows more types.
                 serialization.dumps(call, serializer)
                 return call
         return None
 
-    def _routed(self, dispatch: Dispatch, task: Any, call: Any, options: dict[str, Any]) -> dict[str, Any]:
-        link, router = dispatch.link, self._app.amqp.router
+    def _routed(self, message: OutboxMessage, task: Any, call: Any, options: dict[str, Any]) -> dict[str, Any]:
+        link, router = message.link, self._app.amqp.router
         if call is None and not all(isinstance(route, MapRoute) for route in router.routes):
-            call = self.whole_call(dispatch)
+            call = self.whole_call(message)
         if self._app.conf.task_inherit_parent_priority and "priority" not in options:
-            options["priority"] = self._inherited_priority(dispatch)
+            options["priority"] = self._inherited_priority(message)
         routed: dict[str, Any] = router.route(options, options.pop("route_name", link.task), *(call or ((), {})), task)
         if link.lane and link.lane != lane_of(routed):
             # It goes where its first message went, though this process would route it elsewhere.
             routed = router.expand_destination(routed | dict(zip(ROUTING, json.loads(link.lane), strict=True)))
         return routed
 
-    def _inherited_priority(self, dispatch: Dispatch) -> Any:
-        link = dispatch.link
+    def _inherited_priority(self, message: OutboxMessage) -> Any:
+        link = message.link
         while link.after:
-            [link] = self._store.read(dispatch.run_id, link.after[-1:]).links
+            [link] = self._store.read(message.run_id, link.after[-1:]).links
             if link.lane:
                 return json.loads(link.lane)[ROUTING.index("priority")]
         return None

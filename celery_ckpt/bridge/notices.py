@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.conclusion import conclusion, withheld
-from celery_ckpt.bridge.context import Contexts, Headers, Publisher, merged, overrides
-from celery_ckpt.bridge.continuations import WithContext, as_request, stable
-from celery_ckpt.bridge.endings import Endings, endings_of
+from celery_ckpt.bridge.conclusion import read_run_result, redact_error
+from celery_ckpt.bridge.context import Contexts, Headers, Sender, merge_headers, overriding_headers
+from celery_ckpt.bridge.continuations import WithContext, as_request, with_stable_ids
+from celery_ckpt.bridge.endings import _Failures, _find_failures
 from celery_ckpt.bridge.messages import ERRBACKS
 from celery_ckpt.bridge.options import ROUTING, LinkOptions
-from celery_ckpt.engine.core import Part, arguments, decoded, log
+from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
 from celery_ckpt.model.records import Event, Link, Notice, RunRecord
 from celery_ckpt.payload.codec import Codec
@@ -23,7 +23,7 @@ from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
 
 # Trying again would not help.
-_HOPELESS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
+_PERMANENT_ERRORS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
 
 
 class _Sending(NamedTuple):
@@ -42,75 +42,81 @@ class Notifier:
         self._contexts = contexts
         self._eager = eager
 
-    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[Part] | None:
+    def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[NoticeStep] | None:
         parts = self._parts(run_id, notice, in_pool)
         return parts and [partial(compat.as_current_app, self._app, part) for part in parts]
 
-    def _parts(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part] | None:
+    def _parts(self, run_id: str, notice: Notice, in_pool: bool) -> list[NoticeStep] | None:
         if notice.kind == "callbacks":
             return self._callbacks(run_id, notice, in_pool)
         if notice.kind == "success":
             return self._success(run_id, notice, in_pool)
-        endings = endings_of(self._store, run_id, notice)
+        endings = _find_failures(self._store, run_id, notice)
         if not endings.news:
             return []
-        seen = self._store.read(run_id, {event.link or "" for event in endings.news})
-        sending = self._sending(seen.run, notice, in_pool, seen.links if notice.kind == "errbacks" else ())
-        fire: Part = partial(self._errbacks, run_id, notice, endings, sending)
+        snapshot = self._store.read(run_id, {event.link or "" for event in endings.news})
+        sending = self._sending(snapshot.run, notice, in_pool, snapshot.links if notice.kind == "errbacks" else ())
+        fire: NoticeStep = partial(self._errbacks, run_id, notice, endings, sending)
         if notice.kind == "stop":
             request = self._request(run_id, notice, sending)
             fire = partial(self._stop, run_id, endings.news[0], request)
             in_pool = in_pool or not (request.errbacks or request.chord or request.chain)
         # Celery calls most errbacks as functions. They may crash or block, and only the link's workers may know them.
-        return [fire if in_pool or not seen.links else partial(self._delegate, run_id, notice, seen.links[0], sending)]
+        return [
+            fire
+            if in_pool or not snapshot.links
+            else partial(self._delegate, run_id, notice, snapshot.links[0], sending)
+        ]
 
     def _sending(self, run: RunRecord, notice: Notice, in_pool: bool, about: Sequence[Link] = ()) -> _Sending:
         seed = f"{self._store.identity()}/{run.id}/{notice.revision}/{notice.kind}/{notice.subject}"
-        context = self._contexts.read(run.context)
+        context = self._contexts.decode(run.context)
         for link in about:
             if context:
-                context = merged({}, context, overrides(context, LinkOptions.of(link, self._codec).headers))
+                context = merge_headers(
+                    {}, context, overriding_headers(context, LinkOptions.of(link, self._codec).headers)
+                )
         is_stock = run.delivery is not None and notice.kind in ("success", "stop")
-        publisher: Publisher = "other" if not in_pool else "stock canvas" if is_stock else "link"
-        return _Sending(seed, context or {}, partial(self._contexts.for_message, context, publisher=publisher))
+        sender: Sender = "other" if not in_pool else "stock canvas" if is_stock else "link"
+        return _Sending(seed, context or {}, partial(self._contexts.for_message, context, sender=sender))
 
     def _delegate(self, run_id: str, notice: Notice, link: Link, sending: _Sending) -> None:
         route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.task}
         options = {name: value for name, value in route.items() if value is not None}
         signature = self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options)
-        stable(self._app, signature, sending.seed, sending.with_context).apply_async()
+        with_stable_ids(self._app, signature, sending.seed, sending.with_context).apply_async()
 
-    def _callbacks(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part]:
+    def _callbacks(self, run_id: str, notice: Notice, in_pool: bool) -> list[NoticeStep]:
         result = self._store.result(run_id, notice.subject)
-        seen = self._store.read(run_id, [notice.subject])
+        snapshot = self._store.read(run_id, [notice.subject])
         # After a rewind there is no result to give. They fire when the link commits again.
-        if result == b"" or not any(link.committed for link in seen.links):
+        if result == b"" or not any(link.committed for link in snapshot.links):
             return []
-        [link] = seen.links
+        [link] = snapshot.links
         fields = {
             "id": link.task_id,
-            "root_id": seen.run.root_id,
+            "root_id": snapshot.run.root_id,
             "callbacks": LinkOptions.of(link, self._codec).callbacks,
         }
         request, value = (
-            self._as_request(fields, self._sending(seen.run, notice, in_pool, seen.links)),
-            decoded(self._codec, result),
+            self._as_request(fields, self._sending(snapshot.run, notice, in_pool, snapshot.links)),
+            decode_result(self._codec, result),
         )
         return [partial(self._call_back, run_id, callback, value, request) for callback in request.callbacks]
 
     def _call_back(self, run_id: str, callback: Any, value: Any, request: Any) -> None:
-        with _dropped_if_hopeless(run_id):
+        with _drop_on_permanent_error(run_id):
             self._send(callback, value, request)
 
-    def _errbacks(self, run_id: str, notice: Notice, endings: Endings, sending: _Sending) -> None:
+    def _errbacks(self, run_id: str, notice: Notice, endings: _Failures, sending: _Sending) -> None:
         by_name = {event.link or "": event for event in endings.news}
-        seen = self._store.read(run_id, by_name)
+        snapshot = self._store.read(run_id, by_name)
         fired: list[Any] = []
         for link in (
             self._store.read(run_id, [event.link or "" for event in endings.told]).links if endings.told else ()
         ):
             fired += [one for one in LinkOptions.of(link, self._codec).shared_errbacks if one not in fired]
-        for link in seen.links:
+        for link in snapshot.links:
             options = LinkOptions.of(link, self._codec)
             watching = options.errbacks if notice.kind == "errbacks" else options.shared_errbacks
             errbacks = [errback for errback in watching if errback not in fired]
@@ -118,41 +124,43 @@ class Notifier:
                 continue
             fired += errbacks
             event = by_name[link.name]
-            fields = {"id": event.task_id, "task": link.task, "root_id": seen.run.root_id, "errbacks": errbacks}
+            fields = {"id": event.task_id, "task": link.task, "root_id": snapshot.run.root_id, "errbacks": errbacks}
             request = self._as_request(fields, sending._replace(seed=f"{sending.seed}/{link.name}"))
             error, traceback = self._failure(run_id, event, request)
             if not self._eager:
                 # An errback that takes only the task's id looks the error up there.
                 self._store_error(request, error, traceback)
-            with _dropped_if_hopeless(run_id):
+            with _drop_on_permanent_error(run_id):
                 compat.call_errbacks(self._app, request, error, traceback)
 
     def _store_error(self, request: Any, error: Exception, traceback: str) -> None:
         if self._codec.cipher:
-            self._app.backend.store_result(request.id, withheld(error), "FAILURE")
+            self._app.backend.store_result(request.id, redact_error(error), "FAILURE")
         else:
             self._app.backend.store_result(request.id, error, "FAILURE", traceback=traceback, request=request)
 
-    def _success(self, run_id: str, notice: Notice, in_pool: bool) -> list[Part] | None:
-        found = conclusion(self._store, self._codec, run_id)
+    def _success(self, run_id: str, notice: Notice, in_pool: bool) -> list[NoticeStep] | None:
+        found = read_run_result(self._store, self._codec, run_id)
         sending = self._sending(found.run, notice, in_pool)
         request = self._request(run_id, notice, sending)
         if found.run.state != "SUCCESS" or found.error:
             return None  # rewound before this was given
-        parts: list[Part] = [partial(self._send, callback, found.value, request) for callback in request.callbacks]
+        parts: list[NoticeStep] = [
+            partial(self._send, callback, found.value, request) for callback in request.callbacks
+        ]
         if request.chain and found.run.ended_by is None:
             *rest, following = request.chain
-            following = stable(self._app, following, f"{sending.seed}/chain", sending.with_context)
+            following = with_stable_ids(self._app, following, f"{sending.seed}/chain", sending.with_context)
             parts.append(partial(self._send, following, found.value, request, chain=rest))
         keep = not (request.ignore_result or self._eager)
         parts.append(partial(self._backend(request).mark_as_done, request.id, found.value, request, keep))
         return [partial(self._or_fail, run_id, part, request) for part in parts]
 
-    def _or_fail(self, run_id: str, part: Part, request: Any) -> bool:
+    def _or_fail(self, run_id: str, part: NoticeStep, request: Any) -> bool:
         """As in Celery, a canvas that cannot go on has failed."""
         try:
             part()
-        except _HOPELESS as error:
+        except _PERMANENT_ERRORS as error:
             log.error("Run %r has succeeded, but the canvas around it cannot go on: %r", run_id, error)
             self._fail(run_id, request, error, None)
             return True
@@ -166,7 +174,7 @@ class Notifier:
             self._fail(run_id, request, *self._failure(run_id, ending, request))
 
     def _fail(self, run_id: str, request: Any, error: Exception, traceback: str | None) -> None:
-        with _dropped_if_hopeless(run_id):
+        with _drop_on_permanent_error(run_id):
             keep = self._keeps_errors(request)
             self._backend(request).mark_as_failure(request.id, error, traceback, request=request, store_result=keep)
 
@@ -174,9 +182,9 @@ class Notifier:
         """Also gives the request the failed link's arguments."""
         for link in self._store.read(run_id, [ending.link or ""]).links:
             with suppress(UnreadableValue):
-                request.args, request.kwargs = arguments(self._codec, self._store.inputs(run_id, link))
+                request.args, request.kwargs = decode_arguments(self._codec, self._store.inputs(run_id, link))
         failure = Failure.decode(ending.error, self._codec)
-        return failure.rebuilt(run_id, ending.link or ""), failure.traceback
+        return failure.to_exception(run_id, ending.link or ""), failure.traceback
 
     def _request(self, run_id: str, notice: Notice, sending: _Sending) -> Any:
         fields = self._codec.decode(self._store.values(run_id, "continuation", [notice.subject])[notice.subject])
@@ -200,8 +208,8 @@ class Notifier:
 
 
 @contextmanager
-def _dropped_if_hopeless(run_id: str) -> Iterator[None]:
+def _drop_on_permanent_error(run_id: str) -> Iterator[None]:
     try:
         yield
-    except _HOPELESS as error:
+    except _PERMANENT_ERRORS as error:
         log.error("Run %r: a callback or errback cannot be sent, and is dropped: %r", run_id, error)

@@ -11,22 +11,22 @@ from celery_ckpt import signals
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.requests import Change
 
-_about: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
-_UNREMARKABLE = ("submitted", "started", "checking", "woke", "committed")
+_log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
+_ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed")
 
 
 @contextmanager
-def about(run_id: str, link: str | None) -> Iterator[None]:
-    previous = _about.set((run_id, link))
+def log_context(run_id: str, link: str | None) -> Iterator[None]:
+    previous = _log_context.set((run_id, link))
     try:
         yield
     finally:
-        _about.reset(previous)
+        _log_context.reset(previous)
 
 
 def current_run() -> str | None:
     """Return the id of the run that the calling thread works for."""
-    return _about.get()[0]
+    return _log_context.get()[0]
 
 
 @cache
@@ -36,18 +36,18 @@ def label_log_records() -> None:
     def labelled(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
         # As text that cannot start a line of its own.
-        record.ckpt_run, record.ckpt_link = (name and repr(name)[1:-1] for name in _about.get())
+        record.ckpt_run, record.ckpt_link = (name and repr(name)[1:-1] for name in _log_context.get())
         return record
 
     logging.setLogRecordFactory(labelled)
 
 
-def observe(app: Any, change: Change) -> None:
+def report_change(app: Any, change: Change) -> None:
     run, event = change.run, change.event
     if event is None:
         return
-    with about(run.id, event.link):
-        level = logging.DEBUG if event.action in _UNREMARKABLE else logging.INFO
+    with log_context(run.id, event.link):
+        level = logging.DEBUG if event.action in _ROUTINE_ACTIONS else logging.INFO
         log.log(
             level, "Run %r, link %r: %s, by %r. The run is %s.", run.id, event.link, event.action, event.who, run.state
         )
@@ -58,7 +58,7 @@ def observe(app: Any, change: Change) -> None:
         elif event.state is not None:
             details = {"attempt": event.attempt, "state": event.state, "action": event.action}
             signals.link_finished.send(app, run_id=run.id, link=event.link, **details)
-        elif event.action not in _UNREMARKABLE:
+        elif event.action not in _ROUTINE_ACTIONS:
             signals.run_acted_on.send(app, run_id=run.id, action=event.action, link=event.link, who=event.who)
         if run.state_revision == run.revision:
             signals.run_state_changed.send(app, run_id=run.id, state=run.state)

@@ -67,8 +67,8 @@ class LinkOptions:
     @property
     def has_data(self) -> bool:
         """Whether it may hold more of the app's than routing."""
-        watchers = self.callbacks or self.errbacks or self.shared_errbacks
-        return bool(watchers or self.extra or "headers" in self.given or "stamped_headers" in self.given)
+        callbacks = self.callbacks or self.errbacks or self.shared_errbacks
+        return bool(callbacks or self.extra or "headers" in self.given or "stamped_headers" in self.given)
 
     def encode(self, codec: Codec) -> bytes:
         # Routing stays in the clear, so that a process with no key can still send the link.
@@ -84,7 +84,7 @@ class LinkOptions:
 _DECODED: dict[bytes, LinkOptions] = {}
 
 
-def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def storable_options(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that travel with the link's message. Refuses one that would not be honoured."""
     stamps = options.get("stamped_headers") or ()
     kept = {}
@@ -104,7 +104,7 @@ def storable(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(expires := kept.get("expires"), int | float):
         _number("expires", expires)
     elif expires is not None:
-        kept["expires"] = _moment("expires", expires)
+        kept["expires"] = _datetime("expires", expires)
     _check(app, kept)
     return kept
 
@@ -131,11 +131,11 @@ def _check(app: Any, options: Mapping[str, Any]) -> None:
         raise InvalidChain(f"Unknown queue or compression {error}. Check it against the app's settings.") from None
 
 
-def timing(options: Mapping[str, Any]) -> tuple[float, float | None]:
+def start_time(options: Mapping[str, Any]) -> tuple[float, float | None]:
     """The delay from the moment that the link is queued, and the time before which it does not start."""
     if countdown := options.get("countdown"):
         return max(0.0, _number("countdown", countdown)), None
-    return 0.0, None if options.get("eta") is None else _moment("eta", options["eta"]).timestamp()
+    return 0.0, None if options.get("eta") is None else _datetime("eta", options["eta"]).timestamp()
 
 
 def seconds_to_expiry(link: Link, expires: float | datetime, now: float) -> float | None:
@@ -146,7 +146,7 @@ def seconds_to_expiry(link: Link, expires: float | datetime, now: float) -> floa
     return None if passed else expires.timestamp() - now
 
 
-def _moment(name: str, value: Any) -> datetime:
+def _datetime(name: str, value: Any) -> datetime:
     try:
         when: datetime = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
         return when if when.tzinfo else when.replace(tzinfo=timezone.utc)

@@ -17,16 +17,16 @@ def _is_tracing() -> bool:
     return provider is not None and not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 
-def of_submission(run_id: str, parent: object = None) -> str | None:
+def submission_span(run_id: str, parent: object = None) -> str | None:
     """The context to store with a run."""
     if not _is_tracing():
         return None
     with _span("submit run", parent, {"ckpt.run": run_id}):
-        return _current()
+        return _current_traceparent()
 
 
 @contextmanager
-def of_attempt(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
+def attempt_span(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
     if not _is_tracing():
         yield
         return
@@ -36,7 +36,7 @@ def of_attempt(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
     attributes = {"ckpt.run": attempt.run_id, "ckpt.link": link.name, "ckpt.attempt": link.attempts}
     with _span(f"link {link.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
         # Celery's instrumentation reads this. The message's own belongs to whoever resumed or resent the link.
-        if current := _current():
+        if current := _current_traceparent():
             request[_PARENT] = current
         yield
         if outcome := attempt.outcome:
@@ -54,7 +54,7 @@ def _span(name: str, parent: object, attributes: dict[str, Any]) -> Any:
     )
 
 
-def _current() -> str | None:
+def _current_traceparent() -> str | None:
     carrier: dict[str, str] = {}
     _propagator().inject(carrier)
     return carrier.get(_PARENT)

@@ -8,7 +8,7 @@ from typing import Any
 from celery_ckpt.bridge.options import MAX_DELAY
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
 from celery_ckpt.payload.versions import Migrations, Schema
-from celery_ckpt.settings import TaskOptions, validated
+from celery_ckpt.settings import TaskOptions, validate
 
 Duration = float | timedelta
 Keywords = Mapping[str, Any] | None
@@ -40,7 +40,7 @@ def seconds_of(what: str, duration: Duration) -> float:
 def schema_of(name: str, version: int, migrations: Migrations | None) -> Schema:
     if version != 1 or migrations is not None:
         try:
-            validated(TaskOptions, {"ckpt_version": version, "ckpt_migrations": migrations}, repr(name))
+            validate(TaskOptions, {"ckpt_version": version, "ckpt_migrations": migrations}, repr(name))
         except InvalidSetting as error:
             raise InvalidBoundary(str(error).replace("ckpt_", "")) from None
     return Schema(version, migrations or {})

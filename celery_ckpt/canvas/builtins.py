@@ -10,13 +10,13 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.reports import report
+from celery_ckpt.engine.reports import record_plain_task
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planning.compile import MAPS
-from celery_ckpt.settings import TaskOptions, names_of
-from celery_ckpt.worker.current import assigned, current_execution
+from celery_ckpt.settings import TaskOptions, setting_names
+from celery_ckpt.worker.current import context_value, current_execution
 
 # What the app's base sets for its own tasks does not fit ours.
 _UNLIMITED = {**dict.fromkeys(("time_limit", "soft_time_limit", "rate_limit", "expires")), "autoretry_for": ()}
@@ -29,7 +29,9 @@ def register(app: Any, checkpoint_task: Any) -> None:
 
     # From the app's own base, as Celery's built-in tasks are: an add-on's signal handlers may call its methods.
     bases = (app.Task,) if issubclass(app.Task, checkpoint_task) else (checkpoint_task, app.Task)
-    base = type("Builtin", bases, _UNLIMITED | {name: getattr(checkpoint_task, name) for name in names_of(TaskOptions)})
+    base = type(
+        "Builtin", bases, _UNLIMITED | {name: getattr(checkpoint_task, name) for name in setting_names(TaskOptions)}
+    )
 
     def add(name: str, function: Any, *, checkpointed: bool = False, **options: Any) -> None:
         app.task(name=name, base=base, shared=False, lazy=False, ckpt_enabled=checkpointed, **options)(function)
@@ -56,17 +58,19 @@ def register(app: Any, checkpoint_task: Any) -> None:
                 "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.task
             )
         serializer = (options.defaults | options.given).get("serializer", app.conf.task_serializer)
-        report(engine, found, str(self.request.origin), "SUCCESS", value, serializer)
+        record_plain_task(engine, found, str(self.request.origin), "SUCCESS", value, serializer)
 
     # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
     def failed(request: Any, error: Any = None, traceback: Any = None, *, ticket: str, whole: bool) -> None:
         if error is None:
             error = LinkFailed(f"Its plain task {request} failed. See that worker's log, then resume the run.")
-        report(engine_of(app), Ticket.decode(ticket), socket.gethostname(), "FAILURE", error)
+        record_plain_task(engine_of(app), Ticket.decode(ticket), socket.gethostname(), "FAILURE", error)
 
     def errbacks(run_id: str, kind: NoticeKind, revision: int, subject: str) -> None:
-        for part in engine_of(app).courier.parts_of(run_id, Notice(kind, revision, subject, 0.0), in_pool=True) or ():
-            with assigned(current_execution, None):
+        for part in (
+            engine_of(app).publisher.notice_steps(run_id, Notice(kind, revision, subject, 0.0), in_pool=True) or ()
+        ):
+            with context_value(current_execution, None):
                 part()
 
     def start(self: Any, *args: Any, **kwargs: Any) -> str:

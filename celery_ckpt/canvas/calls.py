@@ -8,7 +8,7 @@ from typing import Any
 
 from celery_ckpt.canvas.context import LinkContext
 from celery_ckpt.errors import CheckpointError
-from celery_ckpt.worker.current import assigned, current_execution, executions
+from celery_ckpt.worker.current import context_value, current_execution, executions
 
 _plain_call: ContextVar[tuple[Any, LinkContext] | None] = ContextVar("celery_ckpt.call", default=None)
 _next_item: ContextVar[int | None] = ContextVar("celery_ckpt.next_item", default=None)
@@ -18,18 +18,18 @@ _next_item: ContextVar[int | None] = ContextVar("celery_ckpt.next_item", default
 def called_as_function(task: Any) -> Iterator[None]:
     item = _next_item.get()
     context = LinkContext() if item is None else LinkContext(current_execution.get(), item)
-    with assigned(_plain_call, (task, context)), assigned(_next_item, None):
+    with context_value(_plain_call, (task, context)), context_value(_next_item, None):
         yield
 
 
 def next_call_is_item(position: int) -> AbstractContextManager[None]:
     """An item of a map is a function call that a crash repeats, so its key and its boundaries are the link's."""
-    return assigned(_next_item, position)
+    return context_value(_next_item, position)
 
 
 def as_link() -> AbstractContextManager[None]:
     """An eager link may start inside a function call of the same task."""
-    return assigned(_plain_call, None)
+    return context_value(_plain_call, None)
 
 
 def context_of(task: Any) -> LinkContext:
@@ -49,4 +49,4 @@ def context_of(task: Any) -> LinkContext:
 def call_body(task: Any, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if task.ckpt_atomic is None:
         return body(*args, **kwargs)
-    return context_of(task)._as_one_block(task, partial(body, *args, **kwargs), (args, kwargs))
+    return context_of(task)._run_as_atomic(task, partial(body, *args, **kwargs), (args, kwargs))

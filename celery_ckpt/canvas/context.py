@@ -67,7 +67,7 @@ class LinkContext:
             return cast(T, call())
         return cast(
             T,
-            steps.step(
+            steps.run_step(
                 self._journal, self._named(name), call, call.arguments, lasts, schema_of(name, version, migrations)
             ),
         )
@@ -101,7 +101,7 @@ class LinkContext:
         if self._journal is None:
             _refuse_callers_doubt(name)
             return cast(T, call(str(uuid.uuid4())))
-        return cast(T, effects.effect(self._journal, self._named(name), call, call.arguments, receiver))
+        return cast(T, effects.run_effect(self._journal, self._named(name), call, call.arguments, receiver))
 
     def atomic(
         self, name: str, fn: Callable[..., T], args: Sequence[Any] = (), kwargs: Keywords = None, *, using: Any
@@ -117,7 +117,7 @@ class LinkContext:
                 return cast(T, call(connection))
         name = self._named(name)
         digest = journal.digest(name, call.arguments)
-        kept = blocks.atomic(
+        kept = blocks.run_atomic(
             journal, name, lambda connection: journal.encode(name, call(connection))[0], digest, database
         )
         return cast(T, journal.decode(name, kept))
@@ -182,7 +182,7 @@ class LinkContext:
         if self._execution is not None:
             self._execution.reporter.report(figures[0], None if total is None else figures[1], by_body=True)
 
-    def _as_one_block(self, task: Any, body: Callable[[], Any], arguments: Any) -> Any:
+    def _run_as_atomic(self, task: Any, body: Callable[[], Any], arguments: Any) -> Any:
         """For `ckpt_atomic`."""
         database, execution, request = self._database(task.ckpt_atomic), self._execution, task.request
 
@@ -204,13 +204,15 @@ class LinkContext:
             execution.raise_if_asked()
             # An attempt that only finds the record must end the chain too.
             ending = {"ends_chain": True} if followed and not request.chain else {}
-            return execution.encoded_result(partial(journal.encode, name, **execution.marks(task), **ending), value)[0]
+            return execution.encoded_result(partial(journal.encode, name, **execution.metadata(task), **ending), value)[
+                0
+            ]
 
         try:
             digest = journal.digest(name, arguments)
         except InvalidBoundary:  # objects that only the task's serializer knows
             digest = hashlib.sha256(repr(execution.attempt.inputs).encode()).hexdigest()
-        kept = blocks.atomic(journal, name, work, digest, database)
+        kept = blocks.run_atomic(journal, name, work, digest, database)
         value = journal.decode(name, kept)
         if header_of(kept).get("ends_chain"):
             request.chain = None
@@ -232,4 +234,4 @@ class LinkContext:
 def _refuse_callers_doubt(name: str) -> None:
     """A task that a link calls as a function stores nothing, but its write may still be that link's fallback."""
     if (execution := current_execution.get()) and execution.journal.in_body and not execution.journal.in_boundary:
-        effects.refuse_doubt(execution.journal, f" So {name!r} may not start.")
+        effects.park_if_in_doubt(execution.journal, f" So {name!r} may not start.")

@@ -11,15 +11,15 @@ from celery_ckpt.bridge import spans
 from celery_ckpt.bridge.apps import contexts_of, engine_of
 from celery_ckpt.bridge.context import CORRECTION, DELIVERY
 from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
-from celery_ckpt.engine.core import Engine, this_user
+from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submitting import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
-from celery_ckpt.model.names import checked_run_id, is_name
+from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Submission
 from celery_ckpt.ops.run import Run
 from celery_ckpt.planning.compile import plan_of
-from celery_ckpt.settings import Settings, validated
+from celery_ckpt.settings import Settings, validate
 from celery_ckpt.worker.current import current_execution
 
 # What a stock canvas passes to one of its parts, and the request fields that they become.
@@ -32,7 +32,7 @@ _CONTINUATION = {
 
 def run_id_for(given: object) -> str:
     if given is not None:
-        return checked_run_id(given)
+        return validate_run_id(given)
     if execution := current_execution.get():
         raise InvalidRunId(
             "A chain sent from inside a link needs a run id, because this body may run again. "
@@ -62,7 +62,7 @@ def apply(app: Any, chain: Any, throw: bool | None) -> Run:
     """Run it here and now."""
     run = send(app, chain, applied=True)
     if (app.conf.task_eager_propagates if throw is None else throw) and run.failed():
-        raise _own_error(run)
+        raise _original_error(run)
     return run
 
 
@@ -71,7 +71,7 @@ def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> A
     options = {name: value for name, value in options.items() if name not in ("throw", "logfile", "loglevel")}
     options["headers"] = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
     try:
-        engine_of(task.app, eager=True).store.read(checked_run_id(task_id), ())
+        engine_of(task.app, eager=True).store.read(validate_run_id(task_id), ())
         run_id = f"{task_id[:160]}~{uuid.uuid4().hex[:16]}"
     except UnknownRun:
         run_id = task_id
@@ -84,14 +84,14 @@ def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> A
 
 def as_eager_result(run: Run, task_id: str) -> Any:
     state = run.state
-    value = _own_error(run) if state == "FAILURE" else None if state == "IGNORED" else run.result
+    value = _original_error(run) if state == "FAILURE" else None if state == "IGNORED" else run.result
     return EagerResult(task_id, value, "FAILURE" if state == "PARKED" else state, traceback=run.traceback)
 
 
-def _own_error(run: Run) -> Exception:
+def _original_error(run: Run) -> Exception:
     """The exception that the task raised, where this thread still has it, and else the stored copy."""
     stored: Exception = run.result
-    raised = getattr(getattr(engine_of(run.app, eager=True).courier, "last", None), "result", None)
+    raised = getattr(getattr(engine_of(run.app, eager=True).publisher, "last", None), "result", None)
     same = type(raised) is type(stored) or isinstance(stored, LinkFailed)
     return raised if isinstance(raised, Exception) and same and str(raised)[:200] in str(stored) else stored
 
@@ -104,7 +104,7 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
     if correction := headers.get(CORRECTION):  # it is another run's callback, or goes on with that run's canvas
         headers = correction["own"]
         context = (
-            None if correction["publisher"] == "stock canvas" else contexts_of(engine).stored(correction["context"])
+            None if correction["publisher"] == "stock canvas" else contexts_of(engine).encode(correction["context"])
         )
     for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
     canvas = {**chain, "options": for_plan | ({"headers": headers} if headers else {})}
@@ -117,17 +117,17 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         }
         continuations[delivery] = engine.codec.encode(continuation_of(fields), app.conf.task_serializer)[0]
     root_id = options.get("root_id")
-    unheard = isinstance(app.backend, DisabledBackend) or engine.courier.eager
+    has_no_backend = isinstance(app.backend, DisabledBackend) or engine.publisher.eager
     return Submission(
         run_id=run_id,
         plan=plan,
         root_id=str(root_id) if is_name(root_id) else plan.links[0].task_id,
-        reply_to=None if unheard else app.thread_oid,
-        event=Event("submitted", this_user()),
+        reply_to=None if has_no_backend else app.thread_oid,
+        event=Event("submitted", current_user()),
         continuations=continuations,
         context=context,
         delivery=delivery if chain.get("is_lone") else None,
-        trace=spans.of_submission(run_id),
+        trace=spans.submission_span(run_id),
         named=options.get("run_id") is not None,
         retention=_retention(options.get("retention")),
     )
@@ -136,4 +136,4 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
 def _retention(given: Any) -> float | None:
     if given is None:
         return None
-    return validated(Settings, {"ckpt_store_url": "unused", "ckpt_retention": given}, "the run's options").retention
+    return validate(Settings, {"ckpt_store_url": "unused", "ckpt_retention": given}, "the run's options").retention

@@ -12,7 +12,7 @@ from kombu.utils.imports import symbol_by_name
 
 from celery_ckpt.bridge import compat, spans
 from celery_ckpt.bridge.catalog import checked_options
-from celery_ckpt.bridge.context import DELIVERY, merged
+from celery_ckpt.bridge.context import DELIVERY, merge_headers
 from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
@@ -26,7 +26,7 @@ from celery_ckpt.worker import steps, tracing
 from celery_ckpt.worker.current import current_execution, raise_if_refused
 from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.request import LinkRequest
-from celery_ckpt.worker.withholding import DiscreetBackend, guard_hooks
+from celery_ckpt.worker.withholding import RedactedBackend, guard_hooks
 
 
 class CheckpointTask(compat.TracedTask):
@@ -65,7 +65,7 @@ class CheckpointTask(compat.TracedTask):
     @property
     def backend(self) -> Any:
         backend, execution = super().backend, self._execution
-        return DiscreetBackend(backend) if execution and execution.attempt.engine.codec.cipher else backend
+        return RedactedBackend(backend) if execution and execution.attempt.engine.codec.cipher else backend
 
     @backend.setter
     def backend(self, value: Any) -> None:
@@ -103,10 +103,10 @@ class CheckpointTask(compat.TracedTask):
         if execution is None:
             return None
         attempt = execution.attempt
-        attempt.receipts = []  # the next link is claimed at once
+        attempt.confirms = []  # the next link is claimed at once
         if execution.sender_context:
-            options = options | {"headers": merged({}, execution.sender_context, options.get("headers", {}))}
-        with as_link(), execution.active(), spans.of_attempt(attempt, {}):
+            options = options | {"headers": merge_headers({}, execution.sender_context, options.get("headers", {}))}
+        with as_link(), execution.active(), spans.attempt_span(attempt, {}):
             done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
             execution.failed_outside_body(done.result)
             return done

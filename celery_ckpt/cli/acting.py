@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.actions import How, act, action_options
-from celery_ckpt.cli.common import command, imported, json_value, stacked
-from celery_ckpt.cli.text import plain
+from celery_ckpt.cli.actions import ActionOptions, act, action_options
+from celery_ckpt.cli.common import command, import_symbol, json_value, stack
+from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.ops.run import Run
 
 _attempt = click.option("--attempt", type=int, help="Refuse if the link has had another attempt since this one.")
-_on_link = stacked(click.argument("run_id"), click.argument("link"), _attempt, action_options)
+_on_link = stack(click.argument("run_id"), click.argument("link"), _attempt, action_options)
 
 
 @command("rewind")
@@ -20,8 +20,13 @@ _on_link = stacked(click.argument("run_id"), click.argument("link"), _attempt, a
 @click.option("--forget", nargs=2, multiple=True, metavar="LINK NAME", help="Do this effect or block again too.")
 def rewind(app: Any, run_id: str, link: str, forget: tuple[tuple[str, str], ...], **how: Any) -> None:
     """Run a link and all after it again."""
-    run, repeating = Run(run_id, app), f", and repeat {plain(list(forget))}," if forget else ""
-    act(run, (f"rewind to {link!r}{repeating} in", "Rewound"), partial(run.rewind, link, forget=forget), How(**how))
+    run, repeating = Run(run_id, app), f", and repeat {printable(list(forget))}," if forget else ""
+    act(
+        run,
+        (f"rewind to {link!r}{repeating} in", "Rewound"),
+        partial(run.rewind, link, forget=forget),
+        ActionOptions(**how),
+    )
 
 
 @command("skip")
@@ -32,9 +37,9 @@ def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
     run = Run(run_id, app)
     act(
         run,
-        (f"commit {link!r} with {plain(value)} in", f"Skipped {link!r} in"),
+        (f"commit {link!r} with {printable(value)} in", f"Skipped {link!r} in"),
         partial(run.skip, link, value=json_value(value)),
-        How(**how),
+        ActionOptions(**how),
         link=link,
     )
 
@@ -52,7 +57,14 @@ def rerun(app: Any, run_id: str, link: str | None, every: bool, **how: Any) -> N
     run, what = Run(run_id, app), "the unmatched members" if every else repr(link)
     verbs = (f"rerun {what} in", f"Rerunning {what} in")
     # With nothing shown and no link to go by, the run need not stand still.
-    act(run, verbs, partial(run.rerun, link, all=every), How(**how), asks=bool(link or not how["yes"]), link=link)
+    act(
+        run,
+        verbs,
+        partial(run.rerun, link, all=every),
+        ActionOptions(**how),
+        asks=bool(link or not how["yes"]),
+        link=link,
+    )
 
 
 @command("resolve")
@@ -68,8 +80,10 @@ def resolve(
         raise click.UsageError("Pass --happened with --value, or --not-happened alone.")
     run = Run(run_id, app)
     action = partial(run.resolve, link, effect, happened=happened, value=... if value is None else json_value(value))
-    verb = f"count {effect!r} as done, with {plain(value)}, in" if happened else f"let {effect!r} be called again in"
-    act(run, (verb, "Resolved the effect in"), action, How(**how), link=link)
+    verb = (
+        f"count {effect!r} as done, with {printable(value)}, in" if happened else f"let {effect!r} be called again in"
+    )
+    act(run, (verb, "Resolved the effect in"), action, ActionOptions(**how), link=link)
 
 
 @command("accept-inputs")
@@ -81,7 +95,7 @@ def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
         run,
         (f"accept the changed inputs of {link!r} in", "Accepted the inputs in"),
         partial(run.accept_inputs, link),
-        How(**how),
+        ActionOptions(**how),
         link=link,
     )
 
@@ -92,7 +106,7 @@ def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
 @action_options
 def replan(app: Any, run_id: str, plan: str, **how: Any) -> None:
     """Adopt a new plan: a chain, or a function that takes the run id and returns one."""
-    run, chain = Run(run_id, app), imported(plan)
+    run, chain = Run(run_id, app), import_symbol(plan)
     if callable(chain) and not isinstance(chain, dict):
         if hasattr(chain, "apply_async"):
             raise InvalidChain("That is a task. Name a chain, or a function that returns one.")
@@ -100,4 +114,4 @@ def replan(app: Any, run_id: str, plan: str, **how: Any) -> None:
             chain = chain(run_id)
         except Exception as error:
             raise InvalidChain(f"Called with the run id, {plan} raised {error!r}.") from None
-    act(run, ("replan", "Replanned"), partial(run.replan, chain), How(**how))
+    act(run, ("replan", "Replanned"), partial(run.replan, chain), ActionOptions(**how))

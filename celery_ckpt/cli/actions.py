@@ -6,14 +6,14 @@ from functools import partial
 
 import click
 
-from celery_ckpt.cli.common import confirm, print_json, stacked
-from celery_ckpt.cli.text import plain
+from celery_ckpt.cli.common import confirm, print_json, stack
+from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.views import ActionResult
-from celery_ckpt.ops.words import some
+from celery_ckpt.ops.words import format_names
 
-action_options = stacked(
+action_options = stack(
     click.option("--reason", help="Why, for the run's history."),
     click.option("--dry-run", is_flag=True, help="Only show what would be reused and what would run."),
     click.option("--yes", "-y", is_flag=True, help="Do not ask."),
@@ -22,7 +22,7 @@ action_options = stacked(
 
 
 @dataclass(frozen=True)
-class How:
+class ActionOptions:
     reason: str | None
     dry_run: bool
     yes: bool
@@ -35,7 +35,7 @@ def act(
     run: Run,
     verbs: tuple[str, str],
     action: Callable[..., ActionResult],
-    how: How,
+    how: ActionOptions,
     *,
     asks: bool = True,
     link: str | None = None,
@@ -55,7 +55,7 @@ def act(
             action = partial(action, attempt=next((one.attempts for one in status.links if one.name == link), None))
         plan = action(dry_run=True, if_revision=revision)
         if plan.changed and not how.yes:
-            click.echo(_described(f"This will {verbs[0]} {plain(run.id)}.", plan), err=True)
+            click.echo(_describe(f"This will {verbs[0]} {printable(run.id)}.", plan), err=True)
             if status.cancelled and plan.runs:
                 click.echo("The run is cancelled, and this lifts the cancel.", err=True)
             confirm("Go ahead?", yes=False)
@@ -65,11 +65,13 @@ def act(
     if how.as_json:
         print_json({"id": run.id, "state": run.state, "dry_run": how.dry_run, **asdict(done)})
     elif done.changed:
-        click.echo(_described(f"{f'Would {verbs[0]}' if how.dry_run else verbs[1]} {plain(run.id)}.", done))
+        click.echo(_describe(f"{f'Would {verbs[0]}' if how.dry_run else verbs[1]} {printable(run.id)}.", done))
     else:
-        click.echo(f"Nothing to {verbs[0]}: {plain(run.id)} is {'cancelled' if run.status().cancelled else run.state}.")
+        click.echo(
+            f"Nothing to {verbs[0]}: {printable(run.id)} is {'cancelled' if run.status().cancelled else run.state}."
+        )
     return done
 
 
-def _described(headline: str, result: ActionResult) -> str:
-    return f"{headline}\nReuses: {some(result.reuses)}\nRuns: {some(result.runs)}"
+def _describe(headline: str, result: ActionResult) -> str:
+    return f"{headline}\nReuses: {format_names(result.reuses)}\nRuns: {format_names(result.runs)}"

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.actions import How, act, action_options
-from celery_ckpt.cli.common import command, json_value, stacked
-from celery_ckpt.cli.text import plain
+from celery_ckpt.cli.actions import ActionOptions, act, action_options
+from celery_ckpt.cli.common import command, json_value, stack
+from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.views import RunStatus
-from celery_ckpt.ops.words import some
+from celery_ckpt.ops.words import format_names
 
 _subject = click.option("--subject", help="What it is about: JSON, or else text.")
-_short_form = stacked(
+_short_form = stack(
     click.argument("run_id"),
     click.argument("name", required=False),
     _subject,
@@ -33,7 +33,7 @@ _short_form = stacked(
 def signal(app: Any, run_id: str, name: str, value: str, subject: str | None, **how: Any) -> None:
     """Answer wait_for, now or when it comes."""
     run = Run(run_id, app)
-    _send(run, name, json_value(value), _meant(run.status(), subject), How(**how))
+    _send(run, name, json_value(value), _parse_subject(run.status(), subject), ActionOptions(**how))
 
 
 @command("approve")
@@ -62,7 +62,7 @@ def _answer(
 ) -> None:
     run = Run(run_id, app)
     status = run.status()
-    about = _meant(status, subject)
+    about = _parse_subject(status, subject)
     waiting = [(one, one.awaits) for one in status.links if one.awaits]
     waits = [
         (one, wait)
@@ -72,20 +72,22 @@ def _answer(
     ]
     answered = subject is None and any(str(entry.detail).startswith(f"{name!r} =") for entry in run.history())
     if len(waits) == 1:
-        _send(run, waits[0][1].signal, value, waits[0][1].subject, How(**rest))
+        _send(run, waits[0][1].signal, value, waits[0][1].subject, ActionOptions(**rest))
     elif waits:
         raise InvalidAction(
-            f"Several links wait: {some([one.name for one, _ in waits])}. Pick one with --link.", run_id=run_id
+            f"Several links wait: {format_names([one.name for one, _ in waits])}. Pick one with --link.", run_id=run_id
         )
     elif name is None or link or attempt or waiting or answered:
         advice = "See `show` and `history`. To answer ahead of time, use `signal` with the wait's exact --subject."
         raise InvalidAction(f"No such link waits. {advice}", run_id=run_id)
     else:
-        _send(run, name, value, about, How(**rest))
+        _send(run, name, value, about, ActionOptions(**rest))
 
 
-def _send(run: Run, name: str, value: Any, subject: Any, how: How) -> None:
-    what = f"{plain(name)} = {plain(repr(value))}" + ("" if subject is None else f" about {plain(repr(subject))}")
+def _send(run: Run, name: str, value: Any, subject: Any, how: ActionOptions) -> None:
+    what = f"{printable(name)} = {printable(repr(value))}" + (
+        "" if subject is None else f" about {printable(repr(subject))}"
+    )
     done = act(
         run, (f"send {what} to", f"Sent {what} to"), partial(run.signal, name, value, subject=subject), how, asks=False
     )
@@ -95,7 +97,7 @@ def _send(run: Run, name: str, value: Any, subject: Any, how: How) -> None:
         )
 
 
-def _meant(status: RunStatus, subject: str | None) -> Any:
+def _parse_subject(status: RunStatus, subject: str | None) -> Any:
     """7 is a number, unless a link waits for the text "7"."""
     if subject is None or any(link.awaits and link.awaits.subject == subject for link in status.links):
         return subject

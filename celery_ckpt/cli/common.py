@@ -13,7 +13,7 @@ import click
 from kombu.utils import json
 from kombu.utils.imports import symbol_by_name
 
-from celery_ckpt.cli.text import plain
+from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import CheckpointError, StoreUnavailable, UnknownRun
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.ops.queries import Filter
@@ -33,7 +33,7 @@ def command(name: str, group: Any = click) -> Decorator:
                 function(click.get_current_context().obj.app, **options)
             except CheckpointError as error:
                 # Not a ClickException: older Celery versions print those with a stack of their own.
-                click.echo(f"Error: {plain(error)}", err=True)
+                click.echo(f"Error: {printable(error)}", err=True)
                 if options["as_json"]:
                     print_json({"error": type(error).__name__, "message": str(error)})
                 sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
@@ -44,7 +44,7 @@ def command(name: str, group: Any = click) -> Decorator:
     return decorate
 
 
-def stacked(*decorators: Decorator) -> Decorator:
+def stack(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), function)
 
 
@@ -89,7 +89,7 @@ def confirm(question: str, yes: bool) -> None:
 def duration(text: Any) -> float:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw]?)", str(text).strip())
     if not match:
-        raise click.BadParameter(f"{plain(text)} is no duration. Write it as 90s, 15m, 12h, 30d or 2w.")
+        raise click.BadParameter(f"{printable(text)} is no duration. Write it as 90s, 15m, 12h, 30d or 2w.")
     return float(match[1]) * _UNITS[match[2] or "s"]
 
 
@@ -97,26 +97,28 @@ def json_value(text: str) -> Any:
     try:
         return json.loads(text)
     except Exception:
-        raise click.BadParameter(f"{plain(text)} is not JSON. Text needs its quotes, as in '\"paid\"'.") from None
+        raise click.BadParameter(f"{printable(text)} is not JSON. Text needs its quotes, as in '\"paid\"'.") from None
 
 
-def imported(path: str) -> Any:
+def import_symbol(path: str) -> Any:
     try:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
         return symbol_by_name(path)
     except Exception as error:
-        raise click.BadParameter(f"Cannot find {plain(path)}: {plain(error)}. Write it as MODULE:NAME.") from None
+        raise click.BadParameter(
+            f"Cannot find {printable(path)}: {printable(error)}. Write it as MODULE:NAME."
+        ) from None
 
 
-def filtered(function: Callable[..., Any]) -> Any:
+def filter_options(function: Callable[..., Any]) -> Any:
     """Adds the options that pick runs. The function gets them as `wanted`."""
 
     @functools.wraps(function)
     def with_filter(*args: Any, **options: Any) -> Any:
         return function(*args, wanted=Filter(**{f.name: options.pop(f.name) for f in fields(Filter)}), **options)
 
-    return stacked(
+    return stack(
         click.option("--state", "states", multiple=True, type=click.Choice(RUN_STATES, case_sensitive=False)),
         click.option("--task", help="Runs that have a link of this task."),
         click.option("--link", help="Runs that have this link."),

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.common import app_name, command, duration, imported, print_json
-from celery_ckpt.cli.text import console, plain, table
+from celery_ckpt.cli.common import app_name, command, duration, import_symbol, print_json
+from celery_ckpt.cli.text import console, printable, table
 from celery_ckpt.drill.running import Drill
 
 
@@ -24,13 +24,13 @@ from celery_ckpt.drill.running import Drill
 @click.option("--timeout", type=duration, default="30m", show_default=True)
 def drill(app: Any, function: str, duplicates: str | None, as_json: bool, **options: Any) -> None:
     """Run the chains that a function of an index returns, and kill their workers. The tasks really run."""
-    make, count = imported(function), imported(duplicates) if duplicates else None
+    make, count = import_symbol(function), import_symbol(duplicates) if duplicates else None
     if not callable(make) or not (count is None or callable(count)):
         raise click.UsageError("MODULE:FUNCTION must name a function.")
     click.echo("Warning: the tasks really run, with this app's settings. Their payments and writes are real.", err=True)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))  # through the clean-up
-    report = Drill(app=app, app_name=app_name(), module=function.partition(":")[0], make=make, **options).carry_out()
+    report = Drill(app=app, app_name=app_name(), module=function.partition(":")[0], make=make, **options).run()
     problem = None
     try:
         report.duplicate_effects = int(count()) if count else None
@@ -46,13 +46,15 @@ def drill(app: Any, function: str, duplicates: str | None, as_json: bool, **opti
         figures = {name: value for name, value in asdict(report).items() if name != "unfinished"}
         console().print(table(("FIGURE", "VALUE"), [(name, _shown(value)) for name, value in figures.items()]))
         for run in report.unfinished[:20]:
-            click.echo(plain(f"Run {run['index']} is {run['state']}: {run['reason']}"))
+            click.echo(printable(f"Run {run['index']} is {run['state']}: {run['reason']}"))
     if problem:
-        click.echo(plain(f"Error: {problem}"), err=True)
+        click.echo(printable(f"Error: {problem}"), err=True)
     untested = options["kills"] and not report.kills
     if problem or untested or report.unfinished or report.committed_repeated or report.duplicate_effects:
         raise SystemExit(1)
 
 
 def _shown(value: Any) -> Any:
-    return ", ".join(f"{name} {plain(figure)}" for name, figure in value.items()) if isinstance(value, dict) else value
+    return (
+        ", ".join(f"{name} {printable(figure)}" for name, figure in value.items()) if isinstance(value, dict) else value
+    )

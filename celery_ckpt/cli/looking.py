@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from celery_ckpt.cli.common import app_name, command, filtered, print_json
-from celery_ckpt.cli.text import console, plain, state_text, table
+from celery_ckpt.cli.common import app_name, command, filter_options, print_json
+from celery_ckpt.cli.text import console, printable, state_text, table
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops import words
@@ -30,7 +30,7 @@ _MAX_LINKS, _MAX_ERRORS = 40, 3
 
 
 @command("ls")
-@filtered
+@filter_options
 @click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True, help="How many.")
 @click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
 def ls(app: Any, wanted: Filter, limit: int, after: str | None, as_json: bool) -> None:
@@ -70,10 +70,12 @@ def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) ->
         print_json({field.name: getattr(status, field.name) for field in fields(status)} | more)
     else:
         console().print(Group(*_overview(details, every_link)))
-        for line in (*_troubles(status.links, status.state == "STARTED"), *_unmatched(details, every_link)):
+        for line in (*_errors_and_doubts(status.links, status.state == "STARTED"), *_unmatched(details, every_link)):
             click.echo(line)
         if resume and resume.changed:
-            click.echo(f"\nA resume reuses {words.some(resume.reuses)}, and runs {words.some(resume.runs)}.")
+            click.echo(
+                f"\nA resume reuses {words.format_names(resume.reuses)}, and runs {words.format_names(resume.runs)}."
+            )
         for step in advice:
             click.echo(f"\n{step.when}:\n  {step.command}")
     if watch and status.state != "SUCCESS":
@@ -83,15 +85,16 @@ def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) ->
 def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]:
     status, links = details.status, list(details.status.links)
     states = Counter(link.state for link in links)
-    yield Text.assemble(f"{plain(status.id)}: ", state_text(status.state), f" (revision {status.revision})")
+    yield Text.assemble(f"{printable(status.id)}: ", state_text(status.state), f" (revision {status.revision})")
     if status.reason:
-        yield Text(plain(status.reason))
+        yield Text(printable(status.reason))
     if details.stalled:
         yield Text(
-            f"Nothing has taken up {words.some(sorted(details.stalled))}. Check that its queue has a worker.", "red"
+            f"Nothing has taken up {words.format_names(sorted(details.stalled))}. Check that its queue has a worker.",
+            "red",
         )
     if details.restored_at:
-        marked = f"It was unfinished when the store was marked as restored, at {plain(details.restored_at)}."
+        marked = f"It was unfinished when the store was marked as restored, at {printable(details.restored_at)}."
         yield Text(f"{marked} If it lost nothing, lift the mark with `db restored --clear RUN`.", "yellow")
     yield _bar(states["SUCCESS"], len(links), ", ".join(f"{count:,} {state}" for state, count in states.items()))
     if len(links) > _MAX_LINKS and not every_link:
@@ -107,14 +110,14 @@ def _row(link: LinkStatus, details: RunDetails) -> tuple[Any, ...]:
     progress: Any = words.progress_of(link)
     if link.progress and link.progress.total:
         progress = _bar(link.progress.done, link.progress.total, progress)
-    beat = None if link.heartbeat_age is None else f"{words.span(link.heartbeat_age)} ago"
+    beat = None if link.heartbeat_age is None else f"{words.format_duration(link.heartbeat_age)} ago"
     duration = words.duration_of(link, details.now)
     return (
         link.name,
         state_text(link.state),
         link.attempts,
         duration,
-        words.size(link.size),
+        words.format_size(link.size),
         link.worker,
         beat,
         progress,
@@ -129,23 +132,24 @@ def _bar(done: float, total: float, label: str) -> RenderableType:
     return grid
 
 
-def _troubles(links: tuple[LinkStatus, ...], going: bool) -> Iterator[str]:
+def _errors_and_doubts(links: tuple[LinkStatus, ...], going: bool) -> Iterator[str]:
     for link in [link for link in links if link.error and (link.state != "PARKED" or going)][:_MAX_ERRORS]:
         # Marked, so that an error's text cannot pass for our advice.
-        yield f"\nLink {plain(link.name)}:\n" + indent(
-            words.plain_lines(link.traceback or link.error or ""), "| ", bool
+        yield f"\nLink {printable(link.name)}:\n" + indent(
+            words.printable_lines(link.traceback or link.error or ""), "| ", bool
         )
     for link in links:
         if doubt := link.doubt:
-            yield f"\nIn doubt since {plain(doubt.since)}: {plain(doubt.effect)} of {plain(link.name)}, key {doubt.key}"
+            what = f"{printable(doubt.effect)} of {printable(link.name)}"
+            yield f"\nIn doubt since {printable(doubt.since)}: {what}, key {doubt.key}"
 
 
 def _unmatched(details: RunDetails, every_link: bool) -> Iterator[str]:
     for lists in details.unmatched:
         for heading, members in (("Gone, and may have done their work", lists.gone), ("New", lists.new)):
             shown = members if every_link else members[:_MAX_LINKS]
-            yield f"\nMembers of {plain(lists.link)} with no match. {heading}:"
-            yield from (f"| {plain(member.name)}: {plain(member.call)}" for member in shown)
+            yield f"\nMembers of {printable(lists.link)} with no match. {heading}:"
+            yield from (f"| {printable(member.name)}: {printable(member.call)}" for member in shown)
             if len(shown) < len(members):
                 yield f"and {len(members) - len(shown):,} more; --all shows them"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.common import app_name, command, imported, print_json
+from celery_ckpt.cli.common import app_name, command, import_symbol, print_json
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.ops.metrics import MetricsCollector, exposition
 
@@ -46,11 +46,11 @@ def serve(
         raise InvalidSetting(f"--user needs a password. Put it in the environment variable {PASSWORD}.")
     access = Access(
         credentials={user: os.environ[PASSWORD]} if user else None,
-        authorize=imported(authorize) if authorize else None,
+        authorize=import_symbol(authorize) if authorize else None,
         hosts=(*LOOPBACK, host, *hosts),
         actions=actions,
     )
-    site = application(app, access, imported(redact) if redact else None, app_name())
+    site = application(app, access, import_symbol(redact) if redact else None, app_name())
     try:
         server = waitress.create_server(site, host="127.0.0.1" if host == "localhost" else host, port=port)
     except (OSError, ValueError) as error:

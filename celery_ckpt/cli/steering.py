@@ -6,19 +6,19 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.actions import How, act, action_options
-from celery_ckpt.cli.common import command, confirm, filtered, print_json, stacked
-from celery_ckpt.cli.text import plain, tracked
+from celery_ckpt.cli.actions import ActionOptions, act, action_options
+from celery_ckpt.cli.common import command, confirm, filter_options, print_json, stack
+from celery_ckpt.cli.text import printable, with_progress_bar
 from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run, resume_in_bulk
-from celery_ckpt.ops.words import some
+from celery_ckpt.ops.words import format_names
 
-_one_or_many = stacked(
+_one_or_many = stack(
     click.argument("run_id", required=False),
     action_options,
-    filtered,
+    filter_options,
     click.option("--rate", type=click.FloatRange(0.001), default=10, show_default=True, help="Runs a second, in bulk."),
     click.option(
         "--limit", type=click.IntRange(1, 1_000_000), default=10_000, show_default=True, help="Most runs, in bulk."
@@ -30,7 +30,7 @@ _one_or_many = stacked(
 @_one_or_many
 def resume(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
     """Continue a failed, cancelled or parked run. In bulk it takes failed runs, unless --state says otherwise."""
-    how = How(**rest)
+    how = ActionOptions(**rest)
     if _is_bulk(run_id, wanted, how):
         _in_bulk(app, "resume", wanted, ("FAILURE",), rate, limit, how)
         return
@@ -46,7 +46,7 @@ def resume(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int
 @_one_or_many
 def cancel(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
     """Start no further link. It can be resumed."""
-    how = How(**rest)
+    how = ActionOptions(**rest)
     if _is_bulk(run_id, wanted, how):
         _in_bulk(app, "cancel", wanted, ("STARTED", "WAITING", "PARKED", "FAILURE"), rate, limit, how)
     else:
@@ -55,7 +55,7 @@ def cancel(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int
         act(run, ("cancel", "Cancelled"), run.cancel, how, asks=False)
 
 
-def _is_bulk(run_id: str | None, wanted: Filter, how: How) -> bool:
+def _is_bulk(run_id: str | None, wanted: Filter, how: ActionOptions) -> bool:
     if (run_id is None) == (wanted == Filter()) or "" in (wanted.prefix, wanted.task, wanted.link, wanted.at):
         raise click.UsageError("Give either a run id, or a filter such as --state FAILURE that is not empty.")
     if run_id is None and how.if_revision is not None:
@@ -64,16 +64,18 @@ def _is_bulk(run_id: str | None, wanted: Filter, how: How) -> bool:
 
 
 def _in_bulk(
-    app: Any, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: How
+    app: Any, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: ActionOptions
 ) -> None:
     runs = list_runs(app, replace(wanted, states=wanted.states or states), limit=limit + 1)
     if len(runs) > limit:
         click.echo(f"More runs match than --limit. These are the newest {limit:,}.", err=True)
     runs = [run for run in runs[:limit][::-1] if not run.cancelled or "REVOKED" in wanted.states]
     if runs and not how.dry_run:
-        confirm(f"This will {verb} {len(runs):,} runs: {some([run.id for run in runs], 10)}. Go ahead?", how.yes)
+        confirm(
+            f"This will {verb} {len(runs):,} runs: {format_names([run.id for run in runs], 10)}. Go ahead?", how.yes
+        )
     results: list[dict[str, Any]] = []
-    for run in tracked(runs, len(runs), verb):
+    for run in with_progress_bar(runs, len(runs), verb):
         began = time.monotonic()
         try:
             if verb == "resume":
@@ -95,15 +97,16 @@ def _in_bulk(
     else:
         changed = [result["id"] for result in results if result["changed"]]
         click.echo(
-            f"{len(changed):,} of {len(runs):,} runs {'would change' if how.dry_run else 'changed'}: {some(changed)}."
+            f"{len(changed):,} of {len(runs):,} runs {'would change' if how.dry_run else 'changed'}: "
+            f"{format_names(changed)}."
         )
         for error_text in errors:
-            click.echo(f"Error: {plain(error_text)}", err=True)
+            click.echo(f"Error: {printable(error_text)}", err=True)
     for result in results:
         if result["left"]:
             click.echo(
-                f"Left {some(result['left'])} of {plain(result['id'])}: its work is done, and only its result could "
-                "not be stored. Skip it, or resume that run by its id to do the work again.",
+                f"Left {format_names(result['left'])} of {printable(result['id'])}: its work is done, and only "
+                "its result could not be stored. Skip it, or resume that run by its id to do the work again.",
                 err=how.as_json,
             )
     if errors:

@@ -8,9 +8,9 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from celery_ckpt.ops.words import plain
+from celery_ckpt.ops.words import printable
 
-__all__ = ["console", "plain", "state_text", "table", "tracked"]
+__all__ = ["console", "printable", "state_text", "table", "with_progress_bar"]
 
 T = TypeVar("T")
 _COLOURS = {"SUCCESS": "green", "STARTED": "blue", "FAILURE": "red", "PARKED": "yellow", "WAITING": "cyan"}
@@ -31,10 +31,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for heading in headings:
         made.add_column(heading, overflow="fold")
     for row in rows:
-        made.add_row(*(cell if hasattr(cell, "__rich_console__") else Text(plain(cell)) for cell in row))
+        made.add_row(*(cell if hasattr(cell, "__rich_console__") else Text(printable(cell)) for cell in row))
     return made
 
 
-def tracked(items: Iterable[T], total: int, doing: str) -> Iterable[T]:
+def with_progress_bar(items: Iterable[T], total: int, doing: str) -> Iterable[T]:
     errors = Console(stderr=True)
     return track(items, doing, total=total, console=errors, disable=not errors.is_terminal)

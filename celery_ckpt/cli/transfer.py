@@ -9,23 +9,23 @@ from typing import IO, Any
 
 import click
 
-from celery_ckpt.cli.common import command, filtered, print_json
+from celery_ckpt.cli.common import command, filter_options, print_json
 from celery_ckpt.errors import InvalidExport
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
-from celery_ckpt.ops.words import plain, some
+from celery_ckpt.ops.words import format_names, printable
 
 
 @command("export")
 @click.argument("run_ids", nargs=-1)
-@filtered
+@filter_options
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Default: standard output.")
 def export(app: Any, run_ids: tuple[str, ...], wanted: Filter, output: Path | None, as_json: bool) -> None:
     """Write whole runs as JSON Lines: those named, those that match, or all."""
     if run_ids and wanted != Filter():
         raise click.UsageError("Give either run ids or a filter.")
     complaints: list[str] = []
-    lines = transfer.export(app, run_ids, wanted, complain=complaints.append)
+    lines = transfer.export_runs(app, run_ids, wanted, complain=complaints.append)
     try:
         if output is None or str(output) == "-":
             sys.stdout.writelines(lines)
@@ -36,7 +36,7 @@ def export(app: Any, run_ids: tuple[str, ...], wanted: Filter, output: Path | No
     except OSError as error:
         raise InvalidExport(f"Cannot write {output or 'the export'}: {error.strerror}.") from None
     for complaint in complaints:
-        click.echo(f"Error: {plain(complaint)}", err=True)
+        click.echo(f"Error: {printable(complaint)}", err=True)
     if complaints:
         raise SystemExit(1)
 
@@ -64,7 +64,7 @@ def import_(app: Any, file: IO[bytes], dry_run: bool, as_json: bool) -> None:
     """Add the runs of an export. Unfinished ones go on, so stop the workers of their old store first."""
     ids: dict[str, list[str]] = {"imported": [], "already_there": [], "pruned": []}
     try:
-        for run_id, added in transfer.restore(app, file, dry_run=dry_run):
+        for run_id, added in transfer.import_runs(app, file, dry_run=dry_run):
             ids[added].append(run_id)
     except InvalidExport as error:
         before = (
@@ -78,6 +78,8 @@ def import_(app: Any, file: IO[bytes], dry_run: bool, as_json: bool) -> None:
         return
     click.echo(f"{'Would import' if dry_run else 'Imported'} {len(ids['imported']):,} runs.")
     if ids["already_there"]:
-        click.echo(f"Left as they are, because their ids are taken: {some(ids['already_there'])}.")
+        click.echo(f"Left as they are, because their ids are taken: {format_names(ids['already_there'])}.")
     if ids["pruned"]:
-        click.echo(f"Not imported, because this store has pruned them: {some(ids['pruned'])}. Use another store.")
+        click.echo(
+            f"Not imported, because this store has pruned them: {format_names(ids['pruned'])}. Use another store."
+        )

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from celery_ckpt.cli.common import command, confirm, duration, filtered, print_json
-from celery_ckpt.cli.text import console, plain, table, tracked
+from celery_ckpt.cli.common import command, confirm, duration, filter_options, print_json
+from celery_ckpt.cli.text import console, printable, table, with_progress_bar
 from celery_ckpt.errors import CheckpointError, InvalidAction
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops import checking, restores, schema
@@ -13,7 +13,7 @@ from celery_ckpt.ops.pruning import PRUNABLE, Pruning
 from celery_ckpt.ops.queries import Filter
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.stats import task_stats
-from celery_ckpt.ops.words import size, some, span
+from celery_ckpt.ops.words import format_duration, format_names, format_size
 
 _MAX_FINDINGS = 100
 
@@ -28,9 +28,11 @@ def check(app: Any, strict: bool, as_json: bool) -> None:
     else:
         for label, findings in (("Warning", report.warnings), ("Problem", report.problems)):
             for found in findings[:_MAX_FINDINGS]:
-                click.echo(plain(f"{label}: {CheckpointError(found.message, run_id=found.run, link=found.link)}"))
+                click.echo(printable(f"{label}: {CheckpointError(found.message, run_id=found.run, link=found.link)}"))
         if report.oldest_resumable_seconds is not None:
-            click.echo(f"The oldest checkpoint that can resume is {span(report.oldest_resumable_seconds)} old.")
+            click.echo(
+                f"The oldest checkpoint that can resume is {format_duration(report.oldest_resumable_seconds)} old."
+            )
         click.echo(
             f"{report.runs:,} unfinished runs, {len(report.problems):,} problems, {len(report.warnings)} warnings."
         )
@@ -39,7 +41,7 @@ def check(app: Any, strict: bool, as_json: bool) -> None:
 
 
 @command("stats")
-@filtered
+@filter_options
 @click.option("--limit", type=click.IntRange(1), default=1000, show_default=True, help="How many of the newest runs.")
 def stats(app: Any, wanted: Filter, limit: int, as_json: bool) -> None:
     """For each task, what its checkpoints cost beside its work."""
@@ -49,7 +51,13 @@ def stats(app: Any, wanted: Filter, limit: int, as_json: bool) -> None:
         return
     rows = [
         (
-            *(one.task, one.links, size(one.bytes_stored), span(one.work_seconds), span(one.checkpoint_seconds)),
+            *(
+                one.task,
+                one.links,
+                format_size(one.bytes_stored),
+                format_duration(one.work_seconds),
+                format_duration(one.checkpoint_seconds),
+            ),
             "costs more than its work" if one.costs_more_than_it_protects else "",
         )
         for one in found
@@ -71,17 +79,17 @@ def prune(
     pruning = Pruning(app, states, older_than or 0.0)
     gone = pruning.ids
     if gone and not dry_run:
-        confirm(f"This will remove {len(gone):,} runs for good: {some(gone, 10)}. Go ahead?", yes or not states)
-        gone = [run_id for run_id, went in tracked(pruning.carry_out(), len(gone), "prune") if went]
+        confirm(f"This will remove {len(gone):,} runs for good: {format_names(gone, 10)}. Go ahead?", yes or not states)
+        gone = [run_id for run_id, went in with_progress_bar(pruning.run(), len(gone), "prune") if went]
     left = sorted(set(pruning.ids) - set(gone))
     if as_json:
         print_json({"pruned": gone, "in_doubt": pruning.in_doubt, "left": left, "dry_run": dry_run})
         return
-    click.echo(f"{'Would prune' if dry_run else 'Pruned'} {len(gone):,} runs: {some(gone, 10)}.")
+    click.echo(f"{'Would prune' if dry_run else 'Pruned'} {len(gone):,} runs: {format_names(gone, 10)}.")
     if pruning.in_doubt:
-        click.echo(f"Kept, with an effect in doubt: {some(pruning.in_doubt)}.")
+        click.echo(f"Kept, with an effect in doubt: {format_names(pruning.in_doubt)}.")
     if left:
-        click.echo(f"Left, because they moved or their blobs or records could not be removed: {some(left)}.")
+        click.echo(f"Left, because they moved or their blobs or records could not be removed: {format_names(left)}.")
 
 
 db = click.Group("db", help="Manage the store's schema, and say that it was restored.")
@@ -108,22 +116,24 @@ def restored(app: Any, run_ids: tuple[str, ...], clear: bool, yes: bool, as_json
         raise click.UsageError("The mark is for all runs. Name runs only with --clear.")
     seen_at, cleared = restores.restored_at(app), []
     if not clear:
-        restores.mark(app)
+        restores.set_mark(app)
     elif seen_at is not None:
         for run_id in run_ids:
             Run(run_id, app).ready()  # a mistyped id clears none
-        which = some(run_ids) if run_ids else "all runs"
+        which = format_names(run_ids) if run_ids else "all runs"
         confirm(f"This lifts the mark for {which}: a payment that the store has lost is made again. Go ahead?", yes)
         cleared = [run_id for run_id in run_ids if restores.clear_run(app, run_id)]
-        if not (run_ids or restores.clear(app, seen_at)):
+        if not (run_ids or restores.clear_mark(app, seen_at)):
             raise InvalidAction("The mark has changed since. Look at it again with `check`.")
     marked_at = restores.restored_at(app)
     if as_json:
         print_json({"restored_at": marked_at, "cleared": cleared})
     elif not clear:
-        click.echo(f"The store is marked as restored at {plain(marked_at)}. {restores.EXPLANATION}")
+        click.echo(f"The store is marked as restored at {printable(marked_at)}. {restores.EXPLANATION}")
         click.echo("The mark is for this app's namespace. When you have checked its runs, lift it with --clear.")
     elif seen_at is None:
         click.echo("The store has no mark.")
     else:
-        click.echo(f"Lifted the mark for {some(cleared) if run_ids else 'all runs'}. Links that have parked stay so.")
+        click.echo(
+            f"Lifted the mark for {format_names(cleared) if run_ids else 'all runs'}. Links that have parked stay so."
+        )

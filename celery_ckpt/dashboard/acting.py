@@ -13,7 +13,7 @@ from celery_ckpt.ops.details import acting_as
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.views import ActionResult, LinkStatus
 
-routes = Blueprint("acting", __name__)
+routes = Blueprint("actions", __name__)
 
 TITLES = {
     "resume": "Resume",

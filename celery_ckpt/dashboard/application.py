@@ -24,14 +24,14 @@ def application(app: Any, access: Access, redact: Callable[[str], str] | None, a
     site.register_blueprint(pages.routes)
     site.register_blueprint(acting.routes)
 
-    def shown(text: object) -> str:
-        return "" if text is None else words.plain_lines(str(redact(str(text)) if redact else text))
+    def shown(value: object) -> str:
+        return "" if value is None else words.printable_lines(str(redact(str(value)) if redact else value))
 
     def ago(at: datetime) -> str:
-        return words.span(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
+        return words.format_duration(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
 
-    site.jinja_env.filters.update(plain=words.plain, shown=shown, ago=ago, repr=repr)
-    site.jinja_env.globals.update(words=words, actions=access.actions)
+    site.jinja_env.filters.update(printable=words.printable, shown=shown, ago=ago, repr=repr)
+    site.jinja_env.globals.update(text=words, actions=access.actions)
     site.register_error_handler(CheckpointError, _refused)
     site.register_error_handler(HTTPException, _failed)
     return site
@@ -41,9 +41,9 @@ def _refused(error: CheckpointError) -> Any:
     status = next(status for kind, status in _STATUS if isinstance(error, kind))
     run_id = error.run_id if status == 409 else None
     return render_template(
-        "error.html", title="Refused" if status == 409 else "Error", text=error, run_id=run_id
+        "error.html", title="Refused" if status == 409 else "Error", message=error, run_id=run_id
     ), status
 
 
 def _failed(error: HTTPException) -> Any:
-    return render_template("error.html", title=error.name, text=error.description), error.code, error.get_headers()
+    return render_template("error.html", title=error.name, message=error.description), error.code, error.get_headers()

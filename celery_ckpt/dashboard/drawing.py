@@ -7,7 +7,7 @@ from itertools import groupby
 
 from celery_ckpt.ops.details import RunDetails
 from celery_ckpt.ops.views import LinkStatus
-from celery_ckpt.ops.words import by_urgency, plain, span
+from celery_ckpt.ops.words import by_urgency, format_duration, printable
 
 WIDTH, HEIGHT, _ACROSS, _DOWN = 140, 44, 172, 56
 _MAX_ROWS, _MAX_STAGES, _MAX_BARS = 8, 40, 40
@@ -52,7 +52,7 @@ def graph(run: RunDetails) -> Graph:
     for column, stage in enumerate(_stages(run)):
         for row, links in enumerate(_rows(stage)):
             first, alone = links[0], len(links) == 1
-            label = plain(first.name) if alone else f"{len(links):,} links"
+            label = printable(first.name) if alone else f"{len(links):,} links"
             label = label if len(label) <= 17 else f"{label[:8]}…{label[-8:]}"
             reused = all(link.name in run.reused for link in links)
             node = Node(column * _ACROSS, row * _DOWN, label, first.state, reused, first.name if alone else None)
@@ -105,7 +105,7 @@ def timeline(run: RunDetails, links: list[LinkStatus]) -> Timeline:
         took = (end - start).total_seconds()
         length = max(0.6, 100 * took / seconds)
         left = min(100 * (start - origin).total_seconds() / seconds, 100 - length)
-        bars[name].append(Bar(round(left, 2), round(length, 2), state, f"{what} after {span(took)}"))
+        bars[name].append(Bar(round(left, 2), round(length, 2), state, f"{what} after {format_duration(took)}"))
 
     for entry in run.history:
         if entry.link in bars and entry.attempt is not None:
@@ -116,4 +116,4 @@ def timeline(run: RunDetails, links: list[LinkStatus]) -> Timeline:
                 bar(entry.link, entry.when, state, f"attempt {entry.attempt}: {entry.action}")
     for name in list(began):
         bar(name, run.now, "STARTED", "still running")
-    return Timeline({name: found[-_MAX_BARS:] for name, found in bars.items()}, span(seconds))
+    return Timeline({name: found[-_MAX_BARS:] for name, found in bars.items()}, format_duration(seconds))

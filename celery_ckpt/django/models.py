@@ -1,6 +1,6 @@
 from django.db import models
 
-from celery_ckpt.model.blocks import TABLE
+from celery_ckpt.model.blocks import ATOMIC_TABLE
 
 
 class AtomicRecord(models.Model):  # type: ignore[misc]
@@ -12,6 +12,6 @@ class AtomicRecord(models.Model):  # type: ignore[misc]
     result = models.BinaryField(null=True)
 
     class Meta:
-        db_table = TABLE
+        db_table = ATOMIC_TABLE
         default_permissions = ()
         indexes = (models.Index(fields=["run"], name="ckpt_atomic_records_by_run"),)

@@ -8,7 +8,7 @@ from celery_ckpt.ops.describing import reason_of
 from celery_ckpt.ops.metrics import percentiles
 
 # When, what, and the run, link and boundary.
-Diary = list[list[Any]]
+EventLog = list[list[Any]]
 _COMMITS = ("committed", "replaced")
 
 
@@ -26,34 +26,34 @@ class Report:
     unfinished: list[dict[str, Any]]
 
 
-def report(engine: Engine, ids: list[str], diary: Diary) -> Report:
-    seen = {run_id: engine.store.read(run_id) for run_id in ids}
-    finished = {run_id for run_id in ids if seen[run_id].run.state in ("SUCCESS", "IGNORED")}
+def report(engine: Engine, ids: list[str], log: EventLog) -> Report:
+    snapshots = {run_id: engine.store.read(run_id) for run_id in ids}
+    finished = {run_id for run_id in ids if snapshots[run_id].run.state in ("SUCCESS", "IGNORED")}
     crashed = {run_id for run_id in ids if any(event.action == "crashed" for event in engine.store.history(run_id))}
-    interrupted = crashed | ({line[2] for line in diary if line[1] == "killed"} & set(ids))
-    renewable = {(run_id, link.name) for run_id in ids for link in seen[run_id].links if link.renewable}
-    delays, ages = _resumptions(diary)
+    interrupted = crashed | ({line[2] for line in log if line[1] == "killed"} & set(ids))
+    renewable = {(run_id, link.name) for run_id in ids for link in snapshots[run_id].links if link.renewable}
+    delays, ages = _resumptions(log)
     return Report(
         runs=len(ids),
-        kills=sum(line[1] == "killed" for line in diary),
+        kills=sum(line[1] == "killed" for line in log),
         interrupted=len(interrupted),
         resumed_share=len(interrupted & finished) / len(interrupted) if interrupted else None,
-        committed_repeated=_repeats([line for line in diary if (line[2], line[3]) not in renewable]),
+        committed_repeated=_repeats([line for line in log if (line[2], line[3]) not in renewable]),
         duplicate_effects=None,
-        checkpoint_latency_ms=_spread([1000 * seconds for seconds in _latencies(diary)]),
+        checkpoint_latency_ms=_median_and_p99([1000 * seconds for seconds in _latencies(log)]),
         oldest_resumable_seconds=round(max(ages), 3) if ages else None,
-        kill_to_resume_seconds=_spread(delays),
+        kill_to_resume_seconds=_median_and_p99(delays),
         unfinished=[
-            {"index": index, "state": seen[run_id].run.state, "reason": reason_of(engine, seen[run_id])}
+            {"index": index, "state": snapshots[run_id].run.state, "reason": reason_of(engine, snapshots[run_id])}
             for index, run_id in enumerate(ids)
             if run_id not in finished
         ],
     )
 
 
-def _repeats(diary: Diary) -> int:
+def _repeats(log: EventLog) -> int:
     worked, done, repeats = set(), set(), 0
-    for _, what, *place in diary:
+    for _, what, *place in log:
         key = tuple(place)
         if what in ("after_body", "after_work"):
             repeats += key in done
@@ -65,9 +65,9 @@ def _repeats(diary: Diary) -> int:
     return repeats
 
 
-def _latencies(diary: Diary) -> list[float]:
+def _latencies(log: EventLog) -> list[float]:
     began, found = {}, []
-    for at, what, *place in diary:
+    for at, what, *place in log:
         if what in ("after_body", "after_work"):
             began[tuple(place)] = at
         elif what == "after_claim":
@@ -77,11 +77,11 @@ def _latencies(diary: Diary) -> list[float]:
     return found
 
 
-def _resumptions(diary: Diary) -> tuple[list[float], list[float]]:
+def _resumptions(log: EventLog) -> tuple[list[float], list[float]]:
     """For each kill, how long its link took to start again, and how old its run's first checkpoint was by then."""
     first: dict[str, float] = {}
     killed, delays, ages = {}, [], []
-    for at, what, run_id, link, _ in diary:
+    for at, what, run_id, link, _ in log:
         if what in (*_COMMITS, "after_record"):
             first.setdefault(run_id, at)
         elif what == "killed":
@@ -92,6 +92,6 @@ def _resumptions(diary: Diary) -> tuple[list[float], list[float]]:
     return delays, ages
 
 
-def _spread(values: list[float]) -> dict[str, float | None]:
+def _median_and_p99(values: list[float]) -> dict[str, float | None]:
     found = percentiles(values)
     return {name: round(found[share], 3) if found else None for name, share in (("median", "0.5"), ("p99", "0.99"))}

@@ -39,7 +39,7 @@ class Drill:
     lease: float
     timeout: float
 
-    def carry_out(self) -> Report:
+    def run(self) -> Report:
         if self.app.conf.task_always_eager:
             raise InvalidSetting("A drill needs workers, and task_always_eager is set. Turn it off.")
         self.app.loader.import_default_modules()
@@ -54,8 +54,8 @@ class Drill:
             self._order_kills(engine, ids, folder)
             self._supervise(engine, name, folder, workers)
             _end(workers)
-            diary = [json.loads(line) for line in (folder / "diary").read_text().splitlines()]
-            return report(engine, ids, diary)
+            event_log = [json.loads(line) for line in (folder / "events").read_text().splitlines()]
+            return report(engine, ids, event_log)
 
     def _submit(self, index: int, run_id: str) -> Run:
         try:
@@ -71,7 +71,7 @@ class Drill:
             raise InvalidChain(f"The chain for the index {index} cannot be made: {error!r}") from None
 
     def _order_kills(self, engine: Engine, ids: list[str], folder: Path) -> None:
-        (folder / "diary").touch()
+        (folder / "events").touch()
         (folder / "orders").mkdir()
         dice = random.Random(self.seed)
         links = [
@@ -89,7 +89,7 @@ class Drill:
     def _supervise(self, engine: Engine, name: str, folder: Path, workers: list["subprocess.Popen[bytes]"]) -> None:
         command = [sys.executable, "-m", "celery_ckpt.drill.worker", self.app_name, self.module]
         command += [name, str(self.lease), str(folder)]
-        deadline, log, busy = time.monotonic() + self.timeout, folder / "log", folder / "busy"
+        deadline, worker_log, busy = time.monotonic() + self.timeout, folder / "log", folder / "busy"
         environment = os.environ | {"TMPDIR": str(folder)}  # a killed worker leaves its temporary files
         while (left := deadline - time.monotonic()) > 0:
             if _is_moving(engine, left):
@@ -98,10 +98,12 @@ class Drill:
                 return
             for worker in [worker for worker in workers if worker.poll() is not None]:
                 if worker.returncode != -signal.SIGKILL:
-                    raise CheckpointError(f"A worker of the drill exited: {log.read_text(errors='replace')[-1500:]}")
+                    raise CheckpointError(
+                        f"A worker of the drill exited: {worker_log.read_text(errors='replace')[-1500:]}"
+                    )
                 _end([worker])
                 workers.remove(worker)
-            with log.open("ab") as output:
+            with worker_log.open("ab") as output:
                 while len(workers) < _WORKERS:
                     # It ends itself when its standard input closes, so none outlives a drill that is killed.
                     streams: Any = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
@@ -115,7 +117,7 @@ def _is_moving(engine: Engine, seconds_left: float) -> bool:
         return True
     runs = engine.store.runs(None, 1_000_000)
     waiting = (engine.store.read(run.id) for run in runs if run.state == "WAITING")
-    waits = (link.send_at - seen.now for seen in waiting for link in seen.links if link.send_at)
+    waits = (link.send_at - snapshot.now for snapshot in waiting for link in snapshot.links if link.send_at)
     owed = any(run.state == "STARTED" or run.notices for run in runs)
     return owed or any(wait < seconds_left for wait in waits)
 

@@ -49,12 +49,12 @@ def remove(app: Any, engine: Engine) -> None:
     store, name = engine.store, engine.settings.namespace
     while runs := store.runs(None, 100) + store.runs("PRUNED", 100):
         for run in runs:
-            blocks = [] if run.pruned else store.list_boundaries(run.id, None, ["atomic"])
+            atomics = [] if run.pruned else store.list_boundaries(run.id, None, ["atomic"])
             try:
                 if engine.codec.blobs:
                     engine.codec.blobs.delete(engine.blob_folder(run.id))
                 # No copy of a drill's run goes on with the blocks that were cut short.
-                Pruner(engine, erase_records).delete_records(run.id, [replace(one, state="done") for one in blocks])
+                Pruner(engine, erase_records).delete_records(run.id, [replace(one, state="done") for one in atomics])
             except Exception as error:
                 log.warning("The drill leaves blobs or atomic records of the run %r: %s", run.id, type(error).__name__)
             store.backend.on_run(run.id, lambda view: view.erase(None), write=True, pruned=True)

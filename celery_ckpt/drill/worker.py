@@ -29,15 +29,15 @@ def order_name(run_id: str, link: str) -> str:
     return run_key(run_id, link)
 
 
-class Saboteur:
+class FaultInjector:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._order: tuple[Path, float] | None = None
         self._timer: threading.Timer | None = None
         self._claimed_at = 0.0
 
-    def reach(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
-        self.note(point, run_id, link, boundary)
+    def fault_point(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
+        self.log(point, run_id, link, boundary)
         ended = point in ("after_body", "after_raise")
         if point == "after_claim":
             self._claimed_at = time.monotonic()
@@ -51,12 +51,12 @@ class Saboteur:
         self._order = None  # it waits, and the order stands for its next attempt
         if self._timer:
             self._timer.cancel()
-        self.note(action if action in ("committed", "replaced") else "ended", run_id, link, None)
+        self.log(action if action in ("committed", "replaced") else "ended", run_id, link, None)
 
-    def note(self, *what: Any) -> None:
+    def log(self, *what: Any) -> None:
         # One appending write, so that lines do not mix and a kill loses none.
-        with open(self._folder / "diary", "ab", buffering=0) as diary:
-            diary.write(json.dumps([time.time(), *what]).encode() + b"\n")
+        with open(self._folder / "events", "ab", buffering=0) as log:
+            log.write(json.dumps([time.time(), *what]).encode() + b"\n")
 
     def _arm(self, run_id: str, link: str) -> None:
         for order in sorted((self._folder / "orders").glob(f"{order_name(run_id, link)}*"))[:1]:
@@ -74,7 +74,7 @@ class Saboteur:
     def _kill(self, run_id: str, link: str, order: Path) -> None:
         with suppress(FileNotFoundError):
             order.unlink()
-            self.note("killed", run_id, link, None)
+            self.log("killed", run_id, link, None)
             os.killpg(0, signal.SIGKILL)
         time.sleep(60)  # the other thread is doing it
 
@@ -96,11 +96,11 @@ def _say_when_busy(sign: Path) -> None:
 
 def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None:
     threading.Thread(target=_say_when_busy, args=(Path(folder, "busy"),), daemon=True).start()
-    app, saboteur = find_app(app_name), Saboteur(Path(folder))
+    app, injector = find_app(app_name), FaultInjector(Path(folder))
     isolate(app, name, float(lease))
     app.loader.import_from_cwd(module)  # it may define tasks
-    faults.hooks.append(saboteur.reach)
-    signals.link_finished.connect(saboteur.finished, weak=False)
+    faults.hooks.append(injector.fault_point)
+    signals.link_finished.connect(injector.finished, weak=False)
     threading.Thread(target=_die_with_the_drill, daemon=True).start()
     alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])

@@ -7,16 +7,16 @@ from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.store.backend import newer_release_advice
 
-Decision = Callable[[Snapshot, Moment, Event], Amendment | None]
+Decision = Callable[[Snapshot, Moment, Event], RunUpdate | None]
 
 MAX_TRIES = 100
 
 
-def amend(
+def apply_action(
     engine: Engine,
     run_id: str,
     decide: Decision,
@@ -25,26 +25,26 @@ def amend(
     dry_run: bool = False,
     if_revision: int | None = None,
     outline: bool = False,
-) -> tuple[Snapshot, Amendment | None]:
+) -> tuple[Snapshot, RunUpdate | None]:
     """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done.
 
     With `outline`, the decision needs only the links that are unfinished.
     """
     grace = engine.settings.grace
     for _ in range(MAX_TRIES):
-        seen = engine.store.outline(run_id) if outline else engine.store.read(run_id)
-        if seen.run.needs_newer_release:
-            raise InvalidAction(newer_release_advice(seen.run), run_id=run_id)
-        if if_revision is not None and seen.run.revision != if_revision:
+        snapshot = engine.store.outline(run_id) if outline else engine.store.read(run_id)
+        if snapshot.run.needs_newer_release:
+            raise InvalidAction(newer_release_advice(snapshot.run), run_id=run_id)
+        if if_revision is not None and snapshot.run.revision != if_revision:
             raise InvalidAction(
-                f"It has moved on to revision {seen.run.revision} since {if_revision}. Look at it again.",
+                f"It has moved on to revision {snapshot.run.revision} since {if_revision}. Look at it again.",
                 run_id=run_id,
             )
-        amendment = decide(seen, Moment(seen.now, grace), event)
-        if amendment is None or dry_run:
-            return seen, amendment
-        exact = amendment if if_revision is None else replace(amendment, any_revision=False, judged_by=())
-        if change := engine.store.amend(exact, grace):
+        update = decide(snapshot, Moment(snapshot.now, grace), event)
+        if update is None or dry_run:
+            return snapshot, update
+        exact = update if if_revision is None else replace(update, any_revision=False, depends_on=())
+        if change := engine.store.update_run(exact, grace):
             outbox.deliver(engine, change)
-            return seen, amendment
+            return snapshot, update
     raise InvalidAction("It keeps changing. Cancel it first, then try again.", run_id=run_id)

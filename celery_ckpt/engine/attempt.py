@@ -7,14 +7,14 @@ from typing import Any
 
 from celery_ckpt.engine import faults, outbox
 from celery_ckpt.engine.claiming import claim_for, claimed_by
-from celery_ckpt.engine.core import Engine, arguments, log
-from celery_ckpt.engine.outcomes import sealed, with_error
-from celery_ckpt.engine.patience import until_answered
+from celery_ckpt.engine.core import Engine, decode_arguments, log
+from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
+from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Change, Claim, Claimed, Cost, Entry, Outcome, Receipt
+from celery_ckpt.model.requests import BoundaryWrite, Change, Claim, Claimed, Cost, Outcome, PublishConfirm
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.settings import TaskOptions
@@ -34,7 +34,7 @@ class Attempt:
         self.run = claimed.run
         self.link = claimed.link
         self.inputs = claimed.inputs
-        self.upcoming = claimed.upcoming
+        self.next_link = claimed.next_link
         self.options: TaskOptions
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
@@ -43,16 +43,16 @@ class Attempt:
         self.work_seconds = 0.0
         self.stored_bytes = 0
         # A worker sets this to choose a claim that goes with the commit. `successor` is the attempt that it starts.
-        self.onward: Callable[[Attempt, Outcome], Claim | None] | None = None
-        self.successor: Attempt | None = None
+        self.next_claim: Callable[[Attempt, Outcome], Claim | None] | None = None
+        self.next_attempt: Attempt | None = None
         # A worker sets this to take over noting that messages were sent, which is not worth a write for each.
-        self.receipts: list[Receipt] | None = None
+        self.confirms: list[PublishConfirm] | None = None
         self._has_read_key = False
         self._claimed = time.monotonic()
         self._began, self._claim_seconds = self._claimed - claim_seconds, claim_seconds
         self._store_time = (self.link.lease_until or 0.0) - claim.lease
         self._held_since = self._began
-        engine.watch.note(self.run)
+        engine.restore_watch.remember(self.run)
 
     @classmethod
     def begin(
@@ -77,10 +77,12 @@ class Attempt:
     def load(self, options: TaskOptions, *, has_run: bool = False) -> bool:
         """False if its body must not run: it has parked over its arguments, or lost its lease."""
         self.options = options
-        self.reach("after_claim")
+        self.fault_point("after_claim")
         try:
             if not has_run:
-                self.args, self.kwargs = until_answered(self.engine, lambda: arguments(self.engine.codec, self.inputs))
+                self.args, self.kwargs = retry_while_unavailable(
+                    self.engine, lambda: decode_arguments(self.engine.codec, self.inputs)
+                )
         except UnreadableValue as error:
             self.park_unreadable(error)
             return False
@@ -88,13 +90,13 @@ class Attempt:
 
     def _holds_lease(self) -> bool:
         """A claim whose reply came late may have lapsed, and a person may have dealt with the link since."""
-        engine, entry = self.engine, Entry(self.link.name, self.token, self.engine.settings.lease)
-        while time.monotonic() - self._held_since > entry.lease / 2:
-            self._held_since, seen = time.monotonic(), None
+        engine, write = self.engine, BoundaryWrite(self.link.name, self.token, self.engine.settings.lease)
+        while time.monotonic() - self._held_since > write.lease / 2:
+            self._held_since, read = time.monotonic(), None
             with suppress(UnknownRun):
-                seen = until_answered(engine, lambda: engine.store.record(self.run_id, entry))
-            if seen is None:
-                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, entry.link)
+                read = retry_while_unavailable(engine, lambda: engine.store.save_boundary(self.run_id, write))
+            if read is None:
+                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, write.link)
                 return False
         return True
 
@@ -103,14 +105,16 @@ class Attempt:
         asked_at, self._began = self._began, time.monotonic()
         if self._began - asked_at < FRESH_CLAIM:
             return True
-        store, seen = self.engine.store, None
+        store, read = self.engine.store, None
         with suppress(UnknownRun):
-            seen = until_answered(self.engine, lambda: store.look(self.run_id, self.link.name, self.token, ()))
-        if seen is None:
+            read = retry_while_unavailable(
+                self.engine, lambda: store.read_boundaries(self.run_id, self.link.name, self.token, ())
+            )
+        if read is None:
             log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, self.link.name)
-        elif seen.halted:
+        elif read.halted:
             self.hand_back("stopped", "the run was cancelled or has ended")
-        return seen is not None and not seen.halted
+        return read is not None and not read.halted
 
     def hand_back(self, action: str, why: str) -> None:
         """Queue the link again before its body has begun, at no cost to its budgets."""
@@ -120,7 +124,7 @@ class Attempt:
         """Return the link's idempotency key, which makes the link spent."""
         if self.outcome and not (self._has_read_key or self.link.spent):  # in a hook
             with suppress(UnknownRun):
-                until_answered(self.engine, lambda: self.engine.store.note_spent(self.run_id, self.link.name))
+                retry_while_unavailable(self.engine, lambda: self.engine.store.mark_spent(self.run_id, self.link.name))
         self._has_read_key = True
         return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name)
 
@@ -128,23 +132,23 @@ class Attempt:
         """The store's time, with no round trip."""
         return self._store_time + time.monotonic() - self._claimed
 
-    def kept(self, stored: bytes) -> bytes:
+    def offload(self, stored: bytes) -> bytes:
         """What to write to the store for a value. A large one's blob is there first."""
         self.stored_bytes += len(stored)
         codec = self.engine.codec
         if codec.blobs is None:
             return stored
-        return until_answered(self.engine, lambda: codec.offloaded(stored, self.engine.blob_folder(self.run_id)))
+        return retry_while_unavailable(self.engine, lambda: codec.offload(stored, self.engine.blob_folder(self.run_id)))
 
-    def reach(self, point: faults.AnyPoint) -> None:
-        faults.reach(point, self.run_id, self.link.name)
+    def fault_point(self, point: faults.AnyPoint) -> None:
+        faults.fault_point(point, self.run_id, self.link.name)
 
     def park_unreadable(self, error: UnreadableValue) -> None:
         parked = RunParked(
             f"An input cannot be read: {error} Then resume the run.", run_id=self.run_id, link=self.link.name
         )
-        log.error("Run %r, link %r is parked: %s", self.run_id, self.link.name, self.engine.codec.shown(error))
-        self.finish(with_error("PARKED", "parked", self.link, parked, parked_by="unreadable"))
+        log.error("Run %r, link %r is parked: %s", self.run_id, self.link.name, self.engine.codec.for_log(error))
+        self.finish(error_outcome("PARKED", "parked", self.link, parked, parked_by="unreadable"))
 
     def finish(self, outcome: Outcome, *, in_task: bool = False) -> bool:
         """Record the outcome and send what follows. False if the lease was lost, and nothing was recorded.
@@ -152,15 +156,15 @@ class Attempt:
         Errbacks are called here only `in_task`, where the app's handlers have entered the run's context.
         """
         engine, name = self.engine, self.link.name
-        onward = self.onward(self, outcome) if self.onward else None
-        result = outcome.result and self.kept(outcome.result)
+        next_claim = self.next_claim(self, outcome) if self.next_claim else None
+        result = outcome.result and self.offload(outcome.result)
         committing = time.monotonic()
         spent = committing - self._began - self.work_seconds + self._claim_seconds
         cost = Cost(self.stored_bytes, self.work_seconds, spent)
-        event = sealed(engine, outcome.event)
+        event = encrypt_event(engine, outcome.event)
         outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
         try:
-            change = until_answered(engine, lambda: self._commit(outcome, onward))
+            change = retry_while_unavailable(engine, lambda: self._commit(outcome, next_claim))
         except UnknownRun as error:
             log.error("The store has lost a running link's run: %s", error)
             change = None
@@ -173,15 +177,15 @@ class Attempt:
             )
             return False
         self.outcome = outcome
-        engine.watch.note(change.run)
+        engine.restore_watch.remember(change.run)
         slower = time.monotonic() - committing - self._claim_seconds
-        self.reach("after_commit")
-        receipts = outbox.publish(engine, change.dispatches)
-        self.reach("after_publish")
+        self.fault_point("after_commit")
+        confirms = outbox.publish(engine, change.messages)
+        self.fault_point("after_publish")
         # A plain task's message is never sent again once it is noted, so that cannot wait.
-        if self.receipts is not None and all(one.link.kind == "checkpointed" for one in change.dispatches):
-            self.receipts, receipts = receipts, []
-        outbox.settle(engine, change, receipts, in_pool=in_task)
+        if self.confirms is not None and all(one.link.kind == "checkpointed" for one in change.messages):
+            self.confirms, confirms = confirms, []
+        outbox.settle(engine, change, confirms, in_pool=in_task)
         with suppress(CheckpointError):  # neither is worth waiting for
             for header in headers_of(change.dropped):
                 if engine.codec.blobs and "blob" in header:
@@ -190,15 +194,15 @@ class Attempt:
                 engine.store.add_checkpoint_time(self.run_id, name, slower)
         return True
 
-    def _commit(self, outcome: Outcome, onward: Claim | None) -> Change | None:
+    def _commit(self, outcome: Outcome, next_claim: Claim | None) -> Change | None:
         store, ending = (
             self.engine.store,
             (self.run_id, self.link.name, self.token, outcome, self.engine.settings.grace),
         )
-        if onward is None:
+        if next_claim is None:
             return store.finish(*ending)
         began = time.monotonic()
-        change, claimed = store.finish_and_claim(*ending, onward)
+        change, claimed = store.finish_and_claim(*ending, next_claim)
         if claimed:
-            self.successor = Attempt(self.engine, onward, claimed, time.monotonic() - began)
+            self.next_attempt = Attempt(self.engine, next_claim, claimed, time.monotonic() - began)
         return change

@@ -4,9 +4,9 @@ import uuid
 
 from celery_ckpt.engine import revoking
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.engine.patience import until_answered
+from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import UnknownRun
-from celery_ckpt.model.names import note
+from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.requests import Claim, Claimed
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.settings import TaskOptions
@@ -20,7 +20,7 @@ def claim_for(
         # Not the holder: a pool may hand one request to a second child when the first dies.
         token=uuid.uuid4().hex,
         holder=holder,
-        worker=note(worker),
+        worker=clean_text(worker),
         lease=engine.settings.lease,
         crash_limit=options.max_crashes or engine.settings.max_crashes,
         park_on_crash=None if options.on_crash is None else options.on_crash == "park",
@@ -31,9 +31,9 @@ def claim_for(
 
 def claimed_by(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
     ticket = claim.ticket
-    if ticket.store != until_answered(engine, engine.store.identity):
-        until_answered(engine, engine.store.check)
-    mine = (until_answered(engine, engine.store.identity), engine.settings.namespace)
+    if ticket.store != retry_while_unavailable(engine, engine.store.identity):
+        retry_while_unavailable(engine, engine.store.check)
+    mine = (retry_while_unavailable(engine, engine.store.identity), engine.settings.namespace)
     if (ticket.store, ticket.namespace) != mine:
         log.error(
             "Run %r, link %r belongs to another store (id %s, namespace %r) than this worker's (id %s, namespace %r). "
@@ -44,8 +44,8 @@ def claimed_by(engine: Engine, claim: Claim, revoked: bool) -> Claimed | None:
         return None
     try:
         if revoked:
-            until_answered(engine, lambda: revoking.run_id_revoked(engine, ticket, claim.worker))
-        claimed = until_answered(engine, lambda: engine.store.claim(claim))
+            retry_while_unavailable(engine, lambda: revoking.cancel_revoked_run(engine, ticket, claim.worker))
+        claimed = retry_while_unavailable(engine, lambda: engine.store.claim(claim))
     except UnknownRun as error:
         log.error("A message is dropped: %s", error)
         return None

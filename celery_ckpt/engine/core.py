@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from celery_ckpt.engine.restores import RestoreWatch
-from celery_ckpt.model.names import blob_folder, note
+from celery_ckpt.model.names import blob_folder, clean_text
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import Dispatch, Inputs, Result, Submission
+from celery_ckpt.model.requests import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import Catalog
@@ -23,7 +23,7 @@ log = logging.getLogger("celery_ckpt")
 
 
 # Returns True if the parts after it are not to be given.
-Part = Callable[[], object]
+NoticeStep = Callable[[], object]
 
 
 class BrokerUnavailable(Exception):
@@ -38,7 +38,7 @@ class Unsendable(Exception):
     """The fault lies with the link or the app's code, not with the broker. The cause is chained."""
 
 
-class Courier(Protocol):
+class Publisher(Protocol):
     # What a signal handler may raise in the middle of any call, such as a soft time limit.
     interruptions: tuple[type[Exception], ...]
     eager: bool
@@ -50,19 +50,19 @@ class Courier(Protocol):
     def first_message(self, submission: Submission) -> AbstractContextManager[bytes | None]:
         """Make the run's first message, to learn its sender's context. Inside, `publish` sends that very message."""
 
-    def publish(self, dispatch: Dispatch, ticket: Ticket) -> Ticket:
+    def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         """Send a link's message. Returns the ticket as sent, with its lane."""
 
-    def announce(self, run_id: str) -> int:
+    def store_run_result(self, run_id: str) -> int:
         """Tell the result backend how a run stands. Returns the `state_revision` that it was told."""
 
-    def parts_of(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[Part] | None:
+    def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[NoticeStep] | None:
         """What firing callbacks, errbacks or a continuation takes. None if it must wait.
 
         Only a worker's pool may run the app's code, so elsewhere a part sends a message there.
         """
 
-    def drive(self, run_id: str) -> None:
+    def run_eagerly(self, run_id: str) -> None:
         """In eager mode, run all that is queued. Otherwise workers do."""
 
 
@@ -71,30 +71,30 @@ class Engine:
     settings: Settings
     store: Store
     codec: Codec
-    courier: Courier
+    publisher: Publisher
     catalog: Catalog
-    watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(this_user()))
+    restore_watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(current_user()))
 
     def blob_folder(self, run_id: str) -> str:
         return blob_folder(self.settings.namespace, run_id, self.store.identity())
 
 
-def decoded(codec: Codec, result: Result) -> Any:
-    return codec.decode(result) if isinstance(result, bytes) else [decoded(codec, part) for part in result]
+def decode_result(codec: Codec, result: Result) -> Any:
+    return codec.decode(result) if isinstance(result, bytes) else [decode_result(codec, part) for part in result]
 
 
-def arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+def decode_arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = codec.decode(inputs.call)
-    return [*(decoded(codec, result) for result in inputs.results), *args], kwargs
+    return [*(decode_result(codec, result) for result in inputs.results), *args], kwargs
 
 
-def encoded_call(codec: Codec, args: Sequence[Any], kwargs: dict[str, Any], serializer: str) -> bytes:
+def encode_call(codec: Codec, args: Sequence[Any], kwargs: dict[str, Any], serializer: str) -> bytes:
     return codec.encode([list(args), kwargs], serializer)[0]
 
 
-def this_user() -> str:
+def current_user() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):
         user = str(os.getuid())
-    return note(f"{user}@{socket.gethostname()}")
+    return clean_text(f"{user}@{socket.gethostname()}")

@@ -14,6 +14,6 @@ AnyPoint = Point | BoundaryPoint | Literal["after_raise"]
 hooks: list[Callable[[AnyPoint, str, str, str | None], None]] = []
 
 
-def reach(point: AnyPoint, run_id: str, link: str, boundary: str | None = None) -> None:
+def fault_point(point: AnyPoint, run_id: str, link: str, boundary: str | None = None) -> None:
     for hook in hooks:
         hook(point, run_id, link, boundary)

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.engine.outcomes import error_outcome
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Need, Outcome, Result
+from celery_ckpt.model.requests import ExpiredResult, Outcome, Result
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure
@@ -20,7 +20,7 @@ def fingerprint(attempt: Attempt) -> str | None:
     return None if function is None else digest(function(*attempt.args, **attempt.kwargs))
 
 
-def changed_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
+def compare_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
     """The fingerprint now, and how the attempt must end if the link has done work under another."""
     link, why = attempt.link, "have changed"
     try:
@@ -35,16 +35,16 @@ def changed_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
         run_id=attempt.run_id,
         link=link.name,
     )
-    return found, replace(with_error("PARKED", "parked", link, parked, parked_by="inputs"), offered=found)
+    return found, replace(error_outcome("PARKED", "parked", link, parked, parked_by="inputs"), offered=found)
 
 
-def check(attempt: Attempt) -> None:
+def recheck_inputs(attempt: Attempt) -> None:
     """All of an attempt at a committed link whose inputs are to be checked."""
     passed = Outcome(state="SUCCESS", event=Event("checked", attempt.link.worker or ""))
-    attempt.finish(changed_inputs(attempt)[1] or passed)
+    attempt.finish(compare_inputs(attempt)[1] or passed)
 
 
-def expired(attempt: Attempt, result: Result) -> Outcome | None:
+def expiry_outcome(attempt: Attempt, result: Result) -> Outcome | None:
     """How the attempt must end if a value in the result is too old. One made for this link is used however old."""
     for header in headers_of(result):
         known = attempt.engine.catalog(header["task"]) if "task" in header else None
@@ -52,5 +52,5 @@ def expired(attempt: Attempt, result: Result) -> Outcome | None:
         too_old = ttl is not None and header["at"] + ttl <= attempt.now() and not header.get("each")
         if too_old and (attempt.link.asked_at is None or header["at"] < attempt.link.asked_at):
             event = Event("waiting", attempt.link.worker or "", f"the result of {header['link']!r} has expired")
-            return Outcome(state="WAITING", event=event, need=Need(header["link"], header.get("attempt")))
+            return Outcome(state="WAITING", event=event, need=ExpiredResult(header["link"], header.get("attempt")))
     return None

@@ -9,12 +9,12 @@ import uuid
 from collections import deque
 from dataclasses import dataclass
 
-from celery_ckpt.model.requests import Receipt
+from celery_ckpt.model.requests import PublishConfirm
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 
 @dataclass
-class Holding:
+class InFlightMessage:
     holder: str
     tickets: tuple[Ticket, ...]  # a lone task's message may start either of two runs
     waiting: bool = True
@@ -22,47 +22,47 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Report:
+class RequestEvent:
     """Something that the main process saw happen to a request. With no flag set, it crashed."""
 
-    holding: Holding
+    message: InFlightMessage
     cause: str
     timeout: BaseException | None = None
     revoked: bool = False
     terminated: bool = False  # it was revoked while it ran
 
 
-class Holdings:
+class InFlight:
     def __init__(self) -> None:
-        self._held: dict[str, Holding] = {}
+        self._held: dict[str, InFlightMessage] = {}
         self._received: deque[Ticket] = deque(maxlen=10_000)
-        self.reports: deque[Report] = deque()
+        self.events: deque[RequestEvent] = deque()
         # What the pool has published, and when by the machine's monotonic clock.
-        self.sent: deque[tuple[list[Receipt], float]] = deque(maxlen=100_000)
+        self.sent: deque[tuple[list[PublishConfirm], float]] = deque(maxlen=100_000)
         self.time_limited = False  # the pool gives every task a time limit
 
-    def add(self, *tickets: Ticket) -> Holding:
-        holding = Holding(uuid.uuid4().hex, tickets)
-        self._held[holding.holder] = holding
+    def add(self, *tickets: Ticket) -> InFlightMessage:
+        message = InFlightMessage(uuid.uuid4().hex, tickets)
+        self._held[message.holder] = message
         self._received.extend(ticket for ticket in tickets if ticket.store != ANY_STORE)
-        return holding
+        return message
 
     def release(self, holder: str) -> None:
         self._held.pop(holder, None)
 
-    def disown_waiting(self) -> None:
+    def forget_waiting(self) -> None:
         """The consumer stopped. What it had prefetched will not run here, so others may resend it."""
-        for holding in self.held():
-            holding.waiting = False
+        for message in self.messages():
+            message.waiting = False
 
-    def held(self) -> list[Holding]:
+    def messages(self) -> list[InFlightMessage]:
         return list(self._held.copy().values())
 
-    def take_receipts(self, limit: int) -> list[Receipt]:
-        taken: list[Receipt] = []
+    def take_confirms(self, limit: int) -> list[PublishConfirm]:
+        taken: list[PublishConfirm] = []
         while self.sent and len(taken) < limit:
-            receipts, at = self.sent.popleft()
-            taken += (Receipt(one.ticket, one.resend_after, time.monotonic() - at) for one in receipts)
+            confirms, at = self.sent.popleft()
+            taken += (PublishConfirm(one.ticket, one.resend_after, time.monotonic() - at) for one in confirms)
         return taken
 
     def take_received(self) -> list[Ticket]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from celery_ckpt.engine import outbox, outcomes, revoking
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.engine.holdings import Holdings, Report
+from celery_ckpt.engine.holdings import InFlight, RequestEvent
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
@@ -20,9 +20,9 @@ BATCH = 50
 
 
 class LeaseKeeper:
-    def __init__(self, engine: Engine, holdings: Holdings, wake_sweeper: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, in_flight: InFlight, wake_sweeper: Callable[[], None]) -> None:
         self._engine = engine
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._wake_sweeper = wake_sweeper
         self._last_contact: float | None = None
         self._in_touch_since = 0.0
@@ -32,30 +32,30 @@ class LeaseKeeper:
         last_contact, self._last_contact = self._last_contact, None
         lease = self._engine.settings.lease
         now = self._engine.store.heartbeat(self._heartbeat())
-        self._engine.watch.beat(self._engine.store)
+        self._engine.restore_watch.beat(self._engine.store)
         # After a silence, every worker may have been cut off. Each gets one lease to renew.
         if last_contact is None or now - last_contact > lease / 2:
             self._in_touch_since = now
         # The rest must leave time for the next renewal.
-        deadline = time.monotonic() + self._engine.settings.beat
-        more = self._act_on_reports(deadline)
+        deadline = time.monotonic() + self._engine.settings.heartbeat_interval
+        more = self._handle_events(deadline)
         if now - self._in_touch_since >= lease:
             more |= self._reap(now, deadline)
-        while time.monotonic() < deadline and (receipts := self._holdings.take_receipts(10 * BATCH)):
-            outbox.confirm(self._engine, receipts)
+        while time.monotonic() < deadline and (confirms := self._in_flight.take_confirms(10 * BATCH)):
+            outbox.confirm_sent(self._engine, confirms)
         self._last_contact = now
         return more
 
     def _heartbeat(self) -> Heartbeat:
         # Marks first: a mark must never be reported ahead of a message that came before it.
         marks: dict[str, float] = {}
-        for ticket in filter(self._is_ours, self._holdings.take_received()):
+        for ticket in filter(self._is_ours, self._in_flight.take_received()):
             marks[ticket.lane] = max(ticket.stamp, marks.get(ticket.lane, 0.0))
-        held = self._holdings.held() + [report.holding for report in self._holdings.reports.copy()]
-        waiting = (holding.tickets[0] for holding in held if holding.waiting)
+        held = self._in_flight.messages() + [event.message for event in self._in_flight.events.copy()]
+        waiting = (message.tickets[0] for message in held if message.waiting)
         return Heartbeat(
             # Whatever store a ticket names: only a link that was claimed here has this holder.
-            holders={holding.holder: holding.tickets for holding in held},
+            holders={message.holder: message.tickets for message in held},
             waiting=tuple(filter(self._is_ours, waiting)),
             marks=marks,
             lease=self._engine.settings.lease,
@@ -68,29 +68,29 @@ class LeaseKeeper:
             self._engine.settings.namespace,
         )
 
-    def _act_on_reports(self, deadline: float) -> bool:
-        reports = self._holdings.reports
-        while reports and time.monotonic() < deadline:
-            for ticket in reports[0].holding.tickets:
+    def _handle_events(self, deadline: float) -> bool:
+        events = self._in_flight.events
+        while events and time.monotonic() < deadline:
+            for ticket in events[0].message.tickets:
                 with suppress(UnknownRun):
-                    self._act_on(reports[0], ticket)
-            reports.popleft()
-        return bool(reports)
+                    self._handle(events[0], ticket)
+            events.popleft()
+        return bool(events)
 
-    def _act_on(self, report: Report, ticket: Ticket) -> None:
-        if ticket.fuse and (name := self._engine.store.read(ticket.run, ()).run.fused.get(report.holding.holder)):
+    def _handle(self, event: RequestEvent, ticket: Ticket) -> None:
+        if ticket.fuse and (name := self._engine.store.read(ticket.run, ()).run.fused.get(event.message.holder)):
             for link in self._engine.store.read(ticket.run, [name]).links:
                 ticket = replace(ticket, link=name, task_id=link.task_id, epoch=link.epoch)
-        if report.revoked:
-            revoking.task_revoked(self._engine, ticket, report.cause, terminated=report.terminated)
+        if event.revoked:
+            revoking.cancel_revoked_task(self._engine, ticket, event.cause, terminated=event.terminated)
             return
         for link in self._engine.store.read(ticket.run, [ticket.link]).links:
-            if link.holder != report.holding.holder:
+            if link.holder != event.message.holder:
                 continue
-            if report.timeout is not None:
-                self._end(ticket.run, link, outcomes.unrecorded(ticket.run, link, "timed_out", report.timeout))
+            if event.timeout is not None:
+                self._end(ticket.run, link, outcomes.no_result_outcome(ticket.run, link, "timed_out", event.timeout))
             else:
-                self._end(ticket.run, link, outcomes.crash(ticket.run, link, report.cause))
+                self._end(ticket.run, link, outcomes.crash_outcome(ticket.run, link, event.cause))
 
     def _reap(self, now: float, deadline: float) -> bool:
         # Only what had lapsed by `now`. The store may have stalled since, and then nobody could renew.
@@ -98,7 +98,7 @@ class LeaseKeeper:
         for run_id, link in lapsed:
             cause = f"worker {link.worker} let its lease lapse"
             with suppress(UnknownRun):
-                self._end(run_id, link, outcomes.crash(run_id, link, cause), if_lapsed=True)
+                self._end(run_id, link, outcomes.crash_outcome(run_id, link, cause), if_lapsed=True)
             if time.monotonic() > deadline:
                 return True
         return len(lapsed) == BATCH

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.engine.patience import until_answered
+from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.model.requests import Submission
 from celery_ckpt.model.ticket import Ticket
 
 
-def record(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[str], Submission]) -> Ticket:
+def _find_or_create_run(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[str], Submission]) -> Ticket:
     """The ticket of the run that this delivery has, or now gets. A task id that another send took is passed over."""
 
     def attempt() -> Ticket:
@@ -20,4 +20,4 @@ def record(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[st
                 break
         return replace(ticket, store=engine.store.identity(), namespace=engine.settings.namespace)
 
-    return until_answered(engine, attempt)
+    return retry_while_unavailable(engine, attempt)

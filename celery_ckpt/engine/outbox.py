@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from celery_ckpt.engine import revoking
-from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, log, this_user
-from celery_ckpt.engine.outcomes import sealed
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
+from celery_ckpt.engine.outcomes import encrypt_event
 from celery_ckpt.errors import RunParked
-from celery_ckpt.model.names import note
+from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link, Notice
-from celery_ckpt.model.requests import Amendment, Change, Dispatch, Receipt
+from celery_ckpt.model.requests import Change, OutboxMessage, PublishConfirm, RunUpdate
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import moved
+from celery_ckpt.model.transitions import move_to
 from celery_ckpt.payload.failures import Failure
 
 MAX_DOUBLINGS = 3
@@ -24,13 +24,13 @@ def backoff(engine: Engine, earlier_sends: int) -> float:
 
 def deliver(engine: Engine, change: Change) -> None:
     """For a change that a client made."""
-    settle(engine, change, publish(engine, change.dispatches))
-    engine.courier.drive(change.run.id)
+    settle(engine, change, publish(engine, change.messages))
+    engine.publisher.run_eagerly(change.run.id)
 
 
-def settle(engine: Engine, change: Change, receipts: Sequence[Receipt], *, in_pool: bool = False) -> None:
-    confirm(engine, receipts)
-    give_notices(engine, change.run.id, change.notices, in_pool=in_pool)
+def settle(engine: Engine, change: Change, confirms: Sequence[PublishConfirm], *, in_pool: bool = False) -> None:
+    confirm_sent(engine, confirms)
+    send_notices(engine, change.run.id, change.notices, in_pool=in_pool)
 
 
 def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
@@ -46,66 +46,68 @@ def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
     )
 
 
-def publish(engine: Engine, dispatches: Sequence[Dispatch]) -> list[Receipt]:
-    receipts = []
-    for dispatch in dispatches:
-        link = dispatch.link
-        ticket = ticket_for(engine, dispatch.run_id, link, dispatch.stamp)
+def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishConfirm]:
+    confirms = []
+    for message in messages:
+        link = message.link
+        ticket = ticket_for(engine, message.run_id, link, message.stamp)
         try:
-            receipts.append(Receipt(engine.courier.publish(dispatch, ticket), backoff(engine, link.sends)))
+            confirms.append(PublishConfirm(engine.publisher.publish(message, ticket), backoff(engine, link.sends)))
         except Expired:
             with suppress(Exception):
-                revoking.task_revoked(engine, ticket, this_user())
+                revoking.cancel_revoked_task(engine, ticket, current_user())
         except Exception as error:
-            _not_sent(engine, ticket, error)
+            _record_send_failure(engine, ticket, error)
             if isinstance(error, BrokerUnavailable):
                 break
-    return receipts
+    return confirms
 
 
-def _not_sent(engine: Engine, ticket: Ticket, error: Exception) -> None:
+def _record_send_failure(engine: Engine, ticket: Ticket, error: Exception) -> None:
     failure = Failure.of(error.__cause__ or error if isinstance(error, Unsendable) else error)
     log.warning(
         "Run %r, link %r is stored but not sent; a sweeper will try: %r",
         ticket.run,
         ticket.link,
-        engine.codec.shown(failure.summary),
+        engine.codec.for_log(failure.summary),
     )
     # Whatever fails here leaves the link in the outbox.
     with suppress(Exception):
-        engine.store.not_sent(ticket, engine.codec.sealed(failure.encode()))
+        engine.store.record_send_failure(ticket, engine.codec.encrypted(failure.encode()))
         if isinstance(error, Unsendable):
-            _park_if_hopeless(engine, ticket, failure)
+            _park_if_unsendable(engine, ticket, failure)
 
 
-def _park_if_hopeless(engine: Engine, ticket: Ticket, failure: Failure) -> None:
-    seen = engine.store.read(ticket.run, [ticket.link])
-    [link] = seen.links
+def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> None:
+    snapshot = engine.store.read(ticket.run, [ticket.link])
+    [link] = snapshot.links
     if (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.send_failures >= MAX_SEND_FAILURES:
         advice = f"Its message cannot be made: {failure.summary}. Fix the cause, then resume the run."
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
-        event = sealed(engine, Event("parked", this_user(), note(advice), link=link.name, error=error))
-        parked = moved(link, "PARKED", parked_by="unsendable", error=event.error)
-        engine.store.amend(Amendment(seen=seen.run, event=event, cancelled=seen.run.cancelled, links=(parked,)), 0.0)
+        event = encrypt_event(engine, Event("parked", current_user(), clean_text(advice), link=link.name, error=error))
+        parked = move_to(link, "PARKED", parked_by="unsendable", error=event.error)
+        engine.store.update_run(
+            RunUpdate(expected=snapshot.run, event=event, cancelled=snapshot.run.cancelled, links=(parked,)), 0.0
+        )
 
 
-def confirm(engine: Engine, receipts: Sequence[Receipt]) -> None:
+def confirm_sent(engine: Engine, confirms: Sequence[PublishConfirm]) -> None:
     try:
-        if receipts:
-            engine.store.sent(receipts)
+        if confirms:
+            engine.store.confirm_sent(confirms)
     except Exception as error:
-        log.warning("Could not note %d sent messages, so they may be sent again: %s", len(receipts), error)
+        log.warning("Could not note %d sent messages, so they may be sent again: %s", len(confirms), error)
 
 
-def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_pool: bool = False) -> int:
+def send_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_pool: bool = False) -> int:
     """Returns how many were given."""
     given, begun, told_state = [], [], None
     for notice in notices:
         done = notice.done
         try:
             if notice.kind == "state":
-                told_state = engine.courier.announce(run_id)
-            elif (parts := engine.courier.parts_of(run_id, notice, in_pool=in_pool)) is None:
+                told_state = engine.publisher.store_run_result(run_id)
+            elif (parts := engine.publisher.notice_steps(run_id, notice, in_pool=in_pool)) is None:
                 continue
             else:
                 while done < len(parts) and parts[done]() is not True:
@@ -115,14 +117,14 @@ def give_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_p
                 "Run %r: a notice (%s) was not given; a sweeper will try: %s",
                 run_id,
                 notice.kind,
-                engine.codec.shown(repr(error)),
+                engine.codec.for_log(repr(error)),
             )
             begun += [notice._replace(done=done)] if done > notice.done else []
         else:
             given.append(notice)
     try:
         if given or begun:
-            engine.store.noticed(run_id, given, told_state, begun)
+            engine.store.confirm_notices(run_id, given, told_state, begun)
     except Exception as error:
         log.warning("Run %r: could not note its notices, so they may be given again: %s", run_id, error)
     return len(given)

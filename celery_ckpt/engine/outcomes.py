@@ -5,31 +5,31 @@ from typing import Any
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import LinkFailed, RunParked
-from celery_ckpt.model.names import note
+from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.payload.failures import Failure
 
 
-def with_error(state: LinkState, action: str, link: Link, error: BaseException | None, **rest: Any) -> Outcome:
+def error_outcome(state: LinkState, action: str, link: Link, error: BaseException | None, **rest: Any) -> Outcome:
     failure = None if error is None else Failure.of(error)
-    why, stored = (note(failure.summary), failure.encode()) if failure else (None, None)
+    why, stored = (clean_text(failure.summary), failure.encode()) if failure else (None, None)
     return Outcome(state=state, event=Event(action, link.worker or "", why, error=stored), **rest)
 
 
-def sealed(engine: Engine, event: Event) -> Event:
+def encrypt_event(engine: Engine, event: Event) -> Event:
     """Where the app encrypts, history reads what went wrong from the encrypted error alone."""
     if event.error is None or engine.codec.cipher is None:
         return event
-    return replace(event, why=None, error=engine.codec.sealed(event.error))
+    return replace(event, why=None, error=engine.codec.encrypted(event.error))
 
 
-def unrecorded(run_id: str, link: Link, action: str, error: BaseException, *, returned: bool = False) -> Outcome:
+def no_result_outcome(run_id: str, link: Link, action: str, error: BaseException, *, returned: bool = False) -> Outcome:
     """The body did not fail, yet left no result. If it has `returned`, its work is done."""
     if link.park_on_crash and link.revisit != "check":
-        return _parked(run_id, link, action, Failure.of(error).summary)
-    return with_error("FAILURE", action, link, error, result_lost=returned)
+        return _park_without_result(run_id, link, action, Failure.of(error).summary)
+    return error_outcome("FAILURE", action, link, error, result_lost=returned)
 
 
 def has_lost_result(engine: Engine, link: Link) -> bool:
@@ -41,29 +41,29 @@ def has_lost_result(engine: Engine, link: Link) -> bool:
     return failure.type == "UnstorableValue" and "he result cannot be stored" in failure.message
 
 
-def after_restore(run_id: str, link: Link) -> Outcome:
+def restore_outcome(run_id: str, link: Link) -> Outcome:
     """Park a link that may have run in the time that the store has lost."""
-    return _ask_if_done(run_id, link, "parked", "The store has gone back, so it may have run,")
+    return _park_and_ask(run_id, link, "parked", "The store has gone back, so it may have run,")
 
 
-def _parked(run_id: str, link: Link, action: str, cause: str, *, crashed: bool = False) -> Outcome:
-    return _ask_if_done(run_id, link, action, f"An attempt left no result ({cause[:1000]})", crashed=crashed)
+def _park_without_result(run_id: str, link: Link, action: str, cause: str, *, crashed: bool = False) -> Outcome:
+    return _park_and_ask(run_id, link, action, f"An attempt left no result ({cause[:1000]})", crashed=crashed)
 
 
-def _ask_if_done(run_id: str, link: Link, action: str, why: str, *, crashed: bool = False) -> Outcome:
+def _park_and_ask(run_id: str, link: Link, action: str, why: str, *, crashed: bool = False) -> Outcome:
     parked = RunParked(
         f"{why} and ckpt_on_crash is 'park'. Check whether its work was done. "
         f"If so, call skip({link.name!r}, value=...); if not, rerun({link.name!r}). Pass attempt={link.attempts}.",
         run_id=run_id,
         link=link.name,
     )
-    return with_error("PARKED", action, link, parked, parked_by="crash", crashed=crashed)
+    return error_outcome("PARKED", action, link, parked, parked_by="crash", crashed=crashed)
 
 
-def crash(run_id: str, link: Link, cause: str) -> Outcome:
+def crash_outcome(run_id: str, link: Link, cause: str) -> Outcome:
     """What becomes of a link whose attempt vanished, by the policy that it was claimed under."""
     if link.park_on_crash and link.revisit != "check":
-        return _parked(run_id, link, "crashed", cause, crashed=True)
+        return _park_without_result(run_id, link, "crashed", cause, crashed=True)
     if link.crashes + 1 >= link.crash_limit:
         failed = LinkFailed(
             f"It crashed {link.crashes + 1} time(s), which is its limit (last: {cause}). "
@@ -71,5 +71,5 @@ def crash(run_id: str, link: Link, cause: str) -> Outcome:
             run_id=run_id,
             link=link.name,
         )
-        return with_error("FAILURE", "crashed", link, failed, crashed=True)
-    return Outcome(state="QUEUED", event=Event("crashed", link.worker or "", note(cause)), crashed=True)
+        return error_outcome("FAILURE", "crashed", link, failed, crashed=True)
+    return Outcome(state="QUEUED", event=Event("crashed", link.worker or "", clean_text(cause)), crashed=True)

@@ -34,7 +34,7 @@ class Pruner:
 
     def sweep(self) -> bool:
         """Returns whether more work is waiting."""
-        self._engine.store.backend.tidy()
+        self._engine.store.backend.compact()
         return sum(self.prune(run_id, self.is_due) for run_id in self.due(BATCH)) >= BATCH
 
     def due(self, limit: int) -> Iterator[str]:
@@ -48,12 +48,12 @@ class Pruner:
         """The store's rows go last, so that after a crash another worker finds what is left to do."""
         engine = self._engine
         with suppress(UnknownRun):
-            blocks = engine.store.begin_pruning(run_id, may)
-            if blocks is None:
+            atomics = engine.store.begin_pruning(run_id, may)
+            if atomics is None:
                 return False
             try:
                 self._delete_blobs(run_id)
-                self.delete_records(run_id, blocks)
+                self.delete_records(run_id, atomics)
             except Exception as error:
                 log.warning("Run %r is half pruned, and a worker will try again: %s", run_id, Failure.of(error).summary)
                 return False
@@ -61,13 +61,13 @@ class Pruner:
             return True
         return False
 
-    def delete_records(self, run_id: str, blocks: Sequence[Boundary]) -> None:
+    def delete_records(self, run_id: str, atomics: Sequence[Boundary]) -> None:
         """Delete the records of the blocks that are done, and of earlier generations. A copy may go on with others."""
         keys, namespace = defaultdict(list), self._engine.settings.namespace
-        for block in blocks:
-            for generation in range(block.generation + (block.state == "done")):
-                keys[block.database or ""].append(
-                    idempotency_key(namespace, run_id, block.link, block.name, generation)
+        for atomic in atomics:
+            for generation in range(atomic.generation + (atomic.state == "done")):
+                keys[atomic.database or ""].append(
+                    idempotency_key(namespace, run_id, atomic.link, atomic.name, generation)
                 )
         for label, its_keys in keys.items():
             for some in batches(its_keys):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.engine.outcomes import with_error
+from celery_ckpt.engine.outcomes import error_outcome
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
@@ -15,25 +15,27 @@ from celery_ckpt.settings import TaskOptions
 Ending = Literal["SUCCESS", "FAILURE", "IGNORED"]
 
 
-def report(engine: Engine, ticket: Ticket, worker: str, ending: Ending, value: Any, serializer: str = "json") -> None:
+def record_plain_task(
+    engine: Engine, ticket: Ticket, worker: str, ending: Ending, value: Any, serializer: str = "json"
+) -> None:
     """`value` is its result or its error."""
     # If this process dies between the two writes, the task has run, and a person decides.
     attempt = Attempt.begin(engine, ticket, uuid.uuid4().hex, worker, TaskOptions(on_crash="park"), has_run=True)
     if attempt is None:
         return
     if ending == "SUCCESS":
-        attempt.finish(_commit(attempt, value, serializer), in_task=True)
+        attempt.finish(_success_outcome(attempt, value, serializer), in_task=True)
     elif ending == "FAILURE":
-        attempt.finish(with_error("FAILURE", "failed", attempt.link, value), in_task=True)
+        attempt.finish(error_outcome("FAILURE", "failed", attempt.link, value), in_task=True)
     else:
-        attempt.finish(with_error("IGNORED", "ignored", attempt.link, None))
+        attempt.finish(error_outcome("IGNORED", "ignored", attempt.link, None))
 
 
-def _commit(attempt: Attempt, value: Any, serializer: str) -> Outcome:
+def _success_outcome(attempt: Attempt, value: Any, serializer: str) -> Outcome:
     link = attempt.link
     try:
         stored = attempt.engine.codec.encode(value, serializer)[0]
     except UnstorableValue as error:
         problem = UnstorableValue(f"The result cannot be stored: {error}", run_id=attempt.run_id, link=link.name)
-        return with_error("FAILURE", "failed", link, problem, result_lost=True)
+        return error_outcome("FAILURE", "failed", link, problem, result_lost=True)
     return Outcome(state="SUCCESS", event=Event("committed", link.worker or "", "as a plain task"), result=stored)

@@ -51,7 +51,7 @@ class RestoreWatch:
         for end in self._pipe:
             os.set_blocking(end, False)
 
-    def note(self, run: RunRecord, effect: Boundary | None = None) -> None:
+    def remember(self, run: RunRecord, effect: Boundary | None = None) -> None:
         """Remember the write that made this revision of the run, or that stored this effect."""
         if self._pipe:
             at, kind, key = (effect.at, effect.state, effect.key) if effect else (run.updated_at, "revision", None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.model.records import Lane
-from celery_ckpt.model.requests import Dispatch, Receipt
+from celery_ckpt.model.requests import OutboxMessage, PublishConfirm
 
 BATCH = 100
 
@@ -27,7 +27,7 @@ class Sweeper:
         engine.store.check()
         if time.monotonic() >= self._note_tasks_at:
             # Again and again, so that what a worker on older code has said does not stand.
-            engine.store.note_tasks(self._tasks)
+            engine.store.register_tasks(self._tasks)
             self._note_tasks_at = time.monotonic() + engine.settings.lease
         self._look_for_old_workers()
         lanes = engine.store.overdue_lanes()
@@ -36,14 +36,14 @@ class Sweeper:
 
         due = engine.store.take_due(BATCH, engine.settings.grace)
         if due:
-            engine.watch.check(engine.store)
-        withheld = self._maybe_running(due)
-        receipts = outbox.publish(engine, [dispatch for dispatch in due if dispatch.link.task_id not in withheld])
-        outbox.confirm(engine, [*receipts, *withheld.values()])
+            engine.restore_watch.check(engine.store)
+        held_back = self._maybe_running(due)
+        confirms = outbox.publish(engine, [message for message in due if message.link.task_id not in held_back])
+        outbox.confirm_sent(engine, [*confirms, *held_back.values()])
 
         owed = engine.store.take_notices(BATCH, engine.settings.grace)
-        given = sum(outbox.give_notices(engine, run_id, notices) for run_id, notices in owed)
-        return any(more) or (len(due) == BATCH and bool(receipts)) or given >= BATCH
+        given = sum(outbox.send_notices(engine, run_id, notices) for run_id, notices in owed)
+        return any(more) or (len(due) == BATCH and bool(confirms)) or given >= BATCH
 
     def _look_for_old_workers(self) -> None:
         if time.monotonic() >= self._look_for_old_at:
@@ -55,24 +55,24 @@ class Sweeper:
                     "damage runs. Stop it, and upgrade it."
                 )
 
-    def _maybe_running(self, due: list[Dispatch]) -> dict[str, Receipt]:
+    def _maybe_running(self, due: list[OutboxMessage]) -> dict[str, PublishConfirm]:
         """Resends of tasks that no worker is known to checkpoint. A plain task would run twice, so these wait."""
         engine = self._engine
-        doubtful = [dispatch for dispatch in due if dispatch.link.sends and not self._tasks.get(dispatch.link.task)]
+        doubtful = [message for message in due if message.link.sends and not self._tasks.get(message.link.task)]
         known = engine.store.tasks() if doubtful else {}
         return {
-            dispatch.link.task_id: Receipt(
-                outbox.ticket_for(engine, dispatch.run_id, dispatch.link, dispatch.stamp),
-                outbox.backoff(engine, dispatch.link.sends),
+            message.link.task_id: PublishConfirm(
+                outbox.ticket_for(engine, message.run_id, message.link, message.stamp),
+                outbox.backoff(engine, message.link.sends),
             )
-            for dispatch in doubtful
-            if not known.get(dispatch.link.task)
+            for message in doubtful
+            if not known.get(message.link.task)
         }
 
     def _find_lost(self, lane: Lane) -> bool:
         engine, now = self._engine, time.monotonic()
         # A message sent before the mark has left the broker. Its worker gets a few heartbeats to say so.
-        fresh = (lane.mark, now + max(1.0, 3 * engine.settings.beat))
+        fresh = (lane.mark, now + max(1.0, 3 * engine.settings.heartbeat_interval))
         mark, trusted_at = self._marks.setdefault(lane.name, fresh)
         lost = 0
         if now >= trusted_at:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-TABLE = "ckpt_atomic_records"
+ATOMIC_TABLE = "ckpt_atomic_records"
 TOMBSTONE = "tombstone"
 
 
@@ -14,7 +14,7 @@ class HookFailed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class BlockRecord:
+class AtomicRecord:
     key: str
     run: str  # the run's own key
     digest: str  # of the block's arguments, or TOMBSTONE
@@ -32,16 +32,16 @@ class AppDatabase(Protocol):
         """Check that a block would commit, and that the table of records exists or can be created."""
 
     def transaction(
-        self, record: BlockRecord | None
-    ) -> AbstractContextManager[tuple[Any, Callable[[BlockRecord], None]]]:
+        self, record: AtomicRecord | None
+    ) -> AbstractContextManager[tuple[Any, Callable[[AtomicRecord], None]]]:
         """Insert the record first, which raises if its key is taken. Gives a connection, and a way to add a result."""
 
-    def was_cut(self, error: Exception) -> bool:
+    def lost_connection(self, error: Exception) -> bool:
         """Whether the error that has just ended a transaction was the loss of its connection."""
 
     def has_table(self) -> bool: ...
 
-    def find(self, key: str) -> BlockRecord | None: ...
+    def find(self, key: str) -> AtomicRecord | None: ...
 
     def evict(self, key: str) -> None:
         """End a frozen process's transaction on this key, where the server's own timeout can miss it."""

@@ -15,9 +15,9 @@ BoundaryState = Literal[
 BoundaryKey = tuple[str, str]  # link, name
 
 # These changed the world, so they survive a rewind.
-LASTING: tuple[BoundaryKind, ...] = ("effect", "atomic")
-PASSING: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait")
-ALL_KINDS: tuple[BoundaryKind, ...] = (*LASTING, *PASSING, "signal")
+KEPT_ON_REWIND: tuple[BoundaryKind, ...] = ("effect", "atomic")
+CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, *CLEARED_ON_REWIND, "signal")
 # Signals belong to the run. They are kept under this, which is no link's name.
 SIGNALS = "#signals"
 

@@ -9,7 +9,7 @@ from celery_ckpt.model.records import Link
 JOIN_PREFIX = "#"
 
 
-def wired(links: Sequence[Link]) -> tuple[Link, ...]:
+def connect_links(links: Sequence[Link]) -> tuple[Link, ...]:
     """Fill in what follows from each link's `after`. A name from outside these links counts as committed."""
     successors: dict[str, list[str]] = {link.name: [] for link in links}
     for link in links:
@@ -21,7 +21,7 @@ def wired(links: Sequence[Link]) -> tuple[Link, ...]:
     )
 
 
-def spliced(links: Sequence[Link]) -> tuple[Link, ...]:
+def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
     """A run's links as they now follow each other: each replacement after its link, and before what came next."""
     replaced = {link.name: link.replaced_by for link in links if link.replaced_by}
     if not replaced:
@@ -39,7 +39,7 @@ def spliced(links: Sequence[Link]) -> tuple[Link, ...]:
     return tuple(ordered)
 
 
-def from_here_on(links: Sequence[Link], start: str) -> list[Link]:
+def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
     """The link named `start`, then every link that depends on it."""
     reached: dict[str, Link] = {}
     for link in links:

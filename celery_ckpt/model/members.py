@@ -54,7 +54,7 @@ def spent_among(links: Sequence[Link]) -> set[str]:
     return spent
 
 
-def recorded(members: Members, links: Iterable[Link], spent: Collection[str]) -> Members:
+def record_progress(members: Members, links: Iterable[Link], spent: Collection[str]) -> Members:
     """Return the members, with what these links have done."""
     # A join is needed only to work out the first identities.
     needs_joins = not any(member.identity for member in members.values())
@@ -73,7 +73,7 @@ def recorded(members: Members, links: Iterable[Link], spent: Collection[str]) ->
     return members
 
 
-def identified(
+def identify(
     links: Sequence[Link | Member], arguments: Mapping[str, str], known: Mapping[str, str], queues: Mapping[str, object]
 ) -> Members:
     """Work out each task's identity, unless it is `known`, and its lineage, from digests of their `arguments`."""
@@ -94,16 +94,16 @@ def identified(
     return {member.name: member for member in reversed(found)}
 
 
-def matches(earlier: Members, new: Members, named: Collection[str]) -> dict[str, str]:
+def match_members(earlier: Members, new: Members, named: Collection[str]) -> dict[str, str]:
     """Map the name of each new member that has a match to the name of that match."""
     found = {name: name for name in named if name in earlier}
     # Of equal members, first those that have the same queues and are followed by the same work.
     kinds: tuple[Callable[[Member], str | None], ...] = (lambda one: one.lineage, lambda one: one.identity)
     for kind_of in kinds:
         taken = set(found.values())
-        free = _grouped((one for one in earlier.values() if one.name not in taken), kind_of)
+        free = _group_by((one for one in earlier.values() if one.name not in taken), kind_of)
         unmatched = (one for one in new.values() if one.name not in found and one.name not in named)
-        for kind, wanting in _grouped(unmatched, kind_of).items():
+        for kind, wanting in _group_by(unmatched, kind_of).items():
             # Where fewer are wanted than there were, those that have done their work stay.
             chosen = {one.name for one in sorted(free[kind], key=lambda one: not one.is_reserved)[: len(wanting)]}
             in_order = (one.name for one in free[kind] if one.name in chosen)
@@ -137,7 +137,7 @@ def has_own_name(link: Link | Member) -> bool:
     return bool(link.task) and not (link.name.endswith(usual) or stem_of(link.name).endswith(usual))
 
 
-def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+def rename_links(plan: Plan, names: Mapping[str, str]) -> Plan:
     def new(name: str) -> str:
         return names.get(name, name)
 
@@ -151,14 +151,14 @@ def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
     return replace(plan, links=tuple(links), calls=calls, last=new(plan.last))
 
 
-def carried_on(link: Link, member: Member | None) -> Link:
+def inherit_counts(link: Link, member: Member | None) -> Link:
     """Give a new link the counts of the one that had its name, so that no attempt's number or epoch repeats."""
     if member is None:
         return link
     return replace(link, attempts=member.attempts, epoch=member.epoch, spent=member.spent, begun=member.begun)
 
 
-def _grouped(members: Iterable[Member], kind_of: Callable[[Member], str | None]) -> dict[str | None, list[Member]]:
+def _group_by(members: Iterable[Member], kind_of: Callable[[Member], str | None]) -> dict[str | None, list[Member]]:
     groups = defaultdict(list)
     for member in members:
         groups[kind_of(member)].append(member)

@@ -19,7 +19,7 @@ def is_name(name: object, limit: int = MAX_NAME) -> bool:
     return isinstance(name, str) and 0 < len(name) <= limit and not _NOT_TEXT.search(name)
 
 
-def checked_run_id(run_id: object) -> str:
+def validate_run_id(run_id: object) -> str:
     if not isinstance(run_id, str):
         raise InvalidRunId(f"A run id is text, not {type(run_id).__name__}. Pass str(...) of it.")
     if len(run_id) > MAX_NAME:
@@ -37,7 +37,7 @@ def member_prefix(parent: str) -> str:
     return f"{hashlib.sha256(parent.encode()).hexdigest()[:16] if len(parent) > MAX_NAME // 2 else parent}/"
 
 
-def note(text: str) -> str:
+def clean_text(text: str) -> str:
     """Free text, made fit for any store."""
     return _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text[:MAX_NOTE])
 

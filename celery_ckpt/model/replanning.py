@@ -19,10 +19,10 @@ def predecessors(link: Link, links: Mapping[str, Link]) -> list[Any]:
     return [predecessors(links[name], links) if links[name].kind == "join" else name for name in link.after]
 
 
-def replanned(old: Sequence[Link], plan: Plan) -> list[Link]:
+def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
     """Links that have started keep their progress. The others are PENDING, for the caller to release."""
     before = {link.name: link for link in old}
-    links = {new.name: _kept(before.get(new.name), new) for new in plan.links}
+    links = {new.name: _keep_progress(before.get(new.name), new) for new in plan.links}
     links |= {link.name: link for link in old if link.parent is not None}
     for link in list(links.values()):
         if link.replaced_by:
@@ -41,7 +41,7 @@ def replanned(old: Sequence[Link], plan: Plan) -> list[Link]:
     ]
 
 
-def _kept(old: Link | None, new: Link) -> Link:
+def _keep_progress(old: Link | None, new: Link) -> Link:
     if old is None:
         return new
     if has_started(old) or (old.kind, old.after) == ("join", new.after):

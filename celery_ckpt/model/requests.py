@@ -70,24 +70,24 @@ class Claimed:
     link: Link
     inputs: Inputs
     # For a ticket that may fuse: the one link that waits for this one alone, and its call.
-    upcoming: tuple[Link, bytes] | None = None
+    next_link: tuple[Link, bytes] | None = None
 
 
 @dataclass(frozen=True)
-class Entry:
+class BoundaryWrite:
     """What a running attempt records of itself."""
 
     link: str
     token: str
     lease: float
     boundary: Boundary | None = None
-    advances: bool = False  # it is work that no earlier attempt had done
-    lasts: float | None = None  # sets the boundary's `until`, by the store's clock
+    is_progress: bool = False  # it is work that no earlier attempt had done
+    duration: float | None = None  # sets the boundary's `until`, by the store's clock
     progress: Progress | None = None
     fingerprint: str | None = None
     since: float | None = None  # the boundary's `at`, if that is not now
     begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
-    block_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
+    atomic_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
 
     def doubt_after(self, doubt: str | None) -> str | None:
         """Return what the link has in doubt once this is recorded, given what it had."""
@@ -96,13 +96,13 @@ class Entry:
             return doubt
         if boundary.kind == "effect":
             return boundary.name if boundary.state == "open" else None
-        if self.block_in_doubt:
+        if self.atomic_in_doubt:
             return boundary.name
         return None if boundary.name == doubt else doubt
 
 
 @dataclass(frozen=True)
-class Sighting:
+class BoundaryRead:
     """What a running attempt learns from the store."""
 
     halted: bool
@@ -120,7 +120,7 @@ class Search(NamedTuple):
     oldest_first: bool = False
 
 
-class Need(NamedTuple):
+class ExpiredResult(NamedTuple):
     """A result that has expired."""
 
     link: str
@@ -152,7 +152,7 @@ class Outcome:
     begun: str | None = None  # as an entry's
     progress: Progress | None = None
     awaits: str | None = None
-    need: Need | None = None
+    need: ExpiredResult | None = None
     offered: str | None = None
     cost: Cost = field(default_factory=Cost)
     # With a result.
@@ -168,10 +168,10 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Amendment:
+class RunUpdate:
     """An operator's change, which applies only if the run is still as `seen`."""
 
-    seen: RunRecord
+    expected: RunRecord
     event: Event
     cancelled: bool = False
     ended_by: str | None = None
@@ -187,12 +187,12 @@ class Amendment:
     # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel or a signal.
     any_revision: bool = False
     # Compare only these links and whether the run is halted, so that busy siblings cannot outpace an answer.
-    judged_by: tuple[Link, ...] = ()
+    depends_on: tuple[Link, ...] = ()
     trusted_since: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dispatch:
+class OutboxMessage:
     """A queued link that its receiver must publish."""
 
     run_id: str
@@ -207,7 +207,7 @@ class Dispatch:
 @dataclass(frozen=True)
 class Change:
     run: RunRecord
-    dispatches: tuple[Dispatch, ...]
+    messages: tuple[OutboxMessage, ...]
     notices: tuple[Notice, ...] = ()
     event: Event | None = None  # None if nothing was changed
     dropped: tuple[bytes, ...] = ()  # results whose blobs can go
@@ -223,7 +223,7 @@ class WholeRun:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class PublishConfirm:
     """A message went to the broker."""
 
     ticket: Ticket

@@ -4,36 +4,38 @@ from collections.abc import Iterable, Mapping
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import LASTING, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 
 
-def resolve(effect: Boundary, result: bytes | None, seen: Snapshot, at: Moment, event: Event) -> Amendment:
+def resolve_effect(effect: Boundary, result: bytes | None, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate:
     """`result` is None if the effect did not happen. A cancel stands: settling a doubt is no order to go on."""
-    link = asked = actions.find(seen, effect.link)
+    link = asked = actions.find_link(snapshot, effect.link)
     if link.state == "STARTED":
-        raise actions.refusal(seen, link, "It is running, so its call may be in flight. Wait for it to stop.")
+        raise actions.refusal(snapshot, link, "It is running, so its call may be in flight. Wait for it to stop.")
     if effect.kind == "atomic" and result is None and link.doubt != effect.name:
-        raise actions.refusal(seen, link, f"{effect.name!r} is an atomic block, which settles itself. Resume the run.")
+        raise actions.refusal(
+            snapshot, link, f"{effect.name!r} is an atomic block, which settles itself. Resume the run."
+        )
     settled = replace(effect, state="void" if result is None else "done", until=None, data=result, at=at.now)
     link = replace(link, doubt=None if link.doubt == effect.name else link.doubt, writes=link.writes + 1)
-    if link.state in ("PARKED", "FAILURE", "WAITING") and seen.run.ended_by is None:
-        link = actions.again(link, at)
-    return Amendment(
-        seen=seen.run,
+    if link.state in ("PARKED", "FAILURE", "WAITING") and snapshot.run.ended_by is None:
+        link = actions.requeue(link, at)
+    return RunUpdate(
+        expected=snapshot.run,
         event=event,
-        cancelled=seen.run.cancelled,
-        ended_by=seen.run.ended_by,
+        cancelled=snapshot.run.cancelled,
+        ended_by=snapshot.run.ended_by,
         links=(link,),
         boundaries={settled.key: settled},
-        judged_by=(asked,),
+        depends_on=(asked,),
     )
 
 
-def cleared(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
+def clear_boundaries(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
     """These boundaries, and the signals that they used."""
     dropped: dict[BoundaryKey, Boundary | None] = {}
     for boundary in boundaries:
@@ -43,12 +45,14 @@ def cleared(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None
     return dropped
 
 
-def forgotten(seen: Snapshot, wanted: Mapping[BoundaryKey, Boundary | None], now: float) -> dict[BoundaryKey, Boundary]:
+def forget_effects(
+    snapshot: Snapshot, wanted: Mapping[BoundaryKey, Boundary | None], now: float
+) -> dict[BoundaryKey, Boundary]:
     """The next generation of each effect or block. One that is already forgotten is left out."""
-    changed, run_id = {}, seen.run.id
-    doubts = {(link.name, link.doubt) for link in seen.links}
+    changed, run_id = {}, snapshot.run.id
+    doubts = {(link.name, link.doubt) for link in snapshot.links}
     for (link, name), boundary in wanted.items():
-        if boundary is None or boundary.kind not in LASTING:
+        if boundary is None or boundary.kind not in KEPT_ON_REWIND:
             raise InvalidAction(f"It has no effect or atomic block named {name!r} to forget.", run_id=run_id, link=link)
         if (boundary.kind == "effect" and boundary.state == "open") or (link, name) in doubts:
             raise InvalidAction(f"The effect {name!r} is in doubt. Resolve it first.", run_id=run_id, link=link)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from celery_ckpt.model.boundaries import LASTING
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
-from celery_ckpt.model.requests import Amendment, Claim, Entry, Outcome, Submission
+from celery_ckpt.model.requests import BoundaryWrite, Claim, Outcome, RunUpdate, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
 OUT_OF_OUTBOX: dict[str, Any] = {"send_at": None, "sent_at": None, "resend_at": None}
@@ -21,18 +21,18 @@ class Moment:
     grace: float  # how long the caller has to publish what it queues
 
 
-def moved(link: Link, state: LinkState, **changes: Any) -> Link:
+def move_to(link: Link, state: LinkState, **changes: Any) -> Link:
     if state not in MOVES[link.state]:
         raise AssertionError(f"link {link.name!r} cannot go from {link.state} to {state}")
     return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, "awaits": None, "needs": None, **changes})
 
 
-def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
+def enqueue(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
     if link.unmatched:
-        return moved(link, "PARKED", parked_by="unmatched", error=link.unmatched)
+        return move_to(link, "PARKED", parked_by="unmatched", error=link.unmatched)
     due_at = max(at.now + delay, not_before or 0.0)
     send_at = due_at if due_at > at.now else at.now + at.grace
-    return moved(
+    return move_to(
         link,
         "QUEUED",
         epoch=link.epoch + 1,
@@ -44,12 +44,12 @@ def queued(link: Link, at: Moment, delay: float = 0.0, not_before: float | None 
     )
 
 
-def released(link: Link, at: Moment) -> Link:
+def release(link: Link, at: Moment) -> Link:
     """What becomes of a link that nothing blocks any more."""
-    return moved(link, "SUCCESS") if link.kind == "join" else queued(link, at, link.delay, link.not_before)
+    return move_to(link, "SUCCESS") if link.kind == "join" else enqueue(link, at, link.delay, link.not_before)
 
 
-def send_later(link: Link, send_at: float) -> Link:
+def schedule_send(link: Link, send_at: float) -> Link:
     return replace(link, send_at=send_at, sent_at=None, resend_at=None)
 
 
@@ -62,7 +62,7 @@ def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
     return link.state == "QUEUED" and current and (claim.has_run or not run.halted)
 
 
-def started(link: Link, claim: Claim, now: float) -> Link:
+def start_attempt(link: Link, claim: Claim, now: float) -> Link:
     if link.revisit != "check":
         park_on_crash = link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash
         link = replace(
@@ -74,7 +74,7 @@ def started(link: Link, claim: Claim, now: float) -> Link:
             spent=link.is_spent,
             redelivered=link.is_redelivered,
         )
-    return moved(
+    return move_to(
         link,
         "STARTED",
         worker=claim.worker,
@@ -86,26 +86,26 @@ def started(link: Link, claim: Claim, now: float) -> Link:
     )
 
 
-def recorded(link: Link, entry: Entry, now: float) -> Link:
-    changes: dict[str, Any] = {"writes": link.writes + 1, **(entry.progress._asdict() if entry.progress else {})}
-    if entry.fingerprint:
-        changes["fingerprint"] = entry.fingerprint
-    if entry.advances:
+def apply_boundary_write(link: Link, write: BoundaryWrite, now: float) -> Link:
+    changes: dict[str, Any] = {"writes": link.writes + 1, **(write.progress._asdict() if write.progress else {})}
+    if write.fingerprint:
+        changes["fingerprint"] = write.fingerprint
+    if write.is_progress:
         changes["crashes"] = 0
-    if entry.begun is not None:
-        changes["begun"] = entry.begun or None
-    if entry.boundary and entry.boundary.kind in LASTING:
+    if write.begun is not None:
+        changes["begun"] = write.begun or None
+    if write.boundary and write.boundary.kind in KEPT_ON_REWIND:
         changes["spent"] = True
-    changes["doubt"] = entry.doubt_after(link.doubt)
+    changes["doubt"] = write.doubt_after(link.doubt)
     # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
-    if (link.lease_until or 0.0) < now + entry.lease * 0.75:
-        changes["lease_until"] = now + entry.lease
+    if (link.lease_until or 0.0) < now + write.lease * 0.75:
+        changes["lease_until"] = now + write.lease
     return replace(link, **changes)
 
 
-def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
+def end_attempt(link: Link, outcome: Outcome, at: Moment) -> Link:
     if link.revisit == "check" and outcome.state in ("PARKED", "FAILURE"):
-        link = _asking_about_inputs(link, outcome.offered)
+        link = _count_input_check(link, outcome.offered)
     link = replace(
         link,
         error=outcome.event.error,
@@ -116,16 +116,16 @@ def finished(link: Link, outcome: Outcome, at: Moment) -> Link:
     if link.revisit != "check":
         link = _after_body(link, outcome, at.now)
     if outcome.need:
-        return moved(link, "WAITING", needs=outcome.need.link, asked_at=link.asked_at or at.now)
+        return move_to(link, "WAITING", needs=outcome.need.link, asked_at=link.asked_at or at.now)
     link = replace(link, asked_at=None)
     if outcome.state == "WAITING":
-        return moved(link, "WAITING", awaits=outcome.awaits, due_at=outcome.not_before, send_at=outcome.not_before)
+        return move_to(link, "WAITING", awaits=outcome.awaits, due_at=outcome.not_before, send_at=outcome.not_before)
     if outcome.state == "QUEUED":
-        return queued(link, at, outcome.delay, outcome.not_before)
-    return moved(link, outcome.state, revisit=None if outcome.state == "SUCCESS" else link.revisit)
+        return enqueue(link, at, outcome.delay, outcome.not_before)
+    return move_to(link, outcome.state, revisit=None if outcome.state == "SUCCESS" else link.revisit)
 
 
-def _asking_about_inputs(link: Link, offered: str | None) -> Link:
+def _count_input_check(link: Link, offered: str | None) -> Link:
     """A check is no attempt, but an answer to one question about a link's inputs must not fit the next."""
     if link.result_attempt is None:
         return replace(link, result_attempt=link.attempts)
@@ -160,18 +160,18 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
     return replace(link, retries=link.retries + outcome.retried, finished_at=now, **changes)
 
 
-def may_amend(run: RunRecord, amendment: Amendment, links: Sequence[Link]) -> bool:
+def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool:
     """`links` are those that it is `judged_by`, as they are now."""
-    seen = amendment.seen
-    if amendment.judged_by:
-        unchanged = set(map(_standing, links)) == set(map(_standing, amendment.judged_by))
-        return unchanged and (run.cancelled, run.ended_by) == (seen.cancelled, seen.ended_by)
-    if amendment.any_revision:
-        return (run.state, run.cancelled) == (seen.state, seen.cancelled)
-    return run.revision == seen.revision
+    expected = update.expected
+    if update.depends_on:
+        unchanged = set(map(_progress_key, links)) == set(map(_progress_key, update.depends_on))
+        return unchanged and (run.cancelled, run.ended_by) == (expected.cancelled, expected.ended_by)
+    if update.any_revision:
+        return (run.state, run.cancelled) == (expected.state, expected.cancelled)
+    return run.revision == expected.revision
 
 
-def _standing(link: Link) -> tuple[object, ...]:
+def _progress_key(link: Link) -> tuple[object, ...]:
     """Every attempt and every action changes one of these. A heartbeat or a sibling's commit does not."""
     return link.name, link.state, link.epoch, link.task_id, link.attempts, link.writes, link.unmatched, link.options
 
@@ -180,7 +180,7 @@ def _standing(link: Link) -> tuple[object, ...]:
 Move = tuple[Link | None, Link | None]
 
 
-def merged(moves: Sequence[Move]) -> list[Move]:
+def merge_moves(moves: Sequence[Move]) -> list[Move]:
     """One move for each link, from where it first was to where it last went. Adding it stays a move of its own."""
     net: dict[str, Move] = {}
     for before, after in moves:
@@ -189,7 +189,7 @@ def merged(moves: Sequence[Move]) -> list[Move]:
     return [*(move for move in moves if move[0] is None), *net.values()]
 
 
-def created(submission: Submission, now: float) -> RunRecord:
+def new_run(submission: Submission, now: float) -> RunRecord:
     """A run before its first revision, which adds its links."""
     return RunRecord(
         id=submission.run_id,
@@ -217,7 +217,7 @@ def created(submission: Submission, now: float) -> RunRecord:
     )
 
 
-def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
+def next_revision(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
     """The run's next revision, with a notice for all that the moves oblige it to tell."""
     tally, doubts, checks = dict(run.tally), run.doubts, run.checks
     guarded, transients = run.guarded, run.transients
@@ -242,7 +242,7 @@ def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
     size = run.size + sum(before is None for before, _ in moves)
     run = replace(run, tally=tally, size=size, revision=run.revision + 1, updated_at=at.now)
     if state == run.state:
-        return owing(run, owed, at)
+        return add_notices(run, owed, at)
     if run.reply_to is not None:
         owed.append(("state", ""))
     if run.state == "STARTED" and tally["FAILURE"] and run.shares_errbacks:
@@ -250,20 +250,22 @@ def revised(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
         owed.append(("shared errbacks", str(run.state_revision)))
     if run.state == "SUCCESS":
         run = replace(run, trusted_since=at.now)
-    run = owing(replace(run, state=state, state_revision=run.revision), owed, at)
-    return continued(run, run.continuations, at)
+    run = add_notices(replace(run, state=state, state_revision=run.revision), owed, at)
+    return notify_continuations(run, run.continuations, at)
 
 
-def continued(run: RunRecord, continuations: Sequence[str], at: Moment) -> RunRecord:
+def notify_continuations(run: RunRecord, continuations: Sequence[str], at: Moment) -> RunRecord:
     """Tell these continuations of the run's state. Each hears once of a cancel, a failure or a success."""
     if run.state == "SUCCESS":
-        return owing(replace(run, continuations=()), [("success", name) for name in continuations], at)
+        return add_notices(replace(run, continuations=()), [("success", name) for name in continuations], at)
     if run.state not in ("FAILURE", "REVOKED"):
         return run
-    return owing(run, [("stop", name) for name in continuations if run.state == "REVOKED" or name not in run.told], at)
+    return add_notices(
+        run, [("stop", name) for name in continuations if run.state == "REVOKED" or name not in run.told], at
+    )
 
 
-def owing(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+def add_notices(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
     if not owed:
         return run
     notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in owed)

@@ -24,7 +24,15 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
 
     def advice(when: str, action: str, *words: str, options: str = "") -> Advice:
         dashes = ["--"] if any(word.startswith("-") for word in (status.id, *words)) else []
-        parts = ["celery -A", quoted(app_name), "ckpt", action, options, *dashes, *map(quoted, (status.id, *words))]
+        parts = [
+            "celery -A",
+            _shell_quote(app_name),
+            "ckpt",
+            action,
+            options,
+            *dashes,
+            *map(_shell_quote, (status.id, *words)),
+        ]
         return Advice(when, " ".join(filter(None, parts)))
 
     def answer(when: str, action: str, link: LinkStatus, *more: str, options: str = "") -> Advice:
@@ -62,7 +70,7 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
             elif link.state == "IGNORED":
                 yield answer("To run it again", "rewind", link)
             elif link.awaits and status.state != "REVOKED":
-                which = f"--link={quoted(link.name)} --attempt {link.attempts}"
+                which = f"--link={_shell_quote(link.name)} --attempt {link.attempts}"
                 yield advice("To say yes", "approve", options=which)
                 yield advice("To say no", "reject", options=which)
 
@@ -77,7 +85,7 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
     return found
 
 
-def quoted(word: str) -> str:
+def _shell_quote(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     # Bash, zsh and recent POSIX shells read this, and it puts no control character on the screen.

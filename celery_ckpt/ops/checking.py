@@ -57,7 +57,7 @@ def check(app: Any) -> Report:
             report.problems.append(Finding(newer_release_advice(run), run.id))
             continue
         with suppress(UnknownRun):
-            whole = engine.store.whole(run.id)
+            whole = engine.store.read_whole(run.id)
             found = [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]
             report.runs += 1
             report.problems += found
@@ -80,7 +80,7 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
     stored = [(key, key[1], data) for key, data in whole.values.items()]
     stored += [((one.link, ""), f"value {one.name!r}", one.data) for one in whole.boundaries if one.data]  # type: ignore[misc]
     try:
-        contexts_of(engine).read(whole.record.context)
+        contexts_of(engine).decode(whole.record.context)
     except UnreadableValue as error:
         yield whole.links[0].name, f"Its sender's context cannot be read: {error}"
     for link in tasks_of(whole.links):
@@ -104,7 +104,7 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
                 values.get((link.name, "retry keywords")) or values.get((link.name, "call")),
             )
             results = 0 if retry or link.immutable else len(link.after)
-            if problem := _unfit(app, link, retry or call, results):
+            if problem := _task_problem(app, link, retry or call, results):
                 yield link.name, problem
 
         elif link.kind == "checkpointed" and link.task not in app.tasks and _has_schema(whole, link):
@@ -116,7 +116,7 @@ def _has_schema(whole: WholeRun, link: Link) -> bool:
     return any("fields" in header or header.get("version", 1) > 1 for header in headers)
 
 
-def _unfit(app: Any, link: Link, call: Any, results: int) -> str | None:
+def _task_problem(app: Any, link: Link, call: Any, results: int) -> str | None:
     name = call[0][0] if call and link.task in MAPS.values() else link.task
     task = app.tasks.get(name)
     if task is None:

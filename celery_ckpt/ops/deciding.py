@@ -10,21 +10,21 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnstorableValue
 from celery_ckpt.model import actions, settling
-from celery_ckpt.model.boundaries import LASTING, PASSING, SIGNALS, Boundary, BoundaryKey
-from celery_ckpt.model.graph import from_here_on
-from celery_ckpt.model.members import recorded, spent_among
+from celery_ckpt.model.boundaries import CLEARED_ON_REWIND, KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.graph import downstream_of
+from celery_ckpt.model.members import record_progress, spent_among
 from celery_ckpt.model.names import is_name, member_prefix
 from celery_ckpt.model.records import Event, Link, Snapshot
-from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.ops.tombstones import bar, record_of
+from celery_ckpt.ops.tombstones import _fence_atomic, _find_atomic_record
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.digest import digest
-from celery_ckpt.payload.versions import marks_for
+from celery_ckpt.payload.versions import result_metadata
 
 
 @dataclass(frozen=True)
-class Decider:
+class ActionPlanner:
     """What it reads after the snapshot is current if the amendment applies: any attempt since has moved its link."""
 
     app: Any
@@ -32,61 +32,68 @@ class Decider:
     run_id: str
     dry_run: bool
 
-    def skip(self, name: str, value: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
-        link = actions.find(seen, name)
-        stored, value = self._encoded(value, link, **marks_for(self.engine.catalog, link.task, link, at.now))
-        if link.skipped and self._is(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
+    def skip(self, name: str, value: Any, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+        link = actions.find_link(snapshot, name)
+        stored, value = self._encode(value, link, **result_metadata(self.engine.catalog, link.task, link, at.now))
+        if link.skipped and self._equals(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
             return None
-        amendment = actions.skip(name, stored, seen, at, event)
+        update = actions.skip(name, stored, snapshot, at, event)
         return replace(
-            amendment, boundaries=self._barred(self.engine.store.list_boundaries(self.run_id, [name], ["atomic"]))
+            update, boundaries=self._fence_atomics(self.engine.store.list_boundaries(self.run_id, [name], ["atomic"]))
         )
 
     def rewind(
-        self, name: str, forget: Collection[BoundaryKey], seen: Snapshot, at: Moment, event: Event
-    ) -> Amendment | None:
+        self, name: str, forget: Collection[BoundaryKey], snapshot: Snapshot, at: Moment, event: Event
+    ) -> RunUpdate | None:
         store = self.engine.store
-        undone = {link.name for link in from_here_on(seen.links, actions.find(seen, name).name)}
+        undone = {link.name for link in downstream_of(snapshot.links, actions.find_link(snapshot, name).name)}
         keys = [self._forgettable(pair, name, undone) for pair in forget]
         found = store.boundaries(self.run_id, keys)
-        forgotten = settling.forgotten(seen, {key: found.get(key) for key in keys}, at.now)
-        amendment = actions.rewind(name, seen, at, event, forgets=bool(forgotten))
-        if amendment is None:
+        forgotten = settling.forget_effects(snapshot, {key: found.get(key) for key in keys}, at.now)
+        update = actions.rewind(name, snapshot, at, event, forgets=bool(forgotten))
+        if update is None:
             return None
-        self._barred(found.values())
+        self._fence_atomics(found.values())
         return replace(
-            amendment,
-            boundaries=settling.cleared(store.list_boundaries(self.run_id, undone, PASSING)) | forgotten,
-            values={**amendment.values, **self._members(amendment.dropped)},
+            update,
+            boundaries=settling.clear_boundaries(store.list_boundaries(self.run_id, undone, CLEARED_ON_REWIND))
+            | forgotten,
+            values={**update.values, **self._members(update.dropped)},
         )
 
     def resolve(
-        self, name: str, effect: str, happened: bool, value: Any, seen: Snapshot, at: Moment, event: Event
-    ) -> Amendment | None:
-        link = actions.find(seen, name)
+        self, name: str, effect: str, happened: bool, value: Any, snapshot: Snapshot, at: Moment, event: Event
+    ) -> RunUpdate | None:
+        link = actions.find_link(snapshot, name)
         if not isinstance(happened, bool) or happened == (value is ...):
-            raise actions.refusal(seen, link, "Pass happened=True with its result as `value`, or happened=False alone.")
+            raise actions.refusal(
+                snapshot, link, "Pass happened=True with its result as `value`, or happened=False alone."
+            )
         found = self.engine.store.boundaries(self.run_id, [(name, effect)] if is_name(effect) else []).get(
             (name, effect)
         )
         instead = "" if link.doubt is None else f" {link.doubt!r} is."
-        if found is None or found.kind not in LASTING:
-            raise actions.refusal(seen, link, f"No effect named {effect!r} is in doubt.{instead}")
-        stored, value = self._encoded(value, link) if happened else (None, None)
+        if found is None or found.kind not in KEPT_ON_REWIND:
+            raise actions.refusal(snapshot, link, f"No effect named {effect!r} is in doubt.{instead}")
+        stored, value = self._encode(value, link) if happened else (None, None)
         if found.state == "open":
             if found.kind == "atomic" and not happened and link.doubt == effect and link.state != "STARTED":
-                found = bar(self.app, self.engine, self.run_id, found, dry_run=self.dry_run)
-            elif found.kind == "atomic" and not record_of(self.app, self.engine, self.run_id, found, barring=False):
+                found = _fence_atomic(self.app, self.engine, self.run_id, found, dry_run=self.dry_run)
+            elif found.kind == "atomic" and not _find_atomic_record(
+                self.app, self.engine, self.run_id, found, fence=False
+            ):
                 raise actions.refusal(
-                    seen, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
+                    snapshot, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
                 )
-            return settling.resolve(found, stored, seen, at, event)
-        if (found.state == "done") == happened and (not happened or self._is(found.data, value)):
+            return settling.resolve_effect(found, stored, snapshot, at, event)
+        if (found.state == "done") == happened and (not happened or self._equals(found.data, value)):
             return None
         known = "has its result" if found.state == "done" else "did not happen"
-        raise actions.refusal(seen, link, f"The effect {effect!r} is not in doubt: it {known}.{instead}")
+        raise actions.refusal(snapshot, link, f"The effect {effect!r} is not in doubt: it {known}.{instead}")
 
-    def signal(self, name: str, value: Any, subject: Any, seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+    def signal(
+        self, name: str, value: Any, subject: Any, snapshot: Snapshot, at: Moment, event: Event
+    ) -> RunUpdate | None:
         if not is_name(name):
             raise InvalidAction(
                 f"A signal's name is text of 1 to 200 characters, not {name!r:.60}.", run_id=self.run_id
@@ -95,14 +102,14 @@ class Decider:
             key = (SIGNALS, digest([name, subject]))
         except UnstorableValue as error:
             raise InvalidAction(f"Subjects cannot be compared: {error}", run_id=self.run_id) from None
-        stored, value = self._encoded(value, None)
+        stored, value = self._encode(value, None)
         if earlier := self.engine.store.boundaries(self.run_id, [key]).get(key):
-            if self._is(earlier.data, value):
+            if self._equals(earlier.data, value):
                 return None
             message = f"It has had the signal {name!r} for this subject, with another value. The first one stands."
             raise InvalidAction(message, run_id=self.run_id)
         return actions.signal(
-            Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), seen, event
+            Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), snapshot, event
         )
 
     def _members(self, dropped: Collection[str]) -> actions.Values:
@@ -113,7 +120,7 @@ class Decider:
         for link in links:
             by_parent[link.parent or ""].append(link)
         return {
-            (parent, "members"): dump_members(recorded(members, by_parent[parent], spent))
+            (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent))
             for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
         }
 
@@ -128,20 +135,22 @@ class Decider:
             raise InvalidAction(message, run_id=self.run_id, link=pair[0])
         return pair[0], pair[1]
 
-    def _barred(self, boundaries: Any) -> dict[BoundaryKey, Boundary | None]:
+    def _fence_atomics(self, boundaries: Any) -> dict[BoundaryKey, Boundary | None]:
         """Make sure that no unfinished block among these can commit any more."""
         unfinished = [one for one in boundaries if (one.kind, one.state) == ("atomic", "open")]
-        return {one.key: bar(self.app, self.engine, self.run_id, one, dry_run=self.dry_run) for one in unfinished}
+        return {
+            one.key: _fence_atomic(self.app, self.engine, self.run_id, one, dry_run=self.dry_run) for one in unfinished
+        }
 
-    def _encoded(self, value: Any, link: Link | None, /, **marks: Any) -> tuple[bytes, Any]:
+    def _encode(self, value: Any, link: Link | None, /, **metadata: Any) -> tuple[bytes, Any]:
         options = LinkOptions.of(link, self.engine.codec) if link else LinkOptions()
         serializer = (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
         try:
-            return self.engine.codec.encode(value, serializer, **marks)
+            return self.engine.codec.encode(value, serializer, **metadata)
         except UnstorableValue as error:
             name = link.name if link else None
             raise UnstorableValue(f"The value cannot be stored: {error}", run_id=self.run_id, link=name) from error
 
-    def _is(self, stored: bytes | None, value: Any) -> bool:
+    def _equals(self, stored: bytes | None, value: Any) -> bool:
         codec = self.engine.codec.for_display if self.dry_run else self.engine.codec
         return stored is not None and not difference(codec.decode(stored), value, "value")

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from celery_ckpt.bridge.conclusion import culprit
+from celery_ckpt.bridge.conclusion import stopped_link
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import UnreadableValue
@@ -14,17 +14,17 @@ from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunS
 from celery_ckpt.payload.failures import Failure
 
 
-def status_of(engine: Engine, seen: Snapshot) -> RunStatus:
-    run = seen.run
+def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
+    run = snapshot.run
     return RunStatus(
         id=run.id,
         state=run.state,
-        reason=reason_of(engine, seen),
+        reason=reason_of(engine, snapshot),
         revision=run.revision,
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
         cancelled=run.cancelled,
-        links=tuple(_link_status(engine, seen, link) for link in tasks_of(seen.links)),
+        links=tuple(_link_status(engine, snapshot, link) for link in tasks_of(snapshot.links)),
     )
 
 
@@ -60,7 +60,7 @@ def entry_of(engine: Engine, event: Event) -> HistoryEntry:
     )
 
 
-def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
+def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
     failure = None if link.error is None else Failure.decode(link.error, engine.codec)
     times = {name: getattr(link, name) for name in ("queued_at", "due_at", "started_at", "finished_at")}
     return LinkStatus(
@@ -75,33 +75,35 @@ def _link_status(engine: Engine, seen: Snapshot, link: Link) -> LinkStatus:
         error=failure.summary if failure else None,
         traceback=(failure.traceback or None) if failure else None,
         worker=link.worker,
-        progress=None if link.done is None else Progress(_whole(link.done), link.total and _whole(link.total)),
-        heartbeat_age=link.lease_until and max(0.0, seen.now + engine.settings.lease - link.lease_until),
+        progress=None
+        if link.done is None
+        else Progress(_int_if_whole(link.done), link.total and _int_if_whole(link.total)),
+        heartbeat_age=link.lease_until and max(0.0, snapshot.now + engine.settings.lease - link.lease_until),
         parked_by=link.parked_by,
         size=link.stored_bytes,
         result_digest=link.transient,
-        doubt=_doubt(engine, seen, link),
-        awaits=_awaited(engine, seen, link),
+        doubt=_doubt(engine, snapshot, link),
+        awaits=_awaited(engine, snapshot, link),
         result_lost=has_lost_result(engine, link),
         **{name: None if at is None else time_of(at) for name, at in times.items()},
     )
 
 
-def _whole(number: float) -> float:
+def _int_if_whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _doubt(engine: Engine, seen: Snapshot, link: Link) -> Doubt | None:
+def _doubt(engine: Engine, snapshot: Snapshot, link: Link) -> Doubt | None:
     # A running link's call is only in flight.
-    intent = seen.boundaries.get((link.name, link.doubt or "")) if link.state != "STARTED" else None
+    intent = snapshot.boundaries.get((link.name, link.doubt or "")) if link.state != "STARTED" else None
     if intent is None:
         return None
-    key = idempotency_key(engine.settings.namespace, seen.run.id, link.name, intent.name, intent.generation)
+    key = idempotency_key(engine.settings.namespace, snapshot.run.id, link.name, intent.name, intent.generation)
     return Doubt(intent.name, key, time_of(intent.at))
 
 
-def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
-    wait = seen.boundaries.get((link.name, link.awaits or ""))
+def _awaited(engine: Engine, snapshot: Snapshot, link: Link) -> Awaited | None:
+    wait = snapshot.boundaries.get((link.name, link.awaits or ""))
     if wait is None or wait.kind != "wait":
         return None
     with suppress(UnreadableValue):
@@ -109,35 +111,37 @@ def _awaited(engine: Engine, seen: Snapshot, link: Link) -> Awaited | None:
     return Awaited(wait.name, "(cannot be read here)")
 
 
-def reason_of(engine: Engine, seen: Snapshot) -> str | None:
-    reason = _state_reason(engine, seen)
-    if seen.run.cancelled and seen.run.state in ("STARTED", "PARKED"):
+def reason_of(engine: Engine, snapshot: Snapshot) -> str | None:
+    reason = _state_reason(engine, snapshot)
+    if snapshot.run.cancelled and snapshot.run.state in ("STARTED", "PARKED"):
         reason = f"it is cancelled; {reason}"
-    if seen.run.state == "STARTED" and (
-        stopped := [link for link in seen.links if link.state in ("PARKED", "FAILURE")]
+    if snapshot.run.state == "STARTED" and (
+        stopped := [link for link in snapshot.links if link.state in ("PARKED", "FAILURE")]
     ):
         reason = f"{reason}; link {stopped[0].name!r} is {stopped[0].state}"
-    for link in seen.links:
-        if (doubt := _doubt(engine, seen, link)) and doubt.key not in (reason or ""):
+    for link in snapshot.links:
+        if (doubt := _doubt(engine, snapshot, link)) and doubt.key not in (reason or ""):
             warning = f"the effect {doubt.effect!r} of link {link.name!r}, with the key {doubt.key}, is in doubt"
             return f"{reason}; {warning}" if reason else warning
     return reason
 
 
-def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
-    run, link = seen.run, culprit(seen)
+def _state_reason(engine: Engine, snapshot: Snapshot) -> str | None:
+    run, link = snapshot.run, stopped_link(snapshot)
     if run.state == "SUCCESS":
         return run.ended_by and f"link {run.ended_by!r} ended the chain early"
     if run.state == "REVOKED":
         return "cancelled"
     if link is None:
-        return next((_awaits(engine, link, seen.now) for link in seen.links if link.state == "QUEUED"), None)
+        return next(
+            (_queued_reason(engine, link, snapshot.now) for link in snapshot.links if link.state == "QUEUED"), None
+        )
     if link.state == "STARTED" and link.revisit == "check":
         return f"the inputs of link {link.name!r} are being checked on {link.worker}"
     if link.state == "STARTED":
         return f"link {link.name!r} is running on {link.worker}"
     if link.state == "WAITING":
-        return _waits(link, _awaited(engine, seen, link))
+        return _waiting_reason(link, _awaited(engine, snapshot, link))
     if link.state == "IGNORED":
         return f"link {link.name!r} raised Ignore"
     failure = Failure.decode(link.error, engine.codec)
@@ -148,7 +152,7 @@ def _state_reason(engine: Engine, seen: Snapshot) -> str | None:
     )
 
 
-def _waits(link: Link, awaited: Awaited | None) -> str:
+def _waiting_reason(link: Link, awaited: Awaited | None) -> str:
     if link.needs:
         return f"link {link.name!r} waits for " + (
             "its run's inputs to be checked" if link.needs == CHECKS else f"{link.needs!r} to be renewed"
@@ -160,7 +164,7 @@ def _waits(link: Link, awaited: Awaited | None) -> str:
     return f"link {link.name!r} waits for the signal {awaited.signal!r}{subject}{until}"
 
 
-def _awaits(engine: Engine, link: Link, now: float) -> str:
+def _queued_reason(engine: Engine, link: Link, now: float) -> str:
     if link.due_at is not None and link.due_at > now:
         return f"link {link.name!r} is due at {time_of(link.due_at).isoformat(timespec='seconds')}"
     if link.send_failures:

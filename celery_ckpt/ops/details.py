@@ -12,8 +12,8 @@ from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import ALL_KINDS, LASTING
-from celery_ckpt.model.names import checked_run_id, idempotency_key, note
+from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND
+from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
 from celery_ckpt.ops.describing import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
@@ -57,37 +57,37 @@ class LinkDetails:
 
 def acting_as(app: Any, run_id: str, who: str) -> Run:
     run = Run(run_id, app)
-    run._actor = note(who)
+    run._actor = clean_text(who)
     return run
 
 
 def run_details(app: Any, run_id: str) -> RunDetails:
     engine = engine_of(app)
-    seen = engine.store.read(checked_run_id(run_id))
-    events = engine.store.history(run_id, range(1, seen.run.revision + 1))
+    snapshot = engine.store.read(validate_run_id(run_id))
+    events = engine.store.history(run_id, range(1, snapshot.run.revision + 1))
     last_break = max((event.at for event in events if event.action in _BREAKS), default=0.0)
-    reused = (link for link in seen.links if link.committed and (link.finished_at or last_break) < last_break)
+    reused = (link for link in snapshot.links if link.committed and (link.finished_at or last_break) < last_break)
     mark = engine.store.backend.restore_mark()
     return RunDetails(
-        status=status_of(engine, seen),
-        now=time_of(seen.now),
+        status=status_of(engine, snapshot),
+        now=time_of(snapshot.now),
         history=[entry_of(engine, event) for event in events],
-        after={link.name: link.after for link in seen.links},
+        after={link.name: link.after for link in snapshot.links},
         reused=frozenset(link.name for link in reused),
-        stalled=frozenset(link.name for link in seen.links if is_stalled(engine, seen, link)),
-        unmatched=unmatched_in(engine, seen),
-        restored_at=time_of(mark.at) if mark.covers(seen.run) and seen.run.state != "SUCCESS" else None,
+        stalled=frozenset(link.name for link in snapshot.links if is_stalled(engine, snapshot, link)),
+        unmatched=unmatched_in(engine, snapshot),
+        restored_at=time_of(mark.at) if mark.covers(snapshot.run) and snapshot.run.state != "SUCCESS" else None,
     )
 
 
 def effects_of(app: Any, run_id: str) -> list[BoundaryStatus]:
     """The newest effects and atomic blocks, after any that are open."""
-    return _boundaries(engine_of(app), run_id, None, LASTING)[0]
+    return _boundaries(engine_of(app), run_id, None, KEPT_ON_REWIND)[0]
 
 
 def link_details(app: Any, run_id: str, name: str) -> LinkDetails:
     engine = engine_of(app)
-    actions.find(engine.store.read(checked_run_id(run_id)), name)
+    actions.find_link(engine.store.read(validate_run_id(run_id)), name)
     found = engine.store.small_values(run_id, [(name, "call"), (name, "retry"), (name, "result")], _MAX_SHOWN)
     labels = {"call": "Arguments", "retry": "Arguments of its retry", "result": "Result"}
     values = {label: _text(engine, found[name, kind]) for kind, label in labels.items() if (name, kind) in found}  # type: ignore[index]
@@ -131,7 +131,7 @@ def _boundaries(engine: Engine, run_id: str, links: Any, kinds: Any) -> tuple[li
         key = idempotency_key(engine.settings.namespace, run_id, one.link, one.name, one.generation)
         shown.append(
             BoundaryStatus(
-                one.link, one.name, one.kind, one.state, key if one.kind in LASTING else None, time_of(one.at)
+                one.link, one.name, one.kind, one.state, key if one.kind in KEPT_ON_REWIND else None, time_of(one.at)
             )
         )
     return shown, Counter(one.kind for one in listed)

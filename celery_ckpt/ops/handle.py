@@ -9,10 +9,10 @@ from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import assert_will_not_block
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.bridge.conclusion import Conclusion, conclusion
+from celery_ckpt.bridge.conclusion import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable
-from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import LIVE_STATES, RunState
 from celery_ckpt.ops.describing import entry_of, status_of
@@ -29,7 +29,7 @@ class RunHandle:
     _applied = False  # made by `apply()`, and kept in memory
 
     def __init__(self, id: str, app: Any = None) -> None:
-        self.id = checked_run_id(id)
+        self.id = validate_run_id(id)
         self.app = app or current_app
 
     @property
@@ -39,12 +39,12 @@ class RunHandle:
     @property
     def result(self) -> Any:
         """The last link's result, or the exception that `get()` would raise. None while the run is going."""
-        found = self._conclusion()
+        found = self._run_result()
         return found.value if found.error is None else found.error
 
     @property
     def traceback(self) -> str | None:
-        return self._conclusion().traceback
+        return self._run_result().traceback
 
     def ready(self) -> bool:
         """Whether `get()` would not wait."""
@@ -68,7 +68,7 @@ class RunHandle:
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
-        found = conclusion(engine.store, engine.codec, self.id)
+        found = read_run_result(engine.store, engine.codec, self.id)
         first = found.run
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
@@ -78,8 +78,8 @@ class RunHandle:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
             time.sleep(min(_pause(time.monotonic() - began, first, found.run), interval, left))
             try:
-                engine.courier.drive(self.id)
-                found = conclusion(engine.store, engine.codec, self.id)
+                engine.publisher.run_eagerly(self.id)
+                found = read_run_result(engine.store, engine.codec, self.id)
             except StoreUnavailable:
                 # The store answered at first, so this is an outage, which the run outlasts too.
                 if time.monotonic() >= deadline:
@@ -102,9 +102,9 @@ class RunHandle:
     def _engine(self) -> Engine:
         return engine_of(self.app, eager=self._applied)
 
-    def _conclusion(self) -> Conclusion:
+    def _run_result(self) -> RunResult:
         engine = self._engine
-        return conclusion(engine.store, engine.codec, self.id)
+        return read_run_result(engine.store, engine.codec, self.id)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RunHandle) and other.id == self.id

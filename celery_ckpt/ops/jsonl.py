@@ -17,12 +17,12 @@ Line = dict[str, Any]
 _MAX_LINE = 2 * MAX_VALUE
 
 
-def dumped(line: Line) -> str:
+def dump_line(line: Line) -> str:
     line = json.loads(json.dumps(line, default=lambda data: {"base64": base64.b64encode(data).decode()}))
     return json.dumps(line | {"crc": _crc(line)}, separators=(",", ":")) + "\n"
 
 
-def loaded(file: IO[bytes]) -> Iterator[tuple[int, Line]]:
+def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Line]]:
     """Each line that is not blank, after its number."""
     text = _as_text(file)
     for number in count(1):
@@ -34,15 +34,15 @@ def loaded(file: IO[bytes]) -> Iterator[tuple[int, Line]]:
                 continue
             line = json.loads(raw.lstrip("\ufeff"))
             if line.pop("crc") != _crc(line):
-                raise problem(number, "its checksum is wrong, so it was damaged or edited")
-            yield number, {name: _decoded(value) for name, value in line.items()}
+                raise _line_error(number, "its checksum is wrong, so it was damaged or edited")
+            yield number, {name: _decode_bytes(value) for name, value in line.items()}
         except InvalidExport:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError, EOFError, OSError, zlib.error):
-            raise problem(number, "it is cut off, damaged, or not from `celery ckpt export`") from None
+            raise _line_error(number, "it is cut off, damaged, or not from `celery ckpt export`") from None
 
 
-def problem(number: int, what: str) -> InvalidExport:
+def _line_error(number: int, what: str) -> InvalidExport:
     return InvalidExport(f"Line {number}: {what}.")
 
 
@@ -54,7 +54,7 @@ def _as_text(file: IO[bytes]) -> IO[str]:
     return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
 
 
-def _decoded(value: Any) -> Any:
+def _decode_bytes(value: Any) -> Any:
     return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value
 
 

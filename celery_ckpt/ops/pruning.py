@@ -32,7 +32,7 @@ class Pruning:
             if self._is_old(run, now) and (run.is_at_rest or run.doubts):
                 (self.in_doubt if run.doubts else self.ids).append(run.id)
 
-    def carry_out(self) -> Iterator[tuple[str, bool]]:
+    def run(self) -> Iterator[tuple[str, bool]]:
         """Each run's id, and whether it went. One that has moved since it was listed stays."""
         self._app.loader.import_default_modules()  # they make the engines of atomic blocks
         for run_id in self.ids:

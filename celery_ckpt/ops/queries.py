@@ -68,16 +68,18 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
         return run.updated_at if run.state in ("PARKED", "FAILURE") else None
     if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
         return None
-    seen = engine.store.read(run.id)
-    links = [link for link in seen.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, seen, link)]
+    snapshot = engine.store.read(run.id)
+    links = [
+        link for link in snapshot.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, snapshot, link)
+    ]
     return min((link.lease_until or max(link.finished_at or 0.0, link.due_at or 0.0) for link in links), default=None)
 
 
-def is_stalled(engine: Engine, seen: Snapshot, link: Link) -> bool:
+def is_stalled(engine: Engine, snapshot: Snapshot, link: Link) -> bool:
     if link.state == "STARTED":
-        return (link.lease_until or 0.0) < seen.now
-    waited = seen.now - (link.due_at or 0.0)
-    return link.state == "QUEUED" and not seen.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
+        return (link.lease_until or 0.0) < snapshot.now
+    waited = snapshot.now - (link.due_at or 0.0)
+    return link.state == "QUEUED" and not snapshot.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
 
 
 def counts(app: Any) -> dict[str, int]:

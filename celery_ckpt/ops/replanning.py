@@ -11,21 +11,21 @@ from celery_ckpt.engine.members import digests_of, dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.members import PLAN, Members, carried_on, identified, recorded, spent_among, stem_of
+from celery_ckpt.model.members import PLAN, Members, identify, inherit_counts, record_progress, spent_among, stem_of
 from celery_ckpt.model.records import Event, Link, Snapshot
-from celery_ckpt.model.replanning import has_started, predecessors, replanned
-from celery_ckpt.model.requests import Amendment, Plan
+from celery_ckpt.model.replanning import has_started, merge_plan, predecessors
+from celery_ckpt.model.requests import Plan, RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.planning.compile import plan_of
 from celery_ckpt.planning.shapes import kind_of
 
 
-def replan(app: Any, engine: Engine, chain: Any, seen: Snapshot, _at: Moment, event: Event) -> Amendment | None:
+def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment, event: Event) -> RunUpdate | None:
     kind_of(chain)
-    run = seen.run
+    run = snapshot.run
     # As they were planned, not as replacements have spliced them.
-    links = engine.store.read(run.id, [link.name for link in seen.links]).links
+    links = engine.store.read(run.id, [link.name for link in snapshot.links]).links
     old = {link.name: link for link in links if link.parent is None}
     try:
         plan = plan_of(app, engine, chain, followed=LinkOptions.of(old[run.last_link], engine.codec).followed)
@@ -33,7 +33,7 @@ def replan(app: Any, engine: Engine, chain: Any, seen: Snapshot, _at: Moment, ev
         raise InvalidAction(f"The new plan does not fit its tasks: {error}", run_id=run.id) from None
     new = {link.name: link for link in plan.links}
     if not plan_difference(engine, run.id, plan) and all(
-        _options(engine, old[n]) == _options(engine, new[n]) for n in new
+        _comparable_options(engine, old[n]) == _comparable_options(engine, new[n]) for n in new
     ):
         return None
     if run.ended_by is not None:
@@ -41,17 +41,17 @@ def replan(app: Any, engine: Engine, chain: Any, seen: Snapshot, _at: Moment, ev
     started = [link for link in old.values() if has_started(link)]
     calls = engine.store.values(run.id, "call", [link.name for link in started])
     for link in started:
-        if found := _change(engine, link, calls.get(link.name, b""), old, new, plan):
+        if found := _describe_change(engine, link, calls.get(link.name, b""), old, new, plan):
             advice = "Keep it as it was, with ckpt_name if its name has shifted, or rewind to before it first."
-            raise actions.refusal(seen, link, f"It has started, and {found}. {advice}")
-    earlier = _with_attempts(engine, run.id, links)
+            raise actions.refusal(snapshot, link, f"It has started, and {found}. {advice}")
+    earlier = _attempted_links(engine, run.id, links)
     _refuse_shifted_keys(engine, run.id, earlier, old, plan)
-    plan = replace(plan, links=tuple(carried_on(link, earlier.get(link.name)) for link in plan.links))
+    plan = replace(plan, links=tuple(inherit_counts(link, earlier.get(link.name)) for link in plan.links))
     dropped = {name: member for name, member in earlier.items() if name not in new}
-    after = replanned(links, plan)
-    actions.refuse_dropped(seen, after, [link for link in after if not link.committed])
-    return Amendment(
-        seen=run,
+    after = merge_plan(links, plan)
+    actions.refuse_dropped(snapshot, after, [link for link in after if not link.committed])
+    return RunUpdate(
+        expected=run,
         event=event,
         cancelled=run.cancelled,
         plan=plan,
@@ -59,19 +59,19 @@ def replan(app: Any, engine: Engine, chain: Any, seen: Snapshot, _at: Moment, ev
     )
 
 
-def _with_attempts(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
+def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
     """The links of this plan and of earlier ones that have had an attempt, each with its identity."""
     planned = [link for link in links if link.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in planned])
     known = _identities(engine, run_id, planned, calls)
     tried = [link for link in planned if link.attempts]
     members = {link.name: known[link.name] for link in tried}
-    return read_members(engine, run_id, [PLAN])[PLAN] | recorded(members, tried, spent_among(links))
+    return read_members(engine, run_id, [PLAN])[PLAN] | record_progress(members, tried, spent_among(links))
 
 
 def _identities(engine: Engine, run_id: str, links: Sequence[Link], calls: Mapping[str, bytes]) -> Members:
     try:
-        return identified(links, digests_of(engine.codec, calls), {}, {})
+        return identify(links, digests_of(engine.codec, calls), {}, {})
     except UnreadableValue as error:
         raise InvalidAction(f"Its arguments cannot be compared, because {error}", run_id=run_id) from None
 
@@ -98,7 +98,7 @@ def _refuse_shifted_keys(engine: Engine, run_id: str, earlier: Members, old: Map
         raise InvalidAction(f"It may have done its work, and {trouble}. {advice}", run_id=run_id, link=name)
 
 
-def _change(
+def _describe_change(
     engine: Engine, link: Link, call: bytes, old: Mapping[str, Link], new: Mapping[str, Link], plan: Plan
 ) -> str | None:
     if link.name not in new:
@@ -107,5 +107,5 @@ def _change(
     return found or difference(predecessors(link, old), predecessors(new[link.name], new), "what it comes after")
 
 
-def _options(engine: Engine, link: Link) -> tuple[Any, ...]:
+def _comparable_options(engine: Engine, link: Link) -> tuple[Any, ...]:
     return engine.codec.records.decode(link.options), link.delay, link.not_before

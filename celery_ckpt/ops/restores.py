@@ -4,12 +4,12 @@ from datetime import datetime
 from typing import Any
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.amending import amend
-from celery_ckpt.engine.core import this_user
+from celery_ckpt.engine.amending import apply_action
+from celery_ckpt.engine.core import current_user
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.describing import time_of
 
@@ -25,11 +25,11 @@ def restored_at(app: Any) -> datetime | None:
     return time_of(mark.at) if mark.is_set else None
 
 
-def mark(app: Any) -> None:
-    engine_of(app).store.mark_restored(this_user())
+def set_mark(app: Any) -> None:
+    engine_of(app).store.mark_restored(current_user())
 
 
-def clear(app: Any, seen_at: datetime | None) -> bool:
+def clear_mark(app: Any, seen_at: datetime | None) -> bool:
     """Clear the mark that was set at `seen_at`, and not one that has been set since."""
     return engine_of(app).store.backend.change_restore_mark(
         lambda found, _: replace(found, is_set=False) if found.is_set and time_of(found.at) == seen_at else None
@@ -41,13 +41,13 @@ def clear_run(app: Any, run_id: str) -> bool:
     engine = engine_of(app)
     found = engine.store.backend.restore_mark()
 
-    def decide(seen: Snapshot, _at: Moment, event: Event) -> Amendment | None:
-        run = seen.run
+    def decide(snapshot: Snapshot, _at: Moment, event: Event) -> RunUpdate | None:
+        run = snapshot.run
         if not found.covers(run) or run.state == "SUCCESS":
             return None
         # Just after this mark, so that a later one covers the run again.
         unchanged: dict[str, Any] = {"cancelled": run.cancelled, "ended_by": run.ended_by, "any_revision": True}
-        return Amendment(seen=run, event=event, trusted_since=found.at + 1e-6, **unchanged)
+        return RunUpdate(expected=run, event=event, trusted_since=found.at + 1e-6, **unchanged)
 
-    event = Event("cleared", this_user(), detail="the mark of a restored store")
-    return amend(engine, checked_run_id(run_id), decide, event)[1] is not None
+    event = Event("cleared", current_user(), detail="the mark of a restored store")
+    return apply_action(engine, validate_run_id(run_id), decide, event)[1] is not None

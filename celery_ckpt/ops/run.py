@@ -4,16 +4,16 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from celery_ckpt.engine.amending import Decision, amend
-from celery_ckpt.engine.core import this_user
+from celery_ckpt.engine.amending import Decision, apply_action
+from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
-from celery_ckpt.model.names import note
+from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import Amendment
+from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.ops.deciding import Decider
+from celery_ckpt.ops.deciding import ActionPlanner
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.replanning import replan
 from celery_ckpt.ops.views import ActionResult
@@ -59,7 +59,7 @@ class Run(RunHandle):
 
         `forget` lists, as (link, name), those that should be. Each then gets a new key.
         """
-        decide = partial(self._decider(dry_run).rewind, link, forget)
+        decide = partial(self._planner(dry_run).rewind, link, forget)
         detail = f"forgot {list(forget)}" if forget else None
         return self._act("rewind", link, decide, reason, dry_run, if_revision, detail, attempt)
 
@@ -94,7 +94,7 @@ class Run(RunHandle):
         if_revision: int | None = None,
     ) -> ActionResult:
         """Commit a failed or parked link with a value given by hand, and go on."""
-        decide = partial(self._decider(dry_run).skip, link, value)
+        decide = partial(self._planner(dry_run).skip, link, value)
         return self._act("skip", link, decide, reason, dry_run, if_revision, attempt=attempt)
 
     def resolve(
@@ -110,7 +110,7 @@ class Run(RunHandle):
         if_revision: int | None = None,
     ) -> ActionResult:
         """Settle an effect that is in doubt, and go on. If it happened, `value` stands for its result."""
-        decide = partial(self._decider(dry_run).resolve, link, effect, happened, value)
+        decide = partial(self._planner(dry_run).resolve, link, effect, happened, value)
         detail = f"{effect!r} {'happened' if happened else 'did not happen'}"
         return self._act("resolve", link, decide, reason, dry_run, if_revision, detail, attempt)
 
@@ -125,7 +125,7 @@ class Run(RunHandle):
         if_revision: int | None = None,
     ) -> ActionResult:
         """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins."""
-        decide = partial(self._decider(dry_run).signal, name, value, subject)
+        decide = partial(self._planner(dry_run).signal, name, value, subject)
         # History is not encrypted.
         said = f" = {value!r:.200}" + ("" if subject is None else f" about {subject!r:.500}")
         detail = repr(name) + (
@@ -152,8 +152,8 @@ class Run(RunHandle):
         """Adopt a new plan, in which every link that has started keeps its name, task, arguments and predecessors."""
         return self._act("replan", None, partial(replan, self.app, self._engine, chain), reason, dry_run, if_revision)
 
-    def _decider(self, dry_run: bool) -> Decider:
-        return Decider(self.app, self._engine, self.id, dry_run)
+    def _planner(self, dry_run: bool) -> ActionPlanner:
+        return ActionPlanner(self.app, self._engine, self.id, dry_run)
 
     def _act(
         self,
@@ -166,30 +166,30 @@ class Run(RunHandle):
         detail: str | None = None,
         attempt: int | None = None,
     ) -> ActionResult:
-        def answer(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
+        def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
             if link is not None and attempt is not None:
-                actions.check_attempt(seen, link, attempt)
-            return decide(seen, at, event)
+                actions.check_attempt(snapshot, link, attempt)
+            return decide(snapshot, at, event)
 
         event = Event(
             action,
-            self._actor or this_user(),
-            note(str(reason)) if reason else None,
+            self._actor or current_user(),
+            clean_text(str(reason)) if reason else None,
             link=link,
-            detail=detail and note(detail),
+            detail=detail and clean_text(detail),
         )
-        seen, amendment = amend(
+        snapshot, update = apply_action(
             self._engine, self.id, answer, event, dry_run=dry_run, if_revision=if_revision, outline=action == "resume"
         )
-        return ActionResult(amendment is not None, *actions.forecast(seen, amendment))
+        return ActionResult(update is not None, *actions.preview(snapshot, update))
 
 
 def resume_in_bulk(run: Run, *, reason: str | None, dry_run: bool, if_revision: int) -> tuple[ActionResult, list[str]]:
     """Resume a run that nobody has looked at. Also returns the links that it leaves, as their work is done."""
     left: list[str] = []
 
-    def decide(seen: Snapshot, at: Moment, event: Event) -> Amendment | None:
-        left[:] = [link.name for link in seen.links if has_lost_result(run._engine, link)]
-        return actions.resume(seen, at, event, set(left))
+    def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+        left[:] = [link.name for link in snapshot.links if has_lost_result(run._engine, link)]
+        return actions.resume(snapshot, at, event, set(left))
 
     return run._act("resume", None, decide, reason, dry_run, if_revision), left

@@ -7,45 +7,45 @@ from typing import Any
 from celery_ckpt.appdb.opening import find_databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnreadableValue
-from celery_ckpt.model.blocks import TOMBSTONE, AppDatabase, BlockRecord
+from celery_ckpt.model.blocks import TOMBSTONE, AppDatabase, AtomicRecord
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.names import idempotency_key, run_key
 from celery_ckpt.payload.failures import Failure
 
 
-def bar(app: Any, engine: Engine, run_id: str, block: Boundary, *, dry_run: bool) -> Boundary:
+def _fence_atomic(app: Any, engine: Engine, run_id: str, atomic: Boundary, *, dry_run: bool) -> Boundary:
     """The block as void, under its next key. Raises `InvalidAction` if it has committed, or if nobody can tell."""
-    if found := record_of(app, engine, run_id, block, barring=not dry_run):
+    if found := _find_atomic_record(app, engine, run_id, atomic, fence=not dry_run):
         shown = "a result that cannot be read here"
         with suppress(UnreadableValue):
             shown = f"the result {engine.codec.for_display.decode(found.result or b'')!r:.500}"
         raise InvalidAction(
-            f"The block {block.name!r} has committed, under the key {found.key}, with {shown}. Let the link run again "
-            f"and find it, or call resolve({block.link!r}, {block.name!r}, happened=True, value=...).",
+            f"The block {atomic.name!r} has committed, under the key {found.key}, with {shown}. Let the link run again "
+            f"and find it, or call resolve({atomic.link!r}, {atomic.name!r}, happened=True, value=...).",
             run_id=run_id,
-            link=block.link,
+            link=atomic.link,
         )
-    return replace(block, state="void", generation=block.generation + 1)
+    return replace(atomic, state="void", generation=atomic.generation + 1)
 
 
-def record_of(app: Any, engine: Engine, run_id: str, block: Boundary, *, barring: bool) -> BlockRecord | None:
+def _find_atomic_record(app: Any, engine: Engine, run_id: str, atomic: Boundary, *, fence: bool) -> AtomicRecord | None:
     """The block's record, if it has committed. With `barring`, one that has not never will."""
     namespace = engine.settings.namespace
-    key = idempotency_key(namespace, run_id, block.link, block.name, block.generation)
-    tombstone = BlockRecord(key, run_key(namespace, run_id), TOMBSTONE)
+    key = idempotency_key(namespace, run_id, atomic.link, atomic.name, atomic.generation)
+    tombstone = AtomicRecord(key, run_key(namespace, run_id), TOMBSTONE)
     try:
         app.loader.import_default_modules()
-        databases = [one for one in find_databases(block.database or "", engine.settings.lease) if one.has_table()]
+        databases = [one for one in find_databases(atomic.database or "", engine.settings.lease) if one.has_table()]
         if not databases:
-            raise LookupError(f"{block.database} has no table of records here")
-        records = [_first(database, tombstone) if barring else database.find(key) for database in databases]
+            raise LookupError(f"{atomic.database} has no table of records here")
+        records = [_insert_tombstone(database, tombstone) if fence else database.find(key) for database in databases]
     except Exception as error:
-        message = f"The block {block.name!r} may have committed, and its database cannot be asked: "
-        raise InvalidAction(message + Failure.of(error).summary, run_id=run_id, link=block.link) from None
+        message = f"The block {atomic.name!r} may have committed, and its database cannot be asked: "
+        raise InvalidAction(message + Failure.of(error).summary, run_id=run_id, link=atomic.link) from None
     return next((record for record in records if record and not record.is_tombstone), None)
 
 
-def _first(database: AppDatabase, tombstone: BlockRecord) -> BlockRecord:
+def _insert_tombstone(database: AppDatabase, tombstone: AtomicRecord) -> AtomicRecord:
     try:
         database.evict(tombstone.key)
         with database.transaction(tombstone):

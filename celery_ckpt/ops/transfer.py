@@ -9,11 +9,11 @@ from typing import IO, Any
 from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.core import Engine, this_user
+from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.formats import FORMAT, gather_unknown, spread_unknown
-from celery_ckpt.model.names import checked_run_id
+from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKind
 from celery_ckpt.model.requests import Search, WholeRun
 from celery_ckpt.ops import jsonl
@@ -34,68 +34,68 @@ class _Value:
 _PARTS: dict[str, type] = {"link": Link, "value": _Value, "boundary": Boundary, "event": Event}
 
 
-def export(
+def export_runs(
     app: Any, ids: Iterable[str] = (), wanted: Filter | None = None, *, complain: Callable[[str], None]
 ) -> Iterator[str]:
     """The named runs, or those that match, or else all, with the ids of those that were pruned."""
     engine, runs = engine_of(app), 0
-    named = [engine.store.run_record(checked_run_id(run_id)) for run_id in dict.fromkeys(ids)]
+    named = [engine.store.run_record(validate_run_id(run_id)) for run_id in dict.fromkeys(ids)]
     listings = [named or each_run(engine, wanted or Filter())]
     if not named and wanted in (None, Filter()):
         listings.append(engine.store.each_run("PRUNED", Search()))
     mark = engine.store.backend.restore_mark()
     header = {"type": "celery_ckpt", "format": FORMAT, "namespace": engine.settings.namespace}
-    yield jsonl.dumped(header | ({"restored_at": mark.at} if mark.is_set else {}))
+    yield jsonl.dump_line(header | ({"restored_at": mark.at} if mark.is_set else {}))
     for record in (record for listing in listings for record in listing):
         if record.needs_newer_release:
             complain(f"Run {record.id!r} is left out. {newer_release_advice(record)}")
             continue
         with suppress(UnknownRun):  # it has just been pruned
-            whole = engine.store.whole(record.id)
+            whole = engine.store.read_whole(record.id)
             if whole.record.named or not whole.record.pruned:
-                yield from _lines(engine, whole, complain)
+                yield from _run_lines(engine, whole, complain)
                 runs += 1
-    yield jsonl.dumped({"type": "end", "runs": runs})
+    yield jsonl.dump_line({"type": "end", "runs": runs})
 
 
-def _lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
+def _run_lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
     values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
     parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
     kinds = {kind: name for name, kind in _PARTS.items()}
-    yield jsonl.dumped({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
+    yield jsonl.dump_line({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
     for position, part in enumerate(parts):
         line = spread_unknown(asdict(part))
         try:
-            line |= {"data": engine.codec.inlined(line["data"])} if line.get("data") else {}
+            line |= {"data": engine.codec.inline(line["data"])} if line.get("data") else {}
         except UnreadableValue as error:
             complain(f"Run {whole.record.id!r} is exported without a value: {error}")
-        yield jsonl.dumped({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
+        yield jsonl.dump_line({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
 
 
-def restore(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
+def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
     """Each run's id, and whether it was "imported", was "already_there", or was "pruned" here and stays so."""
     engine = engine_of(app)
 
     def keep_mark(at: float) -> None:
         if not dry_run:
-            marked = RestoreMark(at, this_user(), is_set=True)
+            marked = RestoreMark(at, current_user(), is_set=True)
             engine.store.backend.change_restore_mark(
                 lambda found, _: replace(marked, at=max(at, found.at)) if found.at != at else None
             )
 
-    for whole in _runs(jsonl.loaded(file), engine.settings.namespace, keep_mark):
+    for whole in _read_runs(jsonl.load_lines(file), engine.settings.namespace, keep_mark):
         try:
             pruned = engine.store.run_record(whole.record.id).pruned and not whole.record.pruned
         except UnknownRun:
             # It leaves a tombstone, so that importing it again cannot bring back an earlier state.
             named = replace(whole, record=replace(whole.record, named=True))
-            added = dry_run or engine.store.restore(_offloaded(engine, named))
+            added = dry_run or engine.store.import_run(_offload(engine, named))
             yield whole.record.id, "imported" if added else "already_there"
         else:
             yield whole.record.id, "pruned" if pruned else "already_there"
 
 
-def _runs(
+def _read_runs(
     lines: Iterator[tuple[int, jsonl.Line]], namespace: str, keep_mark: Callable[[float], None]
 ) -> Iterator[WholeRun]:
     number, runs, ended = 0, 0, True
@@ -107,53 +107,55 @@ def _runs(
                 keep_mark(restored_at)
             runs, ended = 0, False
         elif kind == "run" and not ended:
-            number, whole = _whole(number, line, lines)
+            number, whole = _read_run(number, line, lines)
             runs += 1
             yield whole
         elif kind == "end" and not ended and line.get("runs") == runs:
             ended = True
         else:
-            raise jsonl.problem(
+            raise jsonl._line_error(
                 number, "it does not belong here. Lines before it are missing, repeated or out of order"
             )
     if not (ended and number):
-        raise jsonl.problem(number + 1, "the file ends here, so it is empty or cut off")
+        raise jsonl._line_error(number + 1, "the file ends here, so it is empty or cut off")
 
 
 def _check_header(number: int, line: jsonl.Line, namespace: str) -> None:
     if line.get("format") not in range(1, FORMAT + 1):
-        raise jsonl.problem(
+        raise jsonl._line_error(
             number, f"it has format {line.get('format')!r} and this reads up to {FORMAT}. Upgrade celery_ckpt"
         )
     if line.get("namespace") != namespace:
         found = (
             f"the runs are from the namespace {line.get('namespace')!r}, and in {namespace!r} their keys would change"
         )
-        raise jsonl.problem(number, f"{found}. Set ckpt_namespace")
+        raise jsonl._line_error(number, f"{found}. Set ckpt_namespace")
 
 
-def _whole(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line]]) -> tuple[int, WholeRun]:
+def _read_run(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line]]) -> tuple[int, WholeRun]:
     if isinstance(needed := first.get("format"), int) and needed > FORMAT:
-        raise jsonl.problem(number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt")
-    record: RunRecord = _record(RunRecord, number, first)
+        raise jsonl._line_error(
+            number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt"
+        )
+    record: RunRecord = _read_record(RunRecord, number, first)
     parts: dict[str, list[Any]] = {kind: [] for kind in _PARTS}
     for position in range(first.get("lines", 0)):
         number, line = next(lines, (number + 1, {}))
         if (line.get("run"), line.get("position")) != (record.id, position) or line.get("type") not in _PARTS:
-            raise jsonl.problem(
+            raise jsonl._line_error(
                 number, f"a line of the run {record.id!r} should be here. It is cut off or out of order"
             )
-        parts[line["type"]].append(_record(_PARTS[line["type"]], number, line))
+        parts[line["type"]].append(_read_record(_PARTS[line["type"]], number, line))
     values = {(value.link, value.kind): value.data for value in parts["value"]}
     return number, WholeRun(record, tuple(parts["link"]), values, tuple(parts["boundary"]), tuple(parts["event"]))
 
 
-def _record(kind: type, number: int, line: jsonl.Line) -> Any:
+def _read_record(kind: type, number: int, line: jsonl.Line) -> Any:
     stored = {name: value for name, value in line.items() if name not in _FRAME}
     try:
         return _adapter(kind).validate_python(gather_unknown(stored, [field.name for field in fields(kind)]))
     except ValidationError as error:
-        raise jsonl.problem(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
+        raise jsonl._line_error(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
 
 
 @cache
@@ -161,12 +163,10 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _offloaded(engine: Engine, whole: WholeRun) -> WholeRun:
+def _offload(engine: Engine, whole: WholeRun) -> WholeRun:
     folder, codec = engine.blob_folder(whole.record.id), engine.codec
     return replace(
         whole,
-        values={
-            key: codec.offloaded(data, folder) if key[1] == "result" else data for key, data in whole.values.items()
-        },
-        boundaries=tuple(replace(one, data=one.data and codec.offloaded(one.data, folder)) for one in whole.boundaries),
+        values={key: codec.offload(data, folder) if key[1] == "result" else data for key, data in whole.values.items()},
+        boundaries=tuple(replace(one, data=one.data and codec.offload(one.data, folder)) for one in whole.boundaries),
     )

@@ -26,19 +26,19 @@ class Unmatched:
     new: list[MemberCall]  # members that park until a person says that they are new
 
 
-def unmatched_in(engine: Engine, seen: Snapshot) -> list[Unmatched]:
-    held, links = defaultdict(list), {link.name: link for link in seen.links}
-    for link in seen.links:
+def unmatched_in(engine: Engine, snapshot: Snapshot) -> list[Unmatched]:
+    held, links = defaultdict(list), {link.name: link for link in snapshot.links}
+    for link in snapshot.links:
         if link.unmatched and link.parent and not link.committed:
             held[link.parent].append(link)
     return [
         Unmatched(
             parent,
             links[parent].attempts,
-            _calls(engine, seen.run.id, [one for one in members.values() if one.spent and one.name not in links]),
-            _calls(engine, seen.run.id, held[parent]),
+            _calls(engine, snapshot.run.id, [one for one in members.values() if one.spent and one.name not in links]),
+            _calls(engine, snapshot.run.id, held[parent]),
         )
-        for parent, members in (read_members(engine, seen.run.id, held) if held else {}).items()
+        for parent, members in (read_members(engine, snapshot.run.id, held) if held else {}).items()
     ]
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from celery_ckpt.ops.views import LinkStatus
 
 
-def plain(value: object) -> str:
+def printable(value: object) -> str:
     """Users' text with its control characters spelled out, so that it cannot drive a terminal or reorder a line."""
     if value is None:
         return "-"
@@ -14,11 +14,11 @@ def plain(value: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
-def plain_lines(text: str) -> str:
-    return "\n".join(map(plain, text.rstrip("\n").split("\n")))
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.rstrip("\n").split("\n")))
 
 
-def span(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     for unit, size in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)):
@@ -27,7 +27,7 @@ def span(seconds: float | None) -> str:
     return f"{max(seconds, 0) * 1000:.0f} ms"
 
 
-def size(count: int) -> str:
+def format_size(count: int) -> str:
     for unit, each in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= each:
             return f"{count / each:.1f} {unit}"
@@ -36,7 +36,7 @@ def size(count: int) -> str:
 
 def duration_of(link: LinkStatus, now: datetime) -> str:
     """Of its last attempt."""
-    return span(((link.finished_at or now) - link.started_at).total_seconds() if link.started_at else None)
+    return format_duration(((link.finished_at or now) - link.started_at).total_seconds() if link.started_at else None)
 
 
 def progress_of(link: LinkStatus) -> str:
@@ -45,9 +45,9 @@ def progress_of(link: LinkStatus) -> str:
     return " of ".join(f"{figure:,}" for figure in link.progress if figure is not None)
 
 
-def some(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
+def format_names(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return (plain(", ".join(names[:limit])) or "nothing") + more
+    return (printable(", ".join(names[:limit])) or "nothing") + more
 
 
 def by_urgency(links: tuple[LinkStatus, ...]) -> list[LinkStatus]:

@@ -20,18 +20,18 @@ class Cipher:
                 "ckpt_encryption_keys needs celery_ckpt's `crypto` extra. Install it, or run: pip install cryptography"
             ) from None
         self._aes, self._forged = AESGCM, InvalidTag
-        self._secrets = {_derived(secret, b"id").hex()[:12]: secret for secret in secrets}
+        self._secrets = {_derive_key(secret, b"id").hex()[:12]: secret for secret in secrets}
         self.key_id = next(iter(self._secrets))
 
     def encrypt(self, body: bytes, header: bytes) -> bytes:
         salt = os.urandom(_SALT)
-        return salt + self._aes(_derived(self._secrets[self.key_id], salt)).encrypt(_NONCE, body, header)
+        return salt + self._aes(_derive_key(self._secrets[self.key_id], salt)).encrypt(_NONCE, body, header)
 
     def decrypt(self, key_id: str, body: bytes, header: bytes) -> bytes:
         if key_id not in self._secrets:
             raise missing_key(key_id)
         try:
-            return self._aes(_derived(self._secrets[key_id], body[:_SALT])).decrypt(_NONCE, body[_SALT:], header)
+            return self._aes(_derive_key(self._secrets[key_id], body[:_SALT])).decrypt(_NONCE, body[_SALT:], header)
         except self._forged:
             raise UnreadableValue("it was altered after it was encrypted. Restore it.") from None
 
@@ -40,5 +40,5 @@ def missing_key(key_id: str) -> UnreadableValue:
     return UnreadableValue(f"it is encrypted with the key {key_id}, which is not in ckpt_encryption_keys. Add it.")
 
 
-def _derived(secret: bytes, purpose: bytes) -> bytes:
+def _derive_key(secret: bytes, purpose: bytes) -> bytes:
     return hmac.digest(secret, b"celery_ckpt " + purpose, "sha256")

@@ -17,7 +17,7 @@ from celery_ckpt.payload.envelope import Header, header_of
 from celery_ckpt.settings import MAX_VALUE, MIB
 
 LARGE = MIB
-WITHHELD = "(withheld: it is in the store)"
+REDACTED = "(withheld: it is in the store)"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Codec:
         """It runs none of the app's code, and never unpickles, whatever the app accepts."""
         return replace(self, accept=("json", "application/x-msgpack", "text/plain"), upgrade=None)
 
-    def encode(self, value: Any, serializer: str, **marks: Any) -> tuple[bytes, Any]:
+    def encode(self, value: Any, serializer: str, **metadata: Any) -> tuple[bytes, Any]:
         """The bytes to store, and the value as every reader will see it. `marks` go in the header."""
         try:
             content_type, encoding, body = serialization.dumps(value, serializer)
@@ -54,9 +54,9 @@ class Codec:
                 f"it takes {len(body)} bytes and ckpt_max_result_size is {self.max_size}. "
                 "Pass a reference to the data instead, or raise the limit."
             )
-        header = {"format": envelope.FORMAT, "type": content_type, "encoding": encoding, "text": text, **marks}
+        header = {"format": envelope.FORMAT, "type": content_type, "encoding": encoding, "text": text, **metadata}
         try:
-            value = self._loaded(header, body)
+            value = self._deserialize(header, body)
         except UnreadableValue as error:
             raise UnstorableValue(f"it would not read back, because {error}") from error
         if len(body) > INLINE_LIMIT:
@@ -64,50 +64,50 @@ class Codec:
             # A sample first: compressing what is already dense costs much and saves nothing.
             if len(zlib.compress(body[:65_536], 1)) < 0.9 * min(len(body), 65_536):
                 header["zip"], body = "zlib", zlib.compress(body, 1)
-        return self._packed(header, body), value
+        return self._pack(header, body), value
 
     def decode(self, stored: bytes) -> Any:
-        stored = self.inlined(stored)
+        stored = self.inline(stored)
         header, body = header_of(stored), envelope.body_of(stored)
         envelope.verify(header, body)
         if "key" in header:
             if self.cipher is None:
                 raise missing_key(header["key"])
-            body = self.cipher.decrypt(header["key"], body, envelope.covered(header))
-        value = self._loaded(header, _unzipped(body) if "zip" in header else body)
+            body = self.cipher.decrypt(header["key"], body, envelope.authenticated_bytes(header))
+        value = self._deserialize(header, _decompress(body) if "zip" in header else body)
         return self.upgrade(value, header) if self.upgrade and "task" in header else value
 
-    def sealed(self, stored: bytes) -> bytes:
+    def encrypted(self, stored: bytes) -> bytes:
         """Encrypt one of our own records, if the app encrypts."""
         if self.cipher is None or "key" in (header := header_of(stored)):
             return stored
-        return self._packed(header, envelope.body_of(stored))
+        return self._pack(header, envelope.body_of(stored))
 
-    def shown(self, text: object) -> str:
+    def for_log(self, text: object) -> str:
         """For a log line that may quote the app's data."""
-        return WITHHELD if self.cipher else str(text)
+        return REDACTED if self.cipher else str(text)
 
-    def offloaded(self, stored: bytes, folder: str) -> bytes:
+    def offload(self, stored: bytes, folder: str) -> bytes:
         """What to keep in the store: a large value's header alone, once its body is in a blob."""
         if self.blobs is None or not is_large(stored) or "blob" in (header := header_of(stored)):
             return stored
-        return envelope.joined(header | {"blob": self.blobs.write(folder, envelope.body_of(stored))}, b"")
+        return envelope.join(header | {"blob": self.blobs.write(folder, envelope.body_of(stored))}, b"")
 
-    def inlined(self, stored: bytes) -> bytes:
+    def inline(self, stored: bytes) -> bytes:
         if not stored.endswith(b"\n") or "blob" not in (header := header_of(stored)):
             return stored
         if self.blobs is None:
             raise UnreadableValue("it is in a blob, and ckpt_blob_url is not set. Set it.")
         body = self.blobs.read(header.pop("blob"))
-        return envelope.joined(header, body)
+        return envelope.join(header, body)
 
-    def _packed(self, header: Header, body: bytes) -> bytes:
+    def _pack(self, header: Header, body: bytes) -> bytes:
         if self.cipher:
             header = header | {"key": self.cipher.key_id}
-            body = self.cipher.encrypt(body, envelope.covered(header))
+            body = self.cipher.encrypt(body, envelope.authenticated_bytes(header))
         return envelope.pack(header, body)
 
-    def _loaded(self, header: Header, body: bytes) -> Any:
+    def _deserialize(self, header: Header, body: bytes) -> Any:
         try:
             data = body.decode() if header["text"] else body
             accept = serialization.prepare_accept_content(self.accept)
@@ -119,7 +119,7 @@ class Codec:
             ) from error
 
 
-def _unzipped(body: bytes) -> bytes:
+def _decompress(body: bytes) -> bytes:
     try:
         return zlib.decompressobj().decompress(body, MAX_VALUE + 1)
     except zlib.error:

@@ -15,10 +15,10 @@ _parse = json.JSONDecoder().decode
 
 
 def pack(header: Header, body: bytes) -> bytes:
-    return joined(header | {"sum": _checksum(header, body)}, body)
+    return join(header | {"sum": _checksum(header, body)}, body)
 
 
-def joined(header: Header, body: bytes) -> bytes:
+def join(header: Header, body: bytes) -> bytes:
     return b"%b\n%b" % (_compact(header).encode(), body)
 
 
@@ -43,12 +43,12 @@ def verify(header: Header, body: bytes) -> None:
         raise UnreadableValue("it is damaged: its checksum is wrong. Restore it, or rewind to the link that made it.")
 
 
-def covered(header: Header) -> bytes:
+def authenticated_bytes(header: Header) -> bytes:
     """What the checksum and the cipher vouch for. Where the body is kept may change."""
     return _sorted({name: value for name, value in header.items() if name not in ("sum", "blob")}).encode()
 
 
 def _checksum(header: Header, body: bytes) -> str:
-    hashed = hashlib.sha256(covered(header))
+    hashed = hashlib.sha256(authenticated_bytes(header))
     hashed.update(body)
     return hashed.hexdigest()[:16]

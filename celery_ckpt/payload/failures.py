@@ -35,14 +35,14 @@ class Failure:
         parts = traceback.format_exception(error) if error.__traceback__ else []
         # Cut part by part, or one long message would push out every frame.
         text = "".join(part if len(part) <= _MAX_MESSAGE else f"{part[:_MAX_MESSAGE]}...\n" for part in parts)
-        simple = {name: value for name, value in vars(error).items() if _encoded(value) is not None}
+        simple = {name: value for name, value in vars(error).items() if _try_encode(value) is not None}
         return cls(
             module=kind.__module__,
             type=kind.__qualname__,
             message=_message(error) or "",
             traceback=text[-_MAX_TRACEBACK:],
-            args=_encoded(_arguments(error)),
-            attributes=_encoded(simple),
+            args=_try_encode(_arguments(error)),
+            attributes=_try_encode(simple),
         )
 
     @classmethod
@@ -60,7 +60,7 @@ class Failure:
     def summary(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
-    def rebuilt(self, run_id: str, link: str) -> Exception:
+    def to_exception(self, run_id: str, link: str) -> Exception:
         """The exception again, if its class is already imported. Stored text never imports a module."""
         error = self._instance() or LinkFailed(
             f"It raised {self.module}.{self.summary}. Fix the cause, then resume the run.",
@@ -77,7 +77,7 @@ class Failure:
             kind = getattr(kind, "__dict__", {}).get(name)
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             return None
-        args = _decoded(self.args)
+        args = _try_decode(self.args)
         # A constructor may build its message from its arguments, so try without it too.
         makers: list[Callable[[], Exception]] = [
             lambda: kind(*args),
@@ -88,7 +88,7 @@ class Failure:
         for make in makers:
             with suppress(Exception):
                 error = make()
-                vars(error).update(_decoded(self.attributes) or {})
+                vars(error).update(_try_decode(self.attributes) or {})
                 made.setdefault(_message(error), error)
         return made.get(self.message, next(iter(made.values()), None))
 
@@ -109,7 +109,7 @@ def _arguments(error: BaseException) -> Any:
     return error.args
 
 
-def _encoded(value: Any) -> bytes | None:
+def _try_encode(value: Any) -> bytes | None:
     try:
         stored = RECORDS.encode(value, "json")[0]
     except CheckpointError:
@@ -117,7 +117,7 @@ def _encoded(value: Any) -> bytes | None:
     return stored if len(stored) <= _MAX_DETAIL else None
 
 
-def _decoded(stored: bytes | None) -> Any:
+def _try_decode(stored: bytes | None) -> Any:
     try:
         return stored and RECORDS.decode(stored)
     except UnreadableValue:

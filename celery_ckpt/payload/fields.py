@@ -19,13 +19,13 @@ _known: dict[Any, Fields] = {}
 def fields_of(annotation: Any) -> Fields:
     fields = _known.get(annotation)
     if fields is None:
-        _described(annotation, "", (), fields := {})
+        _describe(annotation, "", (), fields := {})
         if not any("?" in kind for kind in fields.values()):  # a forward reference may yet be resolved
             _known[annotation] = fields
     return fields
 
 
-def misfit(value: Any, fields: Fields) -> str | None:
+def find_mismatch(value: Any, fields: Fields) -> str | None:
     """For a migrated value, whose fields were never recorded."""
     spellings = [set(re.split(r"[(,)]", path)) - {""} for path in fields if "." not in path]
     if not (isinstance(value, dict) and spellings):
@@ -44,18 +44,18 @@ def changed_field(stored: Fields, current: Fields) -> str | None:
     return f"{gone[0]} is gone and {added[0]} is new" if gone and added else None
 
 
-def _described(kind: Any, path: str, around: tuple[type, ...], fields: Fields) -> str:
+def _describe(kind: Any, path: str, around: tuple[type, ...], fields: Fields) -> str:
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return _described(args[0], path, around, fields)
+        return _describe(args[0], path, around, fields)
     if origin is Literal:
         return " | ".join(sorted({type(value).__name__ for value in args}))
     if hasattr(kind, "__value__") and kind not in around:  # type X = ...
-        return _described(kind.__value__, path, (*around, kind), fields)
+        return _describe(kind.__value__, path, (*around, kind), fields)
     if origin is not None:
         # Several models may each have a field of one name.
         several = sum(map(_has_model, args)) > 1
-        inner = [_described(arg, f"{path}{n}." if several else path, around, fields) for n, arg in enumerate(args)]
+        inner = [_describe(arg, f"{path}{n}." if several else path, around, fields) for n, arg in enumerate(args)]
         if origin in (Union, types.UnionType):
             return " | ".join(sorted(set(inner)))
         return f"{getattr(origin, '__name__', '?')}[{', '.join(inner)}]"
@@ -66,7 +66,7 @@ def _described(kind: Any, path: str, around: tuple[type, ...], fields: Fields) -
         return str(getattr(kind, "__name__", "?"))
     for name, member in members.items():
         if kind not in around and len(fields) < _MAX_FIELDS:
-            fields[path + name] = _described(member, f"{path}{name}.", (*around, kind), fields)
+            fields[path + name] = _describe(member, f"{path}{name}.", (*around, kind), fields)
     return "model"
 
 
@@ -78,7 +78,7 @@ def _has_model(kind: Any) -> bool:
     return _is_model(kind) or hasattr(kind, "__value__") or any(map(_has_model, get_args(kind)))
 
 
-def _spelled(name: str, field: Any) -> str:
+def _name_with_aliases(name: str, field: Any) -> str:
     aliases = {field.alias, field.serialization_alias, *map(str, getattr(field.validation_alias, "choices", ()))}
     aliases |= {field.validation_alias} if isinstance(field.validation_alias, str) else set()
     others = sorted(aliases - {None, name})
@@ -88,7 +88,7 @@ def _spelled(name: str, field: Any) -> str:
 def _members(kind: Any, *, inside_model: bool) -> dict[str, Any] | None:
     if _is_model(kind):
         kind.model_rebuild(raise_errors=False)
-        return {_spelled(name, field): field.annotation for name, field in kind.model_fields.items()}
+        return {_name_with_aliases(name, field): field.annotation for name, field in kind.model_fields.items()}
     if inside_model and (dataclasses.is_dataclass(kind) or hasattr(kind, "__total__")):  # or a TypedDict
         try:
             return get_type_hints(kind)

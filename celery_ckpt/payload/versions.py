@@ -7,7 +7,7 @@ from typing import Any
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.envelope import Header, header_of
-from celery_ckpt.payload.fields import Fields, changed_field, misfit
+from celery_ckpt.payload.fields import Fields, changed_field, find_mismatch
 from celery_ckpt.settings import TaskOptions
 
 Migrations = Mapping[int, Callable[[Any], Any]]
@@ -20,8 +20,8 @@ class Schema:
     version: int
     migrations: Migrations
 
-    def upgraded(self, value: Any, stored: bytes, name: str) -> Any:
-        return migrated(value, header_of(stored).get("version", 1), self.version, self.migrations, repr(name))
+    def upgrade(self, value: Any, stored: bytes, name: str) -> Any:
+        return migrate(value, header_of(stored).get("version", 1), self.version, self.migrations, repr(name))
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class KnownTask:
 Catalog = Callable[[str], KnownTask | None]
 
 
-def marks_for(catalog: Catalog, task: str, link: Link, now: float) -> Header:
+def result_metadata(catalog: Catalog, task: str, link: Link, now: float) -> Header:
     """What a reader of a link's result needs to know of the code that made it."""
     known = catalog(task)
     if known is None:
         return {}
-    marks = {"task": task, "link": link.name, "attempt": link.attempts, "at": now, "version": known.options.version}
-    return marks | {name: value for name, value in (("ttl", known.options.ttl), ("fields", known.fields)) if value}
+    metadata = {"task": task, "link": link.name, "attempt": link.attempts, "at": now, "version": known.options.version}
+    return metadata | {name: value for name, value in (("ttl", known.options.ttl), ("fields", known.fields)) if value}
 
 
-def upgraded(catalog: Catalog, value: Any, header: Header) -> Any:
+def upgrade_result(catalog: Catalog, value: Any, header: Header) -> Any:
     task, known = header["task"], catalog(header["task"])
     if known is None:
         return value
@@ -55,8 +55,8 @@ def upgraded(catalog: Catalog, value: Any, header: Header) -> Any:
         )
 
     def one(item: Any) -> Any:
-        item = migrated(item, found, options.version, options.migrations, task)
-        if found != options.version and (change := misfit(item, known.fields)):
+        item = migrate(item, found, options.version, options.migrations, task)
+        if found != options.version and (change := find_mismatch(item, known.fields)):
             raise UnreadableValue(
                 f"what the migrations of {task} make of it does not fit its model: {change}. Add one."
             )
@@ -65,7 +65,7 @@ def upgraded(catalog: Catalog, value: Any, header: Header) -> Any:
     return [one(item) for item in value] if header.get("each") else one(value)
 
 
-def migrated(value: Any, found: int, wanted: int, migrations: Migrations, owner: str) -> Any:
+def migrate(value: Any, found: int, wanted: int, migrations: Migrations, owner: str) -> Any:
     if found > wanted:
         raise UnreadableValue(f"it has version {found}, and {owner} here knows only up to {wanted}. Deploy newer code.")
     for version in range(found, wanted):

@@ -10,7 +10,7 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.requests import Plan
-from celery_ckpt.planning.links import Call, Links
+from celery_ckpt.planning.links import Call, PlanBuilder
 from celery_ckpt.planning.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
@@ -21,52 +21,54 @@ _OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name", "fuse")
 def plan_of(app: Any, engine: Engine, chain: Mapping[str, Any], *, followed: bool) -> Plan:
     """`followed` if a stock chain goes on after it."""
     options = {name: value for name, value in chain["options"].items() if name not in RUN_OPTIONS}
-    links = Links(app, engine, allow_plain=bool(chain["options"].get("allow_plain")))
-    return compile_plan(links, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
+    builder = PlanBuilder(app, engine, allow_plain=bool(chain["options"].get("allow_plain")))
+    return compile_plan(builder, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
 
 
-def compile_plan(links: Links, canvas: Any, *, after: str | None = None, inherited: LinkOptions | None = None) -> Plan:
+def compile_plan(
+    builder: PlanBuilder, canvas: Any, *, after: str | None = None, inherited: LinkOptions | None = None
+) -> Plan:
     """For a replacement, `after` is the link that it replaces, whose callbacks and errbacks it has `inherited`."""
     check_size(canvas)
-    watchers = inherited or LinkOptions()
-    scope = LinkOptions(errbacks=watchers.errbacks, shared_errbacks=watchers.shared_errbacks, fuse=watchers.fuse)
-    last = _add(links, canvas, after, Call(immutable=after is not None), scope)
+    parent = inherited or LinkOptions()
+    scope = LinkOptions(errbacks=parent.errbacks, shared_errbacks=parent.shared_errbacks, fuse=parent.fuse)
+    last = _add(builder, canvas, after, Call(immutable=after is not None), scope)
     if last is None or last == after:
         raise InvalidChain("The chain is empty. Give it at least one task.")
-    links.add_callbacks(last, watchers.callbacks, followed=watchers.followed)
-    return links.plan(last)
+    builder.add_callbacks(last, parent.callbacks, followed=parent.followed)
+    return builder.build(last)
 
 
-def _add(links: Links, signature: Any, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
+def _add(builder: PlanBuilder, signature: Any, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
     """Returns the link whose result is the signature's. `scope` has the errbacks of the canvases around it."""
     kind, options = kind_of(signature), signature.get("options") or {}
     call = _call(signature, kind, outer)
-    own = [errback for errback in _listed(options, "link_error") if errback not in scope.errbacks]
+    own = [errback for errback in _signatures_in(options, "link_error") if errback not in scope.errbacks]
     if (fuse := options.get("fuse")) is not None:
         if not isinstance(fuse, bool):
             raise InvalidChain(f"The option 'fuse' must be True or False, not {fuse!r}.")
         scope = replace(scope, fuse=fuse)
     inside = replace(scope, errbacks=scope.errbacks + own)
     if kind in CHAINS:
-        last = _sequence(links, members_of(signature), after, call, inside)
+        last = _sequence(builder, members_of(signature), after, call, inside)
     elif kind in ("group", "chunks"):
         if kind == "chunks":
             call = replace(call, options={"route_name": signature["kwargs"]["task"]["task"]} | call.options)
         members = members_of(signature) if kind == "group" else list(chunks_of(signature))
-        last = _group(links, members, after, call, replace(_shared(scope, []), errbacks=own))
+        last = _group(builder, members, after, call, replace(_share_errbacks(scope, []), errbacks=own))
     elif kind == "chord":
-        last = _chord(links, signature, after, call, inside)
+        last = _chord(builder, signature, after, call, inside)
     elif kind in MAPS:
         inner = signature["kwargs"]["task"]["task"]
         call = Call((inner, list(signature["kwargs"]["it"])), {}, {"route_name": inner} | call.options, immutable=True)
-        parks = getattr(links.app.tasks.get(inner), "ckpt_on_crash", None) == "park"
-        last = links.task(MAPS[kind], call, after, _deduplicated(inside), park_on_crash=parks)
+        parks = getattr(builder.app.tasks.get(inner), "ckpt_on_crash", None) == "park"
+        last = builder.add_task(MAPS[kind], call, after, _deduplicate(inside), park_on_crash=parks)
     elif kind is None:
-        last = links.task(signature["task"], call, after, _deduplicated(inside))
+        last = builder.add_task(signature["task"], call, after, _deduplicate(inside))
     else:
         raise NotSupported(f"A signature of the type {kind!r} cannot be part of a run. Send it from a link.")
     if last is not None and last != after:
-        links.add_callbacks(last, _listed(options, "link"))
+        builder.add_callbacks(last, _signatures_in(options, "link"))
     return last
 
 
@@ -84,51 +86,55 @@ def _call(signature: Any, kind: str | None, outer: Call) -> Call:
     return Call(outer.args + args, kwargs | outer.kwargs, options | outer.options, outer.immutable)
 
 
-def _sequence(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str | None:
+def _sequence(
+    builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions
+) -> str | None:
     last = after
     for member, following in zip(members, [*members[1:], None], strict=False):
-        watching = scope
+        member_scope = scope
         if kind_of(member) in ("group", "chunks") and following is not None:
-            watching = replace(scope, shared_errbacks=scope.shared_errbacks + _first_errbacks(following))
+            member_scope = replace(scope, shared_errbacks=scope.shared_errbacks + _first_errbacks(following))
         # As in Celery, a chain unwraps a group of one and passes over an empty one, unless it has nothing else.
         inner = members_of(member) if kind_of(member) == "group" else None
         if inner is not None and len(inner) < 2 and (inner or last or following):
             member = {**member, "subtask_type": "chain", "kwargs": {"tasks": inner}}
-        last = _add(links, member, last, call if last == after else Call(), watching)
+        last = _add(builder, member, last, call if last == after else Call(), member_scope)
     return last
 
 
-def _group(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str:
-    return links.join(_members(links, members, after, call, scope), after)
+def _group(builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str:
+    return builder.add_join(_members(builder, members, after, call, scope), after)
 
 
-def _members(links: Links, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> list[str]:
+def _members(
+    builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions
+) -> list[str]:
     lasts: list[str] = []
     for member in members:
         if kind_of(member) == "group":  # its members become this group's
-            inner = replace(scope, errbacks=scope.errbacks + _listed(member.get("options") or {}, "link_error"))
-            lasts += _members(links, members_of(member), after, _call(member, "group", call), inner)
-        elif (last := _add(links, member, after, call, scope)) is not None and last != after:
+            inner = replace(scope, errbacks=scope.errbacks + _signatures_in(member.get("options") or {}, "link_error"))
+            lasts += _members(builder, members_of(member), after, _call(member, "group", call), inner)
+        elif (last := _add(builder, member, after, call, scope)) is not None and last != after:
             lasts.append(last)
     return lasts
 
 
-def _chord(links: Links, chord: Any, after: str | None, call: Call, scope: LinkOptions) -> str | None:
+def _chord(builder: PlanBuilder, chord: Any, after: str | None, call: Call, scope: LinkOptions) -> str | None:
     body = chord["kwargs"].get("body")
     if body is None:
         raise InvalidChain("A chord has no body. Write chord(header, body).")
     header = chord["kwargs"]["header"]
     header_call = _call(header, "group", call) if isinstance(header, Mapping) and kind_of(header) == "group" else call
-    join = _group(links, members_of(chord), after, header_call, _shared(scope, _first_errbacks(body)))
+    join = _group(builder, members_of(chord), after, header_call, _share_errbacks(scope, _first_errbacks(body)))
     options = {name: value for name, value in call.options.items() if name not in ("countdown", "eta")}
-    return _add(links, body, join, Call(options=options), scope)
+    return _add(builder, body, join, Call(options=options), scope)
 
 
-def _shared(scope: LinkOptions, more: list[Any]) -> LinkOptions:
+def _share_errbacks(scope: LinkOptions, more: list[Any]) -> LinkOptions:
     return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more, fuse=scope.fuse)
 
 
-def _deduplicated(scope: LinkOptions) -> LinkOptions:
+def _deduplicate(scope: LinkOptions) -> LinkOptions:
     shared = [errback for errback in scope.shared_errbacks if errback not in scope.errbacks]
     return replace(scope, shared_errbacks=[errback for n, errback in enumerate(shared) if errback not in shared[:n]])
 
@@ -136,10 +142,10 @@ def _deduplicated(scope: LinkOptions) -> LinkOptions:
 def _first_errbacks(signature: Any) -> list[Any]:
     """In Celery, the errbacks of what follows a group fire when one of its members fails."""
     first = members_of(signature)[:1] if kind_of(signature) in CHAINS else []
-    return _listed(signature.get("options") or {}, "link_error") + (_first_errbacks(first[0]) if first else [])
+    return _signatures_in(signature.get("options") or {}, "link_error") + (_first_errbacks(first[0]) if first else [])
 
 
-def _listed(options: Mapping[str, Any], name: str) -> list[Any]:
+def _signatures_in(options: Mapping[str, Any], name: str) -> list[Any]:
     listed = list(maybe_list(options.get(name)) or ())
     for one in listed:
         kind_of(one)

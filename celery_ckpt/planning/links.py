@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.options import LinkOptions, storable, timing
-from celery_ckpt.engine.core import Engine, encoded_call
+from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
+from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import JOIN_PREFIX, wired
+from celery_ckpt.model.graph import JOIN_PREFIX, connect_links
 from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
 from celery_ckpt.model.records import Link, LinkKind
 from celery_ckpt.model.requests import Plan
@@ -34,7 +34,7 @@ def is_checkpointed(task: Any) -> bool:
     return isinstance(task, compat.TracedTask) and bool(task.ckpt_enabled) and not task.name.startswith("celery.")
 
 
-class Links:
+class PlanBuilder:
     def __init__(
         self,
         app: Any,
@@ -57,16 +57,16 @@ class Links:
         self._named: set[str] = set()
         self._prefix = "" if parent is None else member_prefix(parent)
 
-    def task(self, task_name: str, call: Call, after: str | None, watchers: LinkOptions, **fields: Any) -> str:
+    def add_task(self, task_name: str, call: Call, after: str | None, scope: LinkOptions, **fields: Any) -> str:
         name = self._name(task_name, call.options.get("ckpt_name"))
         try:
-            return self._task(name, task_name, call, after, watchers, fields)
+            return self._add_task(name, task_name, call, after, scope, fields)
         except (InvalidChain, NotSupported) as error:
             raise type(error)(str(error), link=name) from None
         except UnstorableValue as error:
             raise UnstorableValue(f"Its arguments cannot be stored: {error}", link=name) from error
 
-    def join(self, members: list[str], after: str | None) -> str:
+    def add_join(self, members: list[str], after: str | None) -> str:
         self._repeats[JOIN_PREFIX] += 1
         name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
         follows = tuple(members) or ((after,) if after else ())
@@ -78,7 +78,7 @@ class Links:
         link, options = self._links[name]
         self._links[name] = (link, replace(options, callbacks=[*options.callbacks, *callbacks], followed=followed))
 
-    def plan(self, last: str) -> Plan:
+    def build(self, last: str) -> Plan:
         links, previous = [], ("", b"")
         for link, options in self._links.values():
             flags: dict[str, Any] = {"has_callbacks": bool(options.callbacks), "has_errbacks": bool(options.errbacks)}
@@ -88,16 +88,16 @@ class Links:
                 previous = (text, self._counted(partial(options.encode, self._engine.codec)))
             links.append(replace(link, options=previous[1], parent=self._parent, **flags))
         shared = any(options.shared_errbacks for _, options in self._links.values())
-        return Plan(wired(links), self._calls, last, shared, frozenset(self._named))
+        return Plan(connect_links(links), self._calls, last, shared, frozenset(self._named))
 
-    def _task(
-        self, name: str, task_name: str, call: Call, after: str | None, watchers: LinkOptions, fields: dict[str, Any]
+    def _add_task(
+        self, name: str, task_name: str, call: Call, after: str | None, scope: LinkOptions, fields: dict[str, Any]
     ) -> str:
         task = self.app.tasks.get(task_name)
-        given = storable(self.app, call.options)
+        given = storable_options(self.app, call.options)
         if self._headers:
             given["headers"] = self._headers | given.get("headers", {})
-        defaults = storable(self.app, compat.task_defaults(task)) if task else {}
+        defaults = storable_options(self.app, compat.task_defaults(task)) if task else {}
         serializer = (defaults | given).get("serializer", self.app.conf.task_serializer)
         args, kwargs = call.args, call.kwargs
         receives = after is not None and not call.immutable
@@ -108,11 +108,11 @@ class Links:
         except TypeError as error:
             hint = " It receives the result before it first; use .si() if it should not." if receives else ""
             raise TypeError(f"link {name!r}: {error}.{hint}") from None
-        self._calls[name] = self._counted(lambda: encoded_call(self._engine.codec, args, kwargs, serializer))
+        self._calls[name] = self._counted(lambda: encode_call(self._engine.codec, args, kwargs, serializer))
         task_id = call.options.get("task_id") or str(uuid.uuid4())
         if not is_name(task_id):
             raise InvalidChain(f"A task id is text of at most {MAX_NAME} characters.")
-        delay, not_before = timing(call.options)
+        delay, not_before = start_time(call.options)
         link = Link(
             name=name,
             task=task_name,
@@ -126,8 +126,8 @@ class Links:
             **fields,
         )
         # A task id that the app knows is one that it may revoke or look up, and that takes a message.
-        watchers = replace(watchers, fuse=False) if call.options.get("task_id") else watchers
-        return self._add(link, replace(watchers, given=given, defaults=defaults, allow_plain=self._allow_plain))
+        scope = replace(scope, fuse=False) if call.options.get("task_id") else scope
+        return self._add(link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain))
 
     def _kind(self, task_name: str, task: Any) -> LinkKind:
         if is_checkpointed(task):

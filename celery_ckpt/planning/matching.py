@@ -4,7 +4,7 @@ from base64 import b64decode
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from celery_ckpt.bridge.context import is_lasting
+from celery_ckpt.bridge.context import is_app_header
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
@@ -13,12 +13,12 @@ from celery_ckpt.model.copying import replace
 from celery_ckpt.model.members import (
     Member,
     Members,
-    carried_on,
     fresh_names,
     has_own_name,
-    identified,
-    matches,
-    renamed,
+    identify,
+    inherit_counts,
+    match_members,
+    rename_links,
 )
 from celery_ckpt.model.names import member_prefix
 from celery_ckpt.model.records import Link, RunRecord
@@ -30,17 +30,17 @@ from celery_ckpt.planning.compile import MAPS
 _LISTED = 3
 
 
-def matched(engine: Engine, run: RunRecord, parent: str, plan: Plan) -> tuple[Plan, bytes | None]:
+def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -> tuple[Plan, bytes | None]:
     """Return the plan under the names that its members must have, and the link's new list of members.
 
     Raises `UnreadableValue` if an earlier member's arguments cannot be read.
     """
-    earlier = _earlier(engine, run, parent) if run.reshaped else {}
+    earlier = _earlier_members(engine, run, parent) if run.reshaped else {}
     if not earlier:
         return plan, None
     known = {name: identity for name in plan.named if name in earlier and (identity := earlier[name].identity)}
-    new = _identified(engine, plan.links, plan.calls, {link.name: link.options for link in plan.links}, known)
-    found = matches(earlier, new, plan.named)
+    new = _identify(engine, plan.links, plan.calls, {link.name: link.options for link in plan.links}, known)
+    found = match_members(earlier, new, plan.named)
     kept = set(found.values())
     gone = [member for member in earlier.values() if member.spent and member.name not in kept]
     # One that parks gets a name that no command has been printed for.
@@ -62,22 +62,22 @@ def matched(engine: Engine, run: RunRecord, parent: str, plan: Plan) -> tuple[Pl
             # It parks over other lists than before, and the last answer's number must not fit.
             attempts=before.attempts + (name in found and before.unmatched),
         )
-    plan = renamed(plan, names)
-    links = [carried_on(link, members.get(link.name)) for link in plan.links]
+    plan = rename_links(plan, names)
+    links = [inherit_counts(link, members.get(link.name)) for link in plan.links]
     if held:
-        lists = _both_lists(engine, run.id, gone, [link for link in links if link.name in held], plan.calls)
-        links = [_held(engine, run.id, link, lists) if link.name in held else link for link in links]
+        lists = _describe_lists(engine, run.id, gone, [link for link in links if link.name in held], plan.calls)
+        links = [_mark_unmatched(engine, run.id, link, lists) if link.name in held else link for link in links]
     return replace(plan, links=tuple(links)), dump_members(members)
 
 
-def _earlier(engine: Engine, run: RunRecord, parent: str) -> Members:
+def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:
     """All that the link has had, each with its identity if its arguments are known."""
     members = read_members(engine, run.id, [parent])[parent]
     # The rewind left this to a worker, which has the app's keys and types.
     if not any(member.identity for member in members.values()):
         calls = engine.store.values(run.id, "call", members)
         options = {name: b64decode(member.options) for name, member in members.items()}
-        found = _identified(engine, list(members.values()), calls, options, {})
+        found = _identify(engine, list(members.values()), calls, options, {})
         members = {
             name: replace(members[name], after=(), options="", identity=one.identity, lineage=one.lineage)
             for name, one in found.items()
@@ -85,7 +85,7 @@ def _earlier(engine: Engine, run: RunRecord, parent: str) -> Members:
     return members | _started_by_format_1(engine, run, parent, members) if run.format == 1 else members
 
 
-def _identified(
+def _identify(
     engine: Engine,
     links: Sequence[Link | Member],
     calls: Mapping[str, bytes],
@@ -97,11 +97,13 @@ def _identified(
     for name in arguments:
         stored = LinkOptions.decode(options[name], engine.codec)
         lasting = {
-            key: value for key, value in stored.headers.items() if is_lasting(key, engine.settings.per_message_headers)
+            key: value
+            for key, value in stored.headers.items()
+            if is_app_header(key, engine.settings.per_message_headers)
         }
         arguments[name] += digest(lasting) if lasting else ""
         queues[name] = stored.given.get("queue")
-    return identified(links, arguments, {**known, **{one.name: one.name for one in links if has_own_name(one)}}, queues)
+    return identify(links, arguments, {**known, **{one.name: one.name for one in links if has_own_name(one)}}, queues)
 
 
 def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: Members) -> Members:
@@ -117,7 +119,7 @@ def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: M
     }
 
 
-def _both_lists(
+def _describe_lists(
     engine: Engine, run_id: str, gone: Sequence[Member], new: Sequence[Link], calls: Mapping[str, bytes]
 ) -> str:
     calls = {**engine.store.values(run_id, "call", [member.name for member in gone[:_LISTED]]), **calls}
@@ -130,7 +132,7 @@ def _both_lists(
     return f"Gone: {listed(gone)}. New: {listed(new)}.{'' if all(member.task for member in gone) else unknown}"
 
 
-def _held(engine: Engine, run_id: str, link: Link, lists: str) -> Link:
+def _mark_unmatched(engine: Engine, run_id: str, link: Link, lists: str) -> Link:
     items = " That runs all its items under new keys, even those that are done." if link.task in MAPS.values() else ""
     parked = RunParked(
         f"It matches no earlier member, and may be a corrected form of one that has begun its work. {lists} "
@@ -139,4 +141,4 @@ def _held(engine: Engine, run_id: str, link: Link, lists: str) -> Link:
         link=link.name,
     )
     # Without the message's second copy, as there may be thousands.
-    return replace(link, unmatched=engine.codec.sealed(replace(Failure.of(parked), args=None).encode()))
+    return replace(link, unmatched=engine.codec.encrypted(replace(Failure.of(parked), args=None).encode()))

@@ -23,7 +23,7 @@ LinkKey = tuple[str, str]  # run id, link name
 ValueKey = tuple[str, ValueKind]
 Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
-Touch = Callable[[LinkKey, Link, float], Link | None]
+LinkUpdate = Callable[[LinkKey, Link, float], Link | None]
 PULSE_SLOTS = 1000
 
 
@@ -155,7 +155,7 @@ class Backend(Protocol):
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         """Those that exist."""
 
-    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+    def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.
 
         It never waits. A link that someone else is writing is passed over, since they are dealing with it.
@@ -192,7 +192,7 @@ class Backend(Protocol):
     def counts(self) -> dict[str, int]:
         """Runs by state, and what `count` has counted. Its cost does not grow with successful runs."""
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Housekeeping, which some worker should do every few seconds."""
 
     def forget_namespace(self) -> None:

@@ -10,46 +10,46 @@ from celery_ckpt.model.requests import INLINE_LIMIT, Change, Claim, Inputs, Outc
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import dropping, reading, revisits
 from celery_ckpt.store.backend import RunView
-from celery_ckpt.store.revising import MAX_DISPATCHES, add, change_of, following, revise
+from celery_ckpt.store.revising import MAX_MESSAGES, add_plan, change_of, release_successors, save_revision
 
 # Ends of an attempt after which the world may have changed.
 _BREAKS = ("crashed", "handed over", "stopped")
 
 
-def create(run: RunView, submission: Submission, grace: float) -> Change:
+def create_run(run: RunView, submission: Submission, grace: float) -> Change:
     at = Moment(run.record.created_at, grace)
     run.add_values({(name, "continuation"): data for name, data in submission.continuations.items()})
-    return revise(run, add(run, submission.plan, at), at, submission.event)
+    return save_revision(run, add_plan(run, submission.plan, at), at, submission.event)
 
 
-def attach(run: RunView, name: str, continuation: bytes, grace: float) -> Change:
+def attach_continuation(run: RunView, name: str, continuation: bytes, grace: float) -> Change:
     before = run.record
     if not run.values([(name, "continuation")], 0):
         run.add_values({(name, "continuation"): continuation})
         waiting = replace(before, continuations=(*before.continuations, name))
-        run.save_run(transitions.continued(waiting, [name], Moment(run.now(), grace)))
+        run.save_run(transitions.notify_continuations(waiting, [name], Moment(run.now(), grace)))
     return Change(run.record, (), run.record.notices[len(before.notices) :])
 
 
-def wake(run: RunView, name: str) -> Change | None:
+def wake_link(run: RunView, name: str) -> Change | None:
     """Queue a link whose wait is over, for the next sweep to send."""
     for link in run.links([name]):
         at = Moment(run.now(), 0.0)
         if link.state == "WAITING" and link.send_at is not None and link.send_at <= at.now:
-            return revise(
-                run, [(link, transitions.queued(link, at))], at, Event("woke", "sweeper", link=name), interrupted=True
+            return save_revision(
+                run, [(link, transitions.enqueue(link, at))], at, Event("woke", "sweeper", link=name), interrupted=True
             )
     return None
 
 
-class Started(NamedTuple):
+class ClaimResult(NamedTuple):
     change: Change
     link: Link | None = None  # None if it was held back
     inputs: Inputs | None = None  # None if they are large: those are not read while others wait for the run
-    upcoming: tuple[Link, bytes] | None = None
+    next_link: tuple[Link, bytes] | None = None
 
 
-def claim(run: RunView, claim: Claim) -> Started | None:
+def claim_link(run: RunView, claim: Claim) -> ClaimResult | None:
     for link in run.links([claim.ticket.link]):
         now = run.now()
         if link.token == claim.token:
@@ -58,53 +58,55 @@ def claim(run: RunView, claim: Claim) -> Started | None:
             change = Change(run.record, ())
         elif not transitions.may_claim(run.record, link, claim):
             return None
-        elif _was_held_up(run, link, claim) and any(other.fingerprint and other.committed for other in run.links(None)):
+        elif _came_late(run, link, claim) and any(other.fingerprint and other.committed for other in run.links(None)):
             at, event = Moment(now, 0.0), Event("held", claim.worker, "its message came late", link=link.name)
-            return Started(revise(run, [(link, transitions.queued(link, at))], at, event, interrupted=True))
+            return ClaimResult(save_revision(run, [(link, transitions.enqueue(link, at))], at, event, interrupted=True))
         else:
-            mine = transitions.started(link, claim, now)
+            mine = transitions.start_attempt(link, claim, now)
             action = "checking" if link.revisit == "check" else "started"
             event = Event(action, claim.worker, link=link.name, attempt=mine.attempts)
             fused = run.record.fused if claim.fused_at is None else {**run.record.fused, claim.holder: link.name}
-            change = revise(run, [(link, mine)], Moment(now, 0.0), event, fused=fused)
-        upcoming = reading.upcoming(run, mine) if claim.ticket.fuse else None
-        return Started(change, mine, reading.inputs(run, mine, INLINE_LIMIT), upcoming)
+            change = save_revision(run, [(link, mine)], Moment(now, 0.0), event, fused=fused)
+        next_link = reading.find_next_link(run, mine) if claim.ticket.fuse else None
+        return ClaimResult(change, mine, reading.read_inputs(run, mine, INLINE_LIMIT), next_link)
     return None
 
 
-def fuse(run: RunView, ended: Change, onward: Claim) -> tuple[Change, Started | None]:
+def claim_next(run: RunView, ended: Change, next_claim: Claim) -> tuple[Change, ClaimResult | None]:
     """Claim the link that a finish has just queued, unless the plan has changed since it was chosen."""
-    others = tuple(dispatch for dispatch in ended.dispatches if dispatch.link.name != onward.ticket.link)
-    chosen = len(others) < len(ended.dispatches) and run.record.size == onward.fused_at
+    others = tuple(message for message in ended.messages if message.link.name != next_claim.ticket.link)
+    chosen = len(others) < len(ended.messages) and run.record.size == next_claim.fused_at
     # Or the finish is a repeat, and has claimed it already.
-    mine = chosen or any(link.token == onward.token for link in run.links([onward.ticket.link]))
-    started = claim(run, onward) if mine else None
-    return replace(ended, dispatches=others) if started else ended, started
+    mine = chosen or any(link.token == next_claim.token for link in run.links([next_claim.ticket.link]))
+    started = claim_link(run, next_claim) if mine else None
+    return replace(ended, messages=others) if started else ended, started
 
 
-def _was_held_up(run: RunView, link: Link, claim: Claim) -> bool:
+def _came_late(run: RunView, link: Link, claim: Claim) -> bool:
     """As by a crash before its message was sent. Only once, or in a backlog it would never start."""
     late = run.record.guarded and run.now() - (link.due_at or 0.0) >= claim.stale_after
     return late and link.asked_at is None and link.revisit is None and not claim.has_run
 
 
-def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, if_lapsed: bool) -> Change | None:
+def finish_attempt(
+    run: RunView, name: str, token: str, outcome: Outcome, grace: float, if_lapsed: bool
+) -> Change | None:
     link = next(iter(run.links([name])), None)
     at = Moment(run.now(), grace)
     if link is None or link.token != token:
         # History outlasts the link's own state, which a retry or a rewind may have replaced by now.
         if run.ending_of(token) != outcome.event.action:
             return None
-        return change_of(run, run.links([name, *link.successors[:MAX_DISPATCHES]]) if link else [], at.now)
+        return change_of(run, run.links([name, *link.successors[:MAX_MESSAGES]]) if link else [], at.now)
     if if_lapsed and (link.lease_until or 0.0) > at.now:
         return None
 
-    after = transitions.finished(link, outcome, at)
-    if after.awaits and _is_answered(run, (name, after.awaits)):
-        after = transitions.queued(after, at)
+    after = transitions.end_attempt(link, outcome, at)
+    if after.awaits and _has_signal(run, (name, after.awaits)):
+        after = transitions.enqueue(after, at)
     moves: list[Move] = [(link, after)]
     if outcome.need:
-        moves += revisits.renewal(run, after, outcome.need, at)
+        moves += revisits.start_renewal(run, after, outcome.need, at)
     if outcome.result is not None:
         run.drop_values([(name, "result")] if link.revisit else [])
         run.add_values({(name, "result"): outcome.result})
@@ -120,10 +122,10 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
         if outcome.members is not None:
             run.drop_values([(name, "members")])
             run.add_values({(name, "members"): outcome.members})
-        moves += add(run, replace(plan, links=tuple(links)), at)
+        moves += add_plan(run, replace(plan, links=tuple(links)), at)
         shares_errbacks |= plan.shares_errbacks
     elif outcome.state == "SUCCESS" and not (outcome.ends_run or link.revisit):
-        moves += following(run, [link], at)
+        moves += release_successors(run, [link], at)
     event = replace(outcome.event, link=name, attempt=link.attempts, state=after.state, task_id=link.task_id)
     ended_by = run.record.ended_by or (name if after.ends_run else None)
     if outcome.crashed:
@@ -131,13 +133,13 @@ def finish(run: RunView, name: str, token: str, outcome: Outcome, grace: float, 
     interrupted = event.action in _BREAKS and link.revisit != "check"
     fused = {holder: held for holder, held in run.record.fused.items() if held != name}
     fields = {"ended_by": ended_by, "shares_errbacks": shares_errbacks, "fused": fused}
-    change = revise(run, moves, at, event, token, interrupted, **fields)
+    change = save_revision(run, moves, at, event, token, interrupted, **fields)
     if run.record.transients and after.state == "SUCCESS":
-        return replace(change, dropped=dropping.drop_used(run, after))
+        return replace(change, dropped=dropping.drop_used_results(run, after))
     return change
 
 
-def _is_answered(run: RunView, key: BoundaryKey) -> bool:
+def _has_signal(run: RunView, key: BoundaryKey) -> bool:
     """A signal may have come since the body looked for it, and found no link to wake."""
     return any(
         wait.kind == "wait" and run.boundaries([(SIGNALS, wait.digest)]) for wait in run.boundaries([key]).values()

@@ -10,7 +10,7 @@ from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.batches import batches
 
 
-def drop_used(run: RunView, reader: Link) -> tuple[bytes, ...]:
+def drop_used_results(run: RunView, reader: Link) -> tuple[bytes, ...]:
     """For a link whose commit has been saved. Returns the dropped values that are small, as a blob's header is."""
     used: dict[tuple[str, ...], bool] = {}
     keys: list[ValueKey] = []

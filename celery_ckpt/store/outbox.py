@@ -8,9 +8,9 @@ from functools import partial
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Lane, Link, Notice
-from celery_ckpt.model.requests import Change, Dispatch, Heartbeat, Receipt
+from celery_ckpt.model.requests import Change, Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, owing, send_later
+from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, add_notices, schedule_send
 from celery_ckpt.store import changes, reading
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
 from celery_ckpt.store.quick import Quick
@@ -33,7 +33,7 @@ class Outbox:
                 return replace(link, lease_until=now + beat.lease)
             # If this worker falls silent, the messages that it holds are sent again.
             in_outbox = link.state == "QUEUED" and (link.send_at is not None or link.resend_at is not None)
-            return send_later(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
+            return schedule_send(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
 
         def heard(mark: float, lane: Lane, now: float) -> Lane:
             return replace(lane, mark=max(lane.mark, mark), probes=0, probe_at=now + beat.probe_after)
@@ -42,34 +42,34 @@ class Outbox:
         keys = {(ticket.run, ticket.link) for ticket in tickets}
         for run in self.backend.records({ticket.run for ticket in tickets if ticket.fuse}):
             keys |= {(run.id, link) for holder, link in run.fused.items() if holder in beat.holders}
-        self.backend.touch(keys, renewed)
+        self.backend.update_links(keys, renewed)
         self._add_lanes(beat.marks)
         for name, mark in beat.marks.items():
             self.backend.change_lane(name, partial(heard, mark))
         return began
 
-    def take_due(self, limit: int, grace: float) -> list[Dispatch]:
+    def take_due(self, limit: int, grace: float) -> list[OutboxMessage]:
         """Links whose `send_at` has come, woken if they wait. Those of a halted run leave the outbox instead."""
 
         def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
             due = link.state == "QUEUED" and link.send_at is not None and link.send_at <= now
-            return send_later(link, now + grace) if due else None
+            return schedule_send(link, now + grace) if due else None
 
-        def dispatches(links: list[Link], run: RunView) -> list[Dispatch]:
+        def messages(links: list[Link], run: RunView) -> list[OutboxMessage]:
             now = run.now()
-            return [] if run.record.halted else [reading.dispatch(run, link, now) for link in links]
+            return [] if run.record.halted else [reading.outbox_message(run, link, now) for link in links]
 
         expired = self.backend.expired("send_at", limit)
         for (run_id, name), link in expired:
             if link.state == "WAITING":
                 self.wake(run_id, name)
         by_run = defaultdict(list)
-        for (run_id, _), link in self.backend.touch([key for key, _ in expired], taken):
+        for (run_id, _), link in self.backend.update_links([key for key, _ in expired], taken):
             by_run[run_id].append(link)
-        due: list[Dispatch] = []
+        due: list[OutboxMessage] = []
         for run_id, links in by_run.items():
             with suppress(UnknownRun):
-                found = self.backend.on_run(run_id, partial(dispatches, links), write=False)
+                found = self.backend.on_run(run_id, partial(messages, links), write=False)
                 due += found
                 if not found:
                     self._withdraw(run_id, links)
@@ -77,11 +77,13 @@ class Outbox:
 
     def wake(self, run_id: str, link: str) -> None:
         with suppress(UnknownRun):
-            self._seen(self.backend.on_run(run_id, partial(changes.wake, name=link), write=True, first=[link]))
+            self._notify_observer(
+                self.backend.on_run(run_id, partial(changes.wake_link, name=link), write=True, first=[link])
+            )
 
-    def sent(self, receipts: Sequence[Receipt]) -> None:
+    def confirm_sent(self, confirms: Sequence[PublishConfirm]) -> None:
         """Note that messages are in the broker. Links that have moved on are left alone."""
-        by_link = {(receipt.ticket.run, receipt.ticket.link): receipt for receipt in receipts}
+        by_link = {(confirm.ticket.run, confirm.ticket.link): confirm for confirm in confirms}
 
         def in_broker(key: LinkKey, link: Link, now: float) -> Link | None:
             ticket, sent_at = by_link[key].ticket, now - by_link[key].age
@@ -94,10 +96,10 @@ class Outbox:
             sends = link.sends + 1
             return replace(link, send_at=None, sent_at=sent_at, resend_at=resend_at, sends=sends, lane=ticket.lane)
 
-        self._add_lanes(receipt.ticket.lane for receipt in receipts)
-        self.backend.touch(by_link, in_broker)
+        self._add_lanes(confirm.ticket.lane for confirm in confirms)
+        self.backend.update_links(by_link, in_broker)
 
-    def not_sent(self, ticket: Ticket, error: bytes) -> None:
+    def record_send_failure(self, ticket: Ticket, error: bytes) -> None:
         """Note why a publish failed."""
 
         def noted(_key: LinkKey, link: Link, _now: float) -> Link | None:
@@ -105,7 +107,7 @@ class Outbox:
                 replace(link, send_failures=link.send_failures + 1, error=error) if _is_unsent(link, ticket) else None
             )
 
-        self.backend.touch([(ticket.run, ticket.link)], noted)
+        self.backend.update_links([(ticket.run, ticket.link)], noted)
 
     def overdue_lanes(self) -> list[Lane]:
         """Lanes that hold a link whose `resend_at` has come."""
@@ -141,7 +143,7 @@ class Outbox:
                 taken.append((run_id, self.backend.on_run(run_id, take, write=True)))
         return [(run_id, notices) for run_id, notices in taken if notices]
 
-    def noticed(
+    def confirm_notices(
         self, run_id: str, given: Sequence[Notice], told_state: int | None = None, begun: Sequence[Notice] = ()
     ) -> None:
         """Drop notices that were given, and note how far those that were `begun` have got.
@@ -155,11 +157,11 @@ class Outbox:
             owed = (notice for notice in run.record.notices if notice[:3] not in done)
             left = replace(run.record, notices=tuple(n._replace(done=max(n.done, parts.get(n[:3], 0))) for n in owed))
             stale = told_state not in (None, left.state_revision)
-            run.save_run(owing(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
+            run.save_run(add_notices(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
 
         self.backend.on_run(run_id, drop, write=True)
 
-    def _seen(self, change: Change | None) -> Change | None:
+    def _notify_observer(self, change: Change | None) -> Change | None:
         if change and change.event and self.observer:
             self.observer(change)
         return change
@@ -168,9 +170,9 @@ class Outbox:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:
             if link.sent_at is None or link.resend_at is None or link.resend_at > now:
                 return None
-            return send_later(link, now) if sent_before is None or link.sent_at < sent_before else None
+            return schedule_send(link, now) if sent_before is None or link.sent_at < sent_before else None
 
-        return len(self.backend.touch(self.backend.overdue(lane, sent_before, limit), due_now))
+        return len(self.backend.update_links(self.backend.overdue(lane, sent_before, limit), due_now))
 
     def _withdraw(self, run_id: str, links: list[Link]) -> None:
         # Whatever lifts a cancel queues these again, under a new epoch.
@@ -179,7 +181,7 @@ class Outbox:
         def withdrawn(key: LinkKey, link: Link, _now: float) -> Link | None:
             return replace(link, **OUT_OF_OUTBOX) if (link.state, link.epoch) == ("QUEUED", epochs[key]) else None
 
-        self.backend.touch(epochs, withdrawn)
+        self.backend.update_links(epochs, withdrawn)
 
     def _add_lanes(self, names: Iterable[str]) -> None:
         store = self.backend.identity()

@@ -3,7 +3,7 @@
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import INLINE_LIMIT, Dispatch, Inputs, Result
+from celery_ckpt.model.requests import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.store.backend import RunView, ValueKey
 
 _SMALLEST_VALUE = 64
@@ -11,7 +11,7 @@ _OUTLINE_FROM = 30
 _COMMITTED = Link(name="", task="", state="SUCCESS")
 
 
-def results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
+def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
     """None if they come to more than `limit` bytes. One that is missing reads as empty."""
     stored: dict[str, bytes] = {}
     indirect: dict[str, Link] = {}
@@ -35,7 +35,7 @@ def results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Re
     return tuple(gathered.get(name, b"") for name in names)
 
 
-def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
+def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     """None if the link's own arguments and the results before them come to more than `limit` bytes."""
     call: ValueKey = (link.name, "call")
     retry: ValueKey = (link.name, "retry")
@@ -45,11 +45,11 @@ def inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     if data is None:
         return None
     left = None if limit is None else limit - len(data)
-    before = () if link.immutable or retry in own else results(run, link.after, left)
+    before = () if link.immutable or retry in own else read_results(run, link.after, left)
     return None if before is None else Inputs(data, before)
 
 
-def upcoming(run: RunView, link: Link) -> tuple[Link, bytes] | None:
+def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
     """The one link that waits for this one alone, with its call, if that is small."""
     if len(link.successors) == 1 and link.successors[0][0] != JOIN_PREFIX:
         for following in run.links(link.successors):
@@ -61,14 +61,14 @@ def upcoming(run: RunView, link: Link) -> tuple[Link, bytes] | None:
 
 def precedes(run: RunView, name: str, link: Link) -> bool:
     """Whether the link waited for the named one, which has then committed whatever the timing."""
-    seen: set[str] = set()
+    visited: set[str] = set()
     level = set(link.after)
     while level and name not in level:
-        seen |= level
+        visited |= level
         found = run.links(level)
         # A replacement ends after its own link, so one that this link is part of does not come before it.
         replacements = (one.replaced_by for one in found if one.replaced_by and not _within(run, link, one.name))
-        level = {*(earlier for one in found for earlier in one.after), *replacements} - seen
+        level = {*(earlier for one in found for earlier in one.after), *replacements} - visited
     return bool(level) and not _within(run, link, name)
 
 
@@ -78,11 +78,11 @@ def _within(run: RunView, link: Link, name: str) -> bool:
     return link.parent == name
 
 
-def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
-    return Dispatch(
+def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
+    return OutboxMessage(
         run_id=run.record.id,
         link=link,
-        inputs=inputs(run, link, INLINE_LIMIT),
+        inputs=read_inputs(run, link, INLINE_LIMIT),
         root_id=run.record.root_id,
         parent_id=run.task_id(link.after[-1]) if link.after else None,
         stamp=now,
@@ -90,7 +90,7 @@ def dispatch(run: RunView, link: Link, now: float) -> Dispatch:
     )
 
 
-def outline(run: RunView) -> tuple[Link, ...]:
+def read_outline(run: RunView) -> tuple[Link, ...]:
     """The links from the first unfinished one on, after stand-ins for the others. Empty where that will not do."""
     tally = run.record.tally
     if tally["SUCCESS"] < _OUTLINE_FROM or tally["IGNORED"] or run.record.reshaped:

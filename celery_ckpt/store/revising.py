@@ -13,10 +13,10 @@ from celery_ckpt.store import reading, revisits
 from celery_ckpt.store.backend import RunView
 
 # Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
-MAX_DISPATCHES = 100
+MAX_MESSAGES = 100
 
 
-def revise(
+def save_revision(
     run: RunView,
     moves: Sequence[Move],
     at: Moment,
@@ -26,45 +26,49 @@ def revise(
     **fields: Any,
 ) -> Change:
     record = replace(run.record, **fields)
-    moves = transitions.merged(revisits.completed(run, moves, at, interrupted=interrupted and not record.halted))
+    moves = transitions.merge_moves(
+        revisits.add_revisits(run, moves, at, interrupted=interrupted and not record.halted)
+    )
     due: list[Link] = []
     for before, after in moves:
         if after is not None and transitions.is_due(after, at.now):
-            if len(due) < MAX_DISPATCHES:
+            if len(due) < MAX_MESSAGES:
                 due.append(after)
             else:
-                after = transitions.send_later(after, at.now)
+                after = transitions.schedule_send(after, at.now)
         if before is not None:
             run.save_link(before, after)
     known = len(run.record.notices)
-    run.save_run(transitions.revised(record, moves, at))
+    run.save_run(transitions.next_revision(record, moves, at))
     event = replace(event, at=at.now)
     run.log(event, token)
     return replace(change_of(run, due, at.now), notices=run.record.notices[known:], event=event)
 
 
 def change_of(run: RunView, candidates: Iterable[Link], now: float) -> Change:
-    due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_DISPATCHES)
-    return Change(run.record, () if run.record.halted else tuple(reading.dispatch(run, link, now) for link in due))
+    due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_MESSAGES)
+    return Change(
+        run.record, () if run.record.halted else tuple(reading.outbox_message(run, link, now) for link in due)
+    )
 
 
-def add(run: RunView, plan: Plan, at: Moment) -> list[Move]:
+def add_plan(run: RunView, plan: Plan, at: Moment) -> list[Move]:
     run.add_links(plan.links)
     run.add_values({(name, "call"): call for name, call in plan.calls.items()})
-    return [*((None, link) for link in plan.links), *released(run, plan.links, at)]
+    return [*((None, link) for link in plan.links), *release_ready(run, plan.links, at)]
 
 
-def released(run: RunView, links: Iterable[Link], at: Moment) -> list[Move]:
-    first = [(link, transitions.released(link, at)) for link in links if link.state == "PENDING" and not link.blockers]
-    return [*first, *following(run, [after for _, after in first if after.state == "SUCCESS"], at)]
+def release_ready(run: RunView, links: Iterable[Link], at: Moment) -> list[Move]:
+    first = [(link, transitions.release(link, at)) for link in links if link.state == "PENDING" and not link.blockers]
+    return [*first, *release_successors(run, [after for _, after in first if after.state == "SUCCESS"], at)]
 
 
-def following(run: RunView, committed: list[Link], at: Moment) -> list[Move]:
+def release_successors(run: RunView, committed: list[Link], at: Moment) -> list[Move]:
     """Release what waited for these links. A join that is released commits, and releases more."""
     moves: list[Move] = []
     while committed:
         for ready in run.unblock(committed.pop().successors):
-            after = transitions.released(ready, at)
+            after = transitions.release(ready, at)
             moves.append((ready, after))
             if after.state == "SUCCESS":
                 committed.append(after)

@@ -4,26 +4,26 @@ import uuid
 from collections.abc import Sequence
 
 from celery_ckpt.model import settling
-from celery_ckpt.model.boundaries import PASSING
+from celery_ckpt.model.boundaries import CLEARED_ON_REWIND
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import CHECKS, Link, Revisit
-from celery_ckpt.model.requests import Need
-from celery_ckpt.model.transitions import Moment, Move, moved, queued
+from celery_ckpt.model.requests import ExpiredResult
+from celery_ckpt.model.transitions import Moment, Move, enqueue, move_to
 from celery_ckpt.store.backend import RunView
 
 
-def renewal(run: RunView, waiter: Link, need: Need, at: Moment) -> list[Move]:
+def start_renewal(run: RunView, waiter: Link, need: ExpiredResult, at: Moment) -> list[Move]:
     """For a link that found a result too old."""
     [source] = run.links([need.link])
     if source.state != "SUCCESS":
         return []
     if (source.result_attempt or source.attempts) != need.attempt:
-        return [(waiter, queued(waiter, at))]  # it has been renewed since
-    run.save_boundaries(settling.cleared(run.list_boundaries([source.name], PASSING)))
-    return [(source, _revisited(replace(source, retries=0), "renew", at))]
+        return [(waiter, enqueue(waiter, at))]  # it has been renewed since
+    run.save_boundaries(settling.clear_boundaries(run.list_boundaries([source.name], CLEARED_ON_REWIND)))
+    return [(source, _revisit(replace(source, retries=0), "renew", at))]
 
 
-def completed(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: bool) -> list[Move]:
+def add_revisits(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: bool) -> list[Move]:
     """The moves, with those that they bring about. `interrupted` if what they queue goes on after a break."""
     moves = list(moves)
     renewed = {
@@ -34,28 +34,28 @@ def completed(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: b
     if not (renewed or run.record.guarded):
         return moves
     if renewed:
-        moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs in renewed]
+        moves += [(link, _wake(link, at)) for link in _links(run, moves) if link.needs in renewed]
     going = [link for link in _latest(moves).values() if link and link.state == "QUEUED"]
     accepted = {b.name for b, a in moves if b and a and b.revisit == "check" and a.state == "SUCCESS"}
     if interrupted and (going or accepted):
         guards = [
             one for one in _links(run, moves) if one.state == "SUCCESS" and one.fingerprint and one.name not in accepted
         ]
-        moves += [(link, _revisited(link, "check", at)) for link in guards]
+        moves += [(link, _revisit(link, "check", at)) for link in guards]
     checks = run.record.checks + sum(_is_check(after) - _is_check(before) for before, after in moves)
     if checks:
-        moves += [(link, moved(link, "WAITING", needs=CHECKS)) for link in going if link.revisit is None]
+        moves += [(link, move_to(link, "WAITING", needs=CHECKS)) for link in going if link.revisit is None]
     elif run.record.checks:
-        moves += [(link, _woken(link, at)) for link in _links(run, moves) if link.needs]
+        moves += [(link, _wake(link, at)) for link in _links(run, moves) if link.needs]
     return moves
 
 
-def _revisited(link: Link, why: Revisit, at: Moment) -> Link:
-    return queued(replace(link, revisit=why, task_id=str(uuid.uuid4()), crashes=0, asked_at=None), at)
+def _revisit(link: Link, why: Revisit, at: Moment) -> Link:
+    return enqueue(replace(link, revisit=why, task_id=str(uuid.uuid4()), crashes=0, asked_at=None), at)
 
 
-def _woken(link: Link, at: Moment) -> Link:
-    return queued(replace(link, asked_at=link.asked_at or at.now), at, not_before=link.due_at)
+def _wake(link: Link, at: Moment) -> Link:
+    return enqueue(replace(link, asked_at=link.asked_at or at.now), at, not_before=link.due_at)
 
 
 def _is_check(link: Link | None) -> bool:

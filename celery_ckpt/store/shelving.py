@@ -6,14 +6,14 @@ from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
 from celery_ckpt.model.requests import Search, WholeRun
-from celery_ckpt.model.transitions import send_later
+from celery_ckpt.model.transitions import schedule_send
 from celery_ckpt.store.backend import Backend, RunView
 
 # A run's place in a listing.
 Cursor = tuple[float, str]
 
 
-class Shelves:
+class RunQueries:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
@@ -24,16 +24,16 @@ class Shelves:
         while True:
             search = search._replace(created_by=after[0]) if after else search
             found = self.backend.runs(listing, page, search)
-            ordered = sorted(found, key=_place, reverse=True)
+            ordered = sorted(found, key=_cursor_of, reverse=True)
             if len(found) == page:
                 # The page may end among runs of one instant, which a backend gives in any order.
                 ordered = [run for run in ordered if run.created_at > ordered[-1].created_at]
-            ordered = [run for run in ordered if after is None or _place(run) < after]
+            ordered = [run for run in ordered if after is None or _cursor_of(run) < after]
             listed = (run for run in ordered if run.listing == listing or (listing is None and not run.pruned))
             yield from (run for run in listed if run.id.startswith(search.prefix))
             if len(found) < page:
                 return
-            after, page = (_place(ordered[-1]), page) if ordered else (after, page * 2)
+            after, page = (_cursor_of(ordered[-1]), page) if ordered else (after, page * 2)
 
     def runs(self, listing: Listing | None, limit: int, *, oldest_first: bool = False) -> list[RunRecord]:
         return self.backend.runs(listing, limit, Search(oldest_first=oldest_first))
@@ -71,7 +71,7 @@ class Shelves:
 
         self.backend.on_run(run_id, end, write=True, pruned=True)
 
-    def whole(self, run_id: str) -> WholeRun:
+    def read_whole(self, run_id: str) -> WholeRun:
         def read(run: RunView) -> WholeRun:
             if run.record.pruned:
                 return WholeRun(_tombstone(run.record), (), {}, (), ())
@@ -90,11 +90,11 @@ class Shelves:
         """Even of a run that was pruned."""
         return self.backend.on_run(run_id, lambda run: run.record, write=False, pruned=True)
 
-    def restore(self, whole: WholeRun) -> bool:
+    def import_run(self, whole: WholeRun) -> bool:
         """False if its id is taken."""
 
         def write(run: RunView) -> bool:
-            run.add_links([_to_be_sent(link, run.now()) for link in whole.links])
+            run.add_links([_resend(link, run.now()) for link in whole.links])
             run.add_values(whole.values)
             run.save_boundaries({boundary.key: boundary for boundary in whole.boundaries})
             run.log_all(whole.events)
@@ -110,10 +110,10 @@ def _tombstone(run: RunRecord) -> RunRecord:
     return replace(run, pruned="done", size=0, continuations=(), told=(), context=None)
 
 
-def _place(run: RunRecord) -> Cursor:
+def _cursor_of(run: RunRecord) -> Cursor:
     return run.created_at, run.id
 
 
-def _to_be_sent(link: Link, now: float) -> Link:
+def _resend(link: Link, now: float) -> Link:
     """A message that is in the broker names the store that it came from."""
-    return send_later(link, now) if link.resend_at is not None else link
+    return schedule_send(link, now) if link.resend_at is not None else link

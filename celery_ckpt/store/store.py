@@ -10,27 +10,27 @@ from functools import partial
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import spliced
+from celery_ckpt.model.graph import splice_replacements
 from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
 from celery_ckpt.model.requests import (
-    Amendment,
+    BoundaryRead,
+    BoundaryWrite,
     Change,
     Claim,
     Claimed,
-    Entry,
     Inputs,
     Outcome,
     Result,
-    Sighting,
+    RunUpdate,
     Submission,
 )
 from celery_ckpt.store import amendments, changes, inside, reading
 from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.outbox import Outbox
-from celery_ckpt.store.shelving import Shelves
+from celery_ckpt.store.shelving import RunQueries
 
 
-class Store(Outbox, Shelves):
+class Store(Outbox, RunQueries):
     def identity(self) -> str:
         return self.backend.identity()
 
@@ -43,14 +43,16 @@ class Store(Outbox, Shelves):
 
     def create(self, submission: Submission, grace: float) -> Change | None:
         """Store a run and queue its first links. None if the id is taken."""
-        record = partial(transitions.created, submission)
-        return self._seen(self.backend.create_run(record, lambda run: changes.create(run, submission, grace)))
+        record = partial(transitions.new_run, submission)
+        return self._notify_observer(
+            self.backend.create_run(record, lambda run: changes.create_run(run, submission, grace))
+        )
 
     def read(self, run_id: str, links: Collection[str] | None = None) -> Snapshot:
         """The run with the named links, or with all of them."""
 
         def snapshot(run: RunView) -> Snapshot:
-            found = spliced(run.links(None)) if links is None else tuple(run.links(links))
+            found = splice_replacements(run.links(None)) if links is None else tuple(run.links(links))
             keys = {(link.name, name) for link in found for name in (link.doubt, link.awaits) if name}
             return Snapshot(run.record, found, run.now(), run.boundaries(keys))
 
@@ -62,7 +64,7 @@ class Store(Outbox, Shelves):
         """As `read`, except that of a long stretch of committed links at the start it may give only the names."""
 
         def snapshot(run: RunView) -> Snapshot | None:
-            found = reading.outline(run)
+            found = reading.read_outline(run)
             return Snapshot(run.record, found, run.now()) if found else None
 
         return self.backend.on_run(run_id, snapshot, write=False) or self.read(run_id)
@@ -78,7 +80,9 @@ class Store(Outbox, Shelves):
 
     def result(self, run_id: str, link: str) -> Result:
         """Through joins and replacements. Empty where it is missing."""
-        return (self.backend.on_run(run_id, lambda run: reading.results(run, (link,), None), write=False) or (b"",))[0]
+        return (
+            self.backend.on_run(run_id, lambda run: reading.read_results(run, (link,), None), write=False) or (b"",)
+        )[0]
 
     def history(self, run_id: str, revisions: range | None = None) -> list[Event]:
         """One event for each revision, oldest first."""
@@ -88,39 +92,43 @@ class Store(Outbox, Shelves):
 
     def attach(self, run_id: str, name: str, continuation: bytes, grace: float) -> Change:
         """Add a continuation, unless the run has had one of this name."""
-        return self.backend.on_run(run_id, lambda run: changes.attach(run, name, continuation, grace), write=True)
+        return self.backend.on_run(
+            run_id, lambda run: changes.attach_continuation(run, name, continuation, grace), write=True
+        )
 
     def tasks(self) -> dict[str, bool]:
         """The task names that workers have, and whether they checkpoint each."""
         return self.backend.tasks()
 
-    def note_tasks(self, tasks: Mapping[str, bool]) -> None:
+    def register_tasks(self, tasks: Mapping[str, bool]) -> None:
         if changed := dict(tasks.items() - self.backend.tasks().items()):
             self.backend.save_tasks(changed)
 
-    def amend(self, amendment: Amendment, grace: float) -> Change | None:
+    def update_run(self, update: RunUpdate, grace: float) -> Change | None:
         """Apply an operator's change. None if the run has moved."""
         self.quick.forget()
-        names = [link.name for link in amendment.links]
-        work = partial(amendments.amend, amendment=amendment, grace=grace)
-        return self._seen(self.backend.on_run(amendment.seen.id, work, write=True, first=names))
+        names = [link.name for link in update.links]
+        work = partial(amendments.update_run, update=update, grace=grace)
+        return self._notify_observer(self.backend.on_run(update.expected.id, work, write=True, first=names))
 
     def claim(self, claim: Claim) -> Claimed | None:
         """Start an attempt. None if the ticket is stale. Repeating a claim gives the same answer."""
         return self._claimed(
-            self.quick.change(claim.ticket.run, claim.ticket.link, partial(changes.claim, claim=claim))
+            self.quick.change(claim.ticket.run, claim.ticket.link, partial(changes.claim_link, claim=claim))
         )
 
-    def _claimed(self, started: changes.Started | None) -> Claimed | None:
+    def _claimed(self, started: changes.ClaimResult | None) -> Claimed | None:
         if started is None:
             return None
-        change, link, inputs, upcoming = started
-        self._seen(change)
-        return Claimed(change.run, link, inputs or self.inputs(change.run.id, link), upcoming) if link else None
+        change, link, inputs, next_link = started
+        self._notify_observer(change)
+        return Claimed(change.run, link, inputs or self.inputs(change.run.id, link), next_link) if link else None
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
-        return self.backend.on_run(run_id, lambda run: reading.inputs(run, link, None), write=False) or Inputs(b"", ())
+        return self.backend.on_run(run_id, lambda run: reading.read_inputs(run, link, None), write=False) or Inputs(
+            b"", ()
+        )
 
     def precedes(self, run_id: str, name: str, link: Link) -> bool:
         return self.backend.on_run(run_id, lambda run: reading.precedes(run, name, link), write=False)
@@ -134,18 +142,20 @@ class Store(Outbox, Shelves):
         """Without their data."""
         return self.backend.on_run(run_id, lambda run: run.list_boundaries(links, kinds), write=False)
 
-    def look(self, run_id: str, link: str, token: str, keys: Collection[BoundaryKey]) -> Sighting | None:
+    def read_boundaries(self, run_id: str, link: str, token: str, keys: Collection[BoundaryKey]) -> BoundaryRead | None:
         """Boundaries, for a running attempt. None if `token` has lost the link."""
-        return self.backend.on_run(run_id, lambda run: inside.look(run, link, token, keys), write=False, first=[link])
+        return self.backend.on_run(
+            run_id, lambda run: inside.read_boundaries(run, link, token, keys), write=False, first=[link]
+        )
 
-    def recent_look(self, run_id: str, link: str, token: str) -> Sighting | None:
+    def read_cached(self, run_id: str, link: str, token: str) -> BoundaryRead | None:
         """As `look` with no keys, if a write has only just found that out. It costs no round trip."""
         sight = self.quick.current(run_id, link)
-        return Sighting(sight.record.halted, sight.now, {}) if sight and sight.links[link].token == token else None
+        return BoundaryRead(sight.record.halted, sight.now, {}) if sight and sight.links[link].token == token else None
 
-    def record(self, run_id: str, entry: Entry) -> Sighting | None:
+    def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
         """None if the entry's token has lost the link."""
-        return self.quick.change(run_id, entry.link, partial(inside.record, entry=entry))
+        return self.quick.change(run_id, write.link, partial(inside.save_boundary, write=write))
 
     def finish(
         self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False
@@ -154,27 +164,29 @@ class Store(Outbox, Shelves):
 
         Repeating a finish that went through changes nothing and is accepted again.
         """
-        work = partial(changes.finish, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed)
+        work = partial(
+            changes.finish_attempt, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed
+        )
         if outcome.state == "SUCCESS":
-            return self._seen(self.quick.change(run_id, link, work))
+            return self._notify_observer(self.quick.change(run_id, link, work))
         self.quick.forget()
-        return self._seen(self.backend.on_run(run_id, work, write=True, first=[link]))
+        return self._notify_observer(self.backend.on_run(run_id, work, write=True, first=[link]))
 
     def finish_and_claim(
-        self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, onward: Claim
+        self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, next_claim: Claim
     ) -> tuple[Change | None, Claimed | None]:
         """`finish`, and in the same write `claim` if that can be had. A link that is claimed needs no message."""
 
-        def both(run: RunView) -> tuple[Change | None, changes.Started | None]:
-            ended = changes.finish(run, link, token, outcome, grace, False)
-            return changes.fuse(run, ended, onward) if ended else (None, None)
+        def both(run: RunView) -> tuple[Change | None, changes.ClaimResult | None]:
+            ended = changes.finish_attempt(run, link, token, outcome, grace, False)
+            return changes.claim_next(run, ended, next_claim) if ended else (None, None)
 
         ended, started = self.quick.change(run_id, link, both, ahead=2)
-        return self._seen(ended), self._claimed(started)
+        return self._notify_observer(ended), self._claimed(started)
 
-    def note_spent(self, run_id: str, link: str) -> None:
+    def mark_spent(self, run_id: str, link: str) -> None:
         """For a key that is read after its attempt has ended."""
-        self.backend.on_run(run_id, partial(inside.note_spent, name=link), write=True, first=[link])
+        self.backend.on_run(run_id, partial(inside.mark_spent, name=link), write=True, first=[link])
 
     def mark_restored(self, who: str, lost_at: float | None = None) -> bool:
         """Set the mark of a restored store. False if a mark has been set since `lost_at`, the time of a lost write."""
@@ -188,7 +200,7 @@ class Store(Outbox, Shelves):
         return self.backend.change_restore_mark(marked)
 
     def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:
-        self.backend.touch(
+        self.backend.update_links(
             [(run_id, link)], lambda _, found, __: replace(found, checkpoint_seconds=found.checkpoint_seconds + seconds)
         )
 

@@ -13,7 +13,7 @@ from celery_ckpt.engine import faults
 from celery_ckpt.ops import transfer
 from celery_ckpt.testing import starting
 from celery_ckpt.testing.trial import Trial
-from celery_ckpt.testing.world import World
+from celery_ckpt.testing.world import Environment
 
 _POINTS = {
     "after_claim": "after the claim of",
@@ -37,16 +37,16 @@ class Sandbox:
     def __init__(self, app: Any) -> None:
         self.crash_point: str | None = None
         self._app = app
-        self._worlds: dict[int, World] = {}
+        self._environments: dict[int, Environment] = {}
         self._reached: list[str] = []
-        self._victim: tuple[int, World, Trial] | None = None
-        self._world(app)
-        faults.hooks.append(self._reach)
+        self._victim: tuple[int, Environment, Trial] | None = None
+        self._environment(app)
+        faults.hooks.append(self._on_fault_point)
 
     def close(self) -> None:
-        faults.hooks.remove(self._reach)
-        for world in self._worlds.values():
-            world.close()
+        faults.hooks.remove(self._on_fault_point)
+        for environment in self._environments.values():
+            environment.close()
 
     def run(
         self,
@@ -64,12 +64,12 @@ class Sandbox:
         """
         if results and start_at is None:
             raise TypeError("`results` are those of the links before `start_at`. Pass that too.")
-        world, trial = self._submit(canvas, run_id)
+        environment, trial = self._submit(canvas, run_id)
         if start_at is not None:
-            starting.start_at(world.app, world.engine, trial.run.id, start_at, results or {})
+            starting._commit_links_before(environment.app, environment.engine, trial.run.id, start_at, results or {})
             trial._began = trial._revision()
-        world.courier.twice = twice
-        world.go_on(trial.run.id, through_sleeps=False)
+        environment.publisher.twice = twice
+        environment.run_until_blocked(trial.run.id, through_sleeps=False)
         return trial
 
     def crash_points(
@@ -88,34 +88,34 @@ class Sandbox:
 
     def advance(self, duration: float | timedelta) -> None:
         """Move the store's clock, and run what falls due. `time.time()` does not move."""
-        for world in self._worlds.values():
-            world.move_clock(duration.total_seconds() if isinstance(duration, timedelta) else duration)
-            for run in world.runs():
-                world.go_on(run.id, through_sleeps=False)
+        for environment in self._environments.values():
+            environment.move_clock(duration.total_seconds() if isinstance(duration, timedelta) else duration)
+            for run in environment.runs():
+                environment.run_until_blocked(run.id, through_sleeps=False)
 
     def restore(self, path: str | os.PathLike[str], run_id: str | None = None) -> Trial:
         """Load a file from `celery ckpt export`. Its run stands as it did: resume it, signal it or `advance`."""
-        world = self._world(self._app)
+        environment = self._environment(self._app)
         with open(path, "rb") as file:
-            ids = [found for found, _ in transfer.restore(world.app, file)]
+            ids = [found for found, _ in transfer.import_runs(environment.app, file)]
         if run_id not in ids and (run_id is not None or len(ids) != 1):
             raise LookupError(f"{path} holds the runs {ids[:20]}. Pass one of them as run_id.")
-        world.end_leases()
-        trial = Trial(world, run_id or ids[0])
+        environment.end_leases()
+        trial = Trial(environment, run_id or ids[0])
         trial._began = trial._revision()
         return trial
 
     def _trial(self, make: Callable[[], Any], then: Callable[[Trial], object] | None, position: int | None) -> Trial:
         self.crash_point = None
-        world, trial = self._submit(make(), str(uuid.uuid4()))
+        environment, trial = self._submit(make(), str(uuid.uuid4()))
         self._reached.clear()
-        self._victim = None if position is None else (position, world, trial)
+        self._victim = None if position is None else (position, environment, trial)
         try:
-            self._through_a_crash(world, trial)
+            self._through_a_crash(environment, trial)
             if then and trial.state != "SUCCESS":
                 with suppress(_Crash):
                     then(trial)
-                self._through_a_crash(world, trial)
+                self._through_a_crash(environment, trial)
             if self._victim:
                 raise AssertionError(
                     "This run was shorter than the undisturbed one, and never met its crash point. "
@@ -125,32 +125,32 @@ class Sandbox:
             self._victim = None
         return trial
 
-    def _through_a_crash(self, world: World, trial: Trial) -> None:
+    def _through_a_crash(self, environment: Environment, trial: Trial) -> None:
         with suppress(_Crash):
-            world.go_on(trial.run.id, through_sleeps=True)
+            environment.run_until_blocked(trial.run.id, through_sleeps=True)
         # The runs that it started may have died with it.
-        for run in [run for run in world.runs() if run.created_at >= trial._created_at and not run.is_at_rest]:
-            world.go_on(run.id, through_sleeps=True)
+        for run in [run for run in environment.runs() if run.created_at >= trial._created_at and not run.is_at_rest]:
+            environment.run_until_blocked(run.id, through_sleeps=True)
 
-    def _reach(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
+    def _on_fault_point(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
         where = f"link {link!r}" if boundary is None else f"{boundary!r} in link {link!r}"
         self._reached.append(f"{_POINTS[point]} {where}")
         if self._victim and self._victim[0] == len(self._reached) - 1:
-            (_, world, trial), self._victim = self._victim, None
+            (_, environment, trial), self._victim = self._victim, None
             self.crash_point = trial.crash_point = self._reached[-1]
             # First, so that the body's `finally` blocks can record nothing, as after a real kill.
-            world.end_leases()
+            environment.end_leases()
             trial._crashed = trial._revision()
             raise _Crash
 
-    def _submit(self, canvas: Any, run_id: str | None) -> tuple[World, Trial]:
+    def _submit(self, canvas: Any, run_id: str | None) -> tuple[Environment, Trial]:
         ours = chain_under_test(canvas)
-        world = self._world(ours.app)
-        with world.paused():
-            run = sending.send(world.app, ours.clone(run_id=run_id))
-        return world, Trial(world, run.id)
+        environment = self._environment(ours.app)
+        with environment.paused():
+            run = sending.send(environment.app, ours.clone(run_id=run_id))
+        return environment, Trial(environment, run.id)
 
-    def _world(self, app: Any) -> World:
-        if id(app.conf) not in self._worlds:  # the app may be a proxy
-            self._worlds[id(app.conf)] = World(app.loader.app)
-        return self._worlds[id(app.conf)]
+    def _environment(self, app: Any) -> Environment:
+        if id(app.conf) not in self._environments:  # the app may be a proxy
+            self._environments[id(app.conf)] = Environment(app.loader.app)
+        return self._environments[id(app.conf)]

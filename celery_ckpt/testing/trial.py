@@ -4,16 +4,16 @@ from typing import Any
 
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.ops.run import Run
-from celery_ckpt.testing.world import World
+from celery_ckpt.testing.world import Environment
 
 _BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs")
 
 
 class Trial:
-    def __init__(self, world: World, run_id: str) -> None:
-        self.run = Run(run_id, world.app)
+    def __init__(self, environment: Environment, run_id: str) -> None:
+        self.run = Run(run_id, environment.app)
         self.crash_point: str | None = None
-        self._store = world.engine.store
+        self._store = environment.engine.store
         self._began = 0  # the revision up to which its history is not this test's doing
         self._crashed = 0
         self._created_at = self._store.run_record(run_id).created_at

@@ -6,32 +6,32 @@ from typing import Any
 from unittest.mock import patch
 
 from celery_ckpt.bridge import apps
-from celery_ckpt.bridge.eager import EagerCourier
+from celery_ckpt.bridge.eager import EagerPublisher
 from celery_ckpt.engine import outbox, outcomes
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.records import RunRecord
-from celery_ckpt.model.requests import Dispatch
+from celery_ckpt.model.requests import OutboxMessage
 
 _EVERY_RUN = 100_000
 
 
-class _Courier(EagerCourier):
+class _SandboxPublisher(EagerPublisher):
     skips_sleeps = False
     paused = False
     twice = False
 
-    def drive(self, run_id: str) -> None:
+    def run_eagerly(self, run_id: str) -> None:
         if not self.paused:
-            super().drive(run_id)
+            super().run_eagerly(run_id)
 
-    def _run(self, dispatch: Dispatch) -> Any:
-        done = super()._run(dispatch)
+    def _run(self, message: OutboxMessage) -> Any:
+        done = super()._run(message)
         if self.twice:
-            super()._run(dispatch)
+            super()._run(message)
         return done
 
 
-class World:
+class Environment:
     def __init__(self, app: Any) -> None:
         self.app = app
         app.loader.import_default_modules()
@@ -42,8 +42,8 @@ class World:
             "task_always_eager",
         }
         app.conf.update(dict.fromkeys(self._names, True))
-        self.engine = apps.replace_engine(app, _Courier)
-        self.courier: Any = self.engine.courier
+        self.engine = apps.replace_engine(app, _SandboxPublisher)
+        self.publisher: Any = self.engine.publisher
         # Celery sends these to the broker even in eager mode.
         self._restore = ExitStack()
         self._restore.enter_context(patch.object(app, "send_task", self._send_task))
@@ -61,11 +61,11 @@ class World:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self.courier.paused = True
+        self.publisher.paused = True
         try:
             yield
         finally:
-            self.courier.paused = False
+            self.publisher.paused = False
 
     def move_clock(self, seconds: float) -> None:
         backend: Any = self.engine.store.backend
@@ -80,18 +80,20 @@ class World:
         for run in store.runs("STARTED", _EVERY_RUN):
             for link in store.read(run.id).links:
                 if link.state == "STARTED":
-                    store.finish(run.id, link.name, link.token or "", outcomes.crash(run.id, link, "it was crashed"), 0)
+                    store.finish(
+                        run.id, link.name, link.token or "", outcomes.crash_outcome(run.id, link, "it was crashed"), 0
+                    )
 
-    def go_on(self, run_id: str, *, through_sleeps: bool) -> None:
+    def run_until_blocked(self, run_id: str, *, through_sleeps: bool) -> None:
         """As far as it can without a person. The clock moves past each effect's `settle`."""
         store = self.engine.store
         while True:
-            self.courier.drive(run_id)
-            seen = store.read(run_id)
-            outbox.give_notices(self.engine, run_id, seen.run.notices)
+            self.publisher.run_eagerly(run_id)
+            snapshot = store.read(run_id)
+            outbox.send_notices(self.engine, run_id, snapshot.run.notices)
             kinds = ("effect", "sleep") if through_sleeps else ("effect",)
-            waits = [(link, seen.boundaries[link.name, link.awaits]) for link in seen.links if link.awaits]
+            waits = [(link, snapshot.boundaries[link.name, link.awaits]) for link in snapshot.links if link.awaits]
             ends = [link.send_at for link, wait in waits if link.send_at and wait.kind in kinds]
-            if not ends or seen.run.halted:
+            if not ends or snapshot.run.halted:
                 return
-            self.move_clock(min(ends) - seen.now + 0.001)
+            self.move_clock(min(ends) - snapshot.now + 0.001)

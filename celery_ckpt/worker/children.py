@@ -2,14 +2,14 @@
 
 import os
 
-from celery_ckpt.engine.holdings import Holdings, Report
+from celery_ckpt.engine.holdings import InFlight, RequestEvent
 
 
-def report_dead(holdings: Holdings) -> None:
-    for holding in holdings.held():
-        if holding.pid is not None and (cause := _death_of(holding.pid)):
-            holdings.reports.append(Report(holding, f"its process {cause}"))
-            holdings.release(holding.holder)
+def report_dead_children(in_flight: InFlight) -> None:
+    for message in in_flight.messages():
+        if message.pid is not None and (cause := _death_of(message.pid)):
+            in_flight.events.append(RequestEvent(message, f"its process {cause}"))
+            in_flight.release(message.holder)
 
 
 def _death_of(pid: int) -> str | None:

@@ -15,7 +15,7 @@ _refusal: ContextVar[Exception | None] = ContextVar("celery_ckpt.refusal", defau
 
 
 @contextmanager
-def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def context_value(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     previous = variable.set(value)
     try:
         yield
@@ -23,9 +23,9 @@ def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(previous)
 
 
-def refusal(error: Exception) -> AbstractContextManager[None]:
+def failing_with(error: Exception) -> AbstractContextManager[None]:
     """Have Celery fail a task with this error, in place of its body."""
-    return assigned(_refusal, error)
+    return context_value(_refusal, error)
 
 
 def raise_if_refused() -> None:

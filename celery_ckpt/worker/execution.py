@@ -9,22 +9,22 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_ckpt.appdb.watching import Watch, current_watch
+from celery_ckpt.appdb.watching import TransactionGuard, current_guard
 from celery_ckpt.bridge.apps import contexts_of
 from celery_ckpt.bridge.catalog import options_of
-from celery_ckpt.bridge.context import overrides
+from celery_ckpt.bridge.context import overriding_headers
 from celery_ckpt.bridge.continuations import CANVAS
-from celery_ckpt.bridge.observing import about
-from celery_ckpt.bridge.options import LinkOptions, storable, timing
+from celery_ckpt.bridge.observing import log_context
+from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encoded_call, log
-from celery_ckpt.engine.inside.effects import refuse_doubt
+from celery_ckpt.engine.core import Engine, encode_call, log
+from celery_ckpt.engine.inside.effects import park_if_in_doubt
 from celery_ckpt.engine.inside.journal import Interrupted, Journal
-from celery_ckpt.engine.inside.loops import refuse_missing
-from celery_ckpt.engine.inside.progress import Reporter
-from celery_ckpt.engine.outcomes import after_restore, unrecorded, with_error
-from celery_ckpt.engine.patience import until_answered
+from celery_ckpt.engine.inside.loops import park_if_item_missing
+from celery_ckpt.engine.inside.progress import ProgressReporter
+from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome, restore_outcome
+from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
@@ -32,11 +32,11 @@ from celery_ckpt.model.records import Event
 from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import is_large
-from celery_ckpt.payload.versions import marks_for
+from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.planning.compile import MAPS, compile_plan
-from celery_ckpt.planning.links import Links
-from celery_ckpt.planning.matching import matched
-from celery_ckpt.worker.current import assigned, current_execution, executions
+from celery_ckpt.planning.links import PlanBuilder
+from celery_ckpt.planning.matching import match_replacement
+from celery_ckpt.worker.current import context_value, current_execution, executions
 
 _warned_of_size: set[str] = set()
 # The parts of a stock canvas that get a task's result.
@@ -51,15 +51,15 @@ class Execution:
         self.canvas: dict[str, Any] = {}  # a lone task's, for its body to see
         self._body_returned = False
         self.options = options
-        self.sender_context = contexts_of(attempt.engine).read(attempt.run.context)
+        self.sender_context = contexts_of(attempt.engine).decode(attempt.run.context)
         self.redelivered = attempt.link.is_redelivered
         self._serializer: str = options.given.get("serializer") or task.serializer
         # A retry or a replacement. It is recorded when the body ends, however it ends.
         self._asked: tuple[Exception, Outcome] | None = None
-        self._watch = Watch()
-        self.journal = Journal(attempt, self._serializer, self._watch.uncommitted)
-        self.reporter = Reporter(attempt)
-        self.withholds = attempt.engine.codec.cipher is not None  # its result is for the store alone
+        self._guard = TransactionGuard()
+        self.journal = Journal(attempt, self._serializer, self._guard.open_transaction)
+        self.reporter = ProgressReporter(attempt)
+        self.redacts = attempt.engine.codec.cipher is not None  # its result is for the store alone
         self.context: Any = None  # `self.ckpt`, made on first use
 
     @classmethod
@@ -76,14 +76,14 @@ class Execution:
 
     @classmethod
     def _of(cls, task: Any, attempt: Attempt) -> "Execution | None":
-        if renewal := freshness.expired(attempt, attempt.inputs.results):
+        if renewal := freshness.expiry_outcome(attempt, attempt.inputs.results):
             attempt.finish(renewal)
             return None
         if attempt.link.revisit == "check":
-            freshness.check(attempt)
+            freshness.recheck_inputs(attempt)
             return None
         if _may_have_run(attempt):
-            attempt.finish(after_restore(attempt.run_id, attempt.link))
+            attempt.finish(restore_outcome(attempt.run_id, attempt.link))
             return None
         try:
             return cls(task, attempt, LinkOptions.of(attempt.link, attempt.engine.codec))
@@ -96,7 +96,7 @@ class Execution:
         previous = current_execution.set(self)
         executions.add(self)
         try:
-            with assigned(current_watch, self._watch), about(self.attempt.run_id, self.attempt.link.name):
+            with context_value(current_guard, self._guard), log_context(self.attempt.run_id, self.attempt.link.name):
                 yield
         except Exception as error:
             self.failed_outside_body(error)
@@ -116,12 +116,12 @@ class Execution:
             if not (isinstance(error, Exception) or self.journal.ending):
                 raise
             if not (self._body_returned or self.journal.ending):
-                self.attempt.reach("after_raise")
+                self.attempt.fault_point("after_raise")
             raised, outcome = self._ending(error)
             raised.__cause__ = raised.__cause__ if raised is error else error
         # Out here, so that an errback's own exception is not chained to the task's.
         self._record(outcome)
-        if self.attempt.successor and not self.task.track_started:
+        if self.attempt.next_attempt and not self.task.track_started:
             self.task.request.ignore_result = True  # the copy in the result backend would cost more than the commit
         if raised is None:
             return value
@@ -130,17 +130,17 @@ class Execution:
     def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_args: bool, new_kwargs: bool) -> None:
         if self.attempt.ended:
             raise self._problem("retry() came from a hook, after the outcome was recorded. Retry from the body.")
-        given = storable(self.task.app, options)
-        delay, not_before = timing(signal.sig.options)
+        given = storable_options(self.task.app, options)
+        delay, not_before = start_time(signal.sig.options)
         call = None
         results = 0 if new_args else len(self.attempt.inputs.results)
         if new_args or new_kwargs:
             with self._storing("The retry's arguments"):
-                call = encoded_call(
+                call = encode_call(
                     self.attempt.engine.codec, signal.sig.args[results:], signal.sig.kwargs, self._serializer
                 )
         changed = replace(self.options, given=self.options.given | given)
-        outcome = with_error(
+        outcome = error_outcome(
             "QUEUED",
             "retried",
             self.attempt.link,
@@ -160,14 +160,18 @@ class Execution:
         if attempt.ended:
             raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
         if self.journal.in_boundary:
-            raise self.journal.misuse("replace() came from inside a boundary, which it would cut short. Call it after.")
+            raise self.journal.usage_error(
+                "replace() came from inside a boundary, which it would cut short. Call it after."
+            )
         if attempt.options.ttl is not None or attempt.link.revisit:
-            raise self.journal.misuse("A task with ckpt_ttl must return its result, and may not call replace().")
-        headers = overrides(self.sender_context or {}, self.options.headers)
-        links = Links(self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name, headers=headers)
+            raise self.journal.usage_error("A task with ckpt_ttl must return its result, and may not call replace().")
+        headers = overriding_headers(self.sender_context or {}, self.options.headers)
+        links = PlanBuilder(
+            self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name, headers=headers
+        )
         plan = compile_plan(links, canvas, after=name, inherited=self.options)
-        with self.journal.reading("an earlier member"):
-            plan, members = self.journal.answered(partial(matched, attempt.engine, attempt.run, name, plan))
+        with self.journal.parking_if_unreadable("an earlier member"):
+            plan, members = self.journal.retrying(partial(match_replacement, attempt.engine, attempt.run, name, plan))
         event, signal = Event("replaced", attempt.link.worker or ""), Ignore("Replaced by new task")
         outcome = Outcome(state="SUCCESS", event=event, replacement=plan, members=members)
         self._asked = (signal, replace(outcome, fingerprint=self._fingerprint()))
@@ -184,12 +188,14 @@ class Execution:
                 raise
         return encode(None)[0], value
 
-    def marks(self, task: Any) -> dict[str, Any]:
+    def metadata(self, task: Any) -> dict[str, Any]:
         """For the header of a result of this task. A map's result is a list of its own task's."""
         attempt = self.attempt
         each = task.name in MAPS.values()
-        marks = marks_for(attempt.engine.catalog, attempt.args[0] if each else task.name, attempt.link, attempt.now())
-        return marks | {"each": True} if each else marks
+        metadata = result_metadata(
+            attempt.engine.catalog, attempt.args[0] if each else task.name, attempt.link, attempt.now()
+        )
+        return metadata | {"each": True} if each else metadata
 
     def raise_if_asked(self) -> None:
         """For a body that has returned, though it had asked for a retry or been interrupted."""
@@ -225,14 +231,14 @@ class Execution:
         self.raise_if_asked()
         self._refuse_unfinished()
         self._body_returned = True
-        self.attempt.reach("after_body")
+        self.attempt.fault_point("after_body")
         with self._storing("Its body finished, but the result"):
-            encode = partial(self.attempt.engine.codec.encode, serializer=self._serializer, **self.marks(self.task))
+            encode = partial(self.attempt.engine.codec.encode, serializer=self._serializer, **self.metadata(self.task))
             stored, value = self.encoded_result(encode, value)
         if is_large(stored):
-            self.withholds = True
+            self.redacts = True
             _warn_of_size(self.task.name)
-        if self.withholds:
+        if self.redacts:
             request.ignore_result = True
         options = self.attempt.options
         return value, Outcome(
@@ -246,7 +252,7 @@ class Execution:
         )
 
     def _guard_inputs(self) -> None:
-        found, parked = freshness.changed_inputs(self.attempt)
+        found, parked = freshness.compare_inputs(self.attempt)
         if parked and self.attempt.link.revisit is None:
             self.journal.end(parked)
         self.journal.fingerprint = None if found == freshness.UNAVAILABLE else found
@@ -256,8 +262,8 @@ class Execution:
         return self.journal.fingerprint or freshness.fingerprint(self.attempt)
 
     def _refuse_unfinished(self) -> None:
-        refuse_doubt(self.journal, " So the link may not end.")
-        refuse_missing(self.journal)
+        park_if_in_doubt(self.journal, " So the link may not end.")
+        park_if_item_missing(self.journal)
 
     def _ending(self, error: Any) -> tuple[Exception, Outcome]:
         if self.journal.ending is None:
@@ -271,18 +277,18 @@ class Execution:
     def _failure(self, error: Exception) -> tuple[Exception, Outcome]:
         link = self.attempt.link
         if isinstance(error, Ignore):
-            return error, with_error("IGNORED", "ignored", link, None)
+            return error, error_outcome("IGNORED", "ignored", link, None)
         if isinstance(error, Reject) and error.requeue:
-            return error, with_error("QUEUED", "requeued", link, error, requeued=True)
+            return error, error_outcome("QUEUED", "requeued", link, error, requeued=True)
         if self._body_returned:
-            return error, unrecorded(self.attempt.run_id, link, "failed", error, returned=True)
+            return error, no_result_outcome(self.attempt.run_id, link, "failed", error, returned=True)
         if isinstance(error, Retry):
             error = self._problem("It raised Retry without calling its own retry(). Call self.retry() instead.")
-        return error, with_error("FAILURE", "failed", link, error)
+        return error, error_outcome("FAILURE", "failed", link, error)
 
     def _record(self, outcome: Outcome) -> None:
         # Errbacks may run here, and are no part of this link.
-        with assigned(current_execution, None):
+        with context_value(current_execution, None):
             outcome = replace(outcome, progress=self.reporter.latest, begun=self.journal.begun)
             recorded = self.attempt.finish(outcome, in_task=True)
         if not recorded:
@@ -305,7 +311,7 @@ def _may_have_run(attempt: Attempt) -> bool:
     """Whether a link that may not run twice could have run in the time that a restored store has lost."""
     if not attempt.link.park_on_crash:
         return False
-    mark = until_answered(attempt.engine, attempt.engine.store.backend.restore_mark)
+    mark = retry_while_unavailable(attempt.engine, attempt.engine.store.backend.restore_mark)
     return mark.covers(attempt.run) and (attempt.link.rerun_at or 0.0) <= mark.at
 
 

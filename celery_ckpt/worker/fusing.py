@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery_ckpt.bridge.catalog import options_of
-from celery_ckpt.bridge.context import only
+from celery_ckpt.bridge.context import filter_headers
 from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
@@ -14,7 +14,7 @@ from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.claiming import claim_for
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import Claim, Dispatch, Inputs, Outcome
+from celery_ckpt.model.requests import Claim, Inputs, OutboxMessage, Outcome
 from celery_ckpt.planning.links import is_checkpointed
 
 # From the worker's main process, which alone knows of limits that were set while it ran: the tasks that have any.
@@ -35,17 +35,17 @@ class Fuser:
         self._inherited: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
 
-    def onward(self, attempt: Attempt, outcome: Outcome) -> Claim | None:
+    def next_claim(self, attempt: Attempt, outcome: Outcome) -> Claim | None:
         """The claim to make with this commit."""
-        if attempt.upcoming is None or outcome.result is None or outcome.ends_run or attempt.link.revisit:
+        if attempt.next_link is None or outcome.result is None or outcome.ends_run or attempt.link.revisit:
             return None
-        link, task = attempt.upcoming[0], self._app.tasks.get(attempt.upcoming[0].task)
+        link, task = attempt.next_link[0], self._app.tasks.get(attempt.next_link[0].task)
         if link.kind == "plain" or not is_checkpointed(task) or link.task in self._limited:
             return None
         # A crash in this link's hooks would park the next one, whose body had not begun.
         if link.delay or link.not_before or link.park_on_crash or options_of(task).on_crash == "park":
             return None
-        if time.monotonic() > self._until or attempt.engine.courier.shutting_down():
+        if time.monotonic() > self._until or attempt.engine.publisher.shutting_down():
             return None
         # Whatever fails here fails again when the link is sent, which reports it.
         with suppress(Exception):
@@ -53,8 +53,8 @@ class Fuser:
         return None
 
     def _claim(self, attempt: Attempt, task: Any, result: bytes) -> Claim | None:
-        assert attempt.upcoming
-        (link, call), engine, now = attempt.upcoming, attempt.engine, attempt.now()
+        assert attempt.next_link
+        (link, call), engine, now = attempt.next_link, attempt.engine, attempt.now()
         queued = replace(link, epoch=link.epoch + 1, queued_at=now, due_at=now)
         options = _routed(attempt, queued, Inputs(call, () if link.immutable else (result,)))
         lane = lane_of(options)
@@ -63,7 +63,7 @@ class Fuser:
         if not self._inherited:
             # Headers that the app adds when it publishes, such as a tenant's id, are handed on. A link's own are not.
             own = _routed(self._first, self._first.link, self._first.inputs).get("headers", ())
-            self._inherited = only(self._request, lambda name: name not in own)
+            self._inherited = filter_headers(self._request, lambda name: name not in own)
         self._options = options
         ticket = replace(outbox.ticket_for(engine, attempt.run_id, queued, now), lane=lane, fuse=True)
         claim = claim_for(engine, ticket, attempt.holder, attempt.link.worker or "", options_of(task))
@@ -95,11 +95,13 @@ class Fuser:
 
 def _routed(attempt: Attempt, link: Link, inputs: Inputs) -> dict[str, Any]:
     """The options that the link's message would have."""
-    courier: Any = attempt.engine.courier
+    publisher: Any = attempt.engine.publisher
     family: dict[str, Any] = {
         "run_id": attempt.run_id,
         "root_id": attempt.run.root_id,
         "parent_id": attempt.link.task_id,
     }
-    options: dict[str, Any] = courier.composer.routed(Dispatch(link=link, inputs=inputs, stamp=attempt.now(), **family))
+    options: dict[str, Any] = publisher.builder.routed_options(
+        OutboxMessage(link=link, inputs=inputs, stamp=attempt.now(), **family)
+    )
     return options

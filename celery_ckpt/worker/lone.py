@@ -19,10 +19,10 @@ from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import lone
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encoded_call
-from celery_ckpt.engine.patience import until_answered
+from celery_ckpt.engine.core import Engine, encode_call
+from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
-from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, is_name, note
+from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, clean_text, is_name
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Plan, Submission
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
@@ -46,7 +46,9 @@ def tickets_for(task_name: str, request: Mapping[str, Any], delivery: str) -> tu
     return ticket, replace(ticket, run=f"{task_id}~{delivery[:16]}")
 
 
-def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[str, Any], delivery: str) -> Ticket:
+def create_lone_run(
+    engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[str, Any], delivery: str
+) -> Ticket:
     """Raises `UnstorableValue` or `InvalidChain` if the message cannot be kept."""
     tickets = tickets_for(task.name, request, delivery)
     ticket, serializer = tickets[0], request.get("ckpt_serializer") or task.serializer
@@ -67,16 +69,16 @@ def record(engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[s
     continuation = continuation_of({**request, "task": task.name, "ignore_result": ignored})
     submission = partial(
         Submission,
-        plan=Plan((link,), {link.name: encoded_call(engine.codec, args, kwargs, serializer)}, link.name),
+        plan=Plan((link,), {link.name: encode_call(engine.codec, args, kwargs, serializer)}, link.name),
         root_id=request["root_id"] if is_name(request.get("root_id")) else ticket.task_id,
         reply_to=None,
-        event=Event("submitted", note(str(request.get("origin") or ""))),
+        event=Event("submitted", clean_text(str(request.get("origin") or ""))),
         delivery=delivery,
-        context=contexts_of(engine).stored(request),
-        trace=spans.of_submission(ticket.run, request.get("traceparent")),
+        context=contexts_of(engine).encode(request),
+        trace=spans.submission_span(ticket.run, request.get("traceparent")),
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
-    return lone.record(engine, tickets, lambda run_id: submission(run_id=run_id))
+    return lone._find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))
 
 
 def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
@@ -84,7 +86,9 @@ def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
     if continuation is None:
         return {}
     engine = attempt.engine
-    stored = until_answered(engine, lambda: engine.store.values(attempt.run_id, "continuation", [continuation]))
+    stored = retry_while_unavailable(
+        engine, lambda: engine.store.values(attempt.run_id, "continuation", [continuation])
+    )
     with suppress(UnreadableValue):
         fields = engine.codec.decode(stored.get(continuation, b""))
         return {name: fields.get(name) for name in CANVAS}

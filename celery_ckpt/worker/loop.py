@@ -8,11 +8,11 @@ from collections.abc import Callable
 from celery_ckpt.engine.core import log
 from celery_ckpt.errors import CheckpointError
 
-_FORK_PATIENCE = 2.0
+_FORK_TIMEOUT = 2.0
 _LOG_EVERY = 30.0
 
 
-class Loop(threading.Thread):
+class PeriodicThread(threading.Thread):
     """Calls `work` every `interval` seconds, and again at once while it returns True."""
 
     def __init__(self, name: str, work: Callable[[], bool], interval: float, done: threading.Event) -> None:
@@ -57,7 +57,7 @@ class Loop(threading.Thread):
 
     def _pause(self) -> None:
         # Past its patience the thread is waiting on the network, where it holds no lock that a child needs.
-        self._paused = self.is_alive() and self._busy.acquire(timeout=min(_FORK_PATIENCE, self._interval))
+        self._paused = self.is_alive() and self._busy.acquire(timeout=min(_FORK_TIMEOUT, self._interval))
 
     def _carry_on(self) -> None:
         if self._paused:

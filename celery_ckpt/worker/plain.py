@@ -7,7 +7,7 @@ from celery import signals, states
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.apps import worker_engine
 from celery_ckpt.bridge.messages import ticket_text
-from celery_ckpt.engine.reports import report
+from celery_ckpt.engine.reports import record_plain_task
 from celery_ckpt.model.ticket import Ticket
 
 
@@ -21,4 +21,4 @@ def _report_ending(task: Any, state: str | None, retval: Any, **_: Any) -> None:
     # A checkpointed link's request has no callbacks by now.
     if (is_ignored or is_rejected) and (text := ticket_text({}, task.request.callbacks)):
         engine, worker = worker_engine(task.app), str(task.request.hostname)
-        report(engine, Ticket.decode(text), worker, "IGNORED" if is_ignored else "FAILURE", retval)
+        record_plain_task(engine, Ticket.decode(text), worker, "IGNORED" if is_ignored else "FAILURE", retval)

@@ -12,7 +12,7 @@ from kombu import serialization
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.context import DELIVERY
 from celery_ckpt.bridge.messages import ticket_text
-from celery_ckpt.engine.holdings import Holding, Holdings, Report
+from celery_ckpt.engine.holdings import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.worker import lone
@@ -21,13 +21,13 @@ from celery_ckpt.worker.fusing import LIMITED
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
 
-_holdings: "weakref.WeakKeyDictionary[Any, Holdings]" = weakref.WeakKeyDictionary()
+_in_flight: "weakref.WeakKeyDictionary[Any, InFlight]" = weakref.WeakKeyDictionary()
 # Only for the consumer's own thread.
 requests: "weakref.WeakSet[LinkRequest]" = weakref.WeakSet()
 
 
-def holdings_of(app: Any) -> Holdings:
-    return _holdings.get(app) or _holdings.setdefault(app, Holdings())
+def in_flight_of(app: Any) -> InFlight:
+    return _in_flight.get(app) or _in_flight.setdefault(app, InFlight())
 
 
 def _has_time_limit(task: Any) -> bool:
@@ -37,25 +37,25 @@ def _has_time_limit(task: Any) -> bool:
 class LinkRequest(Request):  # type: ignore[misc]
     """These methods run on the event loop, so they leave all writing to the heartbeat thread."""
 
-    _holding: Holding | None = None
+    _in_flight_message: InFlightMessage | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._holdings = holdings_of(self.app)
+        self._in_flight = in_flight_of(self.app)
         self._received_at = time.monotonic()
         self.lone = False
         with suppress(UnreadableValue):  # the tracer reports it
-            self._holding = self._holdings.add(*self._tickets())
-            self.request_dict[HOLDER] = self._holding.holder
-            if self._holding.tickets[0].fuse:
+            self._in_flight_message = self._in_flight.add(*self._tickets())
+            self.request_dict[HOLDER] = self._in_flight_message.holder
+            if self._in_flight_message.tickets[0].fuse:
                 self._allow_fusing()
             requests.add(self)
             # For a request that Celery discards with no call to any method.
-            self._release = weakref.finalize(self, self._holdings.release, self._holding.holder)
+            self._release = weakref.finalize(self, self._in_flight.release, self._in_flight_message.holder)
 
     def _allow_fusing(self) -> None:
         # The pool would hold this message's time limit against all the links together.
-        if not (self._holdings.time_limited or any(self.time_limits) or _has_time_limit(self.task)):
+        if not (self._in_flight.time_limited or any(self.time_limits) or _has_time_limit(self.task)):
             tasks = self.app.tasks.items()
             self.request_dict[LIMITED] = [name for name, task in tasks if task.rate_limit or _has_time_limit(task)]
 
@@ -75,29 +75,29 @@ class LinkRequest(Request):  # type: ignore[misc]
         on_success = cls.on_success
 
         def released_on_success(self: LinkRequest, ending: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._holding:
+            if self._in_flight_message:
                 self._release()
-            if sent := compat.cargo_of(ending):
-                self._holdings.sent.append(sent)
+            if sent := compat.attachment_of(ending):
+                self._in_flight.sent.append(sent)
             return on_success(self, ending, *args, **kwargs)
 
         cls.on_success = released_on_success
 
     def waited_for(self) -> float:
         """How long it has been waiting for a slot, with the broker waiting for its acknowledgement."""
-        waiting = self._holding and self._holding.waiting and not self.acknowledged and not self.eta
+        waiting = self._in_flight_message and self._in_flight_message.waiting and not self.acknowledged and not self.eta
         return time.monotonic() - self._received_at if waiting else 0.0
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        if self._holding:
-            self._holding.waiting = False
-            self._holding.pid = pid
+        if self._in_flight_message:
+            self._in_flight_message.waiting = False
+            self._in_flight_message.pid = pid
             # From here on the store fires them. A lone task that is revoked before this is left to Celery.
             compat.forget_canvas(self)
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:
-        if self._holding and not self.lone and compat.is_revoked(self._holding.tickets[0].run):
+        if self._in_flight_message and not self.lone and compat.is_revoked(self._in_flight_message.tickets[0].run):
             # By `AsyncResult(run.id).revoke()`. No task has that id, so Celery would run them all.
             self.request_dict[RUN_REVOKED] = True
         revoked = bool(super().revoked())
@@ -106,8 +106,10 @@ class LinkRequest(Request):  # type: ignore[misc]
         return revoked
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
-        if self._holding:
-            self._holdings.reports.append(Report(self._holding, self.hostname, revoked=True, terminated=True))
+        if self._in_flight_message:
+            self._in_flight.events.append(
+                RequestEvent(self._in_flight_message, self.hostname, revoked=True, terminated=True)
+            )
         super().terminate(pool, signal)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -117,7 +119,7 @@ class LinkRequest(Request):  # type: ignore[misc]
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
         error = compat.error_of(exc_info)
-        if self._holding and not return_ok:
+        if self._in_flight_message and not return_ok:
             if isinstance(error, TimeLimitExceeded):
                 self._report("its hard time limit passed", timeout=error)
             else:
@@ -125,11 +127,13 @@ class LinkRequest(Request):  # type: ignore[misc]
             if isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt):
                 # The link is recovered from the store. Celery would mark it failed, or send it again.
                 # A lone task may not have reached the store, so its message is kept if the task asks for that.
-                exc_info = compat.ignored(requeue=self.lone and self.task.acks_late and self.task.reject_on_worker_lost)
+                exc_info = compat.ignore_info(
+                    requeue=self.lone and self.task.acks_late and self.task.reject_on_worker_lost
+                )
         return super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
 
     def _report(self, cause: str, **details: Any) -> None:
-        if self._holding and self._release.alive:
-            self._holding.waiting = False
-            self._holdings.reports.append(Report(self._holding, cause, **details))
+        if self._in_flight_message and self._release.alive:
+            self._in_flight_message.waiting = False
+            self._in_flight.events.append(RequestEvent(self._in_flight_message, cause, **details))
             self._release()

@@ -12,7 +12,7 @@ from celery_ckpt.bridge import shutdown
 from celery_ckpt.bridge.apps import engine_of, start_worker_engine
 from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.bridge.compat import TracedTask
-from celery_ckpt.bridge.observing import label_log_records, observe
+from celery_ckpt.bridge.observing import label_log_records, report_change
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.leases import LeaseKeeper
 from celery_ckpt.engine.pruning import Pruner
@@ -23,8 +23,8 @@ from celery_ckpt.model.requests import Change
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.opening import open_store
 from celery_ckpt.worker import children, plain
-from celery_ckpt.worker.loop import Loop
-from celery_ckpt.worker.request import holdings_of, requests
+from celery_ckpt.worker.loop import PeriodicThread
+from celery_ckpt.worker.request import in_flight_of, requests
 
 PREFETCH_LEASES = 4
 
@@ -45,7 +45,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             if worker.app.conf.task_always_eager:
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = start_worker_engine(worker.app)
-            self._engine.watch.open()
+            self._engine.restore_watch.open()
             self._engine.store.identity()
         except StoreUnavailable as error:
             log.error("The worker starts, and will wait for the store: %s", error)
@@ -53,38 +53,38 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SystemExit(f"celery_ckpt: {error}") from None
 
     def start(self, worker: Any) -> None:
-        settings, holdings = self._engine.settings, holdings_of(worker.app)
+        settings, in_flight = self._engine.settings, in_flight_of(worker.app)
         tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
-        holdings.time_limited = bool(worker.time_limit or worker.soft_time_limit)
+        in_flight.time_limited = bool(worker.time_limit or worker.soft_time_limit)
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = worker.blueprint.shutdown_complete
         # The app's receivers may block, so the sweeper calls them for the heartbeat.
-        unheard: deque[Change] = deque(maxlen=10_000)
+        unreported: deque[Change] = deque(maxlen=10_000)
         store_sweep = Sweeper(self._engine, tasks).sweep
 
         def sweep() -> bool:
-            while unheard:
-                observe(worker.app, unheard.popleft())
+            while unreported:
+                report_change(worker.app, unreported.popleft())
             return store_sweep()
 
-        sweeper = Loop("sweeper", sweep, settings.sweep_interval, done)
+        sweeper = PeriodicThread("sweeper", sweep, settings.sweep_interval, done)
         # On connections of its own: under threads or gevent, the bodies may hold all of the others.
         own_store = open_store(settings)
-        own_store.backend.limit_waiting(settings.beat)
-        own_store.observer = unheard.append
-        keeper = LeaseKeeper(replace(self._engine, store=own_store), holdings, sweeper.wake)
+        own_store.backend.limit_waiting(settings.heartbeat_interval)
+        own_store.observer = unreported.append
+        keeper = LeaseKeeper(replace(self._engine, store=own_store), in_flight, sweeper.wake)
         has_children = isinstance(worker.pool, PreforkPool)
 
         def beat() -> bool:
             if has_children:
-                children.report_dead(holdings)
+                children.report_dead_children(in_flight)
             return keeper.beat()
 
-        Loop("heartbeat", beat, settings.beat, done).start()
+        PeriodicThread("heartbeat", beat, settings.heartbeat_interval, done).start()
         sweeper.start()
         # Apart from the sweeper, because a blob store or the app's database may be slow.
         pruner = Pruner(self._engine, erase_records)
-        Loop("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
+        PeriodicThread("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
 
     def close(self, worker: Any) -> None:
         shutdown.begin()
@@ -102,7 +102,7 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
             lease = engine_of(consumer.app).settings.lease
             self._timer = consumer.timer.call_repeatedly(
                 lease,
-                _give_back,
+                _requeue_prefetched,
                 (
                     consumer,
                     PREFETCH_LEASES * lease,
@@ -113,7 +113,7 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
         """The broker was lost, or the worker is shutting down."""
         if self._timer is not None:
             self._timer.cancel()
-        holdings_of(consumer.app).disown_waiting()
+        in_flight_of(consumer.app).forget_waiting()
 
     shutdown = stop
 
@@ -122,10 +122,10 @@ def _begin_shutdown(**_: Any) -> None:
     shutdown.begin()
 
 
-def _give_back(consumer: Any, patience: float) -> None:
+def _requeue_prefetched(consumer: Any, timeout: float) -> None:
     """The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim."""
     for request in list(requests):
-        if request.waited_for() <= patience:
+        if request.waited_for() <= timeout:
             continue
         if consumer.task_buckets.get(request.type) is None:
             request.reject(requeue=True)

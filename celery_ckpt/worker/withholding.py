@@ -5,15 +5,15 @@ import logging
 from functools import partial
 from typing import Any
 
-from celery_ckpt.bridge.conclusion import withheld
+from celery_ckpt.bridge.conclusion import redact_error
 from celery_ckpt.engine.core import log
-from celery_ckpt.payload.codec import WITHHELD
+from celery_ckpt.payload.codec import REDACTED
 from celery_ckpt.worker.current import current_execution
 
 _QUOTING = ("return_value", "exc", "traceback", "args", "kwargs")
 
 
-class DiscreetBackend:
+class RedactedBackend:
     """What `task.backend` is while an encrypted link runs."""
 
     def __init__(self, backend: Any) -> None:
@@ -26,10 +26,12 @@ class DiscreetBackend:
         return self._backend.store_result(*args, request=_without_arguments(request), **kwargs)
 
     def mark_as_failure(self, task_id: str, error: Any, *_: Any, request: Any = None, **kwargs: Any) -> Any:
-        return self._backend.mark_as_failure(task_id, withheld(error), request=_without_arguments(request), **kwargs)
+        return self._backend.mark_as_failure(
+            task_id, redact_error(error), request=_without_arguments(request), **kwargs
+        )
 
     def mark_as_retry(self, task_id: str, error: Any, *_: Any, request: Any = None, **kwargs: Any) -> Any:
-        return self._backend.mark_as_retry(task_id, withheld(error), request=_without_arguments(request), **kwargs)
+        return self._backend.mark_as_retry(task_id, redact_error(error), request=_without_arguments(request), **kwargs)
 
 
 def guard_hooks(task: Any) -> None:
@@ -55,11 +57,11 @@ def _without_arguments(request: Any) -> Any:
 
 def _redact(record: logging.LogRecord) -> bool:
     execution = current_execution.get()
-    if execution is not None and execution.withholds:
+    if execution is not None and execution.redacts:
         encrypts = execution.attempt.engine.codec.cipher is not None
         if isinstance(record.args, dict):
             quoting = _QUOTING if encrypts else _QUOTING[:1]
-            record.args = record.data = record.args | {name: WITHHELD for name in quoting if name in record.args}
+            record.args = record.data = record.args | {name: REDACTED for name in quoting if name in record.args}
         record.exc_info = None if encrypts else record.exc_info
     return True
 

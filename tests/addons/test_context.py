@@ -13,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from pytest_celery import CeleryTestWorker
 
-from celery_ckpt.model.blocks import TABLE
+from celery_ckpt.model.blocks import ATOMIC_TABLE
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops.queries import Filter, list_runs
 from tests.addons.ways import SETUPS, STEPS, TENANTS, request_name, steps_of
@@ -122,8 +122,8 @@ def test_rows_are_in_the_senders_schema_and_no_other(played):
 
 
 def test_a_tenants_block_is_recorded_in_the_shared_table_and_survives_a_kill(played):
-    assert played.query(f"SELECT schemaname FROM pg_tables WHERE tablename = '{TABLE}'") == [("public",)]
-    assert played.query(f"SELECT count(*) FROM public.{TABLE}") == [(len(TENANTS),)]
+    assert played.query(f"SELECT schemaname FROM pg_tables WHERE tablename = '{ATOMIC_TABLE}'") == [("public",)]
+    assert played.query(f"SELECT count(*) FROM public.{ATOMIC_TABLE}") == [(len(TENANTS),)]
     for tenant in TENANTS:
         request = request_name(tenant, "atomic")
         assert not played.site.out.is_set(f"kill after_work {request}")

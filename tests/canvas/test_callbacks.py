@@ -6,7 +6,7 @@ import pytest
 from celery import chord, group
 
 from celery_ckpt import chain
-from celery_ckpt.engine.outbox import give_notices
+from celery_ckpt.engine.outbox import send_notices
 from celery_ckpt.model.records import Notice
 from tests.store import driving
 from tests.support.site import LEASE, result, stopped
@@ -75,7 +75,7 @@ def test_a_callback_that_is_sent_twice_runs_once(site, n):
     expected = {"a": 1, "lone": 1, "lone x": 1, "lone y": 1, "ours": 1}
     until(lambda: Counter(site.out.names()) == expected)
     # As after a crash between sending it and noting that.
-    assert give_notices(site.engine, run.id, [Notice("callbacks", run.status().revision, "a", 0)])
+    assert send_notices(site.engine, run.id, [Notice("callbacks", run.status().revision, "a", 0)])
     until(lambda: site.dropped() == 3)
     assert Counter(site.out.names()) == expected
 
@@ -99,10 +99,10 @@ def test_a_notice_goes_on_from_the_part_that_failed(site, n, monkeypatch):
             raise outages.pop()
         given.append(2)
 
-    monkeypatch.setattr(site.engine.courier, "parts_of", lambda *_, **__: [lambda: given.append(1), second])
+    monkeypatch.setattr(site.engine.publisher, "notice_steps", lambda *_, **__: [lambda: given.append(1), second])
     driving.create(site.store, graph={"a": ""}, a={"has_callbacks": True})
     driving.run_link(site.store, "a")
-    assert [give_notices(site.engine, "run", site.store.read("run").run.notices) for _ in range(3)] == [0, 1, 0]
+    assert [send_notices(site.engine, "run", site.store.read("run").run.notices) for _ in range(3)] == [0, 1, 0]
     assert given == [1, 2]
 
 

@@ -106,7 +106,7 @@ def test_an_attempt_that_thaws_after_its_run_was_pruned_adds_no_rows(lab, make_b
             frozen.append(True)
             lab.crash()
             with ThreadPoolExecutor() as elsewhere:
-                elsewhere.submit(lab.engine.courier.drive, "run").result()
+                elsewhere.submit(lab.engine.publisher.run_eagerly, "run").result()
             assert lab.cli("prune", "--json")["pruned"] == ["run"]
 
     faults.hooks.append(meanwhile)

@@ -7,7 +7,7 @@ from celery import group
 from pydantic import BaseModel, Field, create_model
 
 from celery_ckpt import InvalidAction, RunConflict, chain
-from celery_ckpt.payload.fields import changed_field, fields_of, misfit
+from celery_ckpt.payload.fields import changed_field, fields_of, find_mismatch
 from tests.support.kinds import on_each_store
 
 
@@ -187,7 +187,7 @@ def test_fields_are_found_through_forward_references_aliases_and_unions():
     assert fields_of(Early) == {"lines": "list[model]", "lines.amount(total)": "Decimal"}
     renamed = create_model("Renamed", net=(Decimal, 0))
     assert changed_field(fields_of(tuple[Line, Line]), fields_of(tuple[renamed, Line]))
-    assert (misfit({"amount": 1}, fields_of(renamed)), misfit({"total": 1}, fields_of(Late))) == (
+    assert (find_mismatch({"amount": 1}, fields_of(renamed)), find_mismatch({"total": 1}, fields_of(Late))) == (
         "it has amount and lacks net",
         None,
     )

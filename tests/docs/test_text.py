@@ -10,7 +10,7 @@ import pytest
 
 import celery_ckpt
 from celery_ckpt.cli import ckpt
-from celery_ckpt.settings import Settings, TaskOptions, names_of
+from celery_ckpt.settings import Settings, TaskOptions, setting_names
 from celery_ckpt.testing.sandbox import Sandbox
 from celery_ckpt.testing.trial import Trial
 from tests.docs import manual
@@ -75,4 +75,4 @@ def test_every_command_is_listed():
 def test_every_public_name_is_documented():
     kit = [name for kind in (Sandbox, Trial) for name in vars(kind) if not name.startswith("_") and name != "close"]
     written = set(re.findall(r"\w+", " ".join(manual.spans("docs/reference.md"))))
-    assert {*celery_ckpt.__all__, *names_of(Settings), *names_of(TaskOptions), *kit} - written == set()
+    assert {*celery_ckpt.__all__, *setting_names(Settings), *setting_names(TaskOptions), *kit} - written == set()

@@ -173,7 +173,9 @@ def testing(page):
     for words in ("def payout", "def test_pay_by_itself", "restore("):
         page.run(words)
     waiting = page.payout([5000]).delay()
-    Path("waiting.jsonl").write_text("".join(transfer.export(page.app, [waiting.id], Filter(), complain=pytest.fail)))
+    Path("waiting.jsonl").write_text(
+        "".join(transfer.export_runs(page.app, [waiting.id], Filter(), complain=pytest.fail))
+    )
     for test in page.tests():
         with _sandbox(page) as sandbox:
             test(sandbox)

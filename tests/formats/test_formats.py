@@ -47,7 +47,7 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
 
     def approve(run):
         lab.crash()
-        lab.engine.courier.drive(run.id)
+        lab.engine.publisher.run_eagerly(run.id)
         run.signal("approval", "yes", subject=STATEMENT)
 
     def deliver(run):
@@ -55,7 +55,7 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
         ticket = Ticket.decode(ticket_text(message["headers"], message["body"][2]["callbacks"]))
         # A message names the store that sent it, so an imported run is sent anew.
         assert (world.read.apply_link(lab.engine, ticket, {}) is None) == (kind == "export")
-        lab.engine.courier.drive(run.id)
+        lab.engine.publisher.run_eagerly(run.id)
 
     assert {run["id"]: run["state"] for run in lab.cli("ls", "--json")} == {
         "done": "SUCCESS",
@@ -84,7 +84,7 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     copys = Path("blobs", run_key("formats", "failed"), "0" * 32)
     copys.parent.mkdir(exist_ok=True), copys.touch()
     # The captured URL is relative, so an engine that the last test's pruning made leads to that test's folder.
-    opening._found_lately.cache_clear(), gc.collect()
+    opening._cached_databases.cache_clear(), gc.collect()
     lab.cli("prune", "--state", "SUCCESS", "--older-than", "0", "--yes")
     assert list(Path("blobs").glob("*/*")) == [copys]
     with world.books.connect() as connection:

@@ -21,7 +21,9 @@ LATER = {"later": [1, {"field": "é"}]}
 
 def edited(exported, edit):
     lines = [json.loads(line) for line in exported.splitlines()]
-    return "".join(jsonl.dumped(edit({name: value for name, value in line.items() if name != "crc"})) for line in lines)
+    return "".join(
+        jsonl.dump_line(edit({name: value for name, value in line.items() if name != "crc"})) for line in lines
+    )
 
 
 @on_each_store
@@ -87,9 +89,9 @@ def test_a_run_that_needs_a_newer_release_is_not_touched_and_holds_up_no_other(s
     newer = [run.id for run in store.each_run(None, Search("newer"))]
     for run_id in newer:
         need_newer_release(store, run_id)
-    before = [store.whole(run_id) for run_id in newer]
+    before = [store.read_whole(run_id) for run_id in newer]
 
-    assert [dispatch.run_id for dispatch in store.take_due(1, 60)] == ["known due"]
+    assert [message.run_id for message in store.take_due(1, 60)] == ["known due"]
     assert [run_id for run_id, _ in store.lapsed(1)] == ["known lapsed"]
     assert [run_id for run_id, _ in store.take_notices(1, 60)] == ["known done"]
     driving.beat(store, {"holder": driving.ticket(store, "a", "newer lapsed")})
@@ -101,7 +103,7 @@ def test_a_run_that_needs_a_newer_release_is_not_touched_and_holds_up_no_other(s
     ):
         with pytest.raises(LookupError, match="format 3"):
             write()
-    assert [store.whole(run_id) for run_id in newer] == before
+    assert [store.read_whole(run_id) for run_id in newer] == before
 
 
 def test_operators_are_told_of_it(lab):

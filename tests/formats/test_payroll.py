@@ -43,7 +43,7 @@ def test_they_go_on_and_pay_nobody_twice(load, kind):
     def paid_by(run_id, action, payees="BCD"):
         lab.run, before, world.payees = Run(run_id, lab.app), len(world.paid), list(payees)
         action(lab.run)
-        lab.engine.courier.drive(run_id)
+        lab.engine.publisher.run_eagerly(run_id)
         return lab.run.state, [payee for _, payee in world.paid[before:]]
 
     def rewind(run):

@@ -73,14 +73,14 @@ def test_a_cancel_stops_a_link_at_its_next_boundary_even_if_the_body_catches_eve
 
 
 def test_a_soft_time_limit_that_strikes_in_a_write_comes_after_it(lab, monkeypatch):
-    record, strikes = lab.engine.store.record, [SoftTimeLimitExceeded()]
+    record, strikes = lab.engine.store.save_boundary, [SoftTimeLimitExceeded()]
 
     def struck(*args):
         if strikes:
             raise strikes.pop()
         return record(*args)
 
-    monkeypatch.setattr(lab.engine.store, "record", struck)
+    monkeypatch.setattr(lab.engine.store, "save_boundary", struck)
     calls = []
 
     @lab.task

@@ -55,7 +55,7 @@ def test_every_log_record_of_a_link_says_which_it_is(lab, caplog):
 def test_metrics_come_from_the_store(lab, runs, monkeypatch):
     fails_then_crashes_then_works(lab)
     monkeypatch.setattr(listings, "_FOLD_FROM", 1)
-    lab.engine.store.backend.tidy()
+    lab.engine.store.backend.compact()
     registry = CollectorRegistry()
     registry.register(MetricsCollector(lab.app))
 

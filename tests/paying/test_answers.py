@@ -85,17 +85,17 @@ def busy(lab, payroll, monkeypatch):
     lab.crash_at("after_body")
     run = lab.start(group(unsure.s(), lab.task(lambda self: 1, name="careful", ckpt_on_crash="park").s(), poll.s()))
     store, turns = lab.engine.store, iter(range(1000))
-    amend = store.amend
+    amend = store.update_run
 
     def move():
         run.signal(str(next(turns)))
 
-    def after_a_move(amendment, grace):
-        if not amendment.signal:
+    def after_a_move(update, grace):
+        if not update.signal:
             move()
-        return amend(amendment, grace)
+        return amend(update, grace)
 
-    monkeypatch.setattr(store, "amend", after_a_move)
+    monkeypatch.setattr(store, "update_run", after_a_move)
     monkeypatch.setattr("click.confirm", lambda *_, **__: move() or True)
     return run
 
@@ -128,14 +128,14 @@ def test_of_two_operators_who_answer_at_once_the_second_is_judged_afresh(lab, pa
     lab.crash_at("after_work", "transfer:A")
     run = lab.start(payroll.pay.s("A"))
     run.cancel()
-    amend = lab.engine.store.amend
+    amend = lab.engine.store.update_run
 
-    def after_the_other(amendment, grace):
+    def after_the_other(update, grace):
         monkeypatch.undo()
         run.resolve("pay", "transfer:A", happened=True, value="A", attempt=2)
-        return amend(amendment, grace)
+        return amend(update, grace)
 
-    monkeypatch.setattr(lab.engine.store, "amend", after_the_other)
+    monkeypatch.setattr(lab.engine.store, "update_run", after_the_other)
     with pytest.raises(InvalidAction, match="has its result"):
         run.resolve("pay", "transfer:A", happened=False, attempt=2)
     run.resume()
@@ -156,21 +156,21 @@ def test_an_answer_for_a_link_that_waits_for_siblings_loses_none_of_their_commit
     run = lab.start(slow.s(), slow.si(), report.s())
     lab.surviving(lambda: run.signal("go"))
     run.rewind("slow")
-    amend = lab.engine.store.amend
+    amend = lab.engine.store.update_run
 
-    def after_a_commit(amendment, grace):
+    def after_a_commit(update, grace):
         monkeypatch.undo()
         run.signal("go")
-        return amend(amendment, grace)
+        return amend(update, grace)
 
-    monkeypatch.setattr(lab.engine.store, "amend", after_a_commit)
+    monkeypatch.setattr(lab.engine.store, "update_run", after_a_commit)
     run.resolve("report", "mail", happened=True, value="M")
     assert (run.get(), payroll.paid) == ("M", "M")
 
 
 @on_each_store
 def test_a_skip_follows_the_plan_that_another_operator_has_just_adopted(lab, payroll, monkeypatch):
-    fail, pay, amend = lab.task(lambda self: 1 / 0, name="fail"), payroll.pay.si, lab.engine.store.amend
+    fail, pay, amend = lab.task(lambda self: 1 / 0, name="fail"), payroll.pay.si, lab.engine.store.update_run
     run = lab.start(fail.s(), pay("B").set(ckpt_name="B"))
 
     def after_a_replan(*arguments):
@@ -178,7 +178,7 @@ def test_a_skip_follows_the_plan_that_another_operator_has_just_adopted(lab, pay
         run.replan(chain(fail.s(), pay("A").set(ckpt_name="A"), pay("B").set(ckpt_name="B")))
         return amend(*arguments)
 
-    monkeypatch.setattr(lab.engine.store, "amend", after_a_replan)
+    monkeypatch.setattr(lab.engine.store, "update_run", after_a_replan)
     run.skip("fail", value=1, attempt=1)
     assert (run.state, [payee for _, payee in payroll.calls]) == ("SUCCESS", ["A", "B"])
 

@@ -168,7 +168,7 @@ def test_the_mark_moves_with_an_export_and_stays_in_its_namespace(lab, bank, tmp
 @pytest.mark.parametrize("lost", ["nothing", "commit", "intent", "result", "run"])
 def test_a_worker_notices_the_loss_of_a_write_after_its_last_pulse(lab, bank, lost, caplog):
     engine, backups = lab.engine, {"run": lab.cli("export")}
-    engine.watch.open()
+    engine.restore_watch.open()
 
     def transfer(key):
         backups["result"] = lab.cli("export")
@@ -180,14 +180,14 @@ def test_a_worker_notices_the_loss_of_a_write_after_its_last_pulse(lab, bank, lo
         backups["commit"] = lab.cli("export")
         if lost in ("intent", "result"):  # and the attempt goes on, in a store that still has its claim
             go_back(lab, backups[lost])
-            engine.watch.beat(engine.store)
+            engine.restore_watch.beat(engine.store)
 
     lab.start(bank.pay.s("A"), run_id="pruned", retention=0)
     lab.cli("prune")
     lab.start(watched.s())
     if lost in ("commit", "run"):
         go_back(lab, backups[lost])
-    engine.watch.beat(engine.store)
+    engine.restore_watch.beat(engine.store)
     assert engine.store.backend.restore_mark().is_set == ("has gone back" in caplog.text) == (lost != "nothing")
 
 

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from celery_ckpt.settings import Settings, validated
+from celery_ckpt.settings import Settings, validate
 from celery_ckpt.store.opening import open_store
 from tests.support.kinds import SQL_STORES, STORES
 
@@ -28,7 +28,7 @@ def make_store(request, store_conf):
     """Opens the test's one store again, as another process would."""
 
     def make(**conf):
-        store = open_store(validated(Settings, store_conf | conf, "the test"))
+        store = open_store(validate(Settings, store_conf | conf, "the test"))
         request.addfinalizer(store.close)
         return store
 

@@ -4,9 +4,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-from celery_ckpt.model.graph import wired
+from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Claim, Heartbeat, Outcome, Plan, Receipt, Submission
+from celery_ckpt.model.requests import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment
 from tests.support.waiting import until
@@ -18,7 +18,7 @@ DIAMOND = {"a": "", "b": "a", "c": "a", "d": "bc"}
 
 def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), **fields):
     """`graph` maps each link's name to the names that it comes after."""
-    links = wired(
+    links = connect_links(
         [
             Link(
                 name=name,
@@ -101,7 +101,7 @@ def decide(store, action, *arguments, run_id="run"):
 
 
 def act(store, action, *arguments, run_id="run"):
-    return store.amend(decide(store, action, *arguments, run_id=run_id), LONG)
+    return store.update_run(decide(store, action, *arguments, run_id=run_id), LONG)
 
 
 def beat(store, holders=None, waiting=(), marks=None, lease=LONG, probe_after=LONG):
@@ -113,15 +113,15 @@ def beat(store, holders=None, waiting=(), marks=None, lease=LONG, probe_after=LO
 
 
 def mark_sent(store, name, run_id="run", resend_after=0.0, lane="lane"):
-    store.sent([Receipt(ticket(store, name, run_id, lane), resend_after)])
+    store.confirm_sent([PublishConfirm(ticket(store, name, run_id, lane), resend_after)])
 
 
-def names(dispatches):
-    return [dispatch.link.name for dispatch in dispatches]
+def names(messages):
+    return [message.link.name for message in messages]
 
 
 def due_runs(store):
-    return sorted(dispatch.run_id for dispatch in store.take_due(1000, LONG))
+    return sorted(message.run_id for message in store.take_due(1000, LONG))
 
 
 def at_once(*functions):

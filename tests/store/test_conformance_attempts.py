@@ -26,10 +26,10 @@ from tests.store.driving import (
 
 def test_a_commit_queues_the_next_link_with_its_result(store):
     create(store, c={"immutable": True})
-    [dispatch] = run_link(store, "a", result=b"from a").dispatches
-    assert (dispatch.inputs, dispatch.parent_id) == (Inputs(b"call b", (b"from a",)), "id-a")
+    [message] = run_link(store, "a", result=b"from a").messages
+    assert (message.inputs, message.parent_id) == (Inputs(b"call b", (b"from a",)), "id-a")
     claimed = start(store, "b")
-    assert claimed.inputs == dispatch.inputs
+    assert claimed.inputs == message.inputs
     assert claimed.link == link(store, "b")
     store.finish("run", "b", claimed.link.token, outcome(), LONG)
     last = start(store, "c")
@@ -40,11 +40,11 @@ def test_a_commit_queues_the_next_link_with_its_result(store):
 def test_a_large_result_is_kept_whole_and_left_out_of_the_dispatch(store):
     create(store)
     large = os.urandom(20 * 1024 * 1024)
-    assert run_link(store, "a", result=large).dispatches[0].inputs is None
+    assert run_link(store, "a", result=large).messages[0].inputs is None
     claimed = start(store, "b")
     assert claimed.inputs.results == (large,)
     assert (
-        store.finish("run", "b", claimed.link.token, outcome(result=b"x" * INLINE_LIMIT), LONG).dispatches[0].inputs
+        store.finish("run", "b", claimed.link.token, outcome(result=b"x" * INLINE_LIMIT), LONG).messages[0].inputs
         is None
     )
 
@@ -84,11 +84,11 @@ def test_a_commit_whose_reply_was_lost_is_recognised(store):
     token = start(store, "a").link.token
     first = store.finish("run", "a", token, outcome(), LONG)
     second = store.finish("run", "a", token, outcome(), LONG)
-    assert (second.run, names(second.dispatches)) == (first.run, ["b"])
+    assert (second.run, names(second.messages)) == (first.run, ["b"])
 
     act(store, actions.rewind, "a")
     start(store, "a")
-    assert store.finish("run", "a", token, outcome(), LONG).dispatches == ()
+    assert store.finish("run", "a", token, outcome(), LONG).messages == ()
     assert states(store)["a"] == "STARTED"
 
 
@@ -140,7 +140,7 @@ def test_a_join_is_queued_once_after_all_its_members(make_store):
         partial(make_store().finish, "run", name, start(store, name).link.token, outcome(result=name.encode()), LONG)
         for name in members
     ]
-    assert [name for change in at_once(*commits) for name in names(change.dispatches)] == ["z"]
+    assert [name for change in at_once(*commits) for name in names(change.messages)] == ["z"]
     assert start(store, "z").inputs.results == tuple(name.encode() for name in members)
 
 
@@ -155,8 +155,8 @@ def test_a_retry_replaces_arguments_and_options(store):
     create(store)
     run_link(store, "a")
     for call in (b"first", b"second"):
-        [dispatch] = run_link(store, "b", "QUEUED", retried=True, retry_call=call, retry_options=b"new").dispatches
-        assert dispatch.inputs == Inputs(call, ())
+        [message] = run_link(store, "b", "QUEUED", retried=True, retry_call=call, retry_options=b"new").messages
+        assert message.inputs == Inputs(call, ())
     claimed = start(store, "b")
     assert (claimed.inputs, claimed.link.retries, claimed.link.retry_options) == (Inputs(b"second", ()), 2, b"new")
     assert store.values("run", "call", ["b"]) == {"b": b"call b"}
@@ -165,6 +165,6 @@ def test_a_retry_replaces_arguments_and_options(store):
 def test_a_link_can_end_the_run(store):
     create(store)
     change = run_link(store, "a", ends_run=True)
-    assert (change.run.state, change.run.ended_by, change.dispatches) == ("SUCCESS", "a", ())
+    assert (change.run.state, change.run.ended_by, change.messages) == ("SUCCESS", "a", ())
     assert act(store, actions.rewind, "a").run.state == "STARTED"
-    assert names(run_link(store, "a").dispatches) == ["b"]
+    assert names(run_link(store, "a").messages) == ["b"]

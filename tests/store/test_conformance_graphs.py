@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from celery_ckpt.model import actions
-from celery_ckpt.model.graph import wired
+from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.requests import Plan
 from celery_ckpt.model.transitions import Moment
@@ -15,7 +15,7 @@ def commit(store, *links):
 
 
 def replace_with(store, parent, graph):
-    links = wired(
+    links = connect_links(
         [
             Link(name=name, task="task", kind="join" if name[0] == "#" else "checkpointed", after=tuple(after))
             for name, after in graph.items()
@@ -28,9 +28,9 @@ def replace_with(store, parent, graph):
 
 def test_joins_commit_by_themselves_and_nest_their_results_in_order(store):
     create(store, graph={"a": [], "b": [], "#1": ["a", "b"], "c": [], "#2": ["#1", "c"], "z": ["#2"]})
-    assert commit(store, "c", "b").dispatches == ()
-    [dispatch] = commit(store, "a").dispatches
-    assert dispatch.inputs.results == start(store, "z").inputs.results == (((b"a", b"b"), b"c"),)
+    assert commit(store, "c", "b").messages == ()
+    [message] = commit(store, "a").messages
+    assert message.inputs.results == start(store, "z").inputs.results == (((b"a", b"b"), b"c"),)
     assert sum(store.read("run").run.tally.values()) == 4
 
 
@@ -50,20 +50,20 @@ def test_a_run_of_only_an_empty_join_succeeds_at_once(store):
 def test_a_replacement_stands_in_for_its_link_until_a_rewind_drops_it(store):
     create(store)
     commit(store, "a")
-    assert names(replace_with(store, "b", {"x": ["b"], "y": ["b"], "#b": ["x", "y"]}).dispatches) == ["x", "y"]
+    assert names(replace_with(store, "b", {"x": ["b"], "y": ["b"], "#b": ["x", "y"]}).messages) == ["x", "y"]
     replace_with(store, "x", {"w": ["x"]})
     assert list(states(store)) == ["a", "b", "x", "w", "y", "#b", "c"]
-    [dispatch] = commit(store, "y", "w").dispatches
-    assert (dispatch.link.name, dispatch.inputs.results) == ("c", ((b"w", b"y"),))
+    [message] = commit(store, "y", "w").messages
+    assert (message.link.name, message.inputs.results) == ("c", ((b"w", b"y"),))
 
-    assert names(act(store, actions.rewind, "w").dispatches) == ["w"]
-    assert names(commit(store, "w").dispatches) == ["c"]
+    assert names(act(store, actions.rewind, "w").messages) == ["w"]
+    assert names(commit(store, "w").messages) == ["c"]
     act(store, actions.rewind, "b")
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
     # The calls stay, for the next replacement to be matched with.
     assert (store.values("run", "result", "wxy"), sorted(store.values("run", "call", "wxy"))) == ({}, list("wxy"))
     replace_with(store, "b", {"y": ["b"]})
-    assert commit(store, "y").dispatches[0].inputs.results == (b"y",)
+    assert commit(store, "y").messages[0].inputs.results == (b"y",)
     assert commit(store, "c").run.state == "SUCCESS"
 
 
@@ -81,7 +81,7 @@ def test_no_sibling_starts_after_a_link_has_ended_the_run(store):
     create(store, graph={"a": [], "b": ["a"], "c": [], "#1": ["b", "c"]}, grace=0)
     assert run_link(store, "a", ends_run=True).run.state == "SUCCESS"
     assert (start(store, "c"), due_runs(store)) == (None, [])
-    assert names(act(store, actions.rewind, "a").dispatches) == ["a", "c"]
+    assert names(act(store, actions.rewind, "a").messages) == ["a", "c"]
 
 
 def test_an_outline_leads_to_the_same_resume_as_the_whole_run(store):
@@ -93,8 +93,8 @@ def test_an_outline_leads_to_the_same_resume_as_the_whole_run(store):
     run_link(store, "m1", "PARKED", parked_by="crash")
 
     def resumed(seen):
-        amendment = actions.resume(seen, Moment(0.0, LONG), Event("resume", "operator"))
-        return [replace(link, task_id="") for link in amendment.links], actions.forecast(seen, amendment)
+        update = actions.resume(seen, Moment(0.0, LONG), Event("resume", "operator"))
+        return [replace(link, task_id="") for link in update.links], actions.preview(seen, update)
 
     outline = store.outline("run")
     assert outline.links[0].task == ""

@@ -3,7 +3,7 @@
 from functools import partial
 
 from celery_ckpt.model import actions
-from celery_ckpt.model.requests import Receipt
+from celery_ckpt.model.requests import PublishConfirm
 from tests.store.driving import (
     LONG,
     act,
@@ -30,12 +30,12 @@ def test_a_link_is_due_when_its_sender_has_had_its_grace(store):
 
 
 def test_a_delayed_link_is_sent_by_the_sweeper_when_its_time_comes(store):
-    assert create(store, "later", grace=0, a={"delay": LONG}).dispatches == ()
-    assert create(store, "far", grace=0, a={"not_before": 4e9}).dispatches == ()
-    assert create(store, "soon", a={"delay": 0.2}).dispatches == ()
-    [dispatch] = until(lambda: store.take_due(10, LONG))
-    assert dispatch.run_id == "soon"
-    assert dispatch.stamp >= dispatch.link.due_at
+    assert create(store, "later", grace=0, a={"delay": LONG}).messages == ()
+    assert create(store, "far", grace=0, a={"not_before": 4e9}).messages == ()
+    assert create(store, "soon", a={"delay": 0.2}).messages == ()
+    [message] = until(lambda: store.take_due(10, LONG))
+    assert message.run_id == "soon"
+    assert message.stamp >= message.link.due_at
 
 
 def test_sweepers_share_what_is_due(make_store):
@@ -43,20 +43,20 @@ def test_sweepers_share_what_is_due(make_store):
     for number in range(30):
         create(store, str(number), grace=0)
     taken = at_once(*[partial(make_store().take_due, 12, LONG) for _ in range(4)])
-    ids = [dispatch.run_id for some in taken for dispatch in some] + due_runs(store)
+    ids = [message.run_id for some in taken for message in some] + due_runs(store)
     assert max(map(len, taken)) <= 12
     assert sorted(ids) == sorted(map(str, range(30)))
 
 
 def test_a_late_receipt_changes_nothing(store):
     create(store)
-    old = Receipt(ticket(store, "a"), 0)
+    old = PublishConfirm(ticket(store, "a"), 0)
     run_link(store, "a", "QUEUED", grace=0)
-    store.sent([old])
+    store.confirm_sent([old])
     assert (store.overdue_lanes(), due_runs(store)) == ([], ["run"])
-    current = Receipt(ticket(store, "a"), 0)
+    current = PublishConfirm(ticket(store, "a"), 0)
     start(store, "a")
-    store.sent([current])
+    store.confirm_sent([current])
     assert store.overdue_lanes() == []
 
 
@@ -101,8 +101,8 @@ def test_only_overdue_links_sent_before_the_mark_are_resent(store):
     beat(store, marks={"lane": mark - 100})
     assert {lane.name: lane.mark for lane in store.overdue_lanes()} == {"lane": mark, "other": 0}
     assert store.resend_overtaken("lane", mark, 10) == 1
-    [dispatch] = store.take_due(10, LONG)
-    assert (dispatch.run_id, dispatch.link.sends, dispatch.link.lane) == ("lost", 1, "lane")
+    [message] = store.take_due(10, LONG)
+    assert (message.run_id, message.link.sends, message.link.lane) == ("lost", 1, "lane")
 
 
 def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):
@@ -145,10 +145,10 @@ def test_a_change_of_state_is_announced_until_the_latest_was_told(store):
     assert owed(store, LONG) == [("state", "")]
     assert owed(store, LONG) == []
     resumed = act(store, actions.resume)
-    store.noticed("run", resumed.notices, resumed.run.state_revision)
-    store.noticed("run", failed.notices, failed.run.state_revision)
+    store.confirm_notices("run", resumed.notices, resumed.run.state_revision)
+    store.confirm_notices("run", failed.notices, failed.run.state_revision)
     [(_, again)] = store.take_notices(10, 0)
-    store.noticed("run", again, resumed.run.state_revision)
+    store.confirm_notices("run", again, resumed.run.state_revision)
     assert store.read("run").run.notices == ()
 
 
@@ -159,7 +159,7 @@ def test_callbacks_and_errbacks_are_owed_until_they_are_given(store):
     act(store, actions.resume)
     run_link(store, "a", grace=0)
     assert owed(store) == [("errbacks", "a"), ("callbacks", "a")]
-    store.noticed("run", failed.notices)
+    store.confirm_notices("run", failed.notices)
     assert owed(store) == [("callbacks", "a")]
 
 
@@ -179,6 +179,6 @@ def test_a_continuation_hears_of_each_stop_and_of_one_success(store):
 
 
 def test_workers_say_which_tasks_they_checkpoint(store):
-    store.note_tasks({"pay": False, "Pay": False})
-    store.note_tasks({"pay": True})
+    store.register_tasks({"pay": False, "Pay": False})
+    store.register_tasks({"pay": True})
     assert store.tasks() == {"pay": True, "Pay": False}

@@ -28,12 +28,12 @@ from tests.store.driving import (
 
 def test_a_new_run_is_stored_whole_with_its_first_link_queued(store):
     change = create(store, graph=DIAMOND, d={"options": b"\0\xff", "delay": 1.5, "immutable": True})
-    [dispatch] = change.dispatches
-    assert (dispatch.run_id, dispatch.link.name, dispatch.inputs.call) == ("run", "a", b"call a")
+    [message] = change.messages
+    assert (message.run_id, message.link.name, message.inputs.call) == ("run", "a", b"call a")
     seen = store.read("run")
     assert seen.run == change.run
     assert (seen.run.state, seen.run.revision, seen.run.last_link) == ("STARTED", 1, "d")
-    assert seen.links[0] == dispatch.link
+    assert seen.links[0] == message.link
     assert [(link.name, link.state, link.successors) for link in seen.links] == [
         ("a", "QUEUED", ("b", "c")),
         ("b", "PENDING", ("d",)),
@@ -100,9 +100,9 @@ def test_one_of_many_amendments_of_a_revision_wins(make_store):
     create(store)
     run_link(store, "a", "FAILURE")
     amendments = [decide(store, actions.resume) for _ in range(5)]
-    changes = at_once(*[partial(make_store().amend, amendment, LONG) for amendment in amendments])
+    changes = at_once(*[partial(make_store().amend, update, LONG) for update in amendments])
     [change] = filter(None, changes)
-    assert names(change.dispatches) == ["a"]
+    assert names(change.messages) == ["a"]
     assert [event.action for event in store.history("run")] == ["submitted", "started", "failure", "resume"]
 
 
@@ -110,11 +110,11 @@ def test_a_cancel_applies_though_links_have_moved_and_only_once(store):
     create(store)
     cancel = decide(store, actions.cancel)
     run_link(store, "a", grace=0)
-    assert store.amend(cancel, LONG).run.state == "REVOKED"
-    assert store.amend(cancel, LONG) is None
+    assert store.update_run(cancel, LONG).run.state == "REVOKED"
+    assert store.update_run(cancel, LONG) is None
     assert start(store, "b") is None
     assert due_runs(store) == []
-    assert names(act(store, actions.resume).dispatches) == ["b"]
+    assert names(act(store, actions.resume).messages) == ["b"]
 
 
 def test_a_commit_after_a_cancel_sends_nothing(store):
@@ -122,24 +122,24 @@ def test_a_commit_after_a_cancel_sends_nothing(store):
     token = start(store, "a").link.token
     assert act(store, actions.cancel).run.state == "STARTED"
     change = store.finish("run", "a", token, outcome(), 0)
-    assert (change.run.state, change.dispatches, due_runs(store)) == ("REVOKED", (), [])
+    assert (change.run.state, change.messages, due_runs(store)) == ("REVOKED", (), [])
 
 
 def test_a_rewind_drops_results_and_blocks_the_join_again(store):
     create(store, graph=DIAMOND)
     for name in "abcd":
         run_link(store, name)
-    assert names(act(store, actions.rewind, "b").dispatches) == ["b"]
+    assert names(act(store, actions.rewind, "b").messages) == ["b"]
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "SUCCESS", "d": "PENDING"}
     assert set(store.values("run", "result", "abcd")) == {"a", "c"}
     assert link(store, "d").blockers == 1
-    assert names(run_link(store, "b").dispatches) == ["d"]
+    assert names(run_link(store, "b").messages) == ["d"]
 
 
 def test_a_plan_and_a_fan_out_larger_than_one_batch(store):
     members = [f"m{number}" for number in range(1200)]
     create(store, graph={"a": [], **{member: ["a"] for member in members}, "z": members})
-    at_first = names(run_link(store, "a").dispatches)
+    at_first = names(run_link(store, "a").messages)
     assert len(at_first) == 100
     assert sorted(at_first + names(store.take_due(2000, LONG))) == sorted(members)
     assert [link.name for link in store.read("run").links] == ["a", *members, "z"]

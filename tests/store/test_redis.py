@@ -57,7 +57,7 @@ def test_nothing_scans_nothing_expires_and_a_finished_run_leaves_no_timer(on_ser
     for name in "abc":
         done = run_link(store, name, grace=0)
     assert store.take_notices(10, LONG)
-    store.noticed("run", done.run.notices, done.run.state_revision)
+    store.confirm_notices("run", done.run.notices, done.run.state_revision)
     assert ([run.id for run in store.runs("SUCCESS", 10)], store.lapsed(10)) == (["run"], [])
 
     server.ask("ACL", "SETUSER", "default", "+keys")
@@ -79,7 +79,7 @@ def test_an_evicted_run_is_an_error_and_does_not_clog_the_sweeps(on_server):
     with pytest.raises(UnknownRun, match="evicted or deleted"):
         store.read("queued")
     assert (store.take_due(1, LONG), store.lapsed(1)) == ([], [])
-    assert [dispatch.run_id for dispatch in store.take_due(1, LONG)] == ["healthy"]
+    assert [message.run_id for message in store.take_due(1, LONG)] == ["healthy"]
     assert [run.id for run in store.runs(None, 10)] == ["healthy"]
 
 

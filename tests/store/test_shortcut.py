@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.requests import Entry
+from celery_ckpt.model.requests import BoundaryWrite
 from celery_ckpt.store import changes, inside, quick
 from celery_ckpt.store.draft import Draft
 from celery_ckpt.store.redis import server as redis_server
@@ -26,7 +26,9 @@ def store_conf(request, new_store, monkeypatch):
 
 
 def entry(token, state="done", data=b"value"):
-    return Entry("a", token, LONG, Boundary(link="a", name="pay", kind="effect", state=state, data=data), False, None)
+    return BoundaryWrite(
+        "a", token, LONG, Boundary(link="a", name="pay", kind="effect", state=state, data=data), False, None
+    )
 
 
 def drafted(store, work):
@@ -45,9 +47,11 @@ def arrives(store, draft):
 def test_a_claim_a_boundary_and_a_commit_each_apply_in_one_write(store):
     create(store)
     claim = claim_for(ticket(store, "a"))
-    assert arrives(store, drafted(store, lambda run: changes.claim(run, claim)))
-    assert arrives(store, drafted(store, lambda run: inside.record(run, entry(claim.token))))
-    assert arrives(store, drafted(store, lambda run: changes.finish(run, "a", claim.token, outcome(), LONG, False)))
+    assert arrives(store, drafted(store, lambda run: changes.claim_link(run, claim)))
+    assert arrives(store, drafted(store, lambda run: inside.save_boundary(run, entry(claim.token))))
+    assert arrives(
+        store, drafted(store, lambda run: changes.finish_attempt(run, "a", claim.token, outcome(), LONG, False))
+    )
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
     assert store.boundaries("run", [("a", "pay")])["a", "pay"].data == b"value"
     assert [event.action for event in store.history("run")] == ["submitted", "started", "success"]
@@ -58,13 +62,13 @@ def test_the_store_needs_no_transaction_for_a_claim_a_boundary_or_a_commit(store
         monkeypatch.setattr(module, "MAX_CLOCK_ERROR", LONG)  # a stalled machine would fall back
     create(store)
     claim = claim_for(replace(ticket(store, "a"), fuse=True))
-    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
+    next_claim = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
     with monkeypatch.context() as patch:
         patch.setattr(store.backend, "on_run", lambda *_, **__: pytest.fail("It fell back to a transaction."))
         assert store.claim(claim)
-        assert store.record("run", entry(claim.token))
-        assert all(store.finish_and_claim("run", "a", claim.token, outcome(), LONG, onward))
-        assert store.finish("run", "b", onward.token, outcome(), LONG)
+        assert store.save_boundary("run", entry(claim.token))
+        assert all(store.finish_and_claim("run", "a", claim.token, outcome(), LONG, next_claim))
+        assert store.finish("run", "b", next_claim.token, outcome(), LONG)
     assert states(store) == {"a": "SUCCESS", "b": "SUCCESS", "c": "QUEUED"}
 
 
@@ -73,15 +77,15 @@ def test_what_another_process_has_done_since_is_not_written_over(store, make_sto
     create(store)
     token = start(store, "a").link.token
     act(other, actions.cancel)
-    assert store.record("run", entry(token)).halted
-    assert store.finish("run", "a", token, outcome(), LONG).dispatches == ()
+    assert store.save_boundary("run", entry(token)).halted
+    assert store.finish("run", "a", token, outcome(), LONG).messages == ()
     assert store.read("run").run.state == "REVOKED"
 
 
 def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store):
     other = make_store()
     for run_id, write in (
-        ("one", lambda token: store.record("one", entry(token))),
+        ("one", lambda token: store.save_boundary("one", entry(token))),
         ("two", lambda token: store.finish("two", "a", token, outcome(), LONG)),
     ):
         create(store, run_id)
@@ -97,7 +101,7 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
     create(store)
     held = ticket(store, "a")
     token = start(store, "a", lease=0).link.token
-    late = drafted(store, lambda run: changes.finish(run, "a", token, outcome(), LONG, False))
+    late = drafted(store, lambda run: changes.finish_attempt(run, "a", token, outcome(), LONG, False))
     beat(make_store(), {"holder": held})
     assert not arrives(store, late)
     assert store.finish("run", "a", token, outcome(), LONG)
@@ -106,9 +110,9 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
 def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
     create(store)
     token = start(store, "a").link.token
-    late = drafted(store, lambda run: inside.record(run, entry(token, "open", None)))
-    store.record("run", entry(token, "open", None))
-    store.record("run", entry(token))
+    late = drafted(store, lambda run: inside.save_boundary(run, entry(token, "open", None)))
+    store.save_boundary("run", entry(token, "open", None))
+    store.save_boundary("run", entry(token))
     assert not arrives(store, late)
     assert store.boundaries("run", [("a", "pay")])["a", "pay"].state == "done"
 
@@ -117,7 +121,7 @@ def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
 def test_a_write_for_another_time_than_the_stores_is_void(store, error):
     create(store)
     claim = claim_for(ticket(store, "a"))
-    draft = drafted(store, lambda run: changes.claim(run, claim))
+    draft = drafted(store, lambda run: changes.claim_link(run, claim))
     draft.now = lambda: store.backend.now() + error
     assert store.backend.shortcut().apply(draft) is None
     assert link(store, "a").state == "QUEUED"
@@ -135,10 +139,10 @@ def test_a_refusal_is_never_taken_from_memory(store, make_store):
 def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
     create(store)
     token = start(store, "a").link.token
-    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
+    next_claim = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
     for _ in range(2):
-        change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, onward)
-        assert (change.dispatches, claimed.link.token, claimed.inputs.results) == ((), onward.token, (b"result",))
+        change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, next_claim)
+        assert (change.messages, claimed.link.token, claimed.inputs.results) == ((), next_claim.token, (b"result",))
     assert states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
     assert link(store, "b").attempts == 1
 
@@ -146,9 +150,9 @@ def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
 def test_a_link_that_was_chosen_from_another_plan_gets_a_message_and_no_claim(store):
     create(store)
     token = start(store, "a").link.token
-    onward = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=2)
-    change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, onward)
-    assert (len(change.dispatches), claimed, states(store)["b"]) == (1, None, "QUEUED")
+    next_claim = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=2)
+    change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, next_claim)
+    assert (len(change.messages), claimed, states(store)["b"]) == (1, None, "QUEUED")
 
 
 def test_a_write_is_kept_though_a_listener_of_the_app_has_begun_a_transaction(store, make_store):

@@ -14,7 +14,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from celery_ckpt import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.requests import Entry
+from celery_ckpt.model.requests import BoundaryWrite
 from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
 from tests.support.kinds import SERVER_STORES
@@ -76,7 +76,7 @@ class Machine(RuleBasedStateMachine):
         return self.attempts[max(-1 - age, -len(self.attempts))]
 
     def expect_sent(self, change, names):
-        assert sorted(driving.names(change.dispatches)) == ([] if self.cancelled else sorted(names))
+        assert sorted(driving.names(change.messages)) == ([] if self.cancelled else sorted(names))
         for name in names:
             self.live_ticket[name] = driving.ticket(self.store, name, self.id)
             self.tickets.append(self.live_ticket[name])
@@ -112,7 +112,7 @@ class Machine(RuleBasedStateMachine):
         (link, token), (name, kind, state) = self.attempt(age), which
         data = str(next(self.numbers)).encode()
         boundary = Boundary(link=link, name=name, kind=kind, state=state, data=data)
-        saved = self.store.record(self.id, Entry(link, token, LONG, boundary))
+        saved = self.store.save_boundary(self.id, BoundaryWrite(link, token, LONG, boundary))
         assert (saved is not None) == (self.live_token.get(link) == token)
         if saved:
             assert saved.halted == self.cancelled
@@ -178,13 +178,13 @@ class Machine(RuleBasedStateMachine):
     def operate(self, action, name):
         arguments = {"cancel": (), "resume": (), "skip": (name, b"by hand")}.get(action, (name,))
         try:
-            amendment = driving.decide(self.store, getattr(actions, action), *arguments, run_id=self.id)
+            update = driving.decide(self.store, getattr(actions, action), *arguments, run_id=self.id)
         except InvalidAction:
             return
-        if amendment is None:
+        if update is None:
             return
-        change = self.store.amend(amendment, LONG)
-        assert self.store.amend(amendment, LONG) is None
+        change = self.store.update_run(update, LONG)
+        assert self.store.update_run(update, LONG) is None
         stalled = self.having("QUEUED") if self.cancelled else []
         self.cancelled = action == "cancel"
         if action == "skip":

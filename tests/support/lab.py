@@ -66,13 +66,15 @@ class Lab:
                 return self.run
             except Crash:
                 self.crash()
-                action = lambda: self.engine.courier.drive(self.run.id)  # noqa: E731
+                action = lambda: self.engine.publisher.run_eagerly(self.run.id)  # noqa: E731
 
     def crash(self):
         """End each running attempt, as a sweeper would."""
         for link in self.engine.store.read(self.run.id).links:
             if link.state == "STARTED":
-                self.engine.store.finish(self.run.id, link.name, link.token, outcomes.crash("run", link, "test"), 0)
+                self.engine.store.finish(
+                    self.run.id, link.name, link.token, outcomes.crash_outcome("run", link, "test"), 0
+                )
 
     def cli(self, *arguments, code=0, **options):
         return cli(self.app, *arguments, code=code, **options)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.core import arguments
+from celery_ckpt.engine.core import decode_arguments
 from celery_ckpt.model.requests import Inputs
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
@@ -20,7 +20,7 @@ def local(tmp_path):
         """Each link's name, arguments and keyword arguments."""
         names = [link.name for link in run.status().links]
         calls = engine.store.values(run.id, "call", names)
-        return [(name, *arguments(engine.codec, Inputs(calls[name], ()))) for name in names]
+        return [(name, *decode_arguments(engine.codec, Inputs(calls[name], ()))) for name in names]
 
     yield SimpleNamespace(app=app, tasks=tasks, out=out, engine=engine, store=engine.store, stored=stored)
     engine.store.close()

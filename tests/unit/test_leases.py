@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from celery_ckpt import StoreUnavailable
-from celery_ckpt.engine.holdings import Holdings
+from celery_ckpt.engine.holdings import InFlight
 from celery_ckpt.engine.leases import LeaseKeeper
 from tests.store import driving
 from tests.support.waiting import until
@@ -43,7 +43,7 @@ def test_a_worker_must_be_in_touch_for_one_lease_before_it_reaps(local, beats, r
     driving.start(local.store, "a", lease=0)
     store = Steered(local.store)
     store.origin = math.ceil(store.origin)
-    keeper = LeaseKeeper(replace(local.engine, store=store), Holdings(), wake_sweeper=lambda: None)
+    keeper = LeaseKeeper(replace(local.engine, store=store), InFlight(), wake_sweeper=lambda: None)
     for store.now in beats:
         if store.now is None:
             with pytest.raises(StoreUnavailable):
@@ -58,7 +58,7 @@ def test_a_lease_that_lapsed_while_the_store_stalled_is_left(local):
     driving.create(local.store)
     until(lambda: local.store.backend.now() > store.origin)
     driving.start(local.store, "a", lease=0)
-    keeper = LeaseKeeper(replace(local.engine, store=store), Holdings(), wake_sweeper=lambda: None)
+    keeper = LeaseKeeper(replace(local.engine, store=store), InFlight(), wake_sweeper=lambda: None)
     # The last heartbeat began before the lease ran out, and came back after.
     for store.now in (-40, -30, -20, -10, 0):
         keeper.beat()

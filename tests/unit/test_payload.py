@@ -87,7 +87,7 @@ class Unprintable(Exception):
 
 
 def stored_and_rebuilt(error):
-    return Failure.decode(Failure.of(error).encode(), RECORDS).rebuilt("run", "link")
+    return Failure.decode(Failure.of(error).encode(), RECORDS).to_exception("run", "link")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_huge_or_unprintable_error_is_still_stored():
 
 @pytest.mark.parametrize(("module", "name"), [("antigravity", "Error"), ("os", "getcwd"), ("builtins", "SystemExit")])
 def test_stored_text_imports_and_calls_nothing(module, name):
-    rebuilt = replace(Failure.of(ValueError("text")), module=module, type=name).rebuilt("run", "link")
+    rebuilt = replace(Failure.of(ValueError("text")), module=module, type=name).to_exception("run", "link")
     assert type(rebuilt) is LinkFailed
     assert f"{module}.{name}: text" in str(rebuilt)
     assert "antigravity" not in sys.modules

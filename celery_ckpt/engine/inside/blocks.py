@@ -6,24 +6,24 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.inside.effects import park_changed, refuse_doubt, refuse_lost_list, settle_refusals
+from celery_ckpt.engine.inside.effects import park_changed, park_if_in_doubt, park_if_list_lost, save_refusals
 from celery_ckpt.engine.inside.journal import Journal
-from celery_ckpt.model.blocks import AppDatabase, BlockRecord, HookFailed
+from celery_ckpt.model.blocks import AppDatabase, AtomicRecord, HookFailed
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.names import run_key
 
 
-def atomic(journal: Journal, name: str, work: Callable[[Any], bytes], digest: str, database: AppDatabase) -> bytes:
+def run_atomic(journal: Journal, name: str, work: Callable[[Any], bytes], digest: str, database: AppDatabase) -> bytes:
     """`work` takes the connection, and gives the value to keep. Returns the value that was kept."""
-    with journal.entering(name, "atomic") as (stored, _):
+    with journal.boundary(name, "atomic") as (stored, _):
         if stored is None or stored.state != "done":
-            stored = _done(journal, name, stored, work, digest, database)
+            stored = _commit_once(journal, name, stored, work, digest, database)
         if stored.digest != digest:
             park_changed(journal, name)
         return stored.data or b""
 
 
-def _done(
+def _commit_once(
     journal: Journal,
     name: str,
     stored: Boundary | None,
@@ -34,10 +34,10 @@ def _done(
     inherited = stored is not None and stored.state == "open"
     if stored and inherited and stored.database != database.label:
         log.warning("Run %r, link %r: %r was begun on %s.", journal.attempt.run_id, journal.link, name, stored.database)
-    refuse_doubt(journal, f" So {name!r} may not start.", but=name)
-    refuse_lost_list(journal)
-    settle_refusals(journal)
-    database.prepare(eager=journal.engine.courier.eager)
+    park_if_in_doubt(journal, f" So {name!r} may not start.", but=name)
+    park_if_list_lost(journal)
+    save_refusals(journal)
+    database.prepare(eager=journal.engine.publisher.eager)
     generation = stored.generation if stored else 0
     while True:
         intent = Boundary(
@@ -49,13 +49,13 @@ def _done(
             generation=generation,
             database=database.label,
         )
-        journal.write(intent, block_in_doubt=journal.doubt == name)
-        record = _committed(journal, intent, work, digest, database, inherited)
+        journal.write(intent, atomic_in_doubt=journal.doubt == name)
+        record = _try_transaction(journal, intent, work, digest, database, inherited)
         if not record.is_tombstone:
             break
         # An operator made sure that nothing commits under this key. If they skipped us, the next write is refused.
         generation += 1
-    journal.reach("after_work", name)
+    journal.fault_point("after_work", name)
     if record.result is None:
         journal.park(
             "doubt",
@@ -63,21 +63,21 @@ def _done(
             f"then call resolve({journal.link!r}, {name!r}, happened=True, value=...).",
         )
     done = replace(intent, state="done", digest=record.digest, data=record.result)
-    journal.write(done, advances=True)
+    journal.write(done, is_progress=True)
     return done
 
 
-def _committed(
+def _try_transaction(
     journal: Journal,
     intent: Boundary,
     work: Callable[[Any], bytes],
     digest: str,
     database: AppDatabase,
     inherited: bool,
-) -> BlockRecord:
+) -> AtomicRecord:
     """The record under the intent's key: this attempt's, or whoever's came first."""
     key = journal.key(intent.name, intent.generation)
-    record = BlockRecord(key, run_key(journal.engine.settings.namespace, journal.attempt.run_id), digest)
+    record = AtomicRecord(key, run_key(journal.engine.settings.namespace, journal.attempt.run_id), digest)
     entered = committing = False
     began = time.monotonic()
     try:
@@ -86,26 +86,26 @@ def _committed(
         with database.transaction(record) as (connection, keep):
             entered = True
             # The key is ours. It may be so only because the run was pruned while this process was frozen.
-            journal.look()
+            journal.read_boundaries()
             record = replace(record, result=work(connection))
             keep(record)
-            journal.reach("in_transaction", intent.name)
+            journal.fault_point("in_transaction", intent.name)
             committing = True
     except HookFailed as failed:
-        journal.write(replace(intent, state="done", data=record.result), advances=True)
+        journal.write(replace(intent, state="done", data=record.result), is_progress=True)
         raise failed.args[0] from None
     except Exception as error:
-        timed_out = time.monotonic() - began >= journal.engine.settings.lease and database.was_cut(error)
+        timed_out = time.monotonic() - began >= journal.engine.settings.lease and database.lost_connection(error)
         # The key was taken, or the reply to the commit was lost, or the block failed. The table says which.
         try:
             found = database.find(key)
         except Exception:
             if inherited or committing:
-                journal.write(intent, block_in_doubt=True)
+                journal.write(intent, atomic_in_doubt=True)
             raise error from None
         if found is None:
-            if committing and database.was_cut(error):  # the commit may still land
-                journal.write(intent, block_in_doubt=True)
+            if committing and database.lost_connection(error):  # the commit may still land
+                journal.write(intent, atomic_in_doubt=True)
             elif not (inherited or committing):
                 journal.write(replace(intent, state="void"))
             elif entered and journal.doubt:  # the key was free, so the earlier commit did not land

@@ -11,7 +11,7 @@ from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.members import has_own_name
-from celery_ckpt.model.requests import Outcome, Sighting
+from celery_ckpt.model.requests import BoundaryRead, Outcome
 from celery_ckpt.payload.failures import Failure
 
 # A call begins within this many seconds of sending its intent, or of twice as many each time that the store was slower.
@@ -28,115 +28,117 @@ class Receiver:
     not_applied: tuple[type[BaseException], ...]
 
 
-def effect(journal: Journal, name: str, call: Callable[[str], Any], arguments: Any, receiver: Receiver) -> Any:
+def run_effect(journal: Journal, name: str, call: Callable[[str], Any], arguments: Any, receiver: Receiver) -> Any:
     digest = journal.digest(name, arguments)
-    with journal.entering(name, "effect") as (stored, now):
+    with journal.boundary(name, "effect") as (stored, now):
         if stored and stored.state == "refused":
-            _refuse_again(journal, stored, digest, receiver)
+            _repeat_refusal(journal, stored, digest, receiver)
         if stored is None or stored.state != "done":
-            refuse_doubt(journal, f" So {name!r} may not start.", but=name)
-            refuse_lost_list(journal)
-            settle_refusals(journal)
-            stored = _known(
-                journal, stored if stored and stored.state == "open" else _void(journal, name, digest, stored), receiver
+            park_if_in_doubt(journal, f" So {name!r} may not start.", but=name)
+            park_if_list_lost(journal)
+            save_refusals(journal)
+            stored = _check_after_restore(
+                journal,
+                stored if stored and stored.state == "open" else _not_happened(journal, name, digest, stored),
+                receiver,
             )
             if stored.state == "open":
-                stored = _asked_about(journal, stored, digest, now, receiver)
+                stored = _resolve_doubt(journal, stored, digest, now, receiver)
             if stored.state != "done":
-                return _called(journal, replace(stored, digest=digest), call, receiver)
+                return _call(journal, replace(stored, digest=digest), call, receiver)
         if stored.digest != digest:
             park_changed(journal, name)
         return journal.decode(name, stored.data)
 
 
-def _void(journal: Journal, name: str, digest: str, stored: Boundary | None) -> Boundary:
+def _not_happened(journal: Journal, name: str, digest: str, stored: Boundary | None) -> Boundary:
     void = Boundary(link=journal.link, name=name, kind="effect", state="void", digest=digest)
     return replace(void, generation=stored.generation, at=stored.at) if stored else void
 
 
-def _known(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary:
+def _check_after_restore(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary:
     """What is known of an effect that is void or open. A store that has gone back may have lost a call."""
     mark = journal.restore_mark()
     if mark.covers(journal.attempt.run) and stored.at < mark.at:
         return journal.write(replace(stored, state="open"), since=mark.at).found[stored.key]
     if mark.is_set and stored.state == "void":
-        return _looked_up(journal, stored, receiver) or stored
+        return _look_up(journal, stored, receiver) or stored
     return stored
 
 
-def _looked_up(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary | None:
+def _look_up(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary | None:
     """The effect as done, if its receiver has it."""
     value = receiver.lookup(journal.key(stored.name, stored.generation)) if receiver.lookup else None
-    return None if value is None else _done(journal, stored, value)[0]
+    return None if value is None else _save_result(journal, stored, value)[0]
 
 
-def _asked_about(journal: Journal, intent: Boundary, digest: str, now: float, receiver: Receiver) -> Boundary:
+def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, receiver: Receiver) -> Boundary:
     """The effect as done, as void, or still open if it is safe to repeat. `now` is from before the question."""
-    if done := _looked_up(journal, intent, receiver):
+    if done := _look_up(journal, intent, receiver):
         return done
     if receiver.idempotent and intent.digest == digest:
         return intent
     if receiver.lookup is None:
         why = " Its arguments have changed, so it cannot be repeated." if receiver.idempotent else ""
-        journal.end(in_doubt(journal, why))
+        journal.end(doubt_outcome(journal, why))
     settled_at = max(intent.until or 0.0, intent.at + receiver.settle)
     if now < settled_at:
         journal.suspend(intent.name, settled_at)
     return replace(intent, state="void", until=None)
 
 
-def _called(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
+def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
     """`before` is what holds if this call is not applied: an earlier call's doubt is not this one's to clear."""
     intent = replace(before, state="open")
-    key, seen = journal.key(intent.name, intent.generation), _write_intent(journal, intent, receiver.settle)
-    if seen.halted:
+    key, read = journal.key(intent.name, intent.generation), _write_intent(journal, intent, receiver.settle)
+    if read.halted:
         journal.write(before)
-        journal.stop_if_halted(seen)
+        journal.stop_if_halted(read)
     try:
         value = call(key)
     except receiver.not_applied as error:
         journal.write(before)
         if before.state == "void":
             journal.refusals.append(
-                replace(before, state="refused", data=journal.engine.codec.sealed(Failure.of(error).encode()))
+                replace(before, state="refused", data=journal.engine.codec.encrypted(Failure.of(error).encode()))
             )
         raise
-    journal.reach("after_work", intent.name)
+    journal.fault_point("after_work", intent.name)
     # If the call wrote through a transaction that is still open, nobody knows yet whether it happened.
     journal.refuse_uncommitted(intent.name)
-    return _done(journal, intent, value)[1]
+    return _save_result(journal, intent, value)[1]
 
 
-def _write_intent(journal: Journal, intent: Boundary, settle: float) -> Sighting:
+def _write_intent(journal: Journal, intent: Boundary, settle: float) -> BoundaryRead:
     """Write the intent until its reply comes in time. After a late one, a successor may have made the call."""
-    if journal.engine.courier.eager:  # no lease lapses
-        return journal.write(intent, lasts=settle)
+    if journal.engine.publisher.eager:  # no lease lapses
+        return journal.write(intent, duration=settle)
     # A write leaves the lease at least three quarters of its length.
     longest = journal.engine.settings.lease / 2
     fresh_for = min(_FRESH_FOR, longest)
     while True:
         sent_at = time.monotonic()
-        seen = journal.write(intent, lasts=fresh_for + settle)
+        read = journal.write(intent, duration=fresh_for + settle)
         if time.monotonic() - sent_at < fresh_for:
-            return seen
+            return read
         fresh_for = min(2 * fresh_for, longest)
 
 
-def _done(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:
+def _save_result(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:
     data, value = journal.encode(intent.name, value)
     done = replace(intent, state="done", until=None, data=data)
-    journal.write(done, advances=True)
+    journal.write(done, is_progress=True)
     return done, value
 
 
-def settle_refusals(journal: Journal) -> None:
+def save_refusals(journal: Journal) -> None:
     """The write that comes next may be a fallback, so a later attempt must not get another answer."""
     while journal.refusals:
         journal.write(journal.refusals.pop())
 
 
-def _refuse_again(journal: Journal, refused: Boundary, digest: str, receiver: Receiver) -> NoReturn:
-    error = Failure.decode(refused.data, journal.engine.codec).rebuilt(journal.attempt.run_id, journal.link)
+def _repeat_refusal(journal: Journal, refused: Boundary, digest: str, receiver: Receiver) -> NoReturn:
+    error = Failure.decode(refused.data, journal.engine.codec).to_exception(journal.attempt.run_id, journal.link)
     story = (
         f"{refused.name!r} was refused, and the body went on to another write. To try it again, call "
         f"rewind({journal.link!r}, forget=[({journal.link!r}, {refused.name!r})])."
@@ -147,19 +149,19 @@ def _refuse_again(journal: Journal, refused: Boundary, digest: str, receiver: Re
     raise error
 
 
-def refuse_doubt(journal: Journal, consequence: str, *, but: str | None = None) -> None:
+def park_if_in_doubt(journal: Journal, consequence: str, *, but: str | None = None) -> None:
     """Park if the link has a write whose outcome is not known, other than the one named `but`."""
     if journal.doubt not in (None, but):
-        journal.end(in_doubt(journal, consequence))
+        journal.end(doubt_outcome(journal, consequence))
 
 
-def refuse_lost_list(journal: Journal) -> None:
+def park_if_list_lost(journal: Journal) -> None:
     """Park a member that is named by its place in a list, if a store that went back may have lost another list."""
     link, run = journal.attempt.link, journal.attempt.run
     if link.parent is None or not (mark := journal.restore_mark()).covers(run) or (link.rerun_at or 0.0) > mark.at:
         return
     while link.parent:
-        [parent] = journal.answered(partial(journal.engine.store.read, run.id, [link.parent])).links
+        [parent] = journal.retrying(partial(journal.engine.store.read, run.id, [link.parent])).links
         if (parent.finished_at or 0.0) > mark.at and not has_own_name(link):
             journal.park(
                 "restored",
@@ -170,18 +172,18 @@ def refuse_lost_list(journal: Journal) -> None:
         link = parent
 
 
-def in_doubt(journal: Journal, consequence: str) -> Outcome:
+def doubt_outcome(journal: Journal, consequence: str) -> Outcome:
     name, attempt = journal.doubt or "", journal.attempt.link.attempts
-    intent = journal.look((journal.link, name)).found.get((journal.link, name))
+    intent = journal.read_boundaries((journal.link, name)).found.get((journal.link, name))
     if intent and intent.kind == "atomic":
-        return journal.parking(
+        return journal.park_outcome(
             "doubt",
             f"The block {name!r} may or may not have committed.{consequence} When its database answers, resume "
             f"the run, or call resolve({journal.link!r}, {name!r}, ..., attempt={attempt}), which asks it too.",
         )
     if intent and intent.at == journal.restore_mark().at:
         consequence = f" The store has gone back, and may have lost its record.{consequence}"
-    return journal.parking(
+    return journal.park_outcome(
         "doubt",
         f"The effect {name!r}, with the key {journal.key(name, intent.generation if intent else 0)}, may or may not "
         f"have happened.{consequence} Ask its receiver, then call "

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any, Generic, NoReturn, TypeVar
 
-from celery_ckpt.engine.inside.effects import refuse_doubt
-from celery_ckpt.engine.inside.journal import Journal, Turn
+from celery_ckpt.engine.inside.effects import park_if_in_doubt
+from celery_ckpt.engine.inside.journal import Journal, LoopPosition
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.boundaries import Boundary, BoundaryState
 from celery_ckpt.model.items import BegunItem
@@ -46,7 +46,7 @@ class SavedLoop(Loop[T]):
         on_save: Callable[[int, int | None], None],
     ) -> None:
         self._journal, self._name, self._key, self._every, self._on_save = journal, name, key, every, on_save
-        with journal.entering(name, "loop") as (stored, _):
+        with journal.boundary(name, "loop") as (stored, _):
             stored = stored if stored and stored.kind == "loop" else None
             cursor: list[Any] = (
                 journal.decode(name, stored.data) if stored else [0, None, journal.encode(name, state)[1]]
@@ -56,16 +56,16 @@ class SavedLoop(Loop[T]):
             self._last = tuple(self._last)
         self._version = schema.version
         if stored:
-            with journal.reading(name):
-                state = schema.upgraded(state, stored.data or b"", name)
-        self._trail = stored.digest if stored else ""  # stands for every key so far, in order
+            with journal.parking_if_unreadable(name):
+                state = schema.upgrade(state, stored.data or b"", name)
+        self._keys_digest = stored.digest if stored else ""  # stands for every key so far, in order
         self._finished = stored is not None and stored.state == "done"
         super().__init__(items, state)
         self._begun = False
 
     def __iter__(self) -> Iterator[T]:
         if self._begun:
-            raise self._journal.misuse(f"The loop {self._name!r} was begun twice. Go through it in one `for`.")
+            raise self._journal.usage_error(f"The loop {self._name!r} was begun twice. Go through it in one `for`.")
         self._begun = True
         return self._run()
 
@@ -75,76 +75,84 @@ class SavedLoop(Loop[T]):
         if self._finished:
             return
         writes = -1
-        for item in self._with_owed(rest):
+        for item in self._checking_unfinished(rest):
             # Before the body, which may change the item.
             key = self._key(item)
-            trail = self._extended(self._trail, key)
-            turn = Turn(self._name, self._journal.digest(self._name, key), resumed)
+            keys_digest = self._extend_digest(self._keys_digest, key)
+            position = LoopPosition(self._name, self._journal.digest(self._name, key), resumed)
             outer_items = len(self._journal.items)
             # The item may drop out before its first boundary. Loops that have none pay for one write a batch.
-            self._begin(key, turn.key, records=self._count == saved or self._journal.writes > writes)
+            self._begin(key, position.key, records=self._count == saved or self._journal.writes > writes)
             writes = self._journal.writes
-            self._journal.loops.append(turn)
+            self._journal.loops.append(position)
             try:
                 yield item
             finally:
-                self._journal.loops.remove(turn)
+                self._journal.loops.remove(position)
             del self._journal.items[outer_items:]
-            self._count, self._last, self._trail = self._count + 1, key, trail
+            self._count, self._last, self._keys_digest = self._count + 1, key, keys_digest
             if self._count - saved >= self._every:
                 self._save(finished=False)
                 saved = self._count
-        refuse_missing(self._journal, self._name)
+        park_if_item_missing(self._journal, self._name)
         self._save(finished=True)
 
-    def _with_owed(self, rest: Iterator[T]) -> Iterator[T]:
+    def _checking_unfinished(self, rest: Iterator[T]) -> Iterator[T]:
         """Yield the items, but park before the cursor passes the place of one that was begun and no longer comes."""
         journal, ahead = self._journal, deque[T]()
         for item in rest:
             ahead.append(item)
             while ahead:
-                for owed in journal.owed_items:
-                    is_due = owed.loop == self._name and owed.position is not None and owed.position <= self._count
-                    if is_due and not self._comes(owed, ahead, rest):
-                        park_missing(journal, owed)
+                for unfinished in journal.unfinished_items:
+                    is_due = (
+                        unfinished.loop == self._name
+                        and unfinished.position is not None
+                        and unfinished.position <= self._count
+                    )
+                    if is_due and not self._finds_ahead(unfinished, ahead, rest):
+                        _park_missing(journal, unfinished)
                 yield ahead.popleft()
 
-    def _comes(self, owed: BegunItem, ahead: deque[T], rest: Iterator[T]) -> bool:
+    def _finds_ahead(self, unfinished: BegunItem, ahead: deque[T], rest: Iterator[T]) -> bool:
         """Read ahead for the item, as new ones may have come before it."""
 
-        def is_owed(item: T) -> bool:
-            return self._journal.digest(self._name, self._key(item)) == owed.key
+        def is_unfinished(item: T) -> bool:
+            return self._journal.digest(self._name, self._key(item)) == unfinished.key
 
-        if any(map(is_owed, ahead)):
+        if any(map(is_unfinished, ahead)):
             return True
         for item in islice(rest, _READ_AHEAD - len(ahead)):
             ahead.append(item)
-            if is_owed(item):
+            if is_unfinished(item):
                 return True
         return False
 
     def _begin(self, key: Any, digest: str, *, records: bool) -> None:
         """Note the item as begun. The items may come from a query that leaves out what the loop has touched."""
         journal, name = self._journal, self._name
-        if owed := next((item for item in journal.owed_items if (item.loop, item.key) == (name, digest)), None):
-            if self.state is not None and self._count < (owed.position or 0):
-                park_missing(
-                    journal, owed, "Items that were done before {item} no longer come, so the loop's state lacks them"
+        if unfinished := next(
+            (item for item in journal.unfinished_items if (item.loop, item.key) == (name, digest)), None
+        ):
+            if self.state is not None and self._count < (unfinished.position or 0):
+                _park_missing(
+                    journal,
+                    unfinished,
+                    "Items that were done before {item} no longer come, so the loop's state lacks them",
                 )
-            journal.owed_items.remove(owed)
+            journal.unfinished_items.remove(unfinished)
         label = None if journal.engine.codec.cipher else repr(key)[:80]
         journal.items.append(BegunItem(name, digest, self._count, label))
         if records:
-            with journal.alone(name, may_be_in_transaction=True):  # an item is begun even if that rolls back
+            with journal.exclusively(name, may_be_in_transaction=True):  # an item is begun even if that rolls back
                 journal.write_begun()
 
     def _remaining(self) -> Iterator[T]:
         if not isinstance(self._items, Iterable):
             return iter(() if self._finished else self._items(self._last))
-        rest, trail = iter(self._items), ""
+        rest, keys_digest = iter(self._items), ""
         for item in islice(rest, self._count):
-            trail = self._extended(trail, self._key(item))
-        if trail != self._trail:
+            keys_digest = self._extend_digest(keys_digest, self._key(item))
+        if keys_digest != self._keys_digest:
             self._journal.park(
                 "changed",
                 f"The first {self._count} items of {self._name!r}, which are done, no longer have the same keys. "
@@ -152,15 +160,15 @@ class SavedLoop(Loop[T]):
             )
         return rest
 
-    def _extended(self, trail: str, key: Any) -> str:
-        return hashlib.sha256(f"{trail}{self._journal.digest(self._name, key)}".encode()).hexdigest()
+    def _extend_digest(self, keys_digest: str, key: Any) -> str:
+        return hashlib.sha256(f"{keys_digest}{self._journal.digest(self._name, key)}".encode()).hexdigest()
 
     def _save(self, *, finished: bool) -> None:
         journal, name = self._journal, self._name
-        with journal.alone(name):
+        with journal.exclusively(name):
             # Past this item, no attempt would meet the write again. After a rewind, a doubt may still lie ahead.
             if journal.doubt is not None and journal.doubt in journal.used:
-                refuse_doubt(journal, f" So the loop {name!r} may not go on.")
+                park_if_in_doubt(journal, f" So the loop {name!r} may not go on.")
             last = None if isinstance(self._items, Iterable) else self._last
             data, (_, _, state) = journal.encode(
                 name, [self._count, last, self.state], version=self._version, tuple=isinstance(last, tuple)
@@ -169,23 +177,25 @@ class SavedLoop(Loop[T]):
                 message = f"{name!r} would resume with another state than it has: {found}. Use text keys."
                 raise UnstorableValue(message, run_id=journal.attempt.run_id, link=journal.link)
             kept: BoundaryState = "done" if finished else "open"
-            cursor = Boundary(link=journal.link, name=name, kind="loop", state=kept, digest=self._trail, data=data)
-            seen = journal.write(cursor, advances=True)
+            cursor = Boundary(
+                link=journal.link, name=name, kind="loop", state=kept, digest=self._keys_digest, data=data
+            )
+            read = journal.write(cursor, is_progress=True)
             self._on_save(self._count, len(self._items) if isinstance(self._items, Sized) else None)
             if not finished:
-                journal.stop_if_halted(seen)
-                if journal.engine.courier.shutting_down():
-                    journal.leave("handed over", "its worker is shutting down")
+                journal.stop_if_halted(read)
+                if journal.engine.publisher.shutting_down():
+                    journal.requeue("handed over", "its worker is shutting down")
 
 
-def refuse_missing(journal: Journal, loop: str | None = None) -> None:
+def park_if_item_missing(journal: Journal, loop: str | None = None) -> None:
     """Park if this loop, or any, is at its end without an item that an earlier attempt began."""
-    for item in journal.owed_items:
+    for item in journal.unfinished_items:
         if loop in (None, item.loop):
-            park_missing(journal, item)
+            _park_missing(journal, item)
 
 
-def park_missing(journal: Journal, item: BegunItem, trouble: str = _MISSING) -> NoReturn:
+def _park_missing(journal: Journal, item: BegunItem, trouble: str = _MISSING) -> NoReturn:
     which = f"the item {item.label} of" if item.label else "an item of"
     journal.park(
         "missing",

@@ -6,12 +6,12 @@ from contextlib import suppress
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.errors import CheckpointError
 from celery_ckpt.model.records import Progress
-from celery_ckpt.model.requests import Entry
+from celery_ckpt.model.requests import BoundaryWrite
 
 INTERVAL = 0.25
 
 
-class Reporter:
+class ProgressReporter:
     def __init__(self, attempt: Attempt) -> None:
         self.latest: Progress | None = None
         self._attempt = attempt
@@ -37,8 +37,8 @@ class Reporter:
         attempt, engine = self._attempt, self._attempt.engine
         while self._news.wait() and not self._closed.is_set():
             self._news.clear()
-            entry = Entry(attempt.link.name, attempt.token, engine.settings.lease, progress=self.latest)
+            write = BoundaryWrite(attempt.link.name, attempt.token, engine.settings.lease, progress=self.latest)
             with suppress(CheckpointError):
-                engine.store.record(attempt.run_id, entry)
+                engine.store.save_boundary(attempt.run_id, write)
             if self._closed.wait(INTERVAL):
                 return

@@ -10,17 +10,17 @@ from celery_ckpt.payload.digest import canonical
 
 
 def sleep(journal: Journal, name: str, seconds: float) -> None:
-    with journal.entering(name, "sleep") as (stored, now):
+    with journal.boundary(name, "sleep") as (stored, now):
         if stored is None or stored.kind != "sleep":
             asleep = Boundary(link=journal.link, name=name, kind="sleep", state="open")
-            stored = journal.write(asleep, lasts=seconds).found[asleep.key]
-        if seconds and now < (stored.until or 0.0) and not journal.engine.courier.skips_sleeps:
+            stored = journal.write(asleep, duration=seconds).found[asleep.key]
+        if seconds and now < (stored.until or 0.0) and not journal.engine.publisher.skips_sleeps:
             journal.suspend(name, stored.until)
 
 
 def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: float | None) -> Any:
     awaited = journal.digest(name, [signal, subject])
-    with journal.entering(name, "wait") as (stored, _):
+    with journal.boundary(name, "wait") as (stored, _):
         # What answered another subject does not answer this one.
         if stored is None or stored.digest != awaited:
             if stored and stored.state == "done":
@@ -31,24 +31,24 @@ def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: fl
             except UnstorableValue:
                 data = journal.encode(name, [signal, canonical(subject)])[0]
             wait = Boundary(link=journal.link, name=name, kind="wait", state="open", digest=awaited, data=data)
-            stored = journal.write(wait, lasts=timeout).found[wait.key]
+            stored = journal.write(wait, duration=timeout).found[wait.key]
         if stored.state == "open":
-            stored = _ended(journal, stored)
+            stored = _finish_wait(journal, stored)
         if stored.state == "timed out":
             message = f"The signal {signal!r} did not come in time. To wait again, rewind to this link."
             raise WaitTimeout(message, run_id=journal.attempt.run_id, link=journal.link)
         return journal.decode(name, stored.data)
 
 
-def _ended(journal: Journal, wait: Boundary) -> Boundary:
-    seen = journal.look((SIGNALS, wait.digest))
-    signal = seen.found.get((SIGNALS, wait.digest))
+def _finish_wait(journal: Journal, wait: Boundary) -> Boundary:
+    read = journal.read_boundaries((SIGNALS, wait.digest))
+    signal = read.found.get((SIGNALS, wait.digest))
     # When the signal came decides, not how long a worker took to see it.
     if signal and (wait.until is None or signal.at <= wait.until):
         ended = replace(wait, state="done", data=signal.data)
-    elif wait.until is not None and seen.now >= wait.until:
+    elif wait.until is not None and read.now >= wait.until:
         ended = replace(wait, state="timed out")
     else:
         journal.suspend(wait.name, wait.until)
-    journal.write(ended, advances=True)
+    journal.write(ended, is_progress=True)
     return ended

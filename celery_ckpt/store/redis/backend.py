@@ -15,13 +15,13 @@ from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecor
 from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Hazard, LinkKey, RunView, Timer, Touch, check_usable, unknown_run
+from celery_ckpt.store.backend import Hazard, LinkKey, LinkUpdate, RunView, Timer, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
-from celery_ckpt.store.redis.durability import hazards, log
+from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.shortcut import RedisShortcut
-from celery_ckpt.store.redis.staging import Staging
+from celery_ckpt.store.redis.staging import Uploads
 from celery_ckpt.store.redis.view import RedisRunView
 
 T = TypeVar("T")
@@ -131,14 +131,14 @@ class RedisBackend:
         pruned: bool = False,
     ) -> T:
         self.identity()
-        with Staging(self.server, self.keys.run(run_id)) as staging:
+        with Uploads(self.server, self.keys.run(run_id)) as uploads:
             for conflicts in count():
                 view = RedisRunView(self.server, self.keys, run_id, write=write)
                 if not view.open(first):
                     raise self._missing(run_id)
                 check_usable(view.record, write=write, pruned=pruned)
                 result = work(view)
-                if not view.write.commands or all(self.server.write(staging.lightened(view.write))):
+                if not view.write.commands or all(self.server.write(uploads.upload_large_values(view.write))):
                     return result
                 time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
         raise AssertionError("count() has no end")
@@ -147,7 +147,7 @@ class RedisBackend:
         self.identity()
         return self._shortcut
 
-    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+    def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         now, found = self._links(keys)
         touched, writes = [], []
         for key, (before, stored) in found.items():
@@ -227,7 +227,7 @@ class RedisBackend:
             counted = {name.decode(): int(amount) for name, amount in client.hgetall(self.keys.counts).items()}
             return counted | {state: client.zcard(self.keys.runs(state)) for state in RUN_STATES}
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Nothing piles up."""
 
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
@@ -242,7 +242,7 @@ class RedisBackend:
 
     def hazards(self) -> list[Hazard]:
         with self.server.client() as client:
-            return hazards(client, self.keys.meta, self.server.label)
+            return find_hazards(client, self.keys.meta, self.server.label)
 
     def _field(self, key: str, name: str) -> bytes | None:
         found: bytes | None = self.server.read({key: [name]})[1][key, name]

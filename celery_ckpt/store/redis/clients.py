@@ -41,8 +41,8 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
         raise InvalidSetting(f"ckpt_store_url is not a Redis URL that can be used. {_FORMS}")
     nodes = [(found.pop("host"), found.pop("port")) for found in parsed]
 
-    patience = max(2.0, settings.lease / 3)
-    options: dict[str, Any] = {"socket_connect_timeout": patience, "socket_timeout": max(10.0, settings.lease)}
+    timeout = max(2.0, settings.lease / 3)
+    options: dict[str, Any] = {"socket_connect_timeout": timeout, "socket_timeout": max(10.0, settings.lease)}
     for found in (*reversed(parsed), settings.store_options):
         options.update(found)
     if tls:
@@ -61,7 +61,7 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
         once: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
         if kind == "plain":
             return redis.Redis(*nodes[0], **once | options)
-        asking = {"socket_timeout": patience, **once, **({"ssl": True} if tls else {})}
+        asking = {"socket_timeout": timeout, **once, **({"ssl": True} if tls else {})}
         manager = redis.Sentinel(
             nodes, sentinel["min_other_sentinels"] or 0, asking | (sentinel["sentinel_kwargs"] or {})
         )

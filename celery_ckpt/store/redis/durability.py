@@ -11,7 +11,7 @@ from celery_ckpt.store.backend import Hazard
 log = logging.getLogger("celery_ckpt")
 
 
-def hazards(client: Any, key: str, label: str) -> list[Hazard]:
+def find_hazards(client: Any, key: str, label: str) -> list[Hazard]:
     if isinstance(client, redis.RedisCluster):
         client = client.get_redis_connection(client.get_node_from_key(key))
     settings, found = _settings(client), []

@@ -11,16 +11,16 @@ from celery_ckpt.store.redis.server import Server, Write
 LARGE = 256 * 1024
 
 
-class Staging:
+class Uploads:
     def __init__(self, server: Server, key: str) -> None:
         self._server = server
         self._key = key
         self._staged: dict[bytes, str] = {}
 
-    def lightened(self, write: Write) -> Write:
-        return Write(write.guards, [self._lightened(command) for command in write.commands])
+    def upload_large_values(self, write: Write) -> Write:
+        return Write(write.guards, [self._upload_if_large(command) for command in write.commands])
 
-    def _lightened(self, command: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _upload_if_large(self, command: tuple[Any, ...]) -> tuple[Any, ...]:
         if command[0] != "HSET" or len(command[3]) < LARGE:
             return command
         _, key, name, data = command
@@ -30,7 +30,7 @@ class Staging:
             self._server.write(Write(commands=[("HSET", key, self._staged[digest], data)]))
         return ("copy", key, self._staged[digest], name)
 
-    def __enter__(self) -> "Staging":
+    def __enter__(self) -> "Uploads":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,7 +10,16 @@ import sqlalchemy as sa
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.requests import Search
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import PULSE_SLOTS, Hazard, LinkKey, RunView, Timer, Touch, check_usable, unknown_run
+from celery_ckpt.store.backend import (
+    PULSE_SLOTS,
+    Hazard,
+    LinkKey,
+    LinkUpdate,
+    RunView,
+    Timer,
+    check_usable,
+    unknown_run,
+)
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.quick import Shortcut
 from celery_ckpt.store.sql import listings, rows, schema
@@ -98,7 +107,7 @@ class SqlBackend:
             return changed is not None
 
     def limit_waiting(self, seconds: float) -> None:
-        self.database.lock_patience = seconds
+        self.database.lock_timeout = seconds
 
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         def create(connection: sa.Connection) -> T | None:
@@ -108,7 +117,7 @@ class SqlBackend:
                 return None
             return work(self._view(connection, new.id, True, True))
 
-        return self._twice_if_ended(create, write=True)
+        return self._retry_if_rolled_back(create, write=True)
 
     def on_run(
         self,
@@ -119,7 +128,9 @@ class SqlBackend:
         first: Collection[str] | None = (),
         pruned: bool = False,
     ) -> T:
-        return self._twice_if_ended(lambda connection: work(self._view(connection, run_id, write, pruned)), write=write)
+        return self._retry_if_rolled_back(
+            lambda connection: work(self._view(connection, run_id, write, pruned)), write=write
+        )
 
     def shortcut(self) -> Shortcut | None:
         self.identity()
@@ -133,11 +144,11 @@ class SqlBackend:
                 found += map(rows.run_of, connection.execute(query, {"ns": self._namespace}).mappings())
         return found
 
-    def touch(self, keys: Collection[LinkKey], change: Touch) -> list[tuple[LinkKey, Link]]:
+    def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
         for some in batches(keys):
             with self._transaction(write=True) as connection:
-                touched |= self._touch(connection, set(some), change)
+                touched |= self._update_links(connection, set(some), change)
         return [(key, touched[key]) for key in keys if key in touched]
 
     def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
@@ -195,17 +206,17 @@ class SqlBackend:
 
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         with self._transaction(write=False) as connection:
-            return listings.listed(connection, self._namespace, listing, limit, search)
+            return listings.list_runs(connection, self._namespace, listing, limit, search)
 
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
         with self._transaction(write=False) as connection:
-            return listings.shelved(connection, self._namespace, shelf, self.database.now(connection) - age, limit)
+            return listings.list_shelved(connection, self._namespace, shelf, self.database.now(connection) - age, limit)
 
     def counts(self) -> dict[str, int]:
         with self._transaction(write=False) as connection:
-            return listings.counted(connection, self._namespace)
+            return listings.read_counts(connection, self._namespace)
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         with self._transaction(write=True) as connection:
             listings.fold_counts(connection, self._namespace)
 
@@ -223,7 +234,7 @@ class SqlBackend:
         self.identity()
         return self.database.transaction(write=write)
 
-    def _twice_if_ended(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
+    def _retry_if_rolled_back(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
         with suppress(RolledBack), self._transaction(write=write) as connection:
             return work(connection)
         with self._transaction(write=write) as connection:
@@ -238,7 +249,7 @@ class SqlBackend:
         check_usable(view.record, write=write, pruned=pruned)
         return view
 
-    def _touch(self, connection: sa.Connection, keys: set[LinkKey], change: Touch) -> dict[LinkKey, Link]:
+    def _update_links(self, connection: sa.Connection, keys: set[LinkKey], change: LinkUpdate) -> dict[LinkKey, Link]:
         now = self.database.now(connection)
         which = {"ns": self._namespace, "ids": list({k[0] for k in keys}), "names": list({k[1] for k in keys})}
         # Lock only what will change, so as not to be in the way of another worker's heartbeat.

@@ -49,7 +49,7 @@ def save(connection: sa.Connection, run: int, changed: Mapping[BoundaryKey, Boun
         connection.execute(_DROP, which)
     for boundary in filter(None, changed.values()):
         row = vars(boundary) | {"run_pk": run}
-        for part in rows.parts(boundary.data):
+        for part in rows.split_parts(boundary.data):
             connection.execute(_INSERT, row | part)
 
 

@@ -35,8 +35,8 @@ class Database(ABC):
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
         given = dict(settings.store_options)
-        self.give_back: Callable[[], None] = lambda: None  # to the pool, what the shortcut has kept
-        self.lock_patience = 0.0  # for ever
+        self.release_connection: Callable[[], None] = lambda: None  # to the pool, what the shortcut has kept
+        self.lock_timeout = 0.0  # for ever
         nested = [*url.query, *given, *given.get("execution_options", ()), *given.get("connect_args", ())]
         if unsafe := {"isolation_level", "autocommit"}.intersection(nested):
             raise InvalidSetting(f"The store runs its own transactions. Remove {unsafe.pop()} from its settings.")
@@ -96,7 +96,7 @@ class Database(ABC):
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
         working = False
         try:
-            with self._begun(write) as connection:
+            with self._connect(write) as connection:
                 try:
                     working = True
                     yield connection
@@ -116,8 +116,8 @@ class Database(ABC):
             kind = RolledBack if ended else StoreUnavailable
             raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
 
-    def _begun(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
-        self.give_back()
+    def _connect(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
+        self.release_connection()
         try:
             connection = self.engine.connect()
         except TypeError as error:
@@ -129,12 +129,12 @@ class Database(ABC):
             connection.close()
             # The server cut a pooled connection while it was idle. Nothing has been written yet.
             if reconnect and isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
-                return self._begun(write, reconnect=False)
+                return self._connect(write, reconnect=False)
             raise
         return connection
 
     def close(self) -> None:
-        self.give_back()
+        self.release_connection()
         self.engine.dispose()
 
 

@@ -15,13 +15,13 @@ _MAX_PREPARED = 100
 _SPARE_FOR = 0.1  # after this, the pool gets to check and recycle it
 
 
-class Wire:
+class StatementRunner:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         # By process, the connection that it used last, and when. A trip through the pool costs a tenth of a step.
         self._spares: dict[int, tuple[Any, float]] = {}
 
-    def answer(self, statement: bytes, values: Sequence[Any]) -> str | None:
+    def select_one(self, statement: bytes, values: Sequence[Any]) -> str | None:
         """The one value that it selects. None if there is none, or if anything went wrong."""
         pid = os.getpid()
         pooled, used_at = self._spares.pop(pid, (None, -math.inf))
@@ -45,7 +45,7 @@ class Wire:
             pooled.close()
         return found
 
-    def give_back(self) -> None:
+    def release_connection(self) -> None:
         """So that a transaction need not open another connection."""
         if spare := self._spares.pop(os.getpid(), None):
             spare[0].close()

@@ -16,7 +16,7 @@ _FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
 WRITABLE = runs.c.format <= FORMAT
 
 
-def listed(
+def list_runs(
     connection: sa.Connection, namespace: str, listing: Listing | None, limit: int, search: Search
 ) -> list[RunRecord]:
     wanted = [runs.c.namespace == namespace, runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing]
@@ -32,12 +32,12 @@ def listed(
     return [rows.run_of(row) for row in found.mappings()]
 
 
-def shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
+def list_shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
     query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(WRITABLE)
     return list(connection.scalars(query.where(runs.c.shelved_at <= before).order_by(runs.c.shelved_at).limit(limit)))
 
 
-def counted(connection: sa.Connection, namespace: str) -> dict[str, int]:
+def read_counts(connection: sa.Connection, namespace: str) -> dict[str, int]:
     others = runs.c.listing.in_([state for state in RUN_STATES if state != "SUCCESS"])
     queries = (
         sa.select(runs.c.listing, sa.func.count())

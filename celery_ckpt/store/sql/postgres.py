@@ -43,12 +43,12 @@ class Postgres(Database):
         if url.drivername == "postgresql":
             url = url.set(drivername="postgresql+psycopg")
         # Without these, a server that vanishes blocks a heartbeat for as long as TCP keeps trying.
-        patience = max(2, round(settings.lease / 3))
+        timeout = max(2, round(settings.lease / 3))
         timeouts = {
-            "connect_timeout": patience,
-            "keepalives_idle": patience,
+            "connect_timeout": timeout,
+            "keepalives_idle": timeout,
             "keepalives_interval": 1,
-            "tcp_user_timeout": patience * 1000,
+            "tcp_user_timeout": timeout * 1000,
         }
         connect_args = {name: value for name, value in timeouts.items() if name not in url.query}
         super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
@@ -59,12 +59,12 @@ class Postgres(Database):
         if url.get_driver_name() == "psycopg":
             if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
                 sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
-            from celery_ckpt.store.sql.libpq import Wire
+            from celery_ckpt.store.sql.libpq import StatementRunner
             from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
 
-            wire = Wire(self.engine)
-            self.give_back = wire.give_back
-            self.shortcut = PostgresShortcut(wire, self._prefix, settings.namespace)
+            runner = StatementRunner(self.engine)
+            self.release_connection = runner.release_connection
+            self.shortcut = PostgresShortcut(runner, self._prefix, settings.namespace)
 
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
@@ -73,7 +73,7 @@ class Postgres(Database):
                 {
                     "ms": str(self._idle_ms),
                     "name": f"{_WRITER}{self._idle_ms}",
-                    "lock_ms": str(round(self.lock_patience * 1000)),
+                    "lock_ms": str(round(self.lock_timeout * 1000)),
                 },
             )
         else:

@@ -11,7 +11,7 @@ from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
-from celery_ckpt.store.sql.libpq import Wire
+from celery_ckpt.store.sql.libpq import StatementRunner
 
 _CLOCK = "date_part('epoch', clock_timestamp())"
 _TYPES: dict[type, str] = {
@@ -27,15 +27,15 @@ _Shape = tuple[sa.Table, tuple[str, ...]]
 
 
 class PostgresShortcut:
-    def __init__(self, wire: Wire, prefix: str, namespace: str) -> None:
+    def __init__(self, runner: StatementRunner, prefix: str, namespace: str) -> None:
         """`prefix` goes before each table's name."""
-        self._wire = wire
+        self._runner = runner
         self._namespace = namespace
         self._glance = _glance(prefix)
         self._write = cache(partial(_write, prefix))
 
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
-        found = self._wire.answer(self._glance, [self._namespace, run_id, link, ahead])
+        found = self._runner.select_one(self._glance, [self._namespace, run_id, link, ahead])
         if found is None:
             return None
         now, exact, run, links = json.loads(found)
@@ -57,7 +57,7 @@ class PostgresShortcut:
             values += (update.pk, update.version, *update.changes.values())
         for insert in inserts:
             values += insert.row.values()
-        if (now := self._wire.answer(statement, values)) is None:
+        if (now := self._runner.select_one(statement, values)) is None:
             return None
         shortcut.note_versions(draft, updates)
         return float(now)

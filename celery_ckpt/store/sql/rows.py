@@ -30,7 +30,7 @@ def run_of(row: Mapping[Any, Any]) -> RunRecord:
     return built(RunRecord, found | {"tally": {state: row[column] for state, column in _TALLY.items()}})
 
 
-def counted(before: RunRecord, after: RunRecord) -> list[tuple[str, int]]:
+def count_changes(before: RunRecord, after: RunRecord) -> list[tuple[str, int]]:
     """Successful runs are too many to count when asked."""
     succeeded = (after.listing == "SUCCESS") - (before.listing == "SUCCESS")
     return [("SUCCESS", succeeded)] if succeeded else []
@@ -54,7 +54,7 @@ def lane_of(row: sa.RowMapping) -> Lane:
     return Lane(row["name"], row["mark"], row["probes"], row["probe_at"])
 
 
-def parts(data: bytes | None) -> Iterator[dict[str, Any]]:
+def split_parts(data: bytes | None) -> Iterator[dict[str, Any]]:
     """So that no statement meets MySQL's max_allowed_packet."""
     for part, start in enumerate(range(0, len(data or b"") or 1, _PART)):
         yield {"part": part, "data": data and data[start : start + _PART]}

@@ -68,7 +68,7 @@ def _update(table: sa.Table, version: tuple[int, int], changes: dict[str, Any]) 
 def inserts_of(draft: Draft, namespace: str) -> list[Insert]:
     """A boundary's row takes the place of all parts of an earlier one."""
     run = {"run_pk": draft.sight.versions[RUN][0]}
-    counted = [*draft.counted, *rows.counted(draft.sight.record, draft.record)]
+    counted = [*draft.counted, *rows.count_changes(draft.sight.record, draft.record)]
     return [
         *(
             Insert(tables.values, run | {"link": link, "kind": kind, "part": 0, "data": data})

@@ -137,7 +137,7 @@ class SqlRunView:
             if len(data) <= 4096:
                 small.append(key | {"part": 0, "data": data})
                 continue
-            for part in rows.parts(data):
+            for part in rows.split_parts(data):
                 self._connection.execute(values.insert(), key | part)
         for some in batches(small):
             self._database.insert_many(self._connection, values, some)
@@ -150,7 +150,7 @@ class SqlRunView:
     def save_run(self, after: RunRecord) -> None:
         if changed := differences(rows.run_row(self.record), rows.run_row(after)):
             self._execute(_SAVE_RUN, **changed)
-        for name, amount in rows.counted(self.record, after):
+        for name, amount in rows.count_changes(self.record, after):
             self.count(name, amount)
         self.record = after
 
