@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from celery_ckpt.appdb import limits
 from celery_ckpt.appdb.table import atomic_table
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.blocks import ATOMIC_TABLE, AtomicRecord
+from celery_ckpt.model.boundaries import ATOMIC_TABLE, AtomicRecord
 
 _records = atomic_table(sa.MetaData())
 _prepared: "WeakSet[sa.Engine]" = WeakSet()

@@ -9,7 +9,7 @@ from django.db import Error, connections, transaction
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.blocks import ATOMIC_TABLE, AtomicRecord, HookFailed
+from celery_ckpt.model.boundaries import ATOMIC_TABLE, AtomicRecord, HookFailed
 
 PREFIX = "django:"
 _prepared: set[str] = set()

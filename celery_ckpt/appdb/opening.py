@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.appdb.alchemy import AlchemyDatabase, label_of
 from celery_ckpt.errors import InvalidSetting
-from celery_ckpt.model.blocks import AppDatabase
+from celery_ckpt.model.boundaries import AppDatabase
 
 _VENDORS = ("postgresql", "mysql", "mariadb", "sqlite")
 

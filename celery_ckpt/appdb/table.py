@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from celery_ckpt.model.blocks import ATOMIC_TABLE
+from celery_ckpt.model.boundaries import ATOMIC_TABLE
 
 
 def atomic_table(metadata: sa.MetaData) -> sa.Table:

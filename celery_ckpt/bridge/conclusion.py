@@ -7,8 +7,8 @@ from celery.exceptions import TaskRevokedError
 
 from celery_ckpt.engine.core import decode_result
 from celery_ckpt.errors import LinkFailed, RunStopped, UnreadableValue
+from celery_ckpt.model.commands import Result
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
-from celery_ckpt.model.requests import Result
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.payload.codec import Codec, is_large
 from celery_ckpt.payload.failures import Failure

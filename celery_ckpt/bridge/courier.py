@@ -19,9 +19,9 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue
+from celery_ckpt.model.commands import OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import OutboxMessage, Submission
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import REDACTED, Codec
 from celery_ckpt.store.store import Store

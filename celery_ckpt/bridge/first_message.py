@@ -6,9 +6,9 @@ from typing import Any
 
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.context import Headers
+from celery_ckpt.model.commands import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of
-from celery_ckpt.model.requests import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.ticket import HEADER, Ticket
 
 

@@ -16,8 +16,8 @@ from celery_ckpt.bridge.observing import current_run
 from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
 from celery_ckpt.engine.core import Expired, decode_arguments
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.commands import OutboxMessage
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.requests import OutboxMessage
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import Codec, headers_of
 from celery_ckpt.store.store import Store

@@ -9,7 +9,7 @@ from typing import Any
 
 from celery_ckpt import signals
 from celery_ckpt.engine.core import log
-from celery_ckpt.model.requests import Change
+from celery_ckpt.model.commands import Change
 
 _log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
 _ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed")

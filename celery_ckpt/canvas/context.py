@@ -14,7 +14,7 @@ from celery_ckpt.engine.inside import blocks, effects, steps, waits
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.engine.inside.loops import Items, Loop, SavedLoop
 from celery_ckpt.errors import InvalidBoundary
-from celery_ckpt.model.blocks import AppDatabase
+from celery_ckpt.model.boundaries import AppDatabase
 from celery_ckpt.payload.envelope import header_of
 from celery_ckpt.payload.versions import Migrations
 from celery_ckpt.settings import Settings

@@ -14,9 +14,9 @@ from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submitting import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
+from celery_ckpt.model.commands import Submission
 from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Submission
 from celery_ckpt.ops.run import Run
 from celery_ckpt.planning.compile import plan_of
 from celery_ckpt.settings import Settings, validate

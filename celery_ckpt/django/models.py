@@ -1,6 +1,6 @@
 from django.db import models
 
-from celery_ckpt.model.blocks import ATOMIC_TABLE
+from celery_ckpt.model.boundaries import ATOMIC_TABLE
 
 
 class AtomicRecord(models.Model):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.store.backend import newer_release_advice
 

@@ -11,10 +11,10 @@ from celery_ckpt.engine.core import Engine, decode_arguments, log
 from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
 from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
+from celery_ckpt.model.commands import BoundaryWrite, Change, Claim, Claimed, Cost, Outcome, PublishConfirm
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import BoundaryWrite, Change, Claim, Claimed, Cost, Outcome, PublishConfirm
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.settings import TaskOptions

@@ -6,8 +6,8 @@ from celery_ckpt.engine import revoking
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.commands import Claim, Claimed
 from celery_ckpt.model.names import clean_text
-from celery_ckpt.model.requests import Claim, Claimed
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.settings import TaskOptions
 

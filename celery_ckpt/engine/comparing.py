@@ -2,8 +2,8 @@
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import Plan
 from celery_ckpt.payload.compare import difference
 
 

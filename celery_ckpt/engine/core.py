@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from celery_ckpt.engine.restores import RestoreWatch
+from celery_ckpt.model.commands import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.names import blob_folder, clean_text
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.requests import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import Catalog

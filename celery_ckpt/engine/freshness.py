@@ -6,8 +6,8 @@ from typing import Any
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.outcomes import error_outcome
 from celery_ckpt.errors import RunParked
+from celery_ckpt.model.commands import ExpiredResult, Outcome, Result
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import ExpiredResult, Outcome, Result
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure

@@ -9,7 +9,7 @@ import uuid
 from collections import deque
 from dataclasses import dataclass
 
-from celery_ckpt.model.requests import PublishConfirm
+from celery_ckpt.model.commands import PublishConfirm
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 

@@ -11,9 +11,9 @@ from celery_ckpt.engine import outbox, outcomes, revoking
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.holdings import InFlight, RequestEvent
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.commands import Heartbeat, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import Heartbeat, Outcome
 from celery_ckpt.model.ticket import Ticket
 
 BATCH = 50

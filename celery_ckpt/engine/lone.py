@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.patience import retry_while_unavailable
-from celery_ckpt.model.requests import Submission
+from celery_ckpt.model.commands import Submission
 from celery_ckpt.model.ticket import Ticket
 
 

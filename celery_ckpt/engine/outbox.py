@@ -7,9 +7,9 @@ from celery_ckpt.engine import revoking
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
 from celery_ckpt.engine.outcomes import encrypt_event
 from celery_ckpt.errors import RunParked
+from celery_ckpt.model.commands import Change, OutboxMessage, PublishConfirm, RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link, Notice
-from celery_ckpt.model.requests import Change, OutboxMessage, PublishConfirm, RunUpdate
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import move_to
 from celery_ckpt.payload.failures import Failure

@@ -5,9 +5,9 @@ from typing import Any
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import LinkFailed, RunParked
+from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.payload.failures import Failure
 

@@ -7,8 +7,8 @@ from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import error_outcome
 from celery_ckpt.errors import UnstorableValue
+from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.settings import TaskOptions
 

@@ -11,8 +11,8 @@ from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import RunConflict, StoreUnavailable
 from celery_ckpt.model import actions
+from celery_ckpt.model.commands import RunUpdate, Submission
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import RunUpdate, Submission
 from celery_ckpt.model.transitions import Moment
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, log
+from celery_ckpt.model.commands import OutboxMessage, PublishConfirm
 from celery_ckpt.model.records import Lane
-from celery_ckpt.model.requests import OutboxMessage, PublishConfirm
 
 BATCH = 100
 

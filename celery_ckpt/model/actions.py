@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import downstream_of, sources_of, splice_replacements, tasks_of
+from celery_ckpt.model.graph import downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
 from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
-from celery_ckpt.model.replanning import merge_plan
-from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment, enqueue, move_to
 from celery_ckpt.settings import suggestion
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from celery_ckpt.errors import InvalidChain
+from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.names import MAX_NAME, is_name
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import Plan
 
 # The links that replans have dropped are kept as the members of this, which is no link's name.
 PLAN = "#plan"

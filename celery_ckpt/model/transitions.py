@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND
+from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, RunUpdate, Submission
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
-from celery_ckpt.model.requests import BoundaryWrite, Claim, Outcome, RunUpdate, Submission
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
 OUT_OF_OUTBOX: dict[str, Any] = {"send_at": None, "sent_at": None, "resend_at": None}

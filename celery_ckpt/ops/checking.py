@@ -12,9 +12,9 @@ from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.model.commands import WholeRun
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import WholeRun
 from celery_ckpt.ops import restores
 from celery_ckpt.ops.hazards import setting_hazards
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run

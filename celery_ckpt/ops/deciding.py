@@ -9,13 +9,14 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnstorableValue
-from celery_ckpt.model import actions, settling
+from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import CLEARED_ON_REWIND, KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.graph import downstream_of
 from celery_ckpt.model.members import record_progress, spent_among
 from celery_ckpt.model.names import is_name, member_prefix
 from celery_ckpt.model.records import Event, Link, Snapshot
-from celery_ckpt.model.requests import RunUpdate
+from celery_ckpt.model.resolve import clear_boundaries, forget_effects, resolve_effect
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.tombstones import _fence_atomic, _find_atomic_record
 from celery_ckpt.payload.compare import difference
@@ -49,15 +50,14 @@ class ActionPlanner:
         undone = {link.name for link in downstream_of(snapshot.links, actions.find_link(snapshot, name).name)}
         keys = [self._forgettable(pair, name, undone) for pair in forget]
         found = store.boundaries(self.run_id, keys)
-        forgotten = settling.forget_effects(snapshot, {key: found.get(key) for key in keys}, at.now)
+        forgotten = forget_effects(snapshot, {key: found.get(key) for key in keys}, at.now)
         update = actions.rewind(name, snapshot, at, event, forgets=bool(forgotten))
         if update is None:
             return None
         self._fence_atomics(found.values())
         return replace(
             update,
-            boundaries=settling.clear_boundaries(store.list_boundaries(self.run_id, undone, CLEARED_ON_REWIND))
-            | forgotten,
+            boundaries=clear_boundaries(store.list_boundaries(self.run_id, undone, CLEARED_ON_REWIND)) | forgotten,
             values={**update.values, **self._members(update.dropped)},
         )
 
@@ -85,7 +85,7 @@ class ActionPlanner:
                 raise actions.refusal(
                     snapshot, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
                 )
-            return settling.resolve_effect(found, stored, snapshot, at, event)
+            return resolve_effect(found, stored, snapshot, at, event)
         if (found.state == "done") == happened and (not happened or self._equals(found.data, value)):
             return None
         known = "has its result" if found.state == "done" else "did not happen"

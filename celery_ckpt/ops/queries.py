@@ -10,9 +10,9 @@ from typing import Any
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.model.commands import Search
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
-from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.describing import summary_of
 from celery_ckpt.ops.views import RunSummary

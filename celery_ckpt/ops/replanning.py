@@ -10,11 +10,11 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import digests_of, dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model import actions
+from celery_ckpt.model.commands import Plan, RunUpdate
 from celery_ckpt.model.copying import replace
+from celery_ckpt.model.graph import has_started, merge_plan, predecessors
 from celery_ckpt.model.members import PLAN, Members, identify, inherit_counts, record_progress, spent_among, stem_of
 from celery_ckpt.model.records import Event, Link, Snapshot
-from celery_ckpt.model.replanning import has_started, merge_plan, predecessors
-from celery_ckpt.model.requests import Plan, RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.planning.compile import plan_of

@@ -6,10 +6,10 @@ from typing import Any
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.amending import apply_action
 from celery_ckpt.engine.core import current_user
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.describing import time_of
 

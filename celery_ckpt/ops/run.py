@@ -9,9 +9,9 @@ from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.deciding import ActionPlanner
 from celery_ckpt.ops.handle import RunHandle

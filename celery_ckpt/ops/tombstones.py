@@ -7,8 +7,7 @@ from typing import Any
 from celery_ckpt.appdb.opening import find_databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnreadableValue
-from celery_ckpt.model.blocks import TOMBSTONE, AppDatabase, AtomicRecord
-from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.boundaries import TOMBSTONE, AppDatabase, AtomicRecord, Boundary
 from celery_ckpt.model.names import idempotency_key, run_key
 from celery_ckpt.payload.failures import Failure
 

@@ -12,10 +12,10 @@ from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.commands import Search, WholeRun
 from celery_ckpt.model.formats import FORMAT, gather_unknown, spread_unknown
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKind
-from celery_ckpt.model.requests import Search, WholeRun
 from celery_ckpt.ops import jsonl
 from celery_ckpt.ops.queries import Filter, each_run
 from celery_ckpt.store.backend import newer_release_advice

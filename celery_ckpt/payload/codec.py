@@ -9,7 +9,7 @@ from typing import Any
 from kombu import serialization
 
 from celery_ckpt.errors import UnreadableValue, UnstorableValue
-from celery_ckpt.model.requests import INLINE_LIMIT, Result
+from celery_ckpt.model.commands import INLINE_LIMIT, Result
 from celery_ckpt.payload import envelope
 from celery_ckpt.payload.blobs import Blobs
 from celery_ckpt.payload.cipher import Cipher, missing_key

@@ -11,11 +11,11 @@ from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
 from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
+from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, connect_links
 from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
 from celery_ckpt.model.records import Link, LinkKind
-from celery_ckpt.model.requests import Plan
 
 MAX_BYTES = 256 * 1024 * 1024
 

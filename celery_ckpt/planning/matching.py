@@ -9,6 +9,7 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
 from celery_ckpt.errors import RunParked
+from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.members import (
     Member,
@@ -22,7 +23,6 @@ from celery_ckpt.model.members import (
 )
 from celery_ckpt.model.names import member_prefix
 from celery_ckpt.model.records import Link, RunRecord
-from celery_ckpt.model.requests import Plan
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.planning.compile import MAPS

@@ -4,11 +4,10 @@ from collections import Counter
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.commands import Change, Plan, RunUpdate
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.graph import has_started, merge_plan, tasks_of
 from celery_ckpt.model.records import PLAN_FIELDS, Event
-from celery_ckpt.model.replanning import has_started, merge_plan
-from celery_ckpt.model.requests import Change, Plan, RunUpdate
 from celery_ckpt.model.states import LINK_STATES
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store.backend import RunView

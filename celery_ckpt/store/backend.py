@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from celery_ckpt.errors import RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.commands import Search
 from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Event, Lane, Link, Listing, RestoreMark, RunRecord, Shelf, ValueKind
-from celery_ckpt.model.requests import Search
 
 if TYPE_CHECKING:
     from celery_ckpt.store.quick import Shortcut

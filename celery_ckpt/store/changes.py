@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import SIGNALS, BoundaryKey
+from celery_ckpt.model.commands import INLINE_LIMIT, Change, Claim, Inputs, Outcome, Submission
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import INLINE_LIMIT, Change, Claim, Inputs, Outcome, Submission
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import dropping, reading, revisits
 from celery_ckpt.store.backend import RunView

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link, RunRecord
-from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.backend import ValueKey
 
 # A write this small leaves in one piece, so a process that freezes cannot be halfway through it.

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import sources_of
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.batches import batches
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite
 from celery_ckpt.model.copying import replace
-from celery_ckpt.model.requests import BoundaryRead, BoundaryWrite
 from celery_ckpt.store.backend import RunView
 
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.commands import Change, Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Lane, Link, Notice
-from celery_ckpt.model.requests import Change, Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, add_notices, schedule_send
 from celery_ckpt.store import changes, reading

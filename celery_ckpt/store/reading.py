@@ -1,9 +1,9 @@
 """What a link receives, gathered through joins and replacements, and other reads that span links."""
 
+from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.store.backend import RunView, ValueKey
 
 _SMALLEST_VALUE = 64

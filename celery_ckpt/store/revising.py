@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Any
 
 from celery_ckpt.model import transitions
+from celery_ckpt.model.commands import Change, Plan
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Change, Plan
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import reading, revisits
 from celery_ckpt.store.backend import RunView

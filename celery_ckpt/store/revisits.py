@@ -3,11 +3,11 @@
 import uuid
 from collections.abc import Sequence
 
-from celery_ckpt.model import settling
 from celery_ckpt.model.boundaries import CLEARED_ON_REWIND
+from celery_ckpt.model.commands import ExpiredResult
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import CHECKS, Link, Revisit
-from celery_ckpt.model.requests import ExpiredResult
+from celery_ckpt.model.resolve import clear_boundaries
 from celery_ckpt.model.transitions import Moment, Move, enqueue, move_to
 from celery_ckpt.store.backend import RunView
 
@@ -19,7 +19,7 @@ def start_renewal(run: RunView, waiter: Link, need: ExpiredResult, at: Moment) -
         return []
     if (source.result_attempt or source.attempts) != need.attempt:
         return [(waiter, enqueue(waiter, at))]  # it has been renewed since
-    run.save_boundaries(settling.clear_boundaries(run.list_boundaries([source.name], CLEARED_ON_REWIND)))
+    run.save_boundaries(clear_boundaries(run.list_boundaries([source.name], CLEARED_ON_REWIND)))
     return [(source, _revisit(replace(source, retries=0), "renew", at))]
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
+from celery_ckpt.model.commands import Search, WholeRun
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
-from celery_ckpt.model.requests import Search, WholeRun
 from celery_ckpt.model.transitions import schedule_send
 from celery_ckpt.store.backend import Backend, RunView
 

@@ -9,10 +9,7 @@ from functools import partial
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import splice_replacements
-from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
-from celery_ckpt.model.requests import (
+from celery_ckpt.model.commands import (
     BoundaryRead,
     BoundaryWrite,
     Change,
@@ -24,6 +21,9 @@ from celery_ckpt.model.requests import (
     RunUpdate,
     Submission,
 )
+from celery_ckpt.model.copying import replace
+from celery_ckpt.model.graph import splice_replacements
+from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
 from celery_ckpt.store import amendments, changes, inside, reading
 from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.outbox import Outbox

@@ -8,8 +8,8 @@ from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
+from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Outcome
 from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.settings import TaskOptions
 

@@ -9,8 +9,8 @@ from celery_ckpt.bridge import apps
 from celery_ckpt.bridge.eager import EagerPublisher
 from celery_ckpt.engine import outbox, outcomes
 from celery_ckpt.errors import InvalidChain
+from celery_ckpt.model.commands import OutboxMessage
 from celery_ckpt.model.records import RunRecord
-from celery_ckpt.model.requests import OutboxMessage
 
 _EVERY_RUN = 100_000
 

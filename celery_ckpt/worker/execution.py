@@ -26,10 +26,10 @@ from celery_ckpt.engine.inside.progress import ProgressReporter
 from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome, restore_outcome
 from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
+from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.requests import Outcome
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import is_large
 from celery_ckpt.payload.versions import result_metadata

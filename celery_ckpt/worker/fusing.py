@@ -12,9 +12,9 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.claiming import claim_for
+from celery_ckpt.model.commands import Claim, Inputs, OutboxMessage, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.requests import Claim, Inputs, OutboxMessage, Outcome
 from celery_ckpt.planning.links import is_checkpointed
 
 # From the worker's main process, which alone knows of limits that were set while it ran: the tasks that have any.

@@ -22,9 +22,9 @@ from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.model.commands import Plan, Submission
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, clean_text, is_name
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Plan, Submission
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 

@@ -18,8 +18,8 @@ from celery_ckpt.engine.leases import LeaseKeeper
 from celery_ckpt.engine.pruning import Pruner
 from celery_ckpt.engine.sweeper import Sweeper
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
+from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
-from celery_ckpt.model.requests import Change
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.opening import open_store
 from celery_ckpt.worker import children, plain

@@ -13,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from pytest_celery import CeleryTestWorker
 
-from celery_ckpt.model.blocks import ATOMIC_TABLE
+from celery_ckpt.model.boundaries import ATOMIC_TABLE
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops.queries import Filter, list_runs
 from tests.addons.ways import SETUPS, STEPS, TENANTS, request_name, steps_of

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import InvalidAction, InvalidSetting, Run
-from celery_ckpt.model.requests import Search
+from celery_ckpt.model.commands import Search
 from celery_ckpt.ops import jsonl
 from celery_ckpt.payload.codec import RECORDS
 from celery_ckpt.store.sql import schema, tables

@@ -4,9 +4,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+from celery_ckpt.model.commands import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
 from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment
 from tests.support.waiting import until

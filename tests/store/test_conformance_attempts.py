@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.model import actions
-from celery_ckpt.model.requests import INLINE_LIMIT, Inputs
+from celery_ckpt.model.commands import INLINE_LIMIT, Inputs
 from tests.store.driving import (
     DIAMOND,
     LONG,

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from celery_ckpt.model import actions
+from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link
-from celery_ckpt.model.requests import Plan
 from celery_ckpt.model.transitions import Moment
 from tests.store.driving import LONG, act, create, due_runs, names, outcome, run_link, start, states
 

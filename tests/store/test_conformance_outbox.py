@@ -3,7 +3,7 @@
 from functools import partial
 
 from celery_ckpt.model import actions
-from celery_ckpt.model.requests import PublishConfirm
+from celery_ckpt.model.commands import PublishConfirm
 from tests.store.driving import (
     LONG,
     act,

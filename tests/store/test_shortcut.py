@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.requests import BoundaryWrite
+from celery_ckpt.model.commands import BoundaryWrite
 from celery_ckpt.store import changes, inside, quick
 from celery_ckpt.store.draft import Draft
 from celery_ckpt.store.redis import server as redis_server

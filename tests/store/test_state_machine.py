@@ -14,7 +14,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from celery_ckpt import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
-from celery_ckpt.model.requests import BoundaryWrite
+from celery_ckpt.model.commands import BoundaryWrite
 from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
 from tests.support.kinds import SERVER_STORES

@@ -4,7 +4,7 @@ import pytest
 
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.core import decode_arguments
-from celery_ckpt.model.requests import Inputs
+from celery_ckpt.model.commands import Inputs
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
 

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from celery_ckpt.engine.core import log
 from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.commands import BoundaryRead, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.members import has_own_name
-from celery_ckpt.model.requests import BoundaryRead, Outcome
 from celery_ckpt.payload.failures import Failure
 
 # A call begins within this many seconds of sending its intent, or of twice as many each time that the store was slower.

@@ -14,11 +14,11 @@ from celery_ckpt.engine.outcomes import crash_outcome, error_outcome
 from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.items import BegunItem, dump_items, load_items
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
 from celery_ckpt.model.records import Event, Link, ParkCause, RestoreMark
-from celery_ckpt.model.requests import BoundaryRead, BoundaryWrite, Outcome
 from celery_ckpt.payload.digest import digest
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.errors import CheckpointError
+from celery_ckpt.model.commands import BoundaryWrite
 from celery_ckpt.model.records import Progress
-from celery_ckpt.model.requests import BoundaryWrite
 
 INTERVAL = 0.25
 

@@ -10,9 +10,9 @@ from itertools import count
 from typing import TypeVar
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
+from celery_ckpt.model.commands import Search
 from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
-from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard, LinkKey, LinkUpdate, RunView, Timer, check_usable, unknown_run

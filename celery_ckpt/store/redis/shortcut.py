@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from celery_ckpt.errors import StoreUnavailable
-from celery_ckpt.model.requests import INLINE_LIMIT
+from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.store.draft import RUN, Draft, Sight
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.layout import Keys

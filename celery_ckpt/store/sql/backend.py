@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from celery_ckpt.model.commands import Search
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
-from celery_ckpt.model.requests import Search
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
     PULSE_SLOTS,

@@ -4,9 +4,9 @@ from collections import Counter
 
 import sqlalchemy as sa
 
+from celery_ckpt.model.commands import Search
 from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.records import Listing, RunRecord, Shelf
-from celery_ckpt.model.requests import Search
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.store.batches import batches
 from celery_ckpt.store.sql import rows

@@ -7,8 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.model.graph import JOIN_PREFIX
-from celery_ckpt.model.requests import INLINE_LIMIT
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
 from celery_ckpt.store.sql.libpq import StatementRunner

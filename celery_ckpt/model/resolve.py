@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Snapshot
-from celery_ckpt.model.requests import RunUpdate
 from celery_ckpt.model.transitions import Moment
 
 
