@@ -15,7 +15,7 @@ from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import upgrade_result
 from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, setting_names, validate
-from celery_ckpt.store.opening import open_store
+from celery_ckpt.store.store import open_store
 
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
 _EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}

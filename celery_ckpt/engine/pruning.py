@@ -14,7 +14,7 @@ from celery_ckpt.model.names import idempotency_key, run_key
 from celery_ckpt.model.records import RunRecord, Shelf
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.failures import Failure
-from celery_ckpt.store.batches import batches
+from celery_ckpt.store.backend import batches
 
 BATCH = 50
 # Deletes atomic records, given their database's label and their keys.

@@ -5,7 +5,8 @@ durable when it returns, and `StoreUnavailable` means that it may or may not hav
 that needs a newer release, and leaves those out of what it finds due.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from celery_ckpt.errors import RunPruned, UnknownRun
@@ -221,3 +222,10 @@ def check_usable(run: RunRecord, *, write: bool, pruned: bool) -> None:
 
 def newer_release_advice(run: RunRecord) -> str:
     return f"It has format {run.format}, and this version of celery_ckpt knows only up to {FORMAT}. Upgrade it here."
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Lists short enough for any server's limit on parameters."""
+    rest = iter(items)
+    while batch := list(islice(rest, 500)):
+        yield batch

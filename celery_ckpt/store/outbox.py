@@ -11,7 +11,7 @@ from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Lane, Link, Notice
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, add_notices, schedule_send
-from celery_ckpt.store import changes, reading
+from celery_ckpt.store import queries, transactions
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
 from celery_ckpt.store.quick import Quick
 
@@ -57,7 +57,7 @@ class Outbox:
 
         def messages(links: list[Link], run: RunView) -> list[OutboxMessage]:
             now = run.now()
-            return [] if run.record.halted else [reading.outbox_message(run, link, now) for link in links]
+            return [] if run.record.halted else [queries.outbox_message(run, link, now) for link in links]
 
         expired = self.backend.expired("send_at", limit)
         for (run_id, name), link in expired:
@@ -78,7 +78,7 @@ class Outbox:
     def wake(self, run_id: str, link: str) -> None:
         with suppress(UnknownRun):
             self._notify_observer(
-                self.backend.on_run(run_id, partial(changes.wake_link, name=link), write=True, first=[link])
+                self.backend.on_run(run_id, partial(transactions.wake_link, name=link), write=True, first=[link])
             )
 
     def confirm_sent(self, confirms: Sequence[PublishConfirm]) -> None:

@@ -7,6 +7,7 @@ hands them to someone else.
 from collections.abc import Collection, Mapping
 from functools import partial
 
+from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import (
@@ -24,10 +25,11 @@ from celery_ckpt.model.commands import (
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import splice_replacements
 from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
-from celery_ckpt.store import amendments, changes, inside, reading
+from celery_ckpt.settings import Settings
+from celery_ckpt.store import queries, transactions
 from celery_ckpt.store.backend import RunView, ValueKey
 from celery_ckpt.store.outbox import Outbox
-from celery_ckpt.store.shelving import RunQueries
+from celery_ckpt.store.runs import RunQueries
 
 
 class Store(Outbox, RunQueries):
@@ -45,7 +47,7 @@ class Store(Outbox, RunQueries):
         """Store a run and queue its first links. None if the id is taken."""
         record = partial(transitions.new_run, submission)
         return self._notify_observer(
-            self.backend.create_run(record, lambda run: changes.create_run(run, submission, grace))
+            self.backend.create_run(record, lambda run: transactions.create_run(run, submission, grace))
         )
 
     def read(self, run_id: str, links: Collection[str] | None = None) -> Snapshot:
@@ -64,7 +66,7 @@ class Store(Outbox, RunQueries):
         """As `read`, except that of a long stretch of committed links at the start it may give only the names."""
 
         def snapshot(run: RunView) -> Snapshot | None:
-            found = reading.read_outline(run)
+            found = queries.read_outline(run)
             return Snapshot(run.record, found, run.now()) if found else None
 
         return self.backend.on_run(run_id, snapshot, write=False) or self.read(run_id)
@@ -81,7 +83,7 @@ class Store(Outbox, RunQueries):
     def result(self, run_id: str, link: str) -> Result:
         """Through joins and replacements. Empty where it is missing."""
         return (
-            self.backend.on_run(run_id, lambda run: reading.read_results(run, (link,), None), write=False) or (b"",)
+            self.backend.on_run(run_id, lambda run: queries.read_results(run, (link,), None), write=False) or (b"",)
         )[0]
 
     def history(self, run_id: str, revisions: range | None = None) -> list[Event]:
@@ -93,7 +95,7 @@ class Store(Outbox, RunQueries):
     def attach(self, run_id: str, name: str, continuation: bytes, grace: float) -> Change:
         """Add a continuation, unless the run has had one of this name."""
         return self.backend.on_run(
-            run_id, lambda run: changes.attach_continuation(run, name, continuation, grace), write=True
+            run_id, lambda run: transactions.attach_continuation(run, name, continuation, grace), write=True
         )
 
     def tasks(self) -> dict[str, bool]:
@@ -108,16 +110,16 @@ class Store(Outbox, RunQueries):
         """Apply an operator's change. None if the run has moved."""
         self.quick.forget()
         names = [link.name for link in update.links]
-        work = partial(amendments.update_run, update=update, grace=grace)
+        work = partial(transactions.update_run, update=update, grace=grace)
         return self._notify_observer(self.backend.on_run(update.expected.id, work, write=True, first=names))
 
     def claim(self, claim: Claim) -> Claimed | None:
         """Start an attempt. None if the ticket is stale. Repeating a claim gives the same answer."""
         return self._claimed(
-            self.quick.change(claim.ticket.run, claim.ticket.link, partial(changes.claim_link, claim=claim))
+            self.quick.change(claim.ticket.run, claim.ticket.link, partial(transactions.claim_link, claim=claim))
         )
 
-    def _claimed(self, started: changes.ClaimResult | None) -> Claimed | None:
+    def _claimed(self, started: transactions.ClaimResult | None) -> Claimed | None:
         if started is None:
             return None
         change, link, inputs, next_link = started
@@ -126,12 +128,12 @@ class Store(Outbox, RunQueries):
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Whatever their size."""
-        return self.backend.on_run(run_id, lambda run: reading.read_inputs(run, link, None), write=False) or Inputs(
+        return self.backend.on_run(run_id, lambda run: queries.read_inputs(run, link, None), write=False) or Inputs(
             b"", ()
         )
 
     def precedes(self, run_id: str, name: str, link: Link) -> bool:
-        return self.backend.on_run(run_id, lambda run: reading.precedes(run, name, link), write=False)
+        return self.backend.on_run(run_id, lambda run: queries.precedes(run, name, link), write=False)
 
     def boundaries(self, run_id: str, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
         return self.backend.on_run(run_id, lambda run: run.boundaries(keys), write=False)
@@ -145,7 +147,7 @@ class Store(Outbox, RunQueries):
     def read_boundaries(self, run_id: str, link: str, token: str, keys: Collection[BoundaryKey]) -> BoundaryRead | None:
         """Boundaries, for a running attempt. None if `token` has lost the link."""
         return self.backend.on_run(
-            run_id, lambda run: inside.read_boundaries(run, link, token, keys), write=False, first=[link]
+            run_id, lambda run: transactions.read_boundaries(run, link, token, keys), write=False, first=[link]
         )
 
     def read_cached(self, run_id: str, link: str, token: str) -> BoundaryRead | None:
@@ -155,7 +157,7 @@ class Store(Outbox, RunQueries):
 
     def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
         """None if the entry's token has lost the link."""
-        return self.quick.change(run_id, write.link, partial(inside.save_boundary, write=write))
+        return self.quick.change(run_id, write.link, partial(transactions.save_boundary, write=write))
 
     def finish(
         self, run_id: str, link: str, token: str, outcome: Outcome, grace: float, *, if_lapsed: bool = False
@@ -165,7 +167,7 @@ class Store(Outbox, RunQueries):
         Repeating a finish that went through changes nothing and is accepted again.
         """
         work = partial(
-            changes.finish_attempt, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed
+            transactions.finish_attempt, name=link, token=token, outcome=outcome, grace=grace, if_lapsed=if_lapsed
         )
         if outcome.state == "SUCCESS":
             return self._notify_observer(self.quick.change(run_id, link, work))
@@ -177,16 +179,16 @@ class Store(Outbox, RunQueries):
     ) -> tuple[Change | None, Claimed | None]:
         """`finish`, and in the same write `claim` if that can be had. A link that is claimed needs no message."""
 
-        def both(run: RunView) -> tuple[Change | None, changes.ClaimResult | None]:
-            ended = changes.finish_attempt(run, link, token, outcome, grace, False)
-            return changes.claim_next(run, ended, next_claim) if ended else (None, None)
+        def both(run: RunView) -> tuple[Change | None, transactions.ClaimResult | None]:
+            ended = transactions.finish_attempt(run, link, token, outcome, grace, False)
+            return transactions.claim_next(run, ended, next_claim) if ended else (None, None)
 
         ended, started = self.quick.change(run_id, link, both, ahead=2)
         return self._notify_observer(ended), self._claimed(started)
 
     def mark_spent(self, run_id: str, link: str) -> None:
         """For a key that is read after its attempt has ended."""
-        self.backend.on_run(run_id, partial(inside.mark_spent, name=link), write=True, first=[link])
+        self.backend.on_run(run_id, partial(transactions.mark_spent, name=link), write=True, first=[link])
 
     def mark_restored(self, who: str, lost_at: float | None = None) -> bool:
         """Set the mark of a restored store. False if a mark has been set since `lost_at`, the time of a lost write."""
@@ -207,3 +209,17 @@ class Store(Outbox, RunQueries):
     def lapsed(self, limit: int) -> list[tuple[str, Link]]:
         """Running links whose lease has run out, with their run ids."""
         return [(run_id, link) for (run_id, _), link in self.backend.expired("lease_until", limit)]
+
+
+def open_store(settings: Settings) -> Store:
+    if not settings.store_url.startswith(("redis", "sentinel")):
+        from celery_ckpt.store.sql.backend import SqlBackend
+
+        return Store(SqlBackend(settings))
+    try:
+        from celery_ckpt.store.redis.backend import RedisBackend
+    except ModuleNotFoundError as error:
+        raise InvalidSetting(
+            f"A Redis store needs {error.name}. Install celery_ckpt's `redis` extra, or run: pip install redis"
+        ) from None
+    return Store(RedisBackend(settings))

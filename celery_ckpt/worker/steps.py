@@ -21,7 +21,7 @@ from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
 from celery_ckpt.planning.links import is_checkpointed
-from celery_ckpt.store.opening import open_store
+from celery_ckpt.store.store import open_store
 from celery_ckpt.worker import children, plain
 from celery_ckpt.worker.loop import PeriodicThread
 from celery_ckpt.worker.request import in_flight_of, requests

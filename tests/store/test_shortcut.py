@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryWrite
-from celery_ckpt.store import changes, inside, quick
+from celery_ckpt.store import quick, transactions
 from celery_ckpt.store.draft import Draft
 from celery_ckpt.store.redis import server as redis_server
-from celery_ckpt.store.sql import postgres_shortcut, sqlite_shortcut
+from celery_ckpt.store.sql.dialects import postgres_shortcut, sqlite_shortcut
 from tests.store.driving import LONG, act, beat, claim_for, create, link, outcome, run_link, start, states, ticket
 
 pytestmark = pytest.mark.parametrize("store_conf", ["sqlite", "postgres", "pgbouncer", "redis"], indirect=True)
@@ -47,10 +47,10 @@ def arrives(store, draft):
 def test_a_claim_a_boundary_and_a_commit_each_apply_in_one_write(store):
     create(store)
     claim = claim_for(ticket(store, "a"))
-    assert arrives(store, drafted(store, lambda run: changes.claim_link(run, claim)))
-    assert arrives(store, drafted(store, lambda run: inside.save_boundary(run, entry(claim.token))))
+    assert arrives(store, drafted(store, lambda run: transactions.claim_link(run, claim)))
+    assert arrives(store, drafted(store, lambda run: transactions.save_boundary(run, entry(claim.token))))
     assert arrives(
-        store, drafted(store, lambda run: changes.finish_attempt(run, "a", claim.token, outcome(), LONG, False))
+        store, drafted(store, lambda run: transactions.finish_attempt(run, "a", claim.token, outcome(), LONG, False))
     )
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
     assert store.boundaries("run", [("a", "pay")])["a", "pay"].data == b"value"
@@ -101,7 +101,7 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
     create(store)
     held = ticket(store, "a")
     token = start(store, "a", lease=0).link.token
-    late = drafted(store, lambda run: changes.finish_attempt(run, "a", token, outcome(), LONG, False))
+    late = drafted(store, lambda run: transactions.finish_attempt(run, "a", token, outcome(), LONG, False))
     beat(make_store(), {"holder": held})
     assert not arrives(store, late)
     assert store.finish("run", "a", token, outcome(), LONG)
@@ -110,7 +110,7 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
 def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
     create(store)
     token = start(store, "a").link.token
-    late = drafted(store, lambda run: inside.save_boundary(run, entry(token, "open", None)))
+    late = drafted(store, lambda run: transactions.save_boundary(run, entry(token, "open", None)))
     store.save_boundary("run", entry(token, "open", None))
     store.save_boundary("run", entry(token))
     assert not arrives(store, late)
@@ -121,7 +121,7 @@ def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
 def test_a_write_for_another_time_than_the_stores_is_void(store, error):
     create(store)
     claim = claim_for(ticket(store, "a"))
-    draft = drafted(store, lambda run: changes.claim_link(run, claim))
+    draft = drafted(store, lambda run: transactions.claim_link(run, claim))
     draft.now = lambda: store.backend.now() + error
     assert store.backend.shortcut().apply(draft) is None
     assert link(store, "a").state == "QUEUED"

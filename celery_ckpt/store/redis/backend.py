@@ -21,7 +21,7 @@ from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.shortcut import RedisShortcut
-from celery_ckpt.store.redis.staging import Uploads
+from celery_ckpt.store.redis.uploads import Uploads
 from celery_ckpt.store.redis.view import RedisRunView
 
 T = TypeVar("T")

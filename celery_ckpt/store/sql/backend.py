@@ -17,15 +17,15 @@ from celery_ckpt.store.backend import (
     LinkUpdate,
     RunView,
     Timer,
+    batches,
     check_usable,
     unknown_run,
 )
-from celery_ckpt.store.batches import batches
 from celery_ckpt.store.quick import Shortcut
 from celery_ckpt.store.sql import listings, rows, schema
-from celery_ckpt.store.sql.database import RolledBack
+from celery_ckpt.store.sql.dialects.base import RolledBack
+from celery_ckpt.store.sql.dialects.urls import database_of
 from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, restores, runs, tasks
-from celery_ckpt.store.sql.urls import database_of
 from celery_ckpt.store.sql.view import SqlRunView
 
 T = TypeVar("T")

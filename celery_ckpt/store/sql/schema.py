@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable
 from celery_ckpt.store.sql import tables
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.dialects.base import Database
 
 HEAD = "0002"
 VERSION_TABLE = "ckpt_schema_version"

@@ -1,18 +1,18 @@
 """One run's rows, inside a transaction."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.copying import differences
+from celery_ckpt.model.copying import differences, replace
 from celery_ckpt.model.records import Event, Link, RunRecord
-from celery_ckpt.store.backend import ValueKey
-from celery_ckpt.store.batches import batches
-from celery_ckpt.store.sql import boundaries, rows, tables
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.backend import ValueKey, batches
+from celery_ckpt.store.sql import rows, tables
+from celery_ckpt.store.sql.dialects.base import Database
 from celery_ckpt.store.sql.tables import events, links, runs, values
 
 # Built once: making a statement costs more than running it.
@@ -42,6 +42,18 @@ _IN_RANGE = events.c.revision.between(sa.bindparam("first"), sa.bindparam("last"
 _EVENTS = sa.select(events).where(events.c.run_pk == _RUN, _IN_RANGE).order_by(events.c.revision)
 _COUNT = tables.counts.insert()
 _ENDING = sa.select(events.c.action).where(events.c.run_pk == _RUN, events.c.token == sa.bindparam("its_token"))
+_BOUNDARY_FIELDS = [field.name for field in fields(Boundary) if field.name != "data"]
+_BOUNDARY_COLUMNS = [tables.boundaries.c[name] for name in _BOUNDARY_FIELDS]
+_NAMED_BOUNDARIES = (
+    tables.boundaries.c.run_pk == sa.bindparam("run"),
+    tables.boundaries.c.link == sa.bindparam("its_link"),
+    tables.boundaries.c.name.in_(sa.bindparam("names", expanding=True)),
+)
+_BOUNDARIES = (
+    sa.select(*_BOUNDARY_COLUMNS, tables.boundaries.c.data).where(*_NAMED_BOUNDARIES).order_by(tables.boundaries.c.part)
+)
+_DROP_BOUNDARIES = tables.boundaries.delete().where(*_NAMED_BOUNDARIES)
+_ADD_BOUNDARY = tables.boundaries.insert()
 
 
 class SqlRunView:
@@ -87,13 +99,13 @@ class SqlRunView:
         return {key: None if found[0] is None else b"".join(found) for key, found in parts.items()}
 
     def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
-        return boundaries.read(self._connection, self._pk, keys)
+        return _read_boundaries(self._connection, self._pk, keys)
 
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
-        return boundaries.listed(self._connection, self._pk, links, kinds)
+        return _list_boundaries(self._connection, self._pk, links, kinds)
 
     def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
-        boundaries.save(self._connection, self._pk, changed)
+        _save_boundaries(self._connection, self._pk, changed)
 
     def task_id(self, link: str) -> str:
         if link not in self._task_ids:
@@ -179,3 +191,40 @@ class SqlRunView:
 
     def _rows(self, query: sa.Executable, **parameters: Any) -> list[sa.RowMapping]:
         return list(self._connection.execute(query, {"run": self._pk, **parameters}).mappings())
+
+
+def _read_boundaries(connection: sa.Connection, run: int, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+    found: dict[BoundaryKey, list[Boundary]] = defaultdict(list)
+    for which in _batches_by_link(run, keys):
+        for row in connection.execute(_BOUNDARIES, which).mappings():
+            found[row["link"], row["name"]].append(Boundary(**row))
+    return {
+        key: replace(first, data=first.data and b"".join(part.data or b"" for part in (first, *rest)))
+        for key, (first, *rest) in found.items()
+    }
+
+
+def _list_boundaries(
+    connection: sa.Connection, run: int, links: Collection[str] | None, kinds: Collection[BoundaryKind]
+) -> list[Boundary]:
+    query = sa.select(*_BOUNDARY_COLUMNS).filter_by(run_pk=run, part=0).where(tables.boundaries.c.kind.in_(kinds))
+    queries = [query] if links is None else [query.where(tables.boundaries.c.link.in_(some)) for some in batches(links)]
+    return [Boundary(**row) for query in queries for row in connection.execute(query).mappings()]
+
+
+def _save_boundaries(connection: sa.Connection, run: int, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
+    for which in _batches_by_link(run, changed):
+        connection.execute(_DROP_BOUNDARIES, which)
+    for boundary in filter(None, changed.values()):
+        row = vars(boundary) | {"run_pk": run}
+        for part in rows.split_parts(boundary.data):
+            connection.execute(_ADD_BOUNDARY, row | part)
+
+
+def _batches_by_link(run: int, keys: Collection[BoundaryKey]) -> Iterator[dict[str, Any]]:
+    names = defaultdict(list)
+    for link, name in keys:
+        names[link].append(name)
+    for link, its_names in names.items():
+        for some in batches(its_names):
+            yield {"run": run, "its_link": link, "names": some}

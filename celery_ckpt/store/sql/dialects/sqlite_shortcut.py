@@ -13,7 +13,7 @@ from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, RUN, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.dialects.base import Database
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.sql.database import Database
-from celery_ckpt.store.sql.mysql import MySql
-from celery_ckpt.store.sql.postgres import Postgres
-from celery_ckpt.store.sql.sqlite import Sqlite
+from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.sql.dialects.mysql import MySql
+from celery_ckpt.store.sql.dialects.postgres import Postgres
+from celery_ckpt.store.sql.dialects.sqlite import Sqlite
 
 _DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
     "sqlite": Sqlite,

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.dialects.base import Database
 
 _TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE()), 64), 5)")
 

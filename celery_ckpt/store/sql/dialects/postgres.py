@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.sql.database import Database
+from celery_ckpt.store.sql.dialects.base import Database
 
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
 _WRITER = "celery_ckpt write "
@@ -59,8 +59,8 @@ class Postgres(Database):
         if url.get_driver_name() == "psycopg":
             if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
                 sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
-            from celery_ckpt.store.sql.libpq import StatementRunner
-            from celery_ckpt.store.sql.postgres_shortcut import PostgresShortcut
+            from celery_ckpt.store.sql.dialects.libpq import StatementRunner
+            from celery_ckpt.store.sql.dialects.postgres_shortcut import PostgresShortcut
 
             runner = StatementRunner(self.engine)
             self.release_connection = runner.release_connection

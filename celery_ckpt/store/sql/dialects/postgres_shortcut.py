@@ -11,7 +11,7 @@ from celery_ckpt.model.commands import INLINE_LIMIT
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
-from celery_ckpt.store.sql.libpq import StatementRunner
+from celery_ckpt.store.sql.dialects.libpq import StatementRunner
 
 _CLOCK = "date_part('epoch', clock_timestamp())"
 _TYPES: dict[type, str] = {

@@ -13,8 +13,8 @@ from sqlalchemy.dialects.sqlite import insert
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import IN_MEMORY, Settings
-from celery_ckpt.store.sql.database import Database
-from celery_ckpt.store.sql.sqlite_shortcut import SqliteShortcut
+from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.sql.dialects.sqlite_shortcut import SqliteShortcut
 
 _BUSY_TIMEOUT = 30.0
 
