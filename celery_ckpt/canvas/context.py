@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
-from celery_ckpt.appdb.opening import open_database
+from celery_ckpt.appdb.lookup import open_database
 from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, schema_of, seconds_of
 from celery_ckpt.engine.inside import blocks, effects, steps, waits
 from celery_ckpt.engine.inside.journal import Journal

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from celery_ckpt.appdb.opening import erase_records
+from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.engine.pruning import Pruner
 from celery_ckpt.model.records import RunRecord

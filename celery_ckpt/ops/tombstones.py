@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from celery_ckpt.appdb.opening import find_databases
+from celery_ckpt.appdb.lookup import find_databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model.boundaries import TOMBSTONE, AppDatabase, AtomicRecord, Boundary

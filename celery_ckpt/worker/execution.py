@@ -9,7 +9,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_ckpt.appdb.watching import TransactionGuard, current_guard
+from celery_ckpt.appdb.guard import TransactionGuard, current_guard
 from celery_ckpt.bridge.apps import contexts_of
 from celery_ckpt.bridge.catalog import options_of
 from celery_ckpt.bridge.context import overriding_headers

@@ -7,7 +7,7 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
-from celery_ckpt.appdb.opening import erase_records
+from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.bridge import shutdown
 from celery_ckpt.bridge.apps import engine_of, start_worker_engine
 from celery_ckpt.bridge.catalog import checked_options

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned, UnknownRun, chain
-from celery_ckpt.appdb.opening import erase_records
+from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine import faults
 from celery_ckpt.engine.pruning import Pruner
 from tests.support.kinds import on_each_store

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned
-from celery_ckpt.appdb import opening
+from celery_ckpt.appdb import lookup
 from celery_ckpt.bridge.messages import ticket_text
 from celery_ckpt.model.names import run_key
 from celery_ckpt.model.ticket import Ticket
@@ -84,7 +84,7 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     copys = Path("blobs", run_key("formats", "failed"), "0" * 32)
     copys.parent.mkdir(exist_ok=True), copys.touch()
     # The captured URL is relative, so an engine that the last test's pruning made leads to that test's folder.
-    opening._cached_databases.cache_clear(), gc.collect()
+    lookup._cached_databases.cache_clear(), gc.collect()
     lab.cli("prune", "--state", "SUCCESS", "--older-than", "0", "--yes")
     assert list(Path("blobs").glob("*/*")) == [copys]
     with world.books.connect() as connection:
