@@ -12,10 +12,10 @@ from benchmarks.timing import interleaved, seconds, table
 from celery_ckpt import Run, chain
 from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.dashboard import create_app
-from celery_ckpt.engine.holdings import InFlight
-from celery_ckpt.engine.leases import LeaseKeeper
-from celery_ckpt.engine.pruning import Pruner
-from celery_ckpt.engine.sweeper import Sweeper
+from celery_ckpt.maintenance.inflight import InFlight
+from celery_ckpt.maintenance.leases import LeaseKeeper
+from celery_ckpt.maintenance.pruner import Pruner
+from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.model.copying import replace
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.sql import tables

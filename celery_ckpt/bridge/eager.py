@@ -8,7 +8,7 @@ from typing import Any
 from celery_ckpt.bridge.courier import CeleryPublisher
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.reports import Ending, record_plain_task
+from celery_ckpt.engine.plain_task import Ending, record_plain_task
 from celery_ckpt.model.commands import OutboxMessage
 from celery_ckpt.model.ticket import Ticket
 

@@ -10,7 +10,7 @@ from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.reports import record_plain_task
+from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket

@@ -9,10 +9,13 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 from celery_ckpt.appdb.lookup import open_database
+from celery_ckpt.boundaries.atomic import run_atomic
+from celery_ckpt.boundaries.effect import Receiver, park_if_in_doubt, run_effect
+from celery_ckpt.boundaries.iterate import Items, Loop, SavedLoop
+from celery_ckpt.boundaries.journal import Journal
+from celery_ckpt.boundaries.step import result_of, run_step
+from celery_ckpt.boundaries.wait import sleep, wait_for
 from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, schema_of, seconds_of
-from celery_ckpt.engine.inside import blocks, effects, steps, waits
-from celery_ckpt.engine.inside.journal import Journal
-from celery_ckpt.engine.inside.loops import Items, Loop, SavedLoop
 from celery_ckpt.errors import InvalidBoundary
 from celery_ckpt.model.boundaries import AppDatabase
 from celery_ckpt.payload.envelope import header_of
@@ -67,7 +70,7 @@ class LinkContext:
             return cast(T, call())
         return cast(
             T,
-            steps.run_step(
+            run_step(
                 self._journal, self._named(name), call, call.arguments, lasts, schema_of(name, version, migrations)
             ),
         )
@@ -92,7 +95,7 @@ class LinkContext:
         call = Call(name, fn, args, kwargs)
         if lookup is not None and not callable(lookup):
             raise InvalidBoundary(f"`lookup` of {name!r} must be a function of the key, not {type(lookup).__name__}.")
-        receiver = effects.Receiver(
+        receiver = Receiver(
             lookup=lookup,
             settle=seconds_of("settle", settle),
             idempotent=idempotent,
@@ -101,7 +104,7 @@ class LinkContext:
         if self._journal is None:
             _refuse_callers_doubt(name)
             return cast(T, call(str(uuid.uuid4())))
-        return cast(T, effects.run_effect(self._journal, self._named(name), call, call.arguments, receiver))
+        return cast(T, run_effect(self._journal, self._named(name), call, call.arguments, receiver))
 
     def atomic(
         self, name: str, fn: Callable[..., T], args: Sequence[Any] = (), kwargs: Keywords = None, *, using: Any
@@ -117,9 +120,7 @@ class LinkContext:
                 return cast(T, call(connection))
         name = self._named(name)
         digest = journal.digest(name, call.arguments)
-        kept = blocks.run_atomic(
-            journal, name, lambda connection: journal.encode(name, call(connection))[0], digest, database
-        )
+        kept = run_atomic(journal, name, lambda connection: journal.encode(name, call(connection))[0], digest, database)
         return cast(T, journal.decode(name, kept))
 
     def iterate(
@@ -158,18 +159,18 @@ class LinkContext:
     def wait_for(self, name: str, *, timeout: Duration | None = None, subject: Any = None) -> Any:
         """Free the worker until `run.signal(name, subject=subject)`. Returns its value, or raises `WaitTimeout`."""
         lasts = None if timeout is None else seconds_of("timeout", timeout)
-        return waits.wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts)
+        return wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts)
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Free the worker for this long."""
         if self._journal is None:
             time.sleep(seconds_of("duration", duration))
         else:
-            waits.sleep(self._journal, self._named(name), seconds_of("duration", duration))
+            sleep(self._journal, self._named(name), seconds_of("duration", duration))
 
     def result_of(self, link: str) -> Any:
         """The result of a link that comes before this one."""
-        return steps.result_of(self._needed("result_of"), link)
+        return result_of(self._needed("result_of"), link)
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Shown to operators."""
@@ -212,7 +213,7 @@ class LinkContext:
             digest = journal.digest(name, arguments)
         except InvalidBoundary:  # objects that only the task's serializer knows
             digest = hashlib.sha256(repr(execution.attempt.inputs).encode()).hexdigest()
-        kept = blocks.run_atomic(journal, name, work, digest, database)
+        kept = run_atomic(journal, name, work, digest, database)
         value = journal.decode(name, kept)
         if header_of(kept).get("ends_chain"):
             request.chain = None
@@ -234,4 +235,4 @@ class LinkContext:
 def _refuse_callers_doubt(name: str) -> None:
     """A task that a link calls as a function stores nothing, but its write may still be that link's fallback."""
     if (execution := current_execution.get()) and execution.journal.in_body and not execution.journal.in_boundary:
-        effects.park_if_in_doubt(execution.journal, f" So {name!r} may not start.")
+        park_if_in_doubt(execution.journal, f" So {name!r} may not start.")

@@ -12,7 +12,7 @@ from celery_ckpt.bridge.apps import contexts_of, engine_of
 from celery_ckpt.bridge.context import CORRECTION, DELIVERY
 from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.engine.core import Engine, current_user
-from celery_ckpt.engine.submitting import submit
+from celery_ckpt.engine.submit import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
 from celery_ckpt.model.commands import Submission
 from celery_ckpt.model.names import is_name, validate_run_id

@@ -10,7 +10,7 @@ from kombu.entity import Exchange, Queue
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.bridge import apps
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.engine.pruning import Pruner
+from celery_ckpt.maintenance.pruner import Pruner
 
 
 def isolate(app: Any, name: str, lease: float) -> Engine:

@@ -4,12 +4,15 @@ import getpass
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import count
+from typing import Any, Protocol, TypeVar
 
 from celery_ckpt.engine.restores import RestoreWatch
+from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.names import blob_folder, clean_text
 from celery_ckpt.model.records import Notice
@@ -24,6 +27,7 @@ log = logging.getLogger("celery_ckpt")
 
 # Returns True if the parts after it are not to be given.
 NoticeStep = Callable[[], object]
+T = TypeVar("T")
 
 
 class BrokerUnavailable(Exception):
@@ -98,3 +102,21 @@ def current_user() -> str:
     except (KeyError, OSError):
         user = str(os.getuid())
     return clean_text(f"{user}@{socket.gethostname()}")
+
+
+def retry_while_unavailable(
+    engine: Engine, operation: Callable[[], T], interrupted: Callable[[Exception], None] | None = None
+) -> T:
+    """Outlast a store outage. Giving up on a write would mean running the body again."""
+    for tries in count():
+        try:
+            if tries:
+                time.sleep(min(0.05 * 2 ** min(tries, 10), engine.settings.heartbeat_interval))
+            return operation()
+        except StoreUnavailable as error:
+            if tries % 30 == 0:
+                log.warning("Waiting for the store: %s", error)
+        except engine.publisher.interruptions as error:
+            if interrupted:
+                interrupted(error)
+    raise AssertionError("count() has no end")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from celery_ckpt.engine import revoking
+from celery_ckpt.engine import revoke
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
 from celery_ckpt.engine.outcomes import encrypt_event
 from celery_ckpt.errors import RunParked
@@ -55,7 +55,7 @@ def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishCo
             confirms.append(PublishConfirm(engine.publisher.publish(message, ticket), backoff(engine, link.sends)))
         except Expired:
             with suppress(Exception):
-                revoking.cancel_revoked_task(engine, ticket, current_user())
+                revoke.cancel_revoked_task(engine, ticket, current_user())
         except Exception as error:
             _record_send_failure(engine, ticket, error)
             if isinstance(error, BrokerUnavailable):

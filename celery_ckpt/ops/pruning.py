@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.pruning import Pruner
+from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, each_run

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery_ckpt.bridge.options import LinkOptions
-from celery_ckpt.engine.comparing import link_difference, plan_difference
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import digests_of, dump_members, read_members
+from celery_ckpt.engine.submit import link_difference, plan_difference
 from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import Plan, RunUpdate

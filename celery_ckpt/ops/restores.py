@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.engine.amending import apply_action
+from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.copying import replace

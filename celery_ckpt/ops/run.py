@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from celery_ckpt.engine.amending import Decision, apply_action
+from celery_ckpt.engine.actions import Decision, apply_action
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction

@@ -10,6 +10,10 @@ from typing import Any
 from celery.exceptions import Ignore, Reject, Retry
 
 from celery_ckpt.appdb.guard import TransactionGuard, current_guard
+from celery_ckpt.boundaries.effect import park_if_in_doubt
+from celery_ckpt.boundaries.iterate import park_if_item_missing
+from celery_ckpt.boundaries.journal import Interrupted, Journal
+from celery_ckpt.boundaries.progress import ProgressReporter
 from celery_ckpt.bridge.apps import contexts_of
 from celery_ckpt.bridge.catalog import options_of
 from celery_ckpt.bridge.context import overriding_headers
@@ -18,13 +22,8 @@ from celery_ckpt.bridge.observing import log_context
 from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encode_call, log
-from celery_ckpt.engine.inside.effects import park_if_in_doubt
-from celery_ckpt.engine.inside.journal import Interrupted, Journal
-from celery_ckpt.engine.inside.loops import park_if_item_missing
-from celery_ckpt.engine.inside.progress import ProgressReporter
+from celery_ckpt.engine.core import Engine, encode_call, log, retry_while_unavailable
 from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome, restore_outcome
-from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.copying import replace

@@ -10,8 +10,7 @@ from celery_ckpt.bridge.context import filter_headers
 from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.claiming import claim_for
+from celery_ckpt.engine.attempt import Attempt, claim_for
 from celery_ckpt.model.commands import Claim, Inputs, OutboxMessage, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link

@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,10 +17,8 @@ from celery_ckpt.bridge.context import DELIVERY
 from celery_ckpt.bridge.continuations import CANVAS, continuation_of
 from celery_ckpt.bridge.messages import lane_of
 from celery_ckpt.bridge.options import LinkOptions
-from celery_ckpt.engine import lone
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encode_call
-from celery_ckpt.engine.patience import retry_while_unavailable
+from celery_ckpt.engine.core import Engine, encode_call, retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.commands import Plan, Submission
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, clean_text, is_name
@@ -78,7 +76,7 @@ def create_lone_run(
         trace=spans.submission_span(ticket.run, request.get("traceparent")),
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
-    return lone._find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))
+    return _find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))
 
 
 def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
@@ -105,3 +103,17 @@ def _options(request: Mapping[str, Any]) -> dict[str, Any]:
     if "expires" in options:
         options["expires"] = maybe_iso8601(options["expires"])
     return options
+
+
+def _find_or_create_run(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[str], Submission]) -> Ticket:
+    """The ticket of the run that this delivery has, or now gets. A task id that another send took is passed over."""
+
+    def attempt() -> Ticket:
+        for ticket in tickets:
+            wanted = submission(ticket.run)
+            made = engine.store.create(wanted, engine.settings.grace)
+            if made or engine.store.run_record(ticket.run).delivery == wanted.delivery:
+                break
+        return replace(ticket, store=engine.store.identity(), namespace=engine.settings.namespace)
+
+    return retry_while_unavailable(engine, attempt)

@@ -12,8 +12,8 @@ from kombu import serialization
 from celery_ckpt.bridge import compat
 from celery_ckpt.bridge.context import DELIVERY
 from celery_ckpt.bridge.messages import ticket_text
-from celery_ckpt.engine.holdings import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.maintenance.inflight import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.fusing import LIMITED

@@ -14,16 +14,17 @@ from celery_ckpt.bridge.catalog import checked_options
 from celery_ckpt.bridge.compat import TracedTask
 from celery_ckpt.bridge.observing import label_log_records, report_change
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.engine.leases import LeaseKeeper
-from celery_ckpt.engine.pruning import Pruner
-from celery_ckpt.engine.sweeper import Sweeper
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
+from celery_ckpt.maintenance.inflight import report_dead_children
+from celery_ckpt.maintenance.leases import LeaseKeeper
+from celery_ckpt.maintenance.periodic import PeriodicThread
+from celery_ckpt.maintenance.pruner import Pruner
+from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
 from celery_ckpt.planning.links import is_checkpointed
 from celery_ckpt.store.store import open_store
-from celery_ckpt.worker import children, plain
-from celery_ckpt.worker.loop import PeriodicThread
+from celery_ckpt.worker import plain
 from celery_ckpt.worker.request import in_flight_of, requests
 
 PREFETCH_LEASES = 4
@@ -77,7 +78,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
         def beat() -> bool:
             if has_children:
-                children.report_dead_children(in_flight)
+                report_dead_children(in_flight)
             return keeper.beat()
 
         PeriodicThread("heartbeat", beat, settings.heartbeat_interval, done).start()

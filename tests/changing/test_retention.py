@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from celery_ckpt import Run, RunPruned, UnknownRun, chain
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine import faults
-from celery_ckpt.engine.pruning import Pruner
+from celery_ckpt.maintenance.pruner import Pruner
 from tests.support.kinds import on_each_store
 from tests.support.money_tasks import post
 

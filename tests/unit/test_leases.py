@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from celery_ckpt import StoreUnavailable
-from celery_ckpt.engine.holdings import InFlight
-from celery_ckpt.engine.leases import LeaseKeeper
+from celery_ckpt.maintenance.inflight import InFlight
+from celery_ckpt.maintenance.leases import LeaseKeeper
 from tests.store import driving
 from tests.support.waiting import until
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.core import decode_result
-from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.names import is_name
 from celery_ckpt.payload.versions import Schema

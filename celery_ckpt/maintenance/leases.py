@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from celery_ckpt.engine import outbox, outcomes, revoking
+from celery_ckpt.engine import outbox, outcomes, revoke
 from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.engine.holdings import InFlight, RequestEvent
 from celery_ckpt.errors import UnknownRun
+from celery_ckpt.maintenance.inflight import InFlight, RequestEvent
 from celery_ckpt.model.commands import Heartbeat, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
@@ -82,7 +82,7 @@ class LeaseKeeper:
             for link in self._engine.store.read(ticket.run, [name]).links:
                 ticket = replace(ticket, link=name, task_id=link.task_id, epoch=link.epoch)
         if event.revoked:
-            revoking.cancel_revoked_task(self._engine, ticket, event.cause, terminated=event.terminated)
+            revoke.cancel_revoked_task(self._engine, ticket, event.cause, terminated=event.terminated)
             return
         for link in self._engine.store.read(ticket.run, [ticket.link]).links:
             if link.holder != event.message.holder:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from celery_ckpt.boundaries.effect import park_changed, park_if_in_doubt, park_if_list_lost, save_refusals
+from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.inside.effects import park_changed, park_if_in_doubt, park_if_list_lost, save_refusals
-from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import AppDatabase, AtomicRecord, Boundary, HookFailed
 from celery_ckpt.model.names import run_key
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from celery_ckpt.engine.inside.journal import Journal
+from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.errors import UnstorableValue, WaitTimeout
 from celery_ckpt.model.boundaries import SIGNALS, Boundary
 from celery_ckpt.payload.digest import canonical

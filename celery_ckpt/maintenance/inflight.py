@@ -4,6 +4,7 @@ The consumer writes and the heartbeat thread reads, with no lock that a forked c
 each step is one atomic operation on a dict or a deque.
 """
 
+import os
 import time
 import uuid
 from collections import deque
@@ -67,3 +68,25 @@ class InFlight:
 
     def take_received(self) -> list[Ticket]:
         return [self._received.popleft() for _ in range(len(self._received))]
+
+
+def report_dead_children(in_flight: InFlight) -> None:
+    for message in in_flight.messages():
+        if message.pid is not None and (cause := _death_of(message.pid)):
+            in_flight.events.append(RequestEvent(message, f"its process {cause}"))
+            in_flight.release(message.holder)
+
+
+def _death_of(pid: int) -> str | None:
+    try:
+        os.kill(pid, 0)
+        # WNOWAIT leaves the exit status for the pool to collect.
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ProcessLookupError:
+        return "is gone"
+    except (OSError, AttributeError):  # not this process's child, or no waitid on this system
+        return None
+    if ended is None:
+        return None
+    how = "exited with status" if ended.si_code == os.CLD_EXITED else "was killed by signal"
+    return f"{how} {ended.si_status}"

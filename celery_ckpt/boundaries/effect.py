@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.engine.core import log
-from celery_ckpt.engine.inside.journal import Journal
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryRead, Outcome
 from celery_ckpt.model.copying import replace

@@ -3,15 +3,16 @@
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from hashlib import blake2b
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery_ckpt.engine import faults
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.inside.used import UsedNames
+from celery_ckpt.engine.core import retry_while_unavailable
 from celery_ckpt.engine.outcomes import crash_outcome, error_outcome
-from celery_ckpt.engine.patience import retry_while_unavailable
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Outcome
@@ -37,6 +38,25 @@ class LoopPosition(NamedTuple):
     loop: str
     key: str
     resumed: bool
+
+
+class UsedNames:
+    """A set that takes 16 bytes for each name, because one attempt may use millions."""
+
+    def __init__(self) -> None:
+        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+
+    def add(self, name: str) -> None:
+        bucket, mark = self._place(name)
+        bucket += mark
+
+    def __contains__(self, name: str) -> bool:
+        bucket, mark = self._place(name)
+        return mark in bucket
+
+    def _place(self, name: str) -> tuple[bytearray, bytes]:
+        hashed = blake2b(name.encode(), digest_size=18).digest()
+        return self._buckets[int.from_bytes(hashed[:2], "big") % 4096], hashed[2:]
 
 
 class Journal:

@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.amending import apply_action
-from celery_ckpt.engine.comparing import plan_difference
+from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.outcomes import has_lost_result
-from celery_ckpt.errors import RunConflict, StoreUnavailable
+from celery_ckpt.errors import RunConflict, StoreUnavailable, UnreadableValue
 from celery_ckpt.model import actions
-from celery_ckpt.model.commands import RunUpdate, Submission
-from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.commands import Plan, RunUpdate, Submission
+from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.transitions import Moment
+from celery_ckpt.payload.compare import difference
 
 
 def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
@@ -56,3 +56,33 @@ def _resume_if_failed(
         return update
     # The canvas around this submission takes over from those that were told of the failure.
     return replace(update, retired=tuple(set(snapshot.run.continuations) - set(submission.continuations)))
+
+
+def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] | None:
+    """The first link that differs, and how."""
+    stored = [link for link in engine.store.read(run_id).links if link.parent is None]
+    calls = engine.store.values(run_id, "call", [link.name for link in stored])
+    for old, new in zip(stored, plan.links, strict=False):
+        if found := link_difference(engine, old, calls.get(old.name, b""), new, plan.calls.get(new.name, b"")):
+            return old.name, found
+    if len(stored) != len(plan.links):
+        extra = max(stored, plan.links, key=len)[min(len(stored), len(plan.links))]
+        return extra.name, f"it has {len(stored)} links and this chain has {len(plan.links)}"
+    for old, new in zip(stored, plan.links, strict=True):
+        if found := difference(old.successors, new.successors, "what follows it"):
+            return old.name, found
+    return None
+
+
+def link_difference(engine: Engine, old: Link, old_call: bytes, new: Link, new_call: bytes) -> str | None:
+    if (found := difference(_shape(old), _shape(new), "link")) or old_call == new_call:
+        return found
+    try:
+        pairs = zip(("args", "kwargs"), engine.codec.decode(old_call), engine.codec.decode(new_call), strict=True)
+    except UnreadableValue as error:
+        return f"its arguments cannot be compared, because {error}"
+    return next(filter(None, (difference(before, after, label) for label, before, after in pairs)), None)
+
+
+def _shape(link: Link) -> dict[str, object]:
+    return {"task": link.task, "name": link.name, "immutable": link.immutable}

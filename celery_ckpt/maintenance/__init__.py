@@ -1,0 +1,1 @@
+"""A worker's background threads: the heartbeat, the sweeper and the pruner."""
