@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from benchmarks import apps
 from benchmarks.timing import interleaved, seconds, table
 from celery_ckpt import Run, chain
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.dashboard import create_app
 from celery_ckpt.maintenance.inflight import InFlight
 from celery_ckpt.maintenance.leases import LeaseKeeper

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from celery_ckpt.bridge.options import MAX_DELAY
+from celery_ckpt.adapter.options import MAX_DELAY
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
 from celery_ckpt.payload.versions import Migrations, Schema
 from celery_ckpt.settings import TaskOptions, validate

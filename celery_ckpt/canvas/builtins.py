@@ -3,10 +3,10 @@
 import socket
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.bridge.continuations import CHAIN_TYPE
-from celery_ckpt.bridge.messages import ERRBACKS, FAILED, SUCCEEDED
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.continuations import CHAIN_TYPE
+from celery_ckpt.adapter.messages import ERRBACKS, FAILED, SUCCEEDED
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.engine.core import log
@@ -14,7 +14,7 @@ from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.planning.compile import MAPS
+from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.settings import TaskOptions, setting_names
 from celery_ckpt.worker.current import context_value, current_execution
 

@@ -8,13 +8,13 @@ from celery import chain as stock_chain
 from celery import current_app
 from celery.canvas import Signature, maybe_signature
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.continuations import CHAIN_TYPE
-from celery_ckpt.bridge.options import RUN_OPTIONS
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.continuations import CHAIN_TYPE
+from celery_ckpt.adapter.options import RUN_OPTIONS
 from celery_ckpt.canvas import sending
 from celery_ckpt.errors import InvalidChain, InvalidRunId
 from celery_ckpt.ops.run import Run
-from celery_ckpt.planning.shapes import kind_of
+from celery_ckpt.planner.shapes import kind_of
 
 
 class chain(Signature):  # type: ignore[misc]

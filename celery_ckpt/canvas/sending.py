@@ -7,10 +7,10 @@ from typing import Any
 from celery.backends.base import DisabledBackend
 from celery.result import EagerResult
 
-from celery_ckpt.bridge import spans
-from celery_ckpt.bridge.apps import contexts_of, engine_of
-from celery_ckpt.bridge.context import CORRECTION, DELIVERY
-from celery_ckpt.bridge.continuations import CHAIN_TYPE, continuation_of
+from celery_ckpt.adapter import telemetry
+from celery_ckpt.adapter.apps import contexts_of, engine_of
+from celery_ckpt.adapter.context import CORRECTION, DELIVERY
+from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submit import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
@@ -18,7 +18,7 @@ from celery_ckpt.model.commands import Submission
 from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
 from celery_ckpt.ops.run import Run
-from celery_ckpt.planning.compile import plan_of
+from celery_ckpt.planner.compile import plan_of
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.worker.current import current_execution
 
@@ -127,7 +127,7 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         continuations=continuations,
         context=context,
         delivery=delivery if chain.get("is_lone") else None,
-        trace=spans.submission_span(run_id),
+        trace=telemetry.submission_span(run_id),
         named=options.get("run_id") is not None,
         retention=_retention(options.get("retention")),
     )

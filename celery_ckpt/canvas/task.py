@@ -10,9 +10,9 @@ from typing import Any, Literal
 from celery import Task
 from kombu.utils.imports import symbol_by_name
 
-from celery_ckpt.bridge import compat, spans
-from celery_ckpt.bridge.catalog import checked_options
-from celery_ckpt.bridge.context import DELIVERY, merge_headers
+from celery_ckpt.adapter import compat, telemetry
+from celery_ckpt.adapter.catalog import checked_options
+from celery_ckpt.adapter.context import DELIVERY, merge_headers
 from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
@@ -21,7 +21,7 @@ from celery_ckpt.canvas.sending import apply_alone
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.worker import steps, tracing
 from celery_ckpt.worker.current import current_execution, raise_if_refused
 from celery_ckpt.worker.execution import Execution
@@ -106,7 +106,7 @@ class CheckpointTask(compat.TracedTask):
         attempt.confirms = []  # the next link is claimed at once
         if execution.sender_context:
             options = options | {"headers": merge_headers({}, execution.sender_context, options.get("headers", {}))}
-        with as_link(), execution.active(), spans.attempt_span(attempt, {}):
+        with as_link(), execution.active(), telemetry.attempt_span(attempt, {}):
             done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
             execution.failed_outside_body(done.result)
             return done

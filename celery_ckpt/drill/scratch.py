@@ -7,8 +7,8 @@ from typing import Any
 from celery.app.amqp import AMQP
 from kombu.entity import Exchange, Queue
 
+from celery_ckpt.adapter import apps
 from celery_ckpt.appdb.lookup import erase_records
-from celery_ckpt.bridge import apps
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.maintenance.pruner import Pruner
 

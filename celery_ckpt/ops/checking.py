@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from celery_ckpt.bridge.apps import contexts_of, engine_of
-from celery_ckpt.bridge.catalog import checked_options
+from celery_ckpt.adapter.apps import contexts_of, engine_of
+from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import UnknownRun, UnreadableValue
@@ -19,8 +19,8 @@ from celery_ckpt.ops import restores
 from celery_ckpt.ops.hazards import setting_hazards
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
 from celery_ckpt.payload.codec import headers_of
-from celery_ckpt.planning.compile import MAPS
-from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.planner.compile import MAPS
+from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.store.backend import newer_release_advice
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnstorableValue

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from celery_ckpt.bridge.conclusion import stopped_link
+from celery_ckpt.adapter.result import stopped_link
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import UnreadableValue

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import chain, islice
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model import actions

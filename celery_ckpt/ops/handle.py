@@ -8,8 +8,8 @@ from celery import current_app
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import assert_will_not_block
 
-from celery_ckpt.bridge.apps import engine_of
-from celery_ckpt.bridge.conclusion import RunResult, read_run_result
+from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.names import validate_run_id

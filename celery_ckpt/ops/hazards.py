@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard
 

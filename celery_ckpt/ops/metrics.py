@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting, UnknownRun
 from celery_ckpt.model.states import RUN_STATES, RunState

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.appdb.lookup import erase_records
-from celery_ckpt.bridge.apps import engine_of
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import RunState

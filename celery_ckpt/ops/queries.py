@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnknownRun
 from celery_ckpt.model.commands import Search

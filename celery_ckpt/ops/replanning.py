@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import digests_of, dump_members, read_members
 from celery_ckpt.engine.submit import link_difference, plan_difference
@@ -17,8 +17,8 @@ from celery_ckpt.model.members import PLAN, Members, identify, inherit_counts, r
 from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
-from celery_ckpt.planning.compile import plan_of
-from celery_ckpt.planning.shapes import kind_of
+from celery_ckpt.planner.compile import plan_of
+from celery_ckpt.planner.shapes import kind_of
 
 
 def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment, event: Event) -> RunUpdate | None:

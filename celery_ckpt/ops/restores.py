@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.model.commands import RunUpdate

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 
 
 def upgrade(app: Any) -> str:

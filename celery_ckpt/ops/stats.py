@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.ops.queries import Filter, each_run
 

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.boundaries import Boundary

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from celery_ckpt.bridge import apps
-from celery_ckpt.bridge.eager import EagerPublisher
+from celery_ckpt.adapter import apps
+from celery_ckpt.adapter.eager import EagerPublisher
 from celery_ckpt.engine import outbox, outcomes
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.commands import OutboxMessage

@@ -9,17 +9,17 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_ckpt.adapter.apps import contexts_of
+from celery_ckpt.adapter.catalog import options_of
+from celery_ckpt.adapter.context import overriding_headers
+from celery_ckpt.adapter.continuations import CANVAS
+from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
+from celery_ckpt.adapter.telemetry import log_context
 from celery_ckpt.appdb.guard import TransactionGuard, current_guard
 from celery_ckpt.boundaries.effect import park_if_in_doubt
 from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
 from celery_ckpt.boundaries.progress import ProgressReporter
-from celery_ckpt.bridge.apps import contexts_of
-from celery_ckpt.bridge.catalog import options_of
-from celery_ckpt.bridge.context import overriding_headers
-from celery_ckpt.bridge.continuations import CANVAS
-from celery_ckpt.bridge.observing import log_context
-from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call, log, retry_while_unavailable
@@ -32,9 +32,9 @@ from celery_ckpt.model.records import Event
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import is_large
 from celery_ckpt.payload.versions import result_metadata
-from celery_ckpt.planning.compile import MAPS, compile_plan
-from celery_ckpt.planning.links import PlanBuilder
-from celery_ckpt.planning.matching import match_replacement
+from celery_ckpt.planner.compile import MAPS, compile_plan
+from celery_ckpt.planner.links import PlanBuilder
+from celery_ckpt.planner.matching import match_replacement
 from celery_ckpt.worker.current import context_value, current_execution, executions
 
 _warned_of_size: set[str] = set()

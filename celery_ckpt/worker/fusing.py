@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from celery_ckpt.bridge.catalog import options_of
-from celery_ckpt.bridge.context import filter_headers
-from celery_ckpt.bridge.messages import lane_of
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.catalog import options_of
+from celery_ckpt.adapter.context import filter_headers
+from celery_ckpt.adapter.messages import lane_of
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt, claim_for
 from celery_ckpt.model.commands import Claim, Inputs, OutboxMessage, Outcome
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
-from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.planner.links import is_checkpointed
 
 # From the worker's main process, which alone knows of limits that were set while it ran: the tasks that have any.
 LIMITED = "ckpt_limited"

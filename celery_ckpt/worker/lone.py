@@ -11,12 +11,12 @@ from typing import Any
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
 
-from celery_ckpt.bridge import spans
-from celery_ckpt.bridge.apps import contexts_of
-from celery_ckpt.bridge.context import DELIVERY
-from celery_ckpt.bridge.continuations import CANVAS, continuation_of
-from celery_ckpt.bridge.messages import lane_of
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter import telemetry
+from celery_ckpt.adapter.apps import contexts_of
+from celery_ckpt.adapter.context import DELIVERY
+from celery_ckpt.adapter.continuations import CANVAS, continuation_of
+from celery_ckpt.adapter.messages import lane_of
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call, retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
@@ -73,7 +73,7 @@ def create_lone_run(
         event=Event("submitted", clean_text(str(request.get("origin") or ""))),
         delivery=delivery,
         context=contexts_of(engine).encode(request),
-        trace=spans.submission_span(ticket.run, request.get("traceparent")),
+        trace=telemetry.submission_span(ticket.run, request.get("traceparent")),
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
     return _find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))

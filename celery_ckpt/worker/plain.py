@@ -4,9 +4,9 @@ from typing import Any
 
 from celery import signals, states
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.apps import worker_engine
-from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.apps import worker_engine
+from celery_ckpt.adapter.messages import ticket_text
 from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.model.ticket import Ticket
 

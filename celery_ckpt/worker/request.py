@@ -9,9 +9,9 @@ from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker.request import Request
 from kombu import serialization
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.context import DELIVERY
-from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.context import DELIVERY
+from celery_ckpt.adapter.messages import ticket_text
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.maintenance.inflight import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.model.ticket import Ticket

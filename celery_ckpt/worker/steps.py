@@ -7,12 +7,12 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
+from celery_ckpt.adapter import shutdown
+from celery_ckpt.adapter.apps import engine_of, start_worker_engine
+from celery_ckpt.adapter.catalog import checked_options
+from celery_ckpt.adapter.compat import TracedTask
+from celery_ckpt.adapter.telemetry import label_log_records, report_change
 from celery_ckpt.appdb.lookup import erase_records
-from celery_ckpt.bridge import shutdown
-from celery_ckpt.bridge.apps import engine_of, start_worker_engine
-from celery_ckpt.bridge.catalog import checked_options
-from celery_ckpt.bridge.compat import TracedTask
-from celery_ckpt.bridge.observing import label_log_records, report_change
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.maintenance.inflight import report_dead_children
@@ -22,7 +22,7 @@ from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
-from celery_ckpt.planning.links import is_checkpointed
+from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.store.store import open_store
 from celery_ckpt.worker import plain
 from celery_ckpt.worker.request import in_flight_of, requests

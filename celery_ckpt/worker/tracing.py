@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
-from celery_ckpt.bridge import compat, spans
-from celery_ckpt.bridge.apps import worker_engine
-from celery_ckpt.bridge.conclusion import redact_error
-from celery_ckpt.bridge.context import CORRECTION, DELIVERY, merge_headers
-from celery_ckpt.bridge.continuations import CANVAS
-from celery_ckpt.bridge.messages import FAILED, ticket_text
+from celery_ckpt.adapter import compat, telemetry
+from celery_ckpt.adapter.apps import worker_engine
+from celery_ckpt.adapter.context import CORRECTION, DELIVERY, merge_headers
+from celery_ckpt.adapter.continuations import CANVAS
+from celery_ckpt.adapter.messages import FAILED, ticket_text
+from celery_ckpt.adapter.result import redact_error
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
@@ -102,7 +102,7 @@ def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], f
     redelivered = execution.redelivered and not execution.task.app.conf.worker_deduplicate_successful_tasks
     request["delivery_info"] = {**(request.get("delivery_info") or {}), "redelivered": redelivered}
     request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
-    with execution.active(), spans.attempt_span(attempt, request):
+    with execution.active(), telemetry.attempt_span(attempt, request):
         try:
             trace = tracer(request["id"], attempt.args, attempt.kwargs, request)
         except Exception:

@@ -5,7 +5,7 @@ import logging
 from functools import partial
 from typing import Any
 
-from celery_ckpt.bridge.conclusion import redact_error
+from celery_ckpt.adapter.result import redact_error
 from celery_ckpt.engine.core import log
 from celery_ckpt.payload.codec import REDACTED
 from celery_ckpt.worker.current import current_execution

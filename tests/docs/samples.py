@@ -8,7 +8,7 @@ from pathlib import Path
 from celery import Celery
 
 from celery_ckpt import CheckpointTask, chain
-from celery_ckpt.bridge.apps import overrides_for_all
+from celery_ckpt.adapter.apps import overrides_for_all
 from celery_ckpt.settings import IN_MEMORY
 from tests.docs import manual
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from celery import _state, current_app
 
-from celery_ckpt.bridge.apps import overrides_for_all
+from celery_ckpt.adapter.apps import overrides_for_all
 from tests.docs import manual, walks
 from tests.docs.samples import NOT_WALKED, Page, samples_of, walk_name
 

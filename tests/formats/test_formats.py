@@ -10,8 +10,8 @@ import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned
+from celery_ckpt.adapter.messages import ticket_text
 from celery_ckpt.appdb import lookup
-from celery_ckpt.bridge.messages import ticket_text
 from celery_ckpt.model.names import run_key
 from celery_ckpt.model.ticket import Ticket
 from tests.formats import dumps, scenario

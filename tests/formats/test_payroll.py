@@ -5,7 +5,7 @@ import json
 import pytest
 
 from celery_ckpt import InvalidSetting, Run
-from celery_ckpt.bridge.messages import ticket_text
+from celery_ckpt.adapter.messages import ticket_text
 from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.model.ticket import Ticket
 from tests.formats import dumps, payroll

@@ -11,7 +11,7 @@ from celery import chain as stock_chain
 from celery import chord, group
 
 from celery_ckpt import InvalidAction, RunParked, chain
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.options import LinkOptions
 from tests.support.kinds import on_each_store
 from tests.support.lab import Crash
 from tests.support.money_tasks import post

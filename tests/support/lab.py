@@ -8,7 +8,7 @@ from celery import Celery
 from click.testing import CliRunner
 
 from celery_ckpt import CheckpointTask, Run, chain
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.cli import ckpt
 from celery_ckpt.engine import faults, outcomes
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_celery import CeleryTestWorker
 
 from celery_ckpt import Run, chain
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from tests.support.destination import Destination
 from tests.support.forked import ForkedCelery
 from tests.support.process import LocalProcess

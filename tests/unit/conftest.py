@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_ckpt.bridge.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import decode_arguments
 from celery_ckpt.model.commands import Inputs
 from tests.support.destination import Destination

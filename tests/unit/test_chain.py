@@ -18,8 +18,8 @@ from celery_ckpt import (
     UnstorableValue,
     chain,
 )
-from celery_ckpt.bridge.options import LinkOptions
-from celery_ckpt.planning.shapes import MAX_LINKS
+from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.planner.shapes import MAX_LINKS
 
 THREE = [("count", [1], {}), ("show", [], {}), ("count#2", [], {})]
 

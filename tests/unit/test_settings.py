@@ -8,7 +8,7 @@ import pytest
 from celery import Celery
 
 from celery_ckpt import CheckpointTask, InvalidSetting, chain
-from celery_ckpt.bridge.apps import engine_of, settings_of
+from celery_ckpt.adapter.apps import engine_of, settings_of
 
 
 def nothing():

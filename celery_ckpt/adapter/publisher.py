@@ -9,13 +9,13 @@ from celery.app.task import Context
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 
-from celery_ckpt.bridge import compat, shutdown
-from celery_ckpt.bridge.conclusion import read_run_result, redact_error
-from celery_ckpt.bridge.context import Contexts, filter_headers, merge_headers, overriding_headers
-from celery_ckpt.bridge.first_message import HeldMessage, first_outbox_message
-from celery_ckpt.bridge.messages import MessageBuilder
-from celery_ckpt.bridge.notices import Notifier
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter import compat, shutdown
+from celery_ckpt.adapter.callbacks import Notifier
+from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers, overriding_headers
+from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
+from celery_ckpt.adapter.messages import MessageBuilder
+from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.context import Headers
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.context import Headers
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of

@@ -10,10 +10,10 @@ from celery.app.routes import MapRoute
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.context import Contexts, Headers
-from celery_ckpt.bridge.observing import current_run
-from celery_ckpt.bridge.options import ROUTING, LinkOptions, seconds_to_expiry
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.context import Contexts, Headers
+from celery_ckpt.adapter.options import ROUTING, LinkOptions, seconds_to_expiry
+from celery_ckpt.adapter.telemetry import current_run
 from celery_ckpt.engine.core import Expired, decode_arguments
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.commands import OutboxMessage

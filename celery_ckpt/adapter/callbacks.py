@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from kombu.exceptions import EncodeError
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.conclusion import read_run_result, redact_error
-from celery_ckpt.bridge.context import Contexts, Headers, Sender, merge_headers, overriding_headers
-from celery_ckpt.bridge.continuations import WithContext, as_request, with_stable_ids
-from celery_ckpt.bridge.endings import _Failures, _find_failures
-from celery_ckpt.bridge.messages import ERRBACKS
-from celery_ckpt.bridge.options import ROUTING, LinkOptions
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.context import Contexts, Headers, Sender, merge_headers, overriding_headers
+from celery_ckpt.adapter.continuations import WithContext, as_request, with_stable_ids
+from celery_ckpt.adapter.messages import ERRBACKS
+from celery_ckpt.adapter.options import ROUTING, LinkOptions
+from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
 from celery_ckpt.model.records import Event, Link, Notice, RunRecord
@@ -24,6 +23,11 @@ from celery_ckpt.store.store import Store
 
 # Trying again would not help.
 _PERMANENT_ERRORS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
+
+
+class _Failures(NamedTuple):
+    news: list[Event]
+    told: list[Event]  # failures that still stand, and whose shared errbacks have fired since the last resume
 
 
 class _Sending(NamedTuple):
@@ -213,3 +217,25 @@ def _drop_on_permanent_error(run_id: str) -> Iterator[None]:
         yield
     except _PERMANENT_ERRORS as error:
         log.error("Run %r: a callback or errback cannot be sent, and is dropped: %r", run_id, error)
+
+
+def _find_failures(store: Store, run_id: str, notice: Notice) -> _Failures:
+    if notice.kind == "errbacks":
+        return _Failures(store.history(run_id, range(notice.revision, notice.revision + 1)), [])
+    events = store.history(run_id, range(1, notice.revision + 1))
+    if notice.kind == "stop":
+        return _Failures([event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:], [])
+    failed = {link.name for link in store.read(run_id).links if link.state == "FAILURE"}
+    latest: dict[str | None, tuple[int, Event]] = {}
+    resumed = 0
+    for revision, event in enumerate(events, 1):
+        resumed = revision if event.action == "resume" else resumed
+        if event.action in ("rewind", "resume"):
+            latest = {name: earlier for name, earlier in latest.items() if name in failed}
+        latest[event.link] = (revision, event)
+    # Format 1 gave no revision.
+    told_up_to, standing = int(notice.subject or 0), [one for one in latest.values() if one[1].state == "FAILURE"]
+    return _Failures(
+        [event for revision, event in standing if revision > told_up_to],
+        [event for revision, event in standing if resumed < revision <= told_up_to],
+    )

@@ -5,13 +5,13 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
-from celery_ckpt.bridge.options import RUN_OPTIONS, LinkOptions
+from celery_ckpt.adapter.options import RUN_OPTIONS, LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.copying import replace
-from celery_ckpt.planning.links import Call, PlanBuilder
-from celery_ckpt.planning.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
+from celery_ckpt.planner.links import Call, PlanBuilder
+from celery_ckpt.planner.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 # Options of a canvas that are not handed on to its first tasks.

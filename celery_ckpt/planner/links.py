@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from celery_ckpt.bridge import compat
-from celery_ckpt.bridge.options import LinkOptions, start_time, storable_options
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
 from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.commands import Plan

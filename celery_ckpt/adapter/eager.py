@@ -5,8 +5,8 @@ import threading
 from collections import deque
 from typing import Any
 
-from celery_ckpt.bridge.courier import CeleryPublisher
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.publisher import CeleryPublisher
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.plain_task import Ending, record_plain_task
 from celery_ckpt.model.commands import OutboxMessage

@@ -4,8 +4,8 @@ from base64 import b64decode
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from celery_ckpt.bridge.context import is_app_header
-from celery_ckpt.bridge.options import LinkOptions
+from celery_ckpt.adapter.context import is_app_header
+from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
 from celery_ckpt.errors import RunParked
@@ -25,7 +25,7 @@ from celery_ckpt.model.names import member_prefix
 from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure
-from celery_ckpt.planning.compile import MAPS
+from celery_ckpt.planner.compile import MAPS
 
 _LISTED = 3
 

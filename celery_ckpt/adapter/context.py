@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from typing import Any, Literal, TypedDict
 
-from celery_ckpt.bridge import compat
+from celery_ckpt.adapter import compat
 from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.ticket import HEADER
 from celery_ckpt.payload.codec import Codec

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from celery_ckpt.bridge.continuations import CHAIN_TYPE
+from celery_ckpt.adapter.continuations import CHAIN_TYPE
 from celery_ckpt.errors import InvalidChain
 
 MAX_LINKS = 50_000

@@ -5,7 +5,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from celery_ckpt.bridge.compat import TracedTask
+from celery_ckpt.adapter.compat import TracedTask
 from celery_ckpt.payload.fields import Fields, fields_of
 from celery_ckpt.payload.versions import KnownTask
 from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any, cast
 
-from celery_ckpt.bridge.catalog import known_task
-from celery_ckpt.bridge.context import Contexts
-from celery_ckpt.bridge.courier import CeleryPublisher
-from celery_ckpt.bridge.eager import EagerPublisher
-from celery_ckpt.bridge.observing import report_change
+from celery_ckpt.adapter.catalog import known_task
+from celery_ckpt.adapter.context import Contexts
+from celery_ckpt.adapter.eager import EagerPublisher
+from celery_ckpt.adapter.publisher import CeleryPublisher
+from celery_ckpt.adapter.telemetry import report_change
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.payload.blobs import Blobs

@@ -7,7 +7,7 @@ from typing import Any
 from celery import signature
 from celery.app.task import Context
 
-from celery_ckpt.bridge.context import DELIVERY, Headers
+from celery_ckpt.adapter.context import DELIVERY, Headers
 from celery_ckpt.model.names import KEY_NAMESPACE
 
 CHAIN_TYPE = "celery_ckpt.chain"
