@@ -22,11 +22,11 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planner.links import is_checkpointed
-from celery_ckpt.worker import steps, tracing
+from celery_ckpt.worker import bootsteps, executor
 from celery_ckpt.worker.current import current_execution, raise_if_refused
 from celery_ckpt.worker.execution import Execution
+from celery_ckpt.worker.redaction import RedactedBackend, guard_hooks
 from celery_ckpt.worker.request import LinkRequest
-from celery_ckpt.worker.withholding import RedactedBackend, guard_hooks
 
 
 class CheckpointTask(compat.TracedTask):
@@ -54,7 +54,7 @@ class CheckpointTask(compat.TracedTask):
         bound = super().bind(app)
         # A class-based task may get its name later, on the instance.
         if cls.ckpt_enabled and not (cls.name or "").startswith("celery."):
-            steps.install(app)
+            bootsteps.install(app)
             builtins.register(app, CheckpointTask)
         return bound
 
@@ -157,7 +157,7 @@ class CheckpointTask(compat.TracedTask):
     def _around_tracer(self, tracer: compat.Tracer) -> compat.Tracer:
         if self.app.conf.get("ckpt_encryption_keys"):
             guard_hooks(self)
-        return tracing.around(self, tracer) if is_checkpointed(self) else tracing.refusing_links(self, tracer)
+        return executor.around(self, tracer) if is_checkpointed(self) else executor.refusing_links(self, tracer)
 
     @property
     def _execution(self) -> Execution | None:

@@ -16,7 +16,7 @@ from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.maintenance.inflight import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.worker import lone
-from celery_ckpt.worker.fusing import LIMITED
+from celery_ckpt.worker.fuse import LIMITED
 
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"

@@ -18,7 +18,7 @@ from celery_ckpt.payload.codec import REDACTED
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.current import current_execution, failing_with
 from celery_ckpt.worker.execution import Execution
-from celery_ckpt.worker.fusing import LIMITED, Fuser
+from celery_ckpt.worker.fuse import LIMITED, Fuser
 from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, in_flight_of
 
 _OURS = (HEADER, HOLDER, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
