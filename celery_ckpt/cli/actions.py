@@ -10,8 +10,8 @@ from celery_ckpt.cli.common import confirm, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import ActionResult
-from celery_ckpt.ops.words import format_names
 
 action_options = stack(
     click.option("--reason", help="Why, for the run's history."),

@@ -10,8 +10,8 @@ from celery_ckpt.cli.common import command, json_value, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import RunStatus
-from celery_ckpt.ops.words import format_names
 
 _subject = click.option("--subject", help="What it is about: JSON, or else text.")
 _short_form = stack(

@@ -19,11 +19,11 @@ from celery_ckpt.cli.common import app_name, command, filter_options, print_json
 from celery_ckpt.cli.text import console, printable, state_text, table
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.states import LIVE_STATES
-from celery_ckpt.ops import words
-from celery_ckpt.ops.advice import next_steps
+from celery_ckpt.ops import text
 from celery_ckpt.ops.details import RunDetails, run_details
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.text import next_steps
 from celery_ckpt.ops.views import LinkStatus
 
 _MAX_LINKS, _MAX_ERRORS = 40, 3
@@ -74,7 +74,7 @@ def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) ->
             click.echo(line)
         if resume and resume.changed:
             click.echo(
-                f"\nA resume reuses {words.format_names(resume.reuses)}, and runs {words.format_names(resume.runs)}."
+                f"\nA resume reuses {text.format_names(resume.reuses)}, and runs {text.format_names(resume.runs)}."
             )
         for step in advice:
             click.echo(f"\n{step.when}:\n  {step.command}")
@@ -90,7 +90,7 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
         yield Text(printable(status.reason))
     if details.stalled:
         yield Text(
-            f"Nothing has taken up {words.format_names(sorted(details.stalled))}. Check that its queue has a worker.",
+            f"Nothing has taken up {text.format_names(sorted(details.stalled))}. Check that its queue has a worker.",
             "red",
         )
     if details.restored_at:
@@ -98,7 +98,7 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
         yield Text(f"{marked} If it lost nothing, lift the mark with `db restored --clear RUN`.", "yellow")
     yield _bar(states["SUCCESS"], len(links), ", ".join(f"{count:,} {state}" for state, count in states.items()))
     if len(links) > _MAX_LINKS and not every_link:
-        links = words.by_urgency(status.links)[:_MAX_LINKS]
+        links = text.by_urgency(status.links)[:_MAX_LINKS]
     yield Text()
     headings = ("LINK", "STATE", "ATTEMPTS", "DURATION", "SIZE", "WORKER", "HEARTBEAT", "PROGRESS")
     yield table(headings, (_row(link, details) for link in links))
@@ -107,17 +107,17 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
 
 
 def _row(link: LinkStatus, details: RunDetails) -> tuple[Any, ...]:
-    progress: Any = words.progress_of(link)
+    progress: Any = text.progress_of(link)
     if link.progress and link.progress.total:
         progress = _bar(link.progress.done, link.progress.total, progress)
-    beat = None if link.heartbeat_age is None else f"{words.format_duration(link.heartbeat_age)} ago"
-    duration = words.duration_of(link, details.now)
+    beat = None if link.heartbeat_age is None else f"{text.format_duration(link.heartbeat_age)} ago"
+    duration = text.duration_of(link, details.now)
     return (
         link.name,
         state_text(link.state),
         link.attempts,
         duration,
-        words.format_size(link.size),
+        text.format_size(link.size),
         link.worker,
         beat,
         progress,
@@ -136,7 +136,7 @@ def _errors_and_doubts(links: tuple[LinkStatus, ...], going: bool) -> Iterator[s
     for link in [link for link in links if link.error and (link.state != "PARKED" or going)][:_MAX_ERRORS]:
         # Marked, so that an error's text cannot pass for our advice.
         yield f"\nLink {printable(link.name)}:\n" + indent(
-            words.printable_lines(link.traceback or link.error or ""), "| ", bool
+            text.printable_lines(link.traceback or link.error or ""), "| ", bool
         )
     for link in links:
         if doubt := link.doubt:

@@ -13,7 +13,7 @@ from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run, resume_in_bulk
-from celery_ckpt.ops.words import format_names
+from celery_ckpt.ops.text import format_names
 
 _one_or_many = stack(
     click.argument("run_id", required=False),

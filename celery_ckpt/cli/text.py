@@ -8,7 +8,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from celery_ckpt.ops.words import printable
+from celery_ckpt.ops.text import printable
 
 __all__ = ["console", "printable", "state_text", "table", "with_progress_bar"]
 

@@ -13,7 +13,7 @@ from celery_ckpt.cli.common import command, filter_options, print_json
 from celery_ckpt.errors import InvalidExport
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
-from celery_ckpt.ops.words import format_names, printable
+from celery_ckpt.ops.text import format_names, printable
 
 
 @command("export")

@@ -8,12 +8,13 @@ from celery_ckpt.cli.common import command, confirm, duration, filter_options, p
 from celery_ckpt.cli.text import console, printable, table, with_progress_bar
 from celery_ckpt.errors import CheckpointError, InvalidAction
 from celery_ckpt.model.states import RunState
-from celery_ckpt.ops import checking, restores, schema
-from celery_ckpt.ops.pruning import PRUNABLE, Pruning
+from celery_ckpt.ops import admin, restores
+from celery_ckpt.ops.admin import PRUNABLE, Pruning
+from celery_ckpt.ops.check import check_runs
+from celery_ckpt.ops.metrics import task_stats
 from celery_ckpt.ops.queries import Filter
 from celery_ckpt.ops.run import Run
-from celery_ckpt.ops.stats import task_stats
-from celery_ckpt.ops.words import format_duration, format_names, format_size
+from celery_ckpt.ops.text import format_duration, format_names, format_size
 
 _MAX_FINDINGS = 100
 
@@ -22,7 +23,7 @@ _MAX_FINDINGS = 100
 @click.option("--strict", is_flag=True, help="Count warnings as problems.")
 def check(app: Any, strict: bool, as_json: bool) -> None:
     """Hold every unfinished run against this code. Exits with 1 on a problem."""
-    report = checking.check(app)
+    report = check_runs(app)
     if as_json:
         print_json(report)
     else:
@@ -99,7 +100,7 @@ db = click.Group("db", help="Manage the store's schema, and say that it was rest
 @click.option("--sql", is_flag=True, help="Print the SQL, and change nothing.")
 def upgrade(app: Any, sql: bool, as_json: bool) -> None:
     """Create or upgrade the store's tables."""
-    found = schema.upgrade_script(app) if sql else schema.upgrade(app)
+    found = admin.upgrade_script(app) if sql else admin.upgrade(app)
     if as_json:
         print_json({"sql" if sql else "version": found})
     else:

@@ -10,7 +10,7 @@ from werkzeug.exceptions import HTTPException
 from celery_ckpt.dashboard import acting, pages
 from celery_ckpt.dashboard.access import Access
 from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable, UnknownRun
-from celery_ckpt.ops import words
+from celery_ckpt.ops import text
 
 _STATUS = ((UnknownRun, 404), (InvalidAction, 409), (StoreUnavailable, 503), (CheckpointError, 400))
 _MAX_FORM = 1024 * 1024
@@ -25,13 +25,13 @@ def application(app: Any, access: Access, redact: Callable[[str], str] | None, a
     site.register_blueprint(acting.routes)
 
     def shown(value: object) -> str:
-        return "" if value is None else words.printable_lines(str(redact(str(value)) if redact else value))
+        return "" if value is None else text.printable_lines(str(redact(str(value)) if redact else value))
 
     def ago(at: datetime) -> str:
-        return words.format_duration(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
+        return text.format_duration(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
 
-    site.jinja_env.filters.update(printable=words.printable, shown=shown, ago=ago, repr=repr)
-    site.jinja_env.globals.update(text=words, actions=access.actions)
+    site.jinja_env.filters.update(printable=text.printable, shown=shown, ago=ago, repr=repr)
+    site.jinja_env.globals.update(text=text, actions=access.actions)
     site.register_error_handler(CheckpointError, _refused)
     site.register_error_handler(HTTPException, _failed)
     return site

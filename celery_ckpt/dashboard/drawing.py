@@ -6,8 +6,8 @@ from datetime import datetime
 from itertools import groupby
 
 from celery_ckpt.ops.details import RunDetails
+from celery_ckpt.ops.text import by_urgency, format_duration, printable
 from celery_ckpt.ops.views import LinkStatus
-from celery_ckpt.ops.words import by_urgency, format_duration, printable
 
 WIDTH, HEIGHT, _ACROSS, _DOWN = 140, 44, 172, 56
 _MAX_ROWS, _MAX_STAGES, _MAX_BARS = 8, 40, 40

@@ -7,9 +7,9 @@ from flask import Blueprint, Response, abort, current_app, render_template, requ
 
 from celery_ckpt.dashboard import drawing
 from celery_ckpt.model.states import RUN_STATES, RunState
-from celery_ckpt.ops import details, metrics, restores, words
-from celery_ckpt.ops.advice import next_steps
+from celery_ckpt.ops import details, metrics, restores, text
 from celery_ckpt.ops.queries import Filter, counts, list_runs
+from celery_ckpt.ops.text import next_steps
 
 routes = Blueprint("pages", __name__)
 PAGE = 50
@@ -68,7 +68,7 @@ def runs() -> str:
 def run() -> str:
     found = details.run_details(celery(), request.args.get("id", ""))
     status, state = found.status, request.args.get("state")
-    links = words.by_urgency(status.links) if len(status.links) > PAGE else list(status.links)
+    links = text.by_urgency(status.links) if len(status.links) > PAGE else list(status.links)
     links = [link for link in links if state in (None, link.state) and request.args.get("find", "") in link.name]
     page, events = _page_number("page"), _page_number("events")
     shown = links[(page - 1) * PAGE : page * PAGE]

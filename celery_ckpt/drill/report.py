@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.ops.describing import reason_of
 from celery_ckpt.ops.metrics import percentiles
+from celery_ckpt.ops.status import reason_of
 
 # When, what, and the run, link and boundary.
 EventLog = list[list[Any]]

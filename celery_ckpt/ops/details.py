@@ -14,9 +14,9 @@ from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND
 from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
-from celery_ckpt.ops.describing import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.status import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
 from celery_ckpt.ops.unmatched import Unmatched, unmatched_in
 from celery_ckpt.ops.views import HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.codec import headers_of

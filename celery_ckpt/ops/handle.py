@@ -15,7 +15,7 @@ from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import LIVE_STATES, RunState
-from celery_ckpt.ops.describing import entry_of, status_of
+from celery_ckpt.ops.status import entry_of, status_of
 from celery_ckpt.ops.views import HistoryEntry, RunStatus
 
 

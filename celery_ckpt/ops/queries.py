@@ -14,7 +14,7 @@ from celery_ckpt.model.commands import Search
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
 from celery_ckpt.model.states import RunState
-from celery_ckpt.ops.describing import summary_of
+from celery_ckpt.ops.status import summary_of
 from celery_ckpt.ops.views import RunSummary
 
 UNFINISHED: tuple[RunState, ...] = ("STARTED", "WAITING", "PARKED", "REVOKED", "FAILURE")

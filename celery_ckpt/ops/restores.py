@@ -11,7 +11,7 @@ from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.ops.describing import time_of
+from celery_ckpt.ops.status import time_of
 
 EXPLANATION = (
     "Effects ask their lookup first, and runs that were unfinished then park before any payment that cannot be "

@@ -13,9 +13,8 @@ from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.ops.deciding import ActionPlanner
+from celery_ckpt.ops.actions import ActionPlanner, replan
 from celery_ckpt.ops.handle import RunHandle
-from celery_ckpt.ops.replanning import replan
 from celery_ckpt.ops.views import ActionResult
 
 

@@ -1,27 +1,36 @@
 """Export and import of whole runs. The lines are a stored format."""
 
+import base64
+import codecs
+import gzip
+import io
+import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
+from itertools import count
 from typing import IO, Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine, current_user
-from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.errors import InvalidExport, UnknownRun, UnreadableValue
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import Search, WholeRun
 from celery_ckpt.model.formats import FORMAT, gather_unknown, spread_unknown
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKind
-from celery_ckpt.ops import jsonl
 from celery_ckpt.ops.queries import Filter, each_run
+from celery_ckpt.settings import MAX_VALUE
 from celery_ckpt.store.backend import newer_release_advice
 
 # What a line has besides its record.
 _FRAME = ("type", "run", "position", "lines")
+Line = dict[str, Any]
+_MAX_LINE = 2 * MAX_VALUE
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ def export_runs(
         listings.append(engine.store.each_run("PRUNED", Search()))
     mark = engine.store.backend.restore_mark()
     header = {"type": "celery_ckpt", "format": FORMAT, "namespace": engine.settings.namespace}
-    yield jsonl.dump_line(header | ({"restored_at": mark.at} if mark.is_set else {}))
+    yield dump_line(header | ({"restored_at": mark.at} if mark.is_set else {}))
     for record in (record for listing in listings for record in listing):
         if record.needs_newer_release:
             complain(f"Run {record.id!r} is left out. {newer_release_advice(record)}")
@@ -55,21 +64,21 @@ def export_runs(
             if whole.record.named or not whole.record.pruned:
                 yield from _run_lines(engine, whole, complain)
                 runs += 1
-    yield jsonl.dump_line({"type": "end", "runs": runs})
+    yield dump_line({"type": "end", "runs": runs})
 
 
 def _run_lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
     values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
     parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
     kinds = {kind: name for name, kind in _PARTS.items()}
-    yield jsonl.dump_line({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
+    yield dump_line({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
     for position, part in enumerate(parts):
         line = spread_unknown(asdict(part))
         try:
             line |= {"data": engine.codec.inline(line["data"])} if line.get("data") else {}
         except UnreadableValue as error:
             complain(f"Run {whole.record.id!r} is exported without a value: {error}")
-        yield jsonl.dump_line({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
+        yield dump_line({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
 
 
 def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
@@ -83,7 +92,7 @@ def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator
                 lambda found, _: replace(marked, at=max(at, found.at)) if found.at != at else None
             )
 
-    for whole in _read_runs(jsonl.load_lines(file), engine.settings.namespace, keep_mark):
+    for whole in _read_runs(load_lines(file), engine.settings.namespace, keep_mark):
         try:
             pruned = engine.store.run_record(whole.record.id).pruned and not whole.record.pruned
         except UnknownRun:
@@ -96,7 +105,7 @@ def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator
 
 
 def _read_runs(
-    lines: Iterator[tuple[int, jsonl.Line]], namespace: str, keep_mark: Callable[[float], None]
+    lines: Iterator[tuple[int, Line]], namespace: str, keep_mark: Callable[[float], None]
 ) -> Iterator[WholeRun]:
     number, runs, ended = 0, 0, True
     for number, line in lines:
@@ -113,49 +122,43 @@ def _read_runs(
         elif kind == "end" and not ended and line.get("runs") == runs:
             ended = True
         else:
-            raise jsonl._line_error(
-                number, "it does not belong here. Lines before it are missing, repeated or out of order"
-            )
+            raise _line_error(number, "it does not belong here. Lines before it are missing, repeated or out of order")
     if not (ended and number):
-        raise jsonl._line_error(number + 1, "the file ends here, so it is empty or cut off")
+        raise _line_error(number + 1, "the file ends here, so it is empty or cut off")
 
 
-def _check_header(number: int, line: jsonl.Line, namespace: str) -> None:
+def _check_header(number: int, line: Line, namespace: str) -> None:
     if line.get("format") not in range(1, FORMAT + 1):
-        raise jsonl._line_error(
+        raise _line_error(
             number, f"it has format {line.get('format')!r} and this reads up to {FORMAT}. Upgrade celery_ckpt"
         )
     if line.get("namespace") != namespace:
         found = (
             f"the runs are from the namespace {line.get('namespace')!r}, and in {namespace!r} their keys would change"
         )
-        raise jsonl._line_error(number, f"{found}. Set ckpt_namespace")
+        raise _line_error(number, f"{found}. Set ckpt_namespace")
 
 
-def _read_run(number: int, first: jsonl.Line, lines: Iterator[tuple[int, jsonl.Line]]) -> tuple[int, WholeRun]:
+def _read_run(number: int, first: Line, lines: Iterator[tuple[int, Line]]) -> tuple[int, WholeRun]:
     if isinstance(needed := first.get("format"), int) and needed > FORMAT:
-        raise jsonl._line_error(
-            number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt"
-        )
+        raise _line_error(number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt")
     record: RunRecord = _read_record(RunRecord, number, first)
     parts: dict[str, list[Any]] = {kind: [] for kind in _PARTS}
     for position in range(first.get("lines", 0)):
         number, line = next(lines, (number + 1, {}))
         if (line.get("run"), line.get("position")) != (record.id, position) or line.get("type") not in _PARTS:
-            raise jsonl._line_error(
-                number, f"a line of the run {record.id!r} should be here. It is cut off or out of order"
-            )
+            raise _line_error(number, f"a line of the run {record.id!r} should be here. It is cut off or out of order")
         parts[line["type"]].append(_read_record(_PARTS[line["type"]], number, line))
     values = {(value.link, value.kind): value.data for value in parts["value"]}
     return number, WholeRun(record, tuple(parts["link"]), values, tuple(parts["boundary"]), tuple(parts["event"]))
 
 
-def _read_record(kind: type, number: int, line: jsonl.Line) -> Any:
+def _read_record(kind: type, number: int, line: Line) -> Any:
     stored = {name: value for name, value in line.items() if name not in _FRAME}
     try:
         return _adapter(kind).validate_python(gather_unknown(stored, [field.name for field in fields(kind)]))
     except ValidationError as error:
-        raise jsonl._line_error(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
+        raise _line_error(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
 
 
 @cache
@@ -170,3 +173,52 @@ def _offload(engine: Engine, whole: WholeRun) -> WholeRun:
         values={key: codec.offload(data, folder) if key[1] == "result" else data for key, data in whole.values.items()},
         boundaries=tuple(replace(one, data=one.data and codec.offload(one.data, folder)) for one in whole.boundaries),
     )
+
+
+def dump_line(line: Line) -> str:
+    line = json.loads(json.dumps(line, default=lambda data: {"base64": base64.b64encode(data).decode()}))
+    return json.dumps(line | {"crc": _crc(line)}, separators=(",", ":")) + "\n"
+
+
+def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Line]]:
+    """Each line that is not blank, after its number."""
+    text = _as_text(file)
+    for number in count(1):
+        try:
+            raw = text.readline(_MAX_LINE)
+            if not raw:
+                return
+            if not raw.strip("\ufeff\x1a \t\r\n"):
+                continue
+            line = json.loads(raw.lstrip("\ufeff"))
+            if line.pop("crc") != _crc(line):
+                raise _line_error(number, "its checksum is wrong, so it was damaged or edited")
+            yield number, {name: _decode_bytes(value) for name, value in line.items()}
+        except InvalidExport:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, EOFError, OSError, zlib.error):
+            raise _line_error(number, "it is cut off, damaged, or not from `celery ckpt export`") from None
+
+
+def _line_error(number: int, what: str) -> InvalidExport:
+    return InvalidExport(f"Line {number}: {what}.")
+
+
+def _as_text(file: IO[bytes]) -> IO[str]:
+    stream: Any = file if hasattr(file, "peek") else io.BufferedReader(file)
+    if stream.peek(2)[:2] == b"\x1f\x8b":
+        return gzip.open(stream, "rt", encoding="utf-8", errors="replace")
+    wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
+
+
+def _decode_bytes(value: Any) -> Any:
+    return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value
+
+
+def _crc(line: Line) -> int:
+    # Tools such as jq write 1.0 as 1.
+    whole = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value for name, value in line.items()
+    }
+    return zlib.crc32(json.dumps(whole, sort_keys=True).encode())

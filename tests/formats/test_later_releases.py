@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from celery_ckpt import InvalidAction, InvalidSetting, Run
 from celery_ckpt.model.commands import Search
-from celery_ckpt.ops import jsonl
+from celery_ckpt.ops import transfer
 from celery_ckpt.payload.codec import RECORDS
 from celery_ckpt.store.sql import schema, tables
 from tests.store import driving
@@ -22,7 +22,7 @@ LATER = {"later": [1, {"field": "é"}]}
 def edited(exported, edit):
     lines = [json.loads(line) for line in exported.splitlines()]
     return "".join(
-        jsonl.dump_line(edit({name: value for name, value in line.items() if name != "crc"})) for line in lines
+        transfer.dump_line(edit({name: value for name, value in line.items() if name != "crc"})) for line in lines
     )
 
 

@@ -40,3 +40,12 @@ class Pruning:
 
     def _is_old(self, run: RunRecord, now: float) -> bool:
         return run.state in self._states and run.updated_at <= now - self._older_than
+
+
+def upgrade(app: Any) -> str:
+    """Returns the version that the store now has."""
+    return engine_of(app).store.backend.upgrade()
+
+
+def upgrade_script(app: Any) -> str:
+    return engine_of(app).store.backend.upgrade_script()
