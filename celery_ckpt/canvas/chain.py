@@ -11,7 +11,7 @@ from celery.canvas import Signature, maybe_signature
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.continuations import CHAIN_TYPE
 from celery_ckpt.adapter.options import RUN_OPTIONS
-from celery_ckpt.canvas import sending
+from celery_ckpt.canvas import submit
 from celery_ckpt.errors import InvalidChain, InvalidRunId
 from celery_ckpt.ops.run import Run
 from celery_ckpt.planner.shapes import kind_of
@@ -73,7 +73,7 @@ class chain(Signature):  # type: ignore[misc]
         if self.app.conf.task_always_eager:
             run: Run = self.apply(args, kwargs, **options)
             return run
-        return sending.send(self.app, self._with(args, kwargs, options))
+        return submit.send(self.app, self._with(args, kwargs, options))
 
     def apply_async_on_commit(
         self, args: Any = None, kwargs: Any = None, *, using: str | None = None, **options: Any
@@ -82,7 +82,7 @@ class chain(Signature):  # type: ignore[misc]
         from django.db import transaction
 
         self._refuse_misplaced_run_id(kwargs, options)
-        run, start = sending.prepare(self.app, self._with(args, kwargs, options))
+        run, start = submit.prepare(self.app, self._with(args, kwargs, options))
         transaction.on_commit(start, using=using)
         return run
 
@@ -91,16 +91,16 @@ class chain(Signature):  # type: ignore[misc]
 
     def apply(self, args: Any = None, kwargs: Any = None, throw: bool | None = None, **options: Any) -> Any:
         """Run it in this process. Unless `task_always_eager` is set, the run is kept only in memory."""
-        run = sending.apply(self.app, self._with(args, kwargs, options), throw)
+        run = submit.apply(self.app, self._with(args, kwargs, options), throw)
         # A stock group's result takes only Celery's own kind.
-        return sending.as_eager_result(run, run.id) if "group_id" in options else run
+        return submit.as_eager_result(run, run.id) if "group_id" in options else run
 
     def freeze(self, _id: str | None = None, *positional: Any, **canvas: Any) -> Any:
         """Fix the run id, and return the run that sending this chain will start."""
         if _id or positional or canvas:
             # A stock canvas is fixing the task id under which it will look for this chain's result.
             return super().freeze(_id, *positional, **canvas)
-        self.options["run_id"] = sending.run_id_for(self.options.get("run_id"))
+        self.options["run_id"] = submit.run_id_for(self.options.get("run_id"))
         return Run(self.options["run_id"], self.app)
 
     def AsyncResult(self, task_id: str) -> Any:

@@ -1,13 +1,16 @@
 """`self.ckpt`: what a task's body can ask of its link."""
 
 import hashlib
+import inspect
 import math
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
+from celery_ckpt.adapter.options import MAX_DELAY
 from celery_ckpt.appdb.lookup import open_database
 from celery_ckpt.boundaries.atomic import run_atomic
 from celery_ckpt.boundaries.effect import Receiver, park_if_in_doubt, run_effect
@@ -15,16 +18,18 @@ from celery_ckpt.boundaries.iterate import Items, Loop, SavedLoop
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.boundaries.step import result_of, run_step
 from celery_ckpt.boundaries.wait import sleep, wait_for
-from celery_ckpt.canvas.arguments import Call, Duration, Errors, Keywords, errors_of, schema_of, seconds_of
-from celery_ckpt.errors import InvalidBoundary
+from celery_ckpt.errors import InvalidBoundary, InvalidSetting
 from celery_ckpt.model.boundaries import AppDatabase
 from celery_ckpt.payload.envelope import header_of
-from celery_ckpt.payload.versions import Migrations
-from celery_ckpt.settings import Settings
+from celery_ckpt.payload.versions import Migrations, Schema
+from celery_ckpt.settings import Settings, TaskOptions, validate
 from celery_ckpt.worker.current import current_execution
 from celery_ckpt.worker.execution import Execution
 
 T = TypeVar("T")
+Duration = float | timedelta
+Keywords = Mapping[str, Any] | None
+Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class LinkContext:
@@ -236,3 +241,41 @@ def _refuse_callers_doubt(name: str) -> None:
     """A task that a link calls as a function stores nothing, but its write may still be that link's fallback."""
     if (execution := current_execution.get()) and execution.journal.in_body and not execution.journal.in_boundary:
         park_if_in_doubt(execution.journal, f" So {name!r} may not start.")
+
+
+class Call:
+    def __init__(self, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> None:
+        if not callable(fn):
+            raise InvalidBoundary(f"{name!r} needs a function, not a {type(fn).__name__}. Pass it without calling it.")
+        if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+            raise InvalidBoundary(f"The function of {name!r} must do its work when it is called, not when awaited.")
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+            raise InvalidBoundary(f"For {name!r}, `args` must be a tuple or a list, and `kwargs` a dict.")
+        self.arguments = (args, kwargs or {})
+        self._fn = fn
+
+    def __call__(self, *first: Any) -> Any:
+        return self._fn(*first, *self.arguments[0], **self.arguments[1])
+
+
+def seconds_of(what: str, duration: Duration) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_DELAY:
+        raise InvalidBoundary(f"`{what}` is seconds or a timedelta, from 0 to 100 years, not {duration!r}.")
+    return float(seconds)
+
+
+def schema_of(name: str, version: int, migrations: Migrations | None) -> Schema:
+    if version != 1 or migrations is not None:
+        try:
+            validate(TaskOptions, {"ckpt_version": version, "ckpt_migrations": migrations}, repr(name))
+        except InvalidSetting as error:
+            raise InvalidBoundary(str(error).replace("ckpt_", "")) from None
+    return Schema(version, migrations or {})
+
+
+def errors_of(given: Errors) -> tuple[type[BaseException], ...]:
+    errors = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    if not all(isinstance(error, type) and issubclass(error, BaseException) for error in errors):
+        raise InvalidBoundary(f"`not_applied` is an exception class or a tuple of them, not {given!r}.")
+    return errors

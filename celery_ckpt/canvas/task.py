@@ -17,7 +17,7 @@ from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.canvas.context import LinkContext
-from celery_ckpt.canvas.sending import apply_alone
+from celery_ckpt.canvas.submit import apply_alone
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.ticket import Ticket

@@ -5,14 +5,12 @@ from importlib import import_module
 import click
 
 _MODULES = {
-    "looking": ("ls", "show", "history"),
-    "steering": ("resume", "cancel"),
-    "acting": ("rewind", "skip", "rerun", "resolve", "accept-inputs", "replan"),
-    "answering": ("signal", "approve", "reject"),
-    "upkeep": ("check", "stats", "prune", "db"),
-    "transfer": ("export", "import"),
-    "drilling": ("drill",),
-    "serving": ("serve", "metrics"),
+    "show": ("ls", "show", "history"),
+    "control": ("resume", "cancel", "rewind", "skip", "rerun", "resolve", "accept-inputs", "replan"),
+    "signal": ("signal", "approve", "reject"),
+    "admin": ("check", "stats", "prune", "db", "export", "import"),
+    "drill": ("drill",),
+    "serve": ("serve", "metrics"),
 }
 
 

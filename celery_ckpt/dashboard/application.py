@@ -7,7 +7,7 @@ from typing import Any
 from flask import Flask, render_template
 from werkzeug.exceptions import HTTPException
 
-from celery_ckpt.dashboard import acting, pages
+from celery_ckpt.dashboard import actions, pages
 from celery_ckpt.dashboard.access import Access
 from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable, UnknownRun
 from celery_ckpt.ops import text
@@ -22,7 +22,7 @@ def application(app: Any, access: Access, redact: Callable[[str], str] | None, a
     site.before_request(access.admit)
     site.after_request(access.guard)
     site.register_blueprint(pages.routes)
-    site.register_blueprint(acting.routes)
+    site.register_blueprint(actions.routes)
 
     def shown(value: object) -> str:
         return "" if value is None else text.printable_lines(str(redact(str(value)) if redact else value))

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from flask import Blueprint, Response, abort, current_app, render_template, request
 
-from celery_ckpt.dashboard import drawing
+from celery_ckpt.dashboard import charts
 from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.ops import details, metrics, restores, text
 from celery_ckpt.ops.queries import Filter, counts, list_runs
@@ -78,8 +78,8 @@ def run() -> str:
         details=found,
         tally=Counter(link.state for link in status.links),
         advice=next_steps(found, current_app.config["APP_NAME"]),
-        graph=drawing.graph(found),
-        timeline=drawing.timeline(found, shown),
+        graph=charts.graph(found),
+        timeline=charts.timeline(found, shown),
         links=shown,
         page=(page, -(-len(links) // PAGE)),
         troubled=[link for link in status.links if link.error and link.state != "PARKED"][:5],

@@ -3,7 +3,7 @@
 from celery.contrib.django.task import DjangoTask
 
 from celery_ckpt.canvas.task import CheckpointTask
-from celery_ckpt.django.mounting import dashboard_urls
+from celery_ckpt.django.urls import dashboard_urls
 
 __all__ = ["DjangoCheckpointTask", "dashboard_urls"]
 

@@ -15,7 +15,7 @@ from celery.signals import worker_ready
 
 from celery_ckpt import signals
 from celery_ckpt.adapter import compat
-from celery_ckpt.drill.scratch import isolate
+from celery_ckpt.drill.isolation import isolate
 from celery_ckpt.engine import faults
 from celery_ckpt.model.names import run_key
 

@@ -7,13 +7,20 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from celery_ckpt.canvas import sending
+from celery_ckpt.canvas import submit
 from celery_ckpt.canvas.chain import chain_under_test
-from celery_ckpt.engine import faults
+from celery_ckpt.engine import faults, outbox
+from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.engine.core import Engine
+from celery_ckpt.errors import InvalidAction
+from celery_ckpt.model import actions
+from celery_ckpt.model.commands import Outcome
+from celery_ckpt.model.records import Event
 from celery_ckpt.ops import transfer
-from celery_ckpt.testing import starting
+from celery_ckpt.payload.versions import result_metadata
+from celery_ckpt.settings import TaskOptions
+from celery_ckpt.testing.environment import Environment
 from celery_ckpt.testing.trial import Trial
-from celery_ckpt.testing.world import Environment
 
 _POINTS = {
     "after_claim": "after the claim of",
@@ -66,7 +73,7 @@ class Sandbox:
             raise TypeError("`results` are those of the links before `start_at`. Pass that too.")
         environment, trial = self._submit(canvas, run_id)
         if start_at is not None:
-            starting._commit_links_before(environment.app, environment.engine, trial.run.id, start_at, results or {})
+            _commit_links_before(environment.app, environment.engine, trial.run.id, start_at, results or {})
             trial._began = trial._revision()
         environment.publisher.twice = twice
         environment.run_until_blocked(trial.run.id, through_sleeps=False)
@@ -147,10 +154,32 @@ class Sandbox:
         ours = chain_under_test(canvas)
         environment = self._environment(ours.app)
         with environment.paused():
-            run = sending.send(environment.app, ours.clone(run_id=run_id))
+            run = submit.send(environment.app, ours.clone(run_id=run_id))
         return environment, Trial(environment, run.id)
 
     def _environment(self, app: Any) -> Environment:
         if id(app.conf) not in self._environments:  # the app may be a proxy
             self._environments[id(app.conf)] = Environment(app.loader.app)
         return self._environments[id(app.conf)]
+
+
+def _commit_links_before(app: Any, engine: Engine, run_id: str, name: str, results: Mapping[str, Any]) -> None:
+    snapshot = engine.store.read(run_id)
+    before = set(actions.find_link(snapshot, name).after)
+    for link in reversed(snapshot.links):
+        before |= set(link.after) if link.name in before else set()
+    if stray := results.keys() - before:
+        raise InvalidAction(f"`results` has {min(stray)!r}, which does not come before it.", run_id=run_id, link=name)
+    for planned in (link for link in snapshot.links if link.name in before and link.kind != "join"):
+        [link] = engine.store.read(run_id, [planned.name]).links
+        ticket = outbox.ticket_for(engine, run_id, link, snapshot.now)
+        attempt = Attempt.begin(engine, ticket, "test", "test", TaskOptions(), has_run=True)
+        assert attempt is not None
+        stored = None
+        if link.name in results:
+            serializer = getattr(app.tasks.get(link.task), "serializer", app.conf.task_serializer)
+            metadata = result_metadata(engine.catalog, link.task, attempt.link, attempt.now())
+            stored = engine.codec.encode(results[link.name], serializer, **metadata)[0]
+        # With no result, a link that asks for it parks, and does not go on with a guess.
+        outcome = Outcome(state="SUCCESS", event=Event("committed", "test"), result=stored)
+        engine.store.finish(run_id, link.name, attempt.token, outcome, 0)

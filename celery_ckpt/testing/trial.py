@@ -4,7 +4,7 @@ from typing import Any
 
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.ops.run import Run
-from celery_ckpt.testing.world import Environment
+from celery_ckpt.testing.environment import Environment
 
 _BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs")
 

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from celery_ckpt.canvas.chain import chain_under_test
-from celery_ckpt.drill import scratch
+from celery_ckpt.drill import isolation
 from celery_ckpt.drill.report import Report, report
 from celery_ckpt.drill.worker import ORDERS_UP_TO, order_name
 from celery_ckpt.engine.core import Engine
@@ -44,11 +44,11 @@ class Drill:
             raise InvalidSetting("A drill needs workers, and task_always_eager is set. Turn it off.")
         self.app.loader.import_default_modules()
         name = f"drill-{uuid.uuid4().hex[:12]}"
-        engine = scratch.isolate(self.app, name, self.lease)
+        engine = isolation.isolate(self.app, name, self.lease)
         engine.store.identity()
         with TemporaryDirectory(prefix="celery_ckpt_drill_") as temporary, ExitStack() as cleanup:
             folder, workers = Path(temporary), list[subprocess.Popen[bytes]]()
-            cleanup.callback(scratch.remove, self.app, engine)
+            cleanup.callback(isolation.remove, self.app, engine)
             cleanup.callback(_end, workers)
             ids = [self._submit(index, f"{name}:{index}").id for index in range(self.runs)]
             self._order_kills(engine, ids, folder)

@@ -9,7 +9,7 @@ import click
 
 from celery_ckpt.cli.common import app_name, command, duration, import_symbol, print_json
 from celery_ckpt.cli.text import console, printable, table
-from celery_ckpt.drill.running import Drill
+from celery_ckpt.drill.runner import Drill
 
 
 @command("drill")
