@@ -17,7 +17,7 @@ from celery_ckpt.model.boundaries import ATOMIC_TABLE
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops.queries import Filter, list_runs
 from tests.addons.ways import SETUPS, STEPS, TENANTS, request_name, steps_of
-from tests.inside.test_django import django_settings
+from tests.boundaries.test_django import django_settings
 from tests.support.process import LocalProcess
 from tests.support.servers.redis import Redis
 from tests.support.site import NO_RESENDS, ROOT, Site
