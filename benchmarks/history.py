@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from celery_ckpt.maintenance.inflight import InFlight
 from celery_ckpt.maintenance.leases import LeaseKeeper
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.maintenance.sweeper import Sweeper
-from celery_ckpt.model.copying import replace
+from celery_ckpt.model.formats import RUN
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.sql import tables
 from tests.support.servers.redis import DurableRedis
@@ -48,7 +49,8 @@ def _copy_in_redis(backend: Any, url: str, copies: int) -> None:
         fields = client.hgetall(backend.keys.run(MODEL))
         for n in range(1, copies + 1):
             copy = replace(record, id=f"copy {n}", created_at=record.created_at - n, updated_at=record.updated_at - n)
-            batch.hset(backend.keys.run(copy.id), mapping=fields | {layout.RUN.encode(): layout.dump_record(copy)})
+            stored = layout.dump(RUN.dump(copy))
+            batch.hset(backend.keys.run(copy.id), mapping=fields | {layout.RUN.encode(): stored})
             for index, score in backend.keys.indexes_of(copy).items():
                 batch.zadd(index, {copy.id: score})
             if n % 1000 == 0 or n == copies:

@@ -85,7 +85,7 @@ class Notifier:
         return _Sending(seed, context or {}, partial(self._contexts.for_message, context, sender=sender))
 
     def _delegate(self, run_id: str, notice: Notice, link: Link, sending: _Sending) -> None:
-        route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.task}
+        route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.plan.task}
         options = {name: value for name, value in route.items() if value is not None}
         signature = self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options)
         with_stable_ids(self._app, signature, sending.seed, sending.with_context).apply_async()
@@ -128,7 +128,12 @@ class Notifier:
                 continue
             fired += errbacks
             event = by_name[link.name]
-            fields = {"id": event.task_id, "task": link.task, "root_id": snapshot.run.root_id, "errbacks": errbacks}
+            fields = {
+                "id": event.task_id,
+                "task": link.plan.task,
+                "root_id": snapshot.run.root_id,
+                "errbacks": errbacks,
+            }
             request = self._as_request(fields, sending._replace(seed=f"{sending.seed}/{link.name}"))
             error, traceback = self._failure(run_id, event, request)
             if not self._eager:

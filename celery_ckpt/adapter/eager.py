@@ -52,7 +52,9 @@ class EagerPublisher(CeleryPublisher):
         """As in Celery's own eager mode, no delay waits. A signal's deadline and an effect's `settle` do."""
         snapshot = self._store.read(run_id)
         if overdue := [
-            link for link in snapshot.links if link.state == "WAITING" and (link.send_at or math.inf) <= snapshot.now
+            link
+            for link in snapshot.links
+            if link.state == "WAITING" and (link.outbox.send_at or math.inf) <= snapshot.now
         ]:
             for link in overdue:
                 self._store.wake(run_id, link.name)
@@ -73,10 +75,10 @@ class EagerPublisher(CeleryPublisher):
 
     def _run(self, message: OutboxMessage) -> Any:
         link = message.link
-        task = self._app.tasks[link.task]
+        task = self._app.tasks[link.plan.task]
         ticket = outbox.ticket_for(self.engine, message.run_id, link, message.stamp)
         options: dict[str, Any] = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
-        if link.kind == "checkpointed":
+        if link.plan.kind == "checkpointed":
             return task.apply_link(self.engine, ticket, options)
         context = self.contexts.decode(message.context)
         options["headers"] = self.contexts.for_message(context, options.get("headers", {}), "link") or None

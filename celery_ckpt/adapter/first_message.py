@@ -1,13 +1,12 @@
 """Makes a run's first message before the run is stored, because only publishing shows what the app adds to it."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.context import Headers
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Submission
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.ticket import HEADER, Ticket
 
@@ -48,7 +47,7 @@ def first_outbox_message(submission: Submission) -> OutboxMessage | None:
     for link in tasks_of(submission.plan.links):
         return OutboxMessage(
             run_id=submission.run_id,
-            link=replace(link, state="QUEUED", epoch=1, after=()),
+            link=replace(link, state="QUEUED", epoch=1, plan=replace(link.plan, after=())),
             inputs=Inputs(submission.plan.calls[link.name], ()),
             root_id=submission.root_id,
             parent_id=None,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery import Task
@@ -17,7 +18,6 @@ from celery_ckpt.adapter.telemetry import current_run
 from celery_ckpt.engine.core import Expired, decode_arguments
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.commands import OutboxMessage
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.payload.codec import Codec, headers_of
 from celery_ckpt.store.store import Store
@@ -53,7 +53,7 @@ class MessageBuilder:
 
     def build(self, message: OutboxMessage, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
         link = message.link
-        task = self._app.tasks.get(link.task)
+        task = self._app.tasks.get(link.plan.task)
         stored = LinkOptions.of(link, self._codec)
         options = self._options(message, task, stored)
         call = self._call(message, options.get("serializer"))
@@ -73,15 +73,15 @@ class MessageBuilder:
         }
         report: dict[str, Any] = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
         report["options"] = {"serializer": options.get("serializer"), "ignore_result": True}
-        if link.kind == "plain":
+        if link.plan.kind == "plain":
             # Its queue is sure to have a worker, and one that has this app.
             report["options"] |= dict(zip(ROUTING, json.loads(ticket.lane), strict=True))
         return ticket, options | {
             "args": call[0] if call else [],
             "kwargs": call[1] if call else {},
-            "headers": headers if link.kind == "plain" else headers | {HEADER: text},
+            "headers": headers if link.plan.kind == "plain" else headers | {HEADER: text},
             "link": report | {"task": SUCCEEDED},
-            "link_error": None if link.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
+            "link_error": None if link.plan.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
             "task_id": link.task_id,
             "root_id": message.root_id,
             "parent_id": message.parent_id,
@@ -91,7 +91,7 @@ class MessageBuilder:
 
     def routed_options(self, message: OutboxMessage) -> dict[str, Any]:
         """The options that its message would have, for a link whose task this process knows."""
-        task = self._app.tasks[message.link.task]
+        task = self._app.tasks[message.link.plan.task]
         options = self._options(message, task, LinkOptions.of(message.link, self._codec))
         names_itself = type(task).shadow_name is not Task.shadow_name and "shadow" not in options
         call = self._call(message, options.get("serializer")) if names_itself else None
@@ -103,7 +103,7 @@ class MessageBuilder:
         try:
             context = self._contexts.decode(message.context)
         except UnreadableValue:
-            if message.link.kind != "checkpointed":
+            if message.link.plan.kind != "checkpointed":
                 raise
             context = {}  # this process has no key, and the link's worker reads the store
         return self._contexts.for_message(context, own, "link" if current_run() == message.run_id else "other")
@@ -121,7 +121,7 @@ class MessageBuilder:
 
     def _call(self, message: OutboxMessage, serializer: str | None) -> tuple[list[Any], dict[str, Any]] | None:
         """A checkpointed link's worker reads the store, so its message has only small arguments, for monitors."""
-        if message.link.kind != "checkpointed":
+        if message.link.plan.kind != "checkpointed":
             return self.whole_call(message)
         inputs = message.inputs
         # One that has a size is small only because it is compressed, or in a blob.
@@ -141,7 +141,9 @@ class MessageBuilder:
             call = self.whole_call(message)
         if self._app.conf.task_inherit_parent_priority and "priority" not in options:
             options["priority"] = self._inherited_priority(message)
-        routed: dict[str, Any] = router.route(options, options.pop("route_name", link.task), *(call or ((), {})), task)
+        routed: dict[str, Any] = router.route(
+            options, options.pop("route_name", link.plan.task), *(call or ((), {})), task
+        )
         if link.lane and link.lane != lane_of(routed):
             # It goes where its first message went, though this process would route it elsewhere.
             routed = router.expand_destination(routed | dict(zip(ROUTING, json.loads(link.lane), strict=True)))
@@ -149,8 +151,8 @@ class MessageBuilder:
 
     def _inherited_priority(self, message: OutboxMessage) -> Any:
         link = message.link
-        while link.after:
-            [link] = self._store.read(message.run_id, link.after[-1:]).links
+        while link.plan.after:
+            [link] = self._store.read(message.run_id, link.plan.after[-1:]).links
             if link.lane:
                 return json.loads(link.lane)[ROUTING.index("priority")]
         return None

@@ -9,7 +9,7 @@ from typing import Any
 from kombu import compression
 
 from celery_ckpt.errors import InvalidChain, UnstorableValue
-from celery_ckpt.model.formats import gather_unknown, spread_unknown
+from celery_ckpt.model.formats import StoredForm, gather_unknown, spread_unknown
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.settings import CENTURY, suggestion
@@ -49,13 +49,13 @@ class LinkOptions:
 
     @classmethod
     def of(cls, link: Link, codec: Codec) -> "LinkOptions":
-        return cls.decode(link.retry_options or link.options, codec)
+        return cls.decode(link.retry_options or link.plan.options, codec)
 
     @classmethod
     def decode(cls, stored: bytes, codec: Codec) -> "LinkOptions":
         if stored in _DECODED:
             return _DECODED[stored]
-        options = cls(**gather_unknown(codec.records.decode(stored), cls.__dataclass_fields__))
+        options = _FORM.load(gather_unknown(codec.records.decode(stored), _FORM.names))
         if not (options.has_data or options.continuation) and len(_DECODED) < 1000:
             _DECODED[stored] = options
         return options
@@ -74,12 +74,25 @@ class LinkOptions:
         # Routing stays in the clear, so that a process with no key can still send the link.
         try:
             return (codec.records if self.has_data else RECORDS).encode(
-                spread_unknown({name: value for name, value in vars(self).items() if value}), "json"
+                spread_unknown({name: value for name, value in _FORM.dump(self).items() if value}), "json"
             )[0]
         except UnstorableValue as error:
             raise InvalidChain(f"Options must be JSON of at most {RECORDS.max_size} bytes: {error}") from None
 
 
+_FORM = StoredForm(
+    LinkOptions,
+    given="given",
+    defaults="defaults",
+    callbacks="callbacks",
+    errbacks="errbacks",
+    shared_errbacks="shared_errbacks",
+    allow_plain="allow_plain",
+    fuse="fuse",
+    followed="followed",
+    continuation="continuation",
+    extra="extra",
+)
 # Most links have one of a few.
 _DECODED: dict[bytes, LinkOptions] = {}
 

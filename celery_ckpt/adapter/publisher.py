@@ -61,7 +61,7 @@ class CeleryPublisher:
         # A scheduler names the tenant in a header, which every first link then has.
         given = overriding_headers(held.headers, LinkOptions.of(message.link, self._codec).headers)
         for link in tasks_of(submission.plan.links):
-            if given and not link.after:
+            if given and not link.plan.after:
                 own = LinkOptions.of(link, self._codec).headers
                 given = {name: value for name, value in given.items() if name in own and own[name] == value}
         previous = _held.set(held)
@@ -101,7 +101,7 @@ class CeleryPublisher:
 
     def _send(self, message: OutboxMessage, send_options: dict[str, Any]) -> None:
         self._app.send_task(
-            message.link.task, router=_NoRouter, ignore_result=True, add_to_parent=False, **send_options
+            message.link.plan.task, router=_NoRouter, ignore_result=True, add_to_parent=False, **send_options
         )
 
     @contextmanager

@@ -91,7 +91,7 @@ def attempt_span(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
 
     link = attempt.link
     attributes = {"ckpt.run": attempt.run_id, "ckpt.link": link.name, "ckpt.attempt": link.attempts}
-    with _span(f"link {link.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
+    with _span(f"link {link.plan.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
         # Celery's instrumentation reads this. The message's own belongs to whoever resumed or resent the link.
         if current := _current_traceparent():
             request[_PARENT] = current

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,8 +10,7 @@ from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryRead, Outcome
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.members import has_own_name
+from celery_ckpt.model.members import as_member, has_own_name
 from celery_ckpt.payload.failures import Failure
 
 # A call begins within this many seconds of sending its intent, or of twice as many each time that the store was slower.
@@ -158,11 +157,11 @@ def park_if_in_doubt(journal: Journal, consequence: str, *, but: str | None = No
 def park_if_list_lost(journal: Journal) -> None:
     """Park a member that is named by its place in a list, if a store that went back may have lost another list."""
     link, run = journal.attempt.link, journal.attempt.run
-    if link.parent is None or not (mark := journal.restore_mark()).covers(run) or (link.rerun_at or 0.0) > mark.at:
+    if link.plan.parent is None or not (mark := journal.restore_mark()).covers(run) or (link.rerun_at or 0.0) > mark.at:
         return
-    while link.parent:
-        [parent] = journal.retrying(partial(journal.engine.store.read, run.id, [link.parent])).links
-        if (parent.finished_at or 0.0) > mark.at and not has_own_name(link):
+    while link.plan.parent:
+        [parent] = journal.retrying(partial(journal.engine.store.read, run.id, [link.plan.parent])).links
+        if (parent.finished_at or 0.0) > mark.at and not has_own_name(as_member(link)):
             journal.park(
                 "restored",
                 f"The store has gone back, and may have lost an earlier replacement of {parent.name!r}. If that had "

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -16,7 +17,6 @@ from celery_ckpt.engine.outcomes import crash_outcome, error_outcome
 from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Outcome
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.items import BegunItem, dump_items, load_items
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
 from celery_ckpt.model.records import Event, Link, ParkCause, RestoreMark

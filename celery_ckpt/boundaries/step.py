@@ -37,7 +37,9 @@ def result_of(journal: Journal, name: str) -> Any:
     if not is_name(name) or not journal.retrying(lambda: store.precedes(run_id, name, journal.attempt.link)):
         raise journal.usage_error(f"No link named {name!r} comes before this one. status() lists the run's links.")
     result = journal.retrying(lambda: store.result(run_id, name))
-    if result == b"" and any(link.dropped for link in journal.retrying(lambda: store.read(run_id, [name])).links):
+    if result == b"" and any(
+        link.result.dropped for link in journal.retrying(lambda: store.read(run_id, [name])).links
+    ):
         journal.park(
             "unreadable", f"The result of {name!r} was dropped by ckpt_keep_result. Keep it, and rewind to it."
         )

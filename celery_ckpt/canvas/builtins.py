@@ -53,9 +53,9 @@ def register(app: Any, checkpoint_task: Any) -> None:
         engine = engine_of(app)
         [link] = engine.store.read(found.run, [found.link]).links
         options = LinkOptions.of(link, engine.codec)
-        if link.kind != "plain" and not options.allow_plain:
+        if link.plan.kind != "plain" and not options.allow_plain:
             log.error(
-                "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.task
+                "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.plan.task
             )
         serializer = (options.defaults | options.given).get("serializer", app.conf.task_serializer)
         record_plain_task(engine, found, str(self.request.origin), "SUCCESS", value, serializer)

@@ -31,7 +31,7 @@ def report(engine: Engine, ids: list[str], log: EventLog) -> Report:
     finished = {run_id for run_id in ids if snapshots[run_id].run.state in ("SUCCESS", "IGNORED")}
     crashed = {run_id for run_id in ids if any(event.action == "crashed" for event in engine.store.history(run_id))}
     interrupted = crashed | ({line[2] for line in log if line[1] == "killed"} & set(ids))
-    renewable = {(run_id, link.name) for run_id in ids for link in snapshots[run_id].links if link.renewable}
+    renewable = {(run_id, link.name) for run_id in ids for link in snapshots[run_id].links if link.result.renewable}
     delays, ages = _resumptions(log)
     return Report(
         runs=len(ids),

@@ -78,7 +78,7 @@ class Drill:
             (run_id, link.name)
             for run_id in ids
             for link in engine.store.read(run_id).links
-            if link.kind in ("checkpointed", "by name")
+            if link.plan.kind in ("checkpointed", "by name")
         ]
         dice.shuffle(links)
         for number in range(self.kills if links else 0):
@@ -117,9 +117,11 @@ def _is_moving(engine: Engine, seconds_left: float) -> bool:
         return True
     runs = engine.store.runs(None, 1_000_000)
     waiting = (engine.store.read(run.id) for run in runs if run.state == "WAITING")
-    waits = (link.send_at - snapshot.now for snapshot in waiting for link in snapshot.links if link.send_at)
-    owed = any(run.state == "STARTED" or run.notices for run in runs)
-    return owed or any(wait < seconds_left for wait in waits)
+    waits = (
+        link.outbox.send_at - snapshot.now for snapshot in waiting for link in snapshot.links if link.outbox.send_at
+    )
+    pending = any(run.state == "STARTED" or run.notices for run in runs)
+    return pending or any(wait < seconds_left for wait in waits)
 
 
 def _end(workers: list["subprocess.Popen[bytes]"]) -> None:

@@ -4,16 +4,16 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine import faults, outbox, revoke
 from celery_ckpt.engine.core import Engine, decode_arguments, log, retry_while_unavailable
 from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
 from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
-from celery_ckpt.model.commands import BoundaryWrite, Change, Claim, Claimed, Cost, Outcome, PublishConfirm
-from celery_ckpt.model.copying import replace
+from celery_ckpt.model.commands import BoundaryWrite, Change, Claim, Claimed, Outcome, PublishConfirm
 from celery_ckpt.model.names import clean_text, idempotency_key
-from celery_ckpt.model.records import Event
+from celery_ckpt.model.records import Cost, Event
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.settings import TaskOptions
@@ -49,7 +49,7 @@ class Attempt:
         self._has_read_key = False
         self._claimed = time.monotonic()
         self._began, self._claim_seconds = self._claimed - claim_seconds, claim_seconds
-        self._store_time = (self.link.lease_until or 0.0) - claim.lease
+        self._store_time = (self.link.lease.until or 0.0) - claim.lease
         self._held_since = self._began
         engine.restore_watch.remember(self.run)
 
@@ -182,7 +182,7 @@ class Attempt:
         confirms = outbox.publish(engine, change.messages)
         self.fault_point("after_publish")
         # A plain task's message is never sent again once it is noted, so that cannot wait.
-        if self.confirms is not None and all(one.link.kind == "checkpointed" for one in change.messages):
+        if self.confirms is not None and all(one.link.plan.kind == "checkpointed" for one in change.messages):
             self.confirms, confirms = confirms, []
         outbox.settle(engine, change, confirms, in_pool=in_task)
         with suppress(CheckpointError):  # neither is worth waiting for

@@ -27,7 +27,7 @@ def compare_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
         found = fingerprint(attempt)
     except Exception as error:
         found, why = UNAVAILABLE, f"cannot be read ({Failure.of(error).summary})"
-    if found is None or link.fingerprint in (None, found):
+    if found is None or link.result.fingerprint in (None, found):
         return found, None
     parked = RunParked(
         f"Its inputs {why} since it read them. To use the new ones, call rewind({link.name!r}). To keep what it "

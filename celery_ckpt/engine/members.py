@@ -8,12 +8,27 @@ from dataclasses import replace
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnreadableValue, UnstorableValue
-from celery_ckpt.model.formats import gather_unknown, spread_unknown
+from celery_ckpt.model.formats import StoredForm, gather_unknown, spread_unknown
 from celery_ckpt.model.members import Member, Members
 from celery_ckpt.payload.codec import RECORDS, Codec
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.settings import MAX_VALUE
 
+_FORM = StoredForm(
+    Member,
+    name="name",
+    task="task",
+    after="after",
+    options="options",
+    identity="identity",
+    lineage="lineage",
+    attempts="attempts",
+    epoch="epoch",
+    spent="spent",
+    unmatched="unmatched",
+    begun="begun",
+    extra="extra",
+)
 # It holds names, counts, digests and options as they were stored, so a rewind needs no key.
 _LISTS = replace(RECORDS, max_size=MAX_VALUE)
 _short = reprlib.Repr()
@@ -28,12 +43,14 @@ def read_members(engine: Engine, run_id: str, parents: Collection[str]) -> dict[
 
 
 def load_members(stored: bytes) -> Members:
-    members = (Member(**gather_unknown(fields, Member.__dataclass_fields__)) for fields in _LISTS.decode(stored))
+    members = (_FORM.load(gather_unknown(fields, _FORM.names)) for fields in _LISTS.decode(stored))
     return {member.name: member for member in members}
 
 
 def dump_members(members: Members) -> bytes:
-    listed = [{name: value for name, value in vars(one).items() if value or name == "task"} for one in members.values()]
+    listed = [
+        {name: value for name, value in _FORM.dump(one).items() if value or name == "task"} for one in members.values()
+    ]
     return _LISTS.encode(list(map(spread_unknown, listed)), "json")[0]
 
 

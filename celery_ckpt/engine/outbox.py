@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from celery_ckpt.engine import revoke
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
@@ -52,7 +53,9 @@ def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishCo
         link = message.link
         ticket = ticket_for(engine, message.run_id, link, message.stamp)
         try:
-            confirms.append(PublishConfirm(engine.publisher.publish(message, ticket), backoff(engine, link.sends)))
+            confirms.append(
+                PublishConfirm(engine.publisher.publish(message, ticket), backoff(engine, link.outbox.sends))
+            )
         except Expired:
             with suppress(Exception):
                 revoke.cancel_revoked_task(engine, ticket, current_user())
@@ -81,11 +84,11 @@ def _record_send_failure(engine: Engine, ticket: Ticket, error: Exception) -> No
 def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> None:
     snapshot = engine.store.read(ticket.run, [ticket.link])
     [link] = snapshot.links
-    if (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.send_failures >= MAX_SEND_FAILURES:
+    if (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.outbox.send_failures >= MAX_SEND_FAILURES:
         advice = f"Its message cannot be made: {failure.summary}. Fix the cause, then resume the run."
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
         event = encrypt_event(engine, Event("parked", current_user(), clean_text(advice), link=link.name, error=error))
-        parked = move_to(link, "PARKED", parked_by="unsendable", error=event.error)
+        parked = replace(move_to(link, "PARKED"), parked_by="unsendable", error=event.error)
         engine.store.update_run(
             RunUpdate(expected=snapshot.run, event=event, cancelled=snapshot.run.cancelled, links=(parked,)), 0.0
         )

@@ -34,8 +34,8 @@ def no_result_outcome(run_id: str, link: Link, action: str, error: BaseException
 
 def has_lost_result(engine: Engine, link: Link) -> bool:
     """Whether the link has done its work, and failed only because its result could not be stored."""
-    if link.state != "FAILURE" or link.result_lost is not None:
-        return link.state == "FAILURE" and bool(link.result_lost)
+    if link.state != "FAILURE" or link.result.lost is not None:
+        return link.state == "FAILURE" and bool(link.result.lost)
     # Format 1 said so only in the error.
     failure = Failure.decode(link.error, engine.codec)
     return failure.type == "UnstorableValue" and "he result cannot be stored" in failure.message

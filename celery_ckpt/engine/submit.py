@@ -60,7 +60,7 @@ def _resume_if_failed(
 
 def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] | None:
     """The first link that differs, and how."""
-    stored = [link for link in engine.store.read(run_id).links if link.parent is None]
+    stored = [link for link in engine.store.read(run_id).links if link.plan.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in stored])
     for old, new in zip(stored, plan.links, strict=False):
         if found := link_difference(engine, old, calls.get(old.name, b""), new, plan.calls.get(new.name, b"")):
@@ -69,7 +69,7 @@ def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] 
         extra = max(stored, plan.links, key=len)[min(len(stored), len(plan.links))]
         return extra.name, f"it has {len(stored)} links and this chain has {len(plan.links)}"
     for old, new in zip(stored, plan.links, strict=True):
-        if found := difference(old.successors, new.successors, "what follows it"):
+        if found := difference(old.plan.successors, new.plan.successors, "what follows it"):
             return old.name, found
     return None
 
@@ -85,4 +85,4 @@ def link_difference(engine: Engine, old: Link, old_call: bytes, new: Link, new_c
 
 
 def _shape(link: Link) -> dict[str, object]:
-    return {"task": link.task, "name": link.name, "immutable": link.immutable}
+    return {"task": link.plan.task, "name": link.name, "immutable": link.plan.immutable}

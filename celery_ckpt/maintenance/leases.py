@@ -6,13 +6,13 @@ It talks only to the store, so a blocked broker cannot cost a lease.
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from celery_ckpt.engine import outbox, outcomes, revoke
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.maintenance.inflight import InFlight, RequestEvent
 from celery_ckpt.model.commands import Heartbeat, Outcome
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
 from celery_ckpt.model.ticket import Ticket
 
@@ -85,7 +85,7 @@ class LeaseKeeper:
             revoke.cancel_revoked_task(self._engine, ticket, event.cause, terminated=event.terminated)
             return
         for link in self._engine.store.read(ticket.run, [ticket.link]).links:
-            if link.holder != event.message.holder:
+            if link.lease.holder != event.message.holder:
                 continue
             if event.timeout is not None:
                 self._end(ticket.run, link, outcomes.no_result_outcome(ticket.run, link, "timed_out", event.timeout))
@@ -94,7 +94,7 @@ class LeaseKeeper:
 
     def _reap(self, now: float, deadline: float) -> bool:
         # Only what had lapsed by `now`. The store may have stalled since, and then nobody could renew.
-        lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease_until or 0) <= now]
+        lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease.until or 0) <= now]
         for run_id, link in lapsed:
             cause = f"worker {link.worker} let its lease lapse"
             with suppress(UnknownRun):
@@ -105,6 +105,6 @@ class LeaseKeeper:
 
     def _end(self, run_id: str, link: Link, outcome: Outcome, *, if_lapsed: bool = False) -> None:
         # No grace: what this queues is due at once, and the sweeper publishes it.
-        if self._engine.store.finish(run_id, link.name, link.token or "", outcome, 0.0, if_lapsed=if_lapsed):
+        if self._engine.store.finish(run_id, link.name, link.lease.token or "", outcome, 0.0, if_lapsed=if_lapsed):
             log.warning("Run %r, link %r is now %s: %r", run_id, link.name, outcome.state, outcome.event.why)
             self._wake_sweeper()

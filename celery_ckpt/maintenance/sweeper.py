@@ -41,8 +41,8 @@ class Sweeper:
         confirms = outbox.publish(engine, [message for message in due if message.link.task_id not in held_back])
         outbox.confirm_sent(engine, [*confirms, *held_back.values()])
 
-        owed = engine.store.take_notices(BATCH, engine.settings.grace)
-        given = sum(outbox.send_notices(engine, run_id, notices) for run_id, notices in owed)
+        pending = engine.store.take_notices(BATCH, engine.settings.grace)
+        given = sum(outbox.send_notices(engine, run_id, notices) for run_id, notices in pending)
         return any(more) or (len(due) == BATCH and bool(confirms)) or given >= BATCH
 
     def _look_for_old_workers(self) -> None:
@@ -58,15 +58,17 @@ class Sweeper:
     def _maybe_running(self, due: list[OutboxMessage]) -> dict[str, PublishConfirm]:
         """Resends of tasks that no worker is known to checkpoint. A plain task would run twice, so these wait."""
         engine = self._engine
-        doubtful = [message for message in due if message.link.sends and not self._tasks.get(message.link.task)]
+        doubtful = [
+            message for message in due if message.link.outbox.sends and not self._tasks.get(message.link.plan.task)
+        ]
         known = engine.store.tasks() if doubtful else {}
         return {
             message.link.task_id: PublishConfirm(
                 outbox.ticket_for(engine, message.run_id, message.link, message.stamp),
-                outbox.backoff(engine, message.link.sends),
+                outbox.backoff(engine, message.link.outbox.sends),
             )
             for message in doubtful
-            if not known.get(message.link.task)
+            if not known.get(message.link.plan.task)
         }
 
     def _find_lost(self, lane: Lane) -> bool:

@@ -2,19 +2,19 @@
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import RunUpdate
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
-from celery_ckpt.model.records import Event, Link, Snapshot, ValueKind
+from celery_ckpt.model.records import Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
 from celery_ckpt.model.transitions import Moment, enqueue, move_to
 from celery_ckpt.settings import suggestion
 
-Values = Mapping[tuple[str, ValueKind], bytes | None]
+Values = Mapping[ValueKey, bytes | None]
 
 
 def resume(snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str] = ()) -> RunUpdate | None:
@@ -45,7 +45,7 @@ def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
 
 def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
     link = find_link(snapshot, name)
-    if link.state == "QUEUED" and link.kind != "checkpointed" and link.sends:
+    if link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends:
         # Nothing tells a plain task that was lost from one that is still running.
         return _answer_links(
             snapshot, at, event, [link], [requeue(replace(link, attempts=link.attempts + 1, spent=link.is_spent), at)]
@@ -68,7 +68,7 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
     """Let every member run that has parked over its list: those of one link's replacement, or all."""
     if parent is not None:
         find_link(snapshot, parent)
-    members = (link for link in snapshot.links if parent in (None, link.parent))
+    members = (link for link in snapshot.links if parent in (None, link.plan.parent))
     held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
     return _answer_links(snapshot, at, event, held, [_run_as_new(link, at) for link in held]) if held else None
 
@@ -80,7 +80,7 @@ def _is_unmatched(link: Link) -> bool:
 
 def _run_as_new(link: Link, at: Moment) -> Link:
     link = replace(link, unmatched=None, rerun_at=at.now if link.parked_by == "restored" else link.rerun_at)
-    return enqueue(_reset_budgets(link), at, link.delay, link.not_before) if link.state == "PARKED" else link
+    return enqueue(_reset_budgets(link), at, link.plan.delay, link.plan.not_before) if link.state == "PARKED" else link
 
 
 def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate:
@@ -92,11 +92,13 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
         raise refusal(
             snapshot, link, "It has committed, and only its inputs are in question. Call accept_inputs or rewind."
         )
-    skipped = move_to(
-        replace(link, revisit=None, fingerprint=None, dropped=False, begun=None, result_attempt=None),
-        "SUCCESS",
+    skipped = replace(
+        move_to(link, "SUCCESS"),
         skipped=True,
         spent=link.is_spent or link.unmatched is None,  # a person may have done its work
+        result=replace(link.result, fingerprint=None, dropped=False, attempt=None),
+        revisit=None,
+        begun=None,
         error=None,
         parked_by=None,
         finished_at=at.now,
@@ -106,12 +108,13 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
 
 def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
     link = find_link(snapshot, name)
-    accepted = replace(link, fingerprint=link.offered, offered=None, error=None, parked_by=None)
+    result = replace(link.result, fingerprint=link.result.offered, offered=None)
+    accepted = replace(link, result=result, error=None, parked_by=None)
     if link.revisit == "check" and link.state in ("PARKED", "FAILURE"):
-        return _answer_links(snapshot, at, event, [link], [move_to(accepted, "SUCCESS", revisit=None)])
+        return _answer_links(snapshot, at, event, [link], [replace(move_to(accepted, "SUCCESS"), revisit=None)])
     if link.parked_by == "inputs":
         return _answer_links(snapshot, at, event, [link], [requeue(accepted, at)])
-    if link.state == "SUCCESS" and link.fingerprint:
+    if link.state == "SUCCESS" and link.result.fingerprint:
         return None
     raise refusal(snapshot, link, f"It is {link.state}, and has not parked over its inputs.")
 
@@ -133,7 +136,7 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
                 snapshot, link, "It ended the run, so nothing else would start. Rewind to it, or to before it."
             )
     for link in undone:
-        if link.parent in names:
+        if link.plan.parent in names:
             _refuse_doubt(snapshot, link)
     refuse_dropped(snapshot, snapshot.links, undone)
     kept = {link.name for link in snapshot.links if link.committed} - names
@@ -141,18 +144,17 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
     undone = [replace(link, spent=link.name in spent) for link in undone]
     changed = [requeue(_clear_outcome(undone[0]), at)]
     changed += [
-        move_to(
-            _reset_budgets(_clear_outcome(link)),
-            "PENDING",
-            blockers=len(set(link.after) - kept),
+        replace(
+            move_to(_reset_budgets(_clear_outcome(link)), "PENDING"),
+            blockers=len(set(link.plan.after) - kept),
             queued_at=None,
             due_at=None,
         )
         for link in undone[1:]
-        if link.parent not in names
+        if link.plan.parent not in names
     ]
     # A link that runs again may choose another replacement. The members' calls stay, to match it with.
-    dropped = tuple(link.name for link in undone if link.parent in names)
+    dropped = tuple(link.name for link in undone if link.plan.parent in names)
     kinds: tuple[ValueKind, ...] = ("result", "retry", "retry keywords")
     values: Values = {(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"}
     return _continue_run(snapshot, at, event, changed, values, dropped)
@@ -207,7 +209,11 @@ def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ..
     blocked: set[str] = set()
     kept = set(reuses)
     for link in links.values():
-        if link.state in ("FAILURE", "PARKED", "IGNORED") or _is_unmatched(link) or not blocked.isdisjoint(link.after):
+        if (
+            link.state in ("FAILURE", "PARKED", "IGNORED")
+            or _is_unmatched(link)
+            or not blocked.isdisjoint(link.plan.after)
+        ):
             blocked.add(link.name)
     runs = (link for link in tasks_of(list(links.values())) if link.name not in kept and link.name not in blocked)
     return reuses, tuple(link.name for link in runs)
@@ -244,7 +250,11 @@ def _continue_run(
         # A plain task's message cannot be dropped, so that one is still on its way.
         settled = {*links, *dropped}
         for link in snapshot.links:
-            if link.state == "QUEUED" and link.name not in settled and not (link.kind == "plain" and link.sends):
+            if (
+                link.state == "QUEUED"
+                and link.name not in settled
+                and not (link.plan.kind == "plain" and link.outbox.sends)
+            ):
                 links[link.name] = requeue(link, at)
     return RunUpdate(
         expected=snapshot.run, event=event, links=tuple(links.values()), values=values or {}, dropped=dropped
@@ -273,13 +283,9 @@ def _clear_outcome(link: Link) -> Link:
         worker=None,
         done=None,
         total=None,
-        fingerprint=None,
-        offered=None,
+        result=ResultInfo(renewable=link.result.renewable, lost=link.result.lost),
         revisit=None,
         asked_at=None,
-        transient=None,
-        dropped=False,
-        result_attempt=None,
         redelivered=False,
         begun=without_positions(link.begun),
     )
@@ -287,10 +293,10 @@ def _clear_outcome(link: Link) -> Link:
 
 def refuse_dropped(snapshot: Snapshot, links: Sequence[Link], to_run: Sequence[Link]) -> None:
     by_name, again = {link.name: link for link in links}, {link.name for link in to_run}
-    pending = {name for link in to_run if not link.immutable for name in link.after} - again
+    pending = {name for link in to_run if not link.plan.immutable for name in link.plan.after} - again
     while pending:
         source = by_name[pending.pop()]
-        if source.dropped:
+        if source.result.dropped:
             raise refusal(snapshot, source, "Its result is needed, and was dropped by ckpt_keep_result. Rewind to it.")
         pending |= set(sources_of(source)) - again
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.records import Event, Link, Notice, ParkCause, Progress, RunRecord, ValueKind
+from celery_ckpt.model.records import Cost, Event, Link, Notice, ParkCause, Progress, RunRecord, ValueKey, ValueKind
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 
@@ -127,12 +127,6 @@ class ExpiredResult(NamedTuple):
     attempt: int | None  # that made it
 
 
-class Cost(NamedTuple):
-    stored_bytes: int = 0
-    work_seconds: float = 0.0
-    checkpoint_seconds: float = 0.0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """How an attempt ended."""
@@ -177,7 +171,7 @@ class RunUpdate:
     ended_by: str | None = None
     links: tuple[Link, ...] = ()
     dropped: tuple[str, ...] = ()
-    values: Mapping[tuple[str, ValueKind], bytes | None] = field(default_factory=dict)  # None deletes
+    values: Mapping[ValueKey, bytes | None] = field(default_factory=dict)  # None deletes
     boundaries: Mapping[BoundaryKey, Boundary | None] = field(default_factory=dict)
     # A signal to add, unless the run has it by then, and the links that were seen to wait for it.
     signal: Boundary | None = None
@@ -217,7 +211,7 @@ class Change:
 class WholeRun:
     record: RunRecord
     links: tuple[Link, ...]
-    values: Mapping[tuple[str, ValueKind], bytes]
+    values: Mapping[ValueKey, bytes]
     boundaries: tuple[Boundary, ...]
     events: tuple[Event, ...]
 

@@ -1,30 +1,278 @@
-"""The stored format's number, and how a record keeps the fields of a later release.
+"""The stored form of each record: the name under which every attribute is kept in SQL, Redis and exports.
 
-A record's `format` is the oldest that can work with it. A later release raises it only where it must, so that
-workers of two releases can share a store.
+To rename an attribute, change its keyword here and leave the string. A string or a default here is the format.
+
+A run's `format` is the oldest that can work with it. A later release raises it only where it must, so that workers
+of two releases can share a store. Until then its new fields are carried along in `extra`.
 """
 
 import base64
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Generic, NamedTuple, TypeVar
 
-FORMAT = 2
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.records import (
+    Cost,
+    Event,
+    Lane,
+    Lease,
+    Link,
+    LinkPlan,
+    Notice,
+    OutboxEntry,
+    RestoreMark,
+    ResultInfo,
+    RunRecord,
+)
+
+R = TypeVar("R")
+
+# Values by their stored names, as a driver or a JSON parser takes and gives them.
+Row = dict[str, Any]
 
 
-def gather_unknown(stored: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+class Field(NamedTuple):
+    """A stored name, the value that its absence means, and how to convert what JSON gives back."""
+
+    name: str
+    default: object = ...
+    load: Callable[..., object] | None = None
+
+
+class StoredForm(Generic[R]):
+    """Converts one kind of record to a flat row and back.
+
+    Each keyword is an attribute of the record. It is given its stored name, a `Field`, or the form of a nested record.
+    """
+
+    def __init__(self, kind: type[R], /, **attributes: "str | Field | StoredForm[Any]") -> None:
+        self.kind = kind
+        self._parts = {key: part for key, part in attributes.items() if isinstance(part, StoredForm)}
+        self._fields = {
+            key: Field(field) if isinstance(field, str) else field
+            for key, field in attributes.items()
+            if not isinstance(field, StoredForm)
+        }
+        self.paths: dict[str, str] = {field.name: key for key, field in self._fields.items()}
+        self.defaults: Row = {field.name: field.default for field in self._fields.values() if field.default is not ...}
+        for key, part in self._parts.items():
+            self.paths |= {name: f"{key}.{path}" for name, path in part.paths.items()}
+            self.defaults |= part.defaults
+        self.names = self.paths.keys()
+        self._values = attrgetter(*self.paths.values())
+
+    def dump(self, record: R) -> Row:
+        """Return every field of the record under its stored name."""
+        return dict(zip(self.names, self._values(record), strict=True))
+
+    def load(self, row: Mapping[Any, object]) -> R:
+        """Build a record from a row. Names that are not in this form are ignored."""
+        return self._build({**self.defaults, **row})
+
+    def nest(self, row: Row) -> Row:
+        """Arrange a row by attribute, with nothing converted, for a validator to build the record from."""
+        row = self.defaults | row
+        own = {key: row[field.name] for key, field in self._fields.items() if field.name in row}
+        return own | {key: part.nest(row) for key, part in self._parts.items()}
+
+    def _build(self, row: Row) -> R:
+        values = {
+            key: load(row[name]) if load else row[name] for key, (name, _, load) in self._fields.items() if name in row
+        }
+        return self.kind(**values, **{key: part._build(row) for key, part in self._parts.items()})
+
+
+def _names(stored: Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(stored or ())
+
+
+def _notices(stored: Iterable[Sequence[Any]]) -> tuple[Notice, ...]:
+    # A notice is stored as a list, in the order of its fields. A newer release's may be longer, and is only read.
+    return tuple(Notice(*values[: len(Notice._fields)]) for values in stored)
+
+
+# Redis leaves out a link's fields while they have these defaults.
+LINK_PLAN = StoredForm(
+    LinkPlan,
+    task=Field("task", ""),
+    kind=Field("kind", "checkpointed"),
+    parent=Field("parent", None),
+    after=Field("after", (), _names),
+    successors=Field("successors", (), _names),
+    immutable=Field("immutable", False),
+    options=Field("options", b""),
+    delay=Field("delay", 0.0),
+    not_before=Field("not_before", None),
+    has_callbacks=Field("has_callbacks", False),
+    has_errbacks=Field("has_errbacks", False),
+)
+
+LINK = StoredForm(
+    Link,
+    name="name",
+    plan=LINK_PLAN,
+    state=Field("state", "PENDING"),
+    blockers=Field("blockers", 0),
+    lease=StoredForm(Lease, token=Field("token", None), holder=Field("holder", None), until=Field("lease_until", None)),
+    result=StoredForm(
+        ResultInfo,
+        fingerprint=Field("fingerprint", None),
+        offered=Field("offered", None),
+        attempt=Field("result_attempt", None),
+        renewable=Field("renewable", False),
+        transient=Field("transient", None),
+        dropped=Field("dropped", False),
+        lost=Field("result_lost", None),
+    ),
+    cost=StoredForm(
+        Cost,
+        stored_bytes=Field("stored_bytes", 0),
+        work_seconds=Field("work_seconds", 0.0),
+        checkpoint_seconds=Field("checkpoint_seconds", 0.0),
+    ),
+    epoch=Field("epoch", 0),
+    task_id=Field("task_id", ""),
+    lane=Field("lane", None),
+    retry_options=Field("retry_options", None),
+    outbox=StoredForm(
+        OutboxEntry,
+        sends=Field("sends", 0),
+        send_failures=Field("send_failures", 0),
+        send_at=Field("send_at", None),
+        sent_at=Field("sent_at", None),
+        resend_at=Field("resend_at", None),
+    ),
+    queued_at=Field("queued_at", None),
+    due_at=Field("due_at", None),
+    attempts=Field("attempts", 0),
+    retries=Field("retries", 0),
+    crashes=Field("crashes", 0),
+    crash_limit=Field("crash_limit", 0),
+    park_on_crash=Field("park_on_crash", False),
+    worker=Field("worker", None),
+    started_at=Field("started_at", None),
+    finished_at=Field("finished_at", None),
+    error=Field("error", None),
+    parked_by=Field("parked_by", None),
+    skipped=Field("skipped", False),
+    ends_run=Field("ends_run", False),
+    replaced_by=Field("replaced_by", None),
+    revisit=Field("revisit", None),
+    awaits=Field("awaits", None),
+    needs=Field("needs", None),
+    asked_at=Field("asked_at", None),
+    writes=Field("writes", 0),
+    doubt=Field("doubt", None),
+    begun=Field("begun", None),
+    done=Field("done", None),
+    total=Field("total", None),
+    spent=Field("spent", None),
+    redelivered=Field("redelivered", None),
+    unmatched=Field("unmatched", None),
+    rerun_at=Field("rerun_at", None),
+    extra=Field("extra", None),
+)
+
+
+RUN = StoredForm(
+    RunRecord,
+    id="id",
+    state="state",
+    tally="tally",
+    revision="revision",
+    state_revision="state_revision",
+    cancelled="cancelled",
+    last_link="last_link",
+    ended_by="ended_by",
+    root_id="root_id",
+    reply_to="reply_to",
+    delivery="delivery",
+    size="size",
+    shares_errbacks="shares_errbacks",
+    created_at="created_at",
+    updated_at="updated_at",
+    doubts="doubts",
+    checks="checks",
+    guarded="guarded",
+    transients="transients",
+    reshaped="reshaped",
+    fused="fused",
+    named="named",
+    trace="trace",
+    retention="retention",
+    pruned="pruned",
+    continuations=Field("continuations", load=_names),
+    notices=Field("notices", load=_notices),
+    # Format 1 lacks these.
+    format=Field("format", 1),
+    context=Field("context", None),
+    told=Field("told", (), _names),
+    trusted_since=Field("trusted_since", None),
+    extra="extra",
+)
+
+EVENT = StoredForm(
+    Event,
+    action="action",
+    who="who",
+    why="why",
+    link="link",
+    attempt="attempt",
+    error="error",
+    at="at",
+    state="state",
+    task_id="task_id",
+    detail="detail",
+    extra="extra",
+)
+
+BOUNDARY = StoredForm(
+    Boundary,
+    link="link",
+    name="name",
+    kind="kind",
+    state="state",
+    digest="digest",
+    generation="generation",
+    at="at",
+    until="until",
+    database="database",
+    place="place",
+    data="data",
+    extra="extra",
+)
+
+LANE = StoredForm(Lane, name="name", mark="mark", probes="probes", probe_at="probe_at")
+
+RESTORE_MARK = StoredForm(RestoreMark, at="at", who="who", is_set="is_set")
+
+
+def differences(before: Row, after: Row) -> Row:
+    """Return the fields of `after` that have another value in `before`."""
+    return {name: value for name, value in after.items() if before[name] is not value and before[name] != value}
+
+
+def state_changes(before: Link, after: Link) -> Row:
+    """Return the stored fields of a link that have changed, leaving out its plan."""
+    changed = differences(LINK.dump(before), LINK.dump(after))
+    return {name: value for name, value in changed.items() if name not in LINK_PLAN.names}
+
+
+def gather_unknown(row: Row, known: Collection[str]) -> Row:
     """Move the fields that are not `known` into the field `extra`, as JSON text."""
-    unknown = {name: stored.pop(name) for name in stored.keys() - known}
-    return stored | {"extra": json.dumps(unknown, sort_keys=True, default=_base64)} if unknown else stored
+    unknown = {name: row.pop(name) for name in row.keys() - known}
+    return row | {"extra": json.dumps(unknown, sort_keys=True, default=bytes_as_json)} if unknown else row
 
 
-def spread_unknown(fields: Mapping[str, Any]) -> dict[str, Any]:
+def spread_unknown(row: Row) -> Row:
     """Put the fields in `extra` back beside the others."""
-    known = dict(fields)
+    known = dict(row)
     extra = known.pop("extra", None)
     return json.loads(extra) | known if extra else known
 
 
-def _base64(data: bytes) -> dict[str, str]:
-    """Bytes as an export writes them."""
+def bytes_as_json(data: bytes) -> dict[str, str]:
+    """Wrap bytes as an export writes them."""
     return {"base64": base64.b64encode(data).decode()}

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.records import PLAN_FIELDS, Link
+from celery_ckpt.model.records import Link
 
 JOIN_PREFIX = "#"
 
@@ -15,12 +14,19 @@ def connect_links(links: Sequence[Link]) -> tuple[Link, ...]:
     """Fill in what follows from each link's `after`. A name from outside these links counts as committed."""
     successors: dict[str, list[str]] = {link.name: [] for link in links}
     for link in links:
-        for name in link.after:
+        for name in link.plan.after:
             successors.get(name, []).append(link.name)
     return tuple(
-        replace(link, successors=tuple(successors[link.name]), blockers=sum(name in successors for name in link.after))
+        replace(
+            with_successors(link, successors[link.name]), blockers=sum(name in successors for name in link.plan.after)
+        )
         for link in links
     )
+
+
+def with_successors(link: Link, successors: Sequence[str]) -> Link:
+    """Return the link with other links waiting for it."""
+    return replace(link, plan=replace(link.plan, successors=tuple(successors)))
 
 
 def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
@@ -32,8 +38,8 @@ def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
         replaced[name] = replaced.get(replaced[name], replaced[name])
     children = defaultdict(list)
     for link in links:
-        after = tuple(name if name == link.parent else replaced.get(name, name) for name in link.after)
-        children[link.parent].append(replace(link, after=after))
+        after = tuple(name if name == link.plan.parent else replaced.get(name, name) for name in link.plan.after)
+        children[link.plan.parent].append(replace(link, plan=replace(link.plan, after=after)))
     ordered, pending = [], children[None][::-1]
     while pending:
         ordered.append(pending.pop())
@@ -45,7 +51,7 @@ def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
     """The link named `start`, then every link that depends on it."""
     reached: dict[str, Link] = {}
     for link in links:
-        if link.name == start or any(name in reached for name in link.after):
+        if link.name == start or any(name in reached for name in link.plan.after):
             reached[link.name] = link
     return list(reached.values())
 
@@ -54,32 +60,34 @@ def sources_of(link: Link) -> tuple[str, ...]:
     """The links whose results stand for its own."""
     if link.replaced_by:
         return (link.replaced_by,)
-    return link.after if link.kind == "join" and not link.immutable else ()
+    return link.plan.after if link.plan.kind == "join" and not link.plan.immutable else ()
 
 
 def tasks_of(links: Sequence[Link]) -> list[Link]:
-    return [link for link in links if link.kind != "join"]
+    return [link for link in links if link.plan.kind != "join"]
 
 
 def has_started(link: Link) -> bool:
     """Since the last rewind, if there was one."""
-    sent_plain = link.state == "QUEUED" and link.kind != "checkpointed" and link.sends > 0
-    return link.kind != "join" and (link.started_at is not None or link.committed or sent_plain or bool(link.doubt))
+    sent_plain = link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends > 0
+    return link.plan.kind != "join" and (
+        link.started_at is not None or link.committed or sent_plain or bool(link.doubt)
+    )
 
 
-def predecessors(link: Link, links: Mapping[str, Link]) -> list[Any]:
+def predecessors(link: Link, links: Mapping[str, Link]) -> list[object]:
     """With each group as the list of its members, because the numbers in joins' names can shift."""
-    return [predecessors(links[name], links) if links[name].kind == "join" else name for name in link.after]
+    return [predecessors(links[name], links) if links[name].plan.kind == "join" else name for name in link.plan.after]
 
 
 def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
     """Links that have started keep their progress. The others are PENDING, for the caller to release."""
     before = {link.name: link for link in old}
     links = {new.name: _keep_progress(before.get(new.name), new) for new in plan.links}
-    links |= {link.name: link for link in old if link.parent is not None}
+    links |= {link.name: link for link in old if link.plan.parent is not None}
     for link in list(links.values()):
         if link.replaced_by:
-            links[link.replaced_by] = replace(links[link.replaced_by], successors=links[link.name].successors)
+            links[link.replaced_by] = with_successors(links[link.replaced_by], links[link.name].plan.successors)
 
     def is_done(name: str) -> bool:
         while replacement := links[name].replaced_by:
@@ -87,8 +95,8 @@ def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
         return links[name].committed
 
     return [
-        replace(link, blockers=sum(not is_done(name) for name in link.after))
-        if link.state == "PENDING" and link.parent is None
+        replace(link, blockers=sum(not is_done(name) for name in link.plan.after))
+        if link.state == "PENDING" and link.plan.parent is None
         else link
         for link in links.values()
     ]
@@ -97,7 +105,7 @@ def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
 def _keep_progress(old: Link | None, new: Link) -> Link:
     if old is None:
         return new
-    if has_started(old) or (old.kind, old.after) == ("join", new.after):
-        return replace(old, **{name: getattr(new, name) for name in PLAN_FIELDS})
+    if has_started(old) or (old.plan.kind, old.plan.after) == ("join", new.plan.after):
+        return replace(old, plan=new.plan)
     # Its epoch goes on, so that a message from the old plan cannot claim it.
     return replace(new, epoch=old.epoch, attempts=old.attempts, spent=old.is_spent, begun=old.begun, extra=old.extra)

@@ -6,11 +6,10 @@ import re
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.names import MAX_NAME, is_name
 from celery_ckpt.model.records import Link
@@ -45,12 +44,17 @@ class Member:
 Members = dict[str, Member]
 
 
+def as_member(link: Link) -> Member:
+    """Return a link's name, task and predecessors as a member that has done nothing."""
+    return Member(name=link.name, task=link.plan.task, after=link.plan.after)
+
+
 def spent_among(links: Sequence[Link]) -> set[str]:
     """Return the names of the links that are spent, or have a spent member. Parents must come first."""
     spent: set[str] = set()
     for link in reversed(links):
         if link.is_spent or link.name in spent:
-            spent.update((link.name, link.parent or link.name))
+            spent.update((link.name, link.plan.parent or link.name))
     return spent
 
 
@@ -60,10 +64,9 @@ def record_progress(members: Members, links: Iterable[Link], spent: Collection[s
     needs_joins = not any(member.identity for member in members.values())
     members = {name: member for name, member in members.items() if not name.startswith(JOIN_PREFIX)}
     for link in links:
-        if link.kind != "join" or needs_joins:
+        if link.plan.kind != "join" or needs_joins:
             members[link.name] = replace(
-                members.get(link.name)
-                or Member(name=link.name, task=link.task, after=link.after, options=b64encode(link.options).decode()),
+                members.get(link.name) or replace(as_member(link), options=b64encode(link.plan.options).decode()),
                 attempts=link.attempts,
                 epoch=link.epoch,
                 spent=link.name in spent,
@@ -74,7 +77,7 @@ def record_progress(members: Members, links: Iterable[Link], spent: Collection[s
 
 
 def identify(
-    links: Sequence[Link | Member], arguments: Mapping[str, str], known: Mapping[str, str], queues: Mapping[str, object]
+    links: Sequence[Member], arguments: Mapping[str, str], known: Mapping[str, str], queues: Mapping[str, object]
 ) -> Members:
     """Work out each task's identity, unless it is `known`, and its lineage, from digests of their `arguments`."""
     identities: dict[str, str] = {}
@@ -131,7 +134,7 @@ def stem_of(name: str) -> str:
     return re.sub(r"#\d+$", "", name)
 
 
-def has_own_name(link: Link | Member) -> bool:
+def has_own_name(link: Member) -> bool:
     """Whether a member's name is not one that its task would give it."""
     usual = "/" + link.task.rpartition(".")[2]
     return bool(link.task) and not (link.name.endswith(usual) or stem_of(link.name).endswith(usual))
@@ -141,14 +144,12 @@ def rename_links(plan: Plan, names: Mapping[str, str]) -> Plan:
     def new(name: str) -> str:
         return names.get(name, name)
 
-    links = (
-        replace(
-            link, name=new(link.name), after=tuple(map(new, link.after)), successors=tuple(map(new, link.successors))
-        )
-        for link in plan.links
-    )
+    def rename(link: Link) -> Link:
+        after, successors = tuple(map(new, link.plan.after)), tuple(map(new, link.plan.successors))
+        return replace(link, name=new(link.name), plan=replace(link.plan, after=after, successors=successors))
+
     calls = {new(name): call for name, call in plan.calls.items()}
-    return replace(plan, links=tuple(links), calls=calls, last=new(plan.last))
+    return replace(plan, links=tuple(map(rename, plan.links)), calls=calls, last=new(plan.last))
 
 
 def inherit_counts(link: Link, member: Member | None) -> Link:

@@ -1,45 +1,55 @@
-"""What a store keeps. Times are seconds since 1970 on the store's clock, and bytes are opaque to it."""
+"""The records that a store keeps: runs, links and history.
 
-from collections.abc import Mapping, Sequence
+Times are seconds since 1970 on the store's clock. The store never looks inside a `bytes` field.
+`formats.py` says how each record is stored, so the names here are free to change.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.formats import FORMAT
 from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
 
-# A link's large values: its arguments as submitted, its arguments as `retry()` changed them,
-# or as it changed only its keywords, so that the results before it still come from the store; and its result.
-# A continuation, the stock canvas around a submission, is kept the same way under an id of its own.
-# A link's members are all that its replacements have ever had, and are kept from the first rewind that drops some.
+FORMAT = 2  # the newest stored format that this release can work with
+
+# Large values are stored apart from their link:
+#   call            its arguments as submitted
+#   retry           its arguments as `retry()` changed them
+#   retry keywords  the same where `retry()` changed only keywords, so earlier results still come from the store
+#   result          what it returned
+#   members         every link that its replacements have had, from the first rewind that drops some
+#   continuation    the stock canvas around a submission, under an id of its own in place of a link's name
 ValueKind = Literal["call", "retry", "retry keywords", "result", "continuation", "members"]
-# A join is no task: it commits when all that it comes after have, and stands for the list of their results.
+ValueKey = tuple[str, ValueKind]  # link, kind
+# A join has no task: it commits when its predecessors have, and stands for the list of their results.
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
 ParkCause = Literal[
     "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored"
 ]
+# Why a committed link is queued again: to check its inputs, or to renew its expired result.
 Revisit = Literal["check", "renew"]
 # What a link `needs` while the run's inputs are being checked.
 CHECKS = "#checks"
-# Which period a finished run is kept for: the setting for runs, the one for lone tasks, or its own.
+# A finished run's retention class: the setting for runs, the one for lone tasks, or its own period.
 Shelf = Literal["run", "task", "own"]
 Listing = RunState | Literal["PRUNED"]
 _PRUNE_AGAIN_AFTER = 60.0
 
 
 class Progress(NamedTuple):
+    """How far a running link says that it has got. `total` is None if it is not known."""
+
     done: float
     total: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Link:
-    """One node of a run's graph."""
+class LinkPlan:
+    """A link's task and its place in the graph, as fixed at submission."""
 
-    # The plan, fixed at submission.
-    name: str
     task: str
     kind: LinkKind = "checkpointed"
     parent: str | None = None  # the link whose `replace()` added this one
@@ -52,88 +62,140 @@ class Link:
     has_callbacks: bool = False
     has_errbacks: bool = False
 
-    # Progress.
+
+@dataclass(frozen=True)
+class Lease:
+    """One attempt's right to write to a STARTED link. It is empty in every other state."""
+
+    token: str | None = None  # the fencing token, new for each attempt
+    holder: str | None = None  # the id by which the worker's heartbeat renews it
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class OutboxEntry:
+    """The progress of a link's message.
+
+    A QUEUED link has `send_at`, or else `sent_at` and `resend_at`; a cancelled run's may have none.
+    A WAITING link wakes at `send_at`.
+    """
+
+    sends: int = 0
+    send_failures: int = 0
+    send_at: float | None = None  # no message is known to be in the broker; publish one then
+    sent_at: float | None = None
+    resend_at: float | None = None  # the message may count as lost from then on
+
+    def due_at(self, send_at: float | None) -> "OutboxEntry":
+        """Return the entry with its counts kept, and `send_at` as its only timer."""
+        return OutboxEntry(self.sends, self.send_failures, send_at)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultInfo:
+    """What is known about a link's result, besides its value."""
+
+    fingerprint: str | None = None  # of the inputs that it, or the link's boundaries so far, came from
+    offered: str | None = None  # the other fingerprint, over which the link has parked
+    attempt: int | None = None  # the attempt that made it, once a check has parked the link
+    renewable: bool = False  # it has a time to live
+    transient: str | None = None  # its digest, if it is to be dropped once it has been used
+    dropped: bool = False
+    lost: bool | None = None  # the last attempt did its work and left none. None if format 1 ran that
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The bytes that attempts have stored, and the time that they spent on work and on checkpoints."""
+
+    stored_bytes: int = 0
+    work_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.stored_bytes + other.stored_bytes,
+            self.work_seconds + other.work_seconds,
+            self.checkpoint_seconds + other.checkpoint_seconds,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """One task of a run: its `plan`, and its state, which `transitions.py` changes."""
+
+    name: str
+    plan: LinkPlan
+
     state: LinkState = "PENDING"
-    blockers: int = 0  # links in `after` that have not committed
+    blockers: int = 0  # links in `plan.after` that have not committed
+    lease: Lease = Lease()
+    result: ResultInfo = ResultInfo()
+    cost: Cost = Cost()
+
+    # Its current message.
     epoch: int = 0  # grows each time it is queued, which makes older messages stale
     task_id: str = ""
+    lane: str | None = None  # the queue and priority that it went to
+    retry_options: bytes | None = None
+    outbox: OutboxEntry = OutboxEntry()
+    queued_at: float | None = None
+    due_at: float | None = None
+
+    # Its attempts. The crash policy is copied here at the claim, because a sweeper may not know the task.
     attempts: int = 0
     retries: int = 0
     crashes: int = 0  # since it last made progress
-    retry_options: bytes | None = None
+    crash_limit: int = 0
+    park_on_crash: bool = False
+    worker: str | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+
+    # How the last attempt ended.
     error: bytes | None = None
     parked_by: ParkCause | None = None
     skipped: bool = False
     ends_run: bool = False
     replaced_by: str | None = None  # the last link of its replacement, whose result stands for its own
-    queued_at: float | None = None
-    due_at: float | None = None
-    started_at: float | None = None
-    finished_at: float | None = None
-    worker: str | None = None
-    doubt: str | None = None  # the one effect that has an intent and no result, or block whose commit had no reply
-    awaits: str | None = None  # the boundary at which it is WAITING
-    done: float | None = None
-    total: float | None = None
-    writes: int = 0  # by its boundaries. Each changes the link, so that one which arrives late finds it changed
-    stored_bytes: int = 0
-    work_seconds: float = 0.0
-    checkpoint_seconds: float = 0.0
-
-    # Paying once. None in the first three means that only format 1, which did not record them, has run the link.
-    spent: bool | None = None  # an attempt may have used one of its keys
-    redelivered: bool | None = None  # its body runs again after a crash or a requeue
-    result_lost: bool | None = None  # its last attempt did its work, and left no result
-    unmatched: bytes | None = None  # the error that it parks with, until a person says that it is new
-    begun: str | None = None  # the items that its loops have begun and not saved
-    rerun_at: float | None = None  # when a person last let it run, though it may have run before
-
-    # Staying true to a world that changes.
-    fingerprint: str | None = None  # of the inputs that its result, or its boundaries so far, came from
-    offered: str | None = None  # the other fingerprint that parked it
     revisit: Revisit | None = None  # it has committed, and is out of SUCCESS only for this
+    awaits: str | None = None  # the boundary at which it is WAITING
     needs: str | None = None  # it is WAITING for CHECKS, or for this link's result to be renewed
     asked_at: float | None = None  # when it first asked for a renewal, since its body last ran to an end
-    renewable: bool = False
-    transient: str | None = None  # the digest of a result that is to be dropped
-    dropped: bool = False
-    result_attempt: int | None = None  # the attempt that made its result, once a check has parked it
 
-    # The lease, while it is STARTED. The crash policy is here because a sweeper may not know the task.
-    token: str | None = None  # fences the attempt's writes
-    holder: str | None = None  # what the worker's main process renews it by
-    lease_until: float | None = None
-    crash_limit: int = 0
-    park_on_crash: bool = False
+    # Its boundaries.
+    writes: int = 0  # each boundary write changes the link, so that one which arrives late finds it changed
+    doubt: str | None = None  # the effect with an intent and no result, or the atomic block whose commit had no reply
+    begun: str | None = None  # the items that its loops have begun and not saved
+    done: float | None = None  # the last progress report
+    total: float | None = None
 
-    # The outbox, while it is QUEUED: `send_at`, or else the next two. A cancelled run's may have none.
-    # While it is WAITING, `send_at` is when it wakes.
-    send_at: float | None = None  # no message is known to be in the broker; publish one then
-    sent_at: float | None = None
-    resend_at: float | None = None  # the message may count as lost from then on
-    sends: int = 0
-    send_failures: int = 0
-    lane: str | None = None  # where its message went
+    # What keeps it from paying twice. None in the first two means that only format 1 has run the link.
+    spent: bool | None = None  # an attempt may have used one of its idempotency keys
+    redelivered: bool | None = None  # its body runs again after a crash or a requeue
+    unmatched: bytes | None = None  # the error that it parks with, until a person says that it is new
+    rerun_at: float | None = None  # when a person last let it run, though it may have run before
 
     extra: str | None = None  # a later release's fields
 
+    def is_held_by(self, token: str) -> bool:
+        """Return whether the attempt with this fencing token still has the link. Its every write checks this."""
+        return self.lease.token == token
+
     @property
     def committed(self) -> bool:
+        """Whether the link has a result that later links may use."""
         return self.state == "SUCCESS" or self.revisit is not None
 
     @property
     def is_spent(self) -> bool:
+        """Whether an attempt may have used one of the link's idempotency keys."""
         return self.attempts > 0 if self.spent is None else self.spent
 
     @property
     def is_redelivered(self) -> bool:
+        """Whether the body is running again after a crash or a requeue."""
         return self.crashes > 0 if self.redelivered is None else self.redelivered
-
-
-PLAN_FIELDS = (
-    *("task", "kind", "parent", "after", "successors", "immutable"),
-    *("options", "delay", "not_before", "has_callbacks", "has_errbacks"),
-)
 
 
 class Notice(NamedTuple):
@@ -144,11 +206,6 @@ class Notice(NamedTuple):
     subject: str  # a link's name, a continuation's id, or the revision after which failures are news
     due_at: float  # when a sweeper takes it over
     done: int = 0  # how many of its parts have been given
-
-    @classmethod
-    def of(cls, stored: Sequence[Any]) -> "Notice":
-        """A longer one is in a run that needs a newer release, which is only read."""
-        return cls(*stored[: len(cls._fields)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,12 @@
 """What an operator can do to a link's effects and atomic blocks."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
 from celery_ckpt.model.commands import RunUpdate
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 
 from celery_ckpt.errors import UnreadableValue
-from celery_ckpt.model.copying import built
-from celery_ckpt.model.formats import FORMAT
+from celery_ckpt.model.formats import StoredForm
 from celery_ckpt.model.names import is_name
+from celery_ckpt.model.records import FORMAT
 
 HEADER = "ckpt"
 MAX_LANE = 1000
@@ -28,7 +28,7 @@ class Ticket:
 
     def encode(self) -> str:
         # Text, because not every broker keeps nested headers.
-        return json.dumps({"format": FORMAT, **vars(self)}, separators=(",", ":"))
+        return json.dumps({"format": FORMAT, **_FORM.dump(self)}, separators=(",", ":"))
 
     @classmethod
     def decode(cls, header: str) -> "Ticket":
@@ -39,7 +39,7 @@ class Ticket:
                     f"The message has format {found['format']!r} and this worker reads up to {FORMAT}. "
                     "Upgrade celery_ckpt on this worker."
                 )
-            ticket = built(cls, {name: found[name] for name in cls.__dataclass_fields__})
+            ticket = _FORM.load({name: found[name] for name in _FORM.names})
         except (ValueError, TypeError, KeyError):
             ticket = None
         if ticket is None or not ticket._well_formed():
@@ -55,3 +55,17 @@ class Ticket:
             and isinstance(self.stamp, float)
             and isinstance(self.fuse, bool)
         )
+
+
+_FORM = StoredForm(
+    Ticket,
+    store="store",
+    namespace="namespace",
+    run="run",
+    link="link",
+    epoch="epoch",
+    task_id="task_id",
+    lane="lane",
+    stamp="stamp",
+    fuse="fuse",
+)

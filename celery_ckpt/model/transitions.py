@@ -1,163 +1,177 @@
-"""How a record changes. A store applies these atomically and adds no rules of its own."""
+"""How links and runs change, as pure functions. A store applies them atomically and adds no rules of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND
 from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, RunUpdate, Submission
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.formats import FORMAT
-from celery_ckpt.model.records import Link, Notice, NoticeKind, RunRecord
+from celery_ckpt.model.records import FORMAT, Lease, Link, Notice, NoticeKind, OutboxEntry, ResultInfo, RunRecord
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
-OUT_OF_OUTBOX: dict[str, Any] = {"send_at": None, "sent_at": None, "resend_at": None}
-_NO_LEASE: dict[str, Any] = {"token": None, "holder": None, "lease_until": None}
+# A link before and after a change. None where it was added or dropped.
+Move = tuple[Link | None, Link | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Moment:
+    """The time of a change, on the store's clock."""
+
     now: float
-    grace: float  # how long the caller has to publish what it queues
+    grace: float  # how long the caller has to publish what it queues, before a sweeper does
 
 
-def move_to(link: Link, state: LinkState, **changes: Any) -> Link:
+def move_to(link: Link, state: LinkState) -> Link:
+    """Put a link in a new state, with no lease and no timer. Every change of state comes through here."""
     if state not in MOVES[link.state]:
         raise AssertionError(f"link {link.name!r} cannot go from {link.state} to {state}")
-    return replace(link, state=state, **{**OUT_OF_OUTBOX, **_NO_LEASE, "awaits": None, "needs": None, **changes})
+    return replace(link, state=state, lease=Lease(), outbox=link.outbox.due_at(None), awaits=None, needs=None)
 
 
 def enqueue(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
+    """Queue a link under a new epoch, which makes its older messages stale. An unmatched member parks instead."""
     if link.unmatched:
-        return move_to(link, "PARKED", parked_by="unmatched", error=link.unmatched)
+        return replace(move_to(link, "PARKED"), parked_by="unmatched", error=link.unmatched)
     due_at = max(at.now + delay, not_before or 0.0)
-    send_at = due_at if due_at > at.now else at.now + at.grace
-    return move_to(
-        link,
-        "QUEUED",
-        epoch=link.epoch + 1,
-        queued_at=at.now,
-        due_at=due_at,
-        send_at=send_at,
-        sends=0,
-        send_failures=0,
-    )
+    outbox = OutboxEntry(send_at=due_at if due_at > at.now else at.now + at.grace)
+    return replace(move_to(link, "QUEUED"), epoch=link.epoch + 1, queued_at=at.now, due_at=due_at, outbox=outbox)
 
 
 def release(link: Link, at: Moment) -> Link:
-    """What becomes of a link that nothing blocks any more."""
-    return move_to(link, "SUCCESS") if link.kind == "join" else enqueue(link, at, link.delay, link.not_before)
+    """Queue a link whose predecessors have all committed. A join has no task, so it commits at once."""
+    if link.plan.kind == "join":
+        return move_to(link, "SUCCESS")
+    return enqueue(link, at, link.plan.delay, link.plan.not_before)
 
 
-def schedule_send(link: Link, send_at: float) -> Link:
-    return replace(link, send_at=send_at, sent_at=None, resend_at=None)
+def schedule_send(link: Link, send_at: float | None) -> Link:
+    """Set when a sweeper publishes the link's message. None takes the link out of the outbox."""
+    return replace(link, outbox=link.outbox.due_at(send_at))
+
+
+def renew_lease(link: Link, until: float) -> Link:
+    """Extend the lease of a running link."""
+    return replace(link, lease=replace(link.lease, until=until))
 
 
 def is_due(link: Link, now: float) -> bool:
-    return link.state == "QUEUED" and link.send_at is not None and (link.due_at or 0.0) <= now
+    """Return whether the link's message should be published now."""
+    return link.state == "QUEUED" and link.outbox.send_at is not None and (link.due_at or 0.0) <= now
 
 
 def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
+    """Return whether a ticket may start the link: it is queued, the ticket is its newest, and the run goes on."""
     current = (link.epoch, link.task_id) == (claim.ticket.epoch, claim.ticket.task_id)
     return link.state == "QUEUED" and current and (claim.has_run or not run.halted)
 
 
 def start_attempt(link: Link, claim: Claim, now: float) -> Link:
-    if link.revisit != "check":
-        park_on_crash = link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash
-        link = replace(
-            link,
-            attempts=link.attempts + 1,
-            started_at=now,
-            finished_at=None,
-            park_on_crash=park_on_crash,
-            spent=link.is_spent,
-            redelivered=link.is_redelivered,
-        )
-    return move_to(
-        link,
-        "STARTED",
+    """Give the link to a claim, with a lease under the claim's fencing token. A check of inputs is no attempt."""
+    link = replace(
+        move_to(link, "STARTED"),
+        lease=Lease(claim.token, claim.holder, now + claim.lease),
         worker=claim.worker,
-        token=claim.token,
-        holder=claim.holder,
-        lease_until=now + claim.lease,
         crash_limit=claim.crash_limit,
         lane=claim.ticket.lane,
+    )
+    if link.revisit == "check":
+        return link
+    return replace(
+        link,
+        attempts=link.attempts + 1,
+        started_at=now,
+        finished_at=None,
+        park_on_crash=link.park_on_crash if claim.park_on_crash is None else claim.park_on_crash,
+        spent=link.is_spent,
+        redelivered=link.is_redelivered,
     )
 
 
 def apply_boundary_write(link: Link, write: BoundaryWrite, now: float) -> Link:
-    changes: dict[str, Any] = {"writes": link.writes + 1, **(write.progress._asdict() if write.progress else {})}
-    if write.fingerprint:
-        changes["fingerprint"] = write.fingerprint
-    if write.is_progress:
-        changes["crashes"] = 0
-    if write.begun is not None:
-        changes["begun"] = write.begun or None
-    if write.boundary and write.boundary.kind in KEPT_ON_REWIND:
-        changes["spent"] = True
-    changes["doubt"] = write.doubt_after(link.doubt)
+    """Update a running link for a write from its body."""
     # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
-    if (link.lease_until or 0.0) < now + write.lease * 0.75:
-        changes["lease_until"] = now + write.lease
-    return replace(link, **changes)
+    if (link.lease.until or 0.0) < now + write.lease * 0.75:
+        link = renew_lease(link, now + write.lease)
+    done, total = write.progress or (link.done, link.total)
+    return replace(
+        link,
+        writes=link.writes + 1,
+        doubt=write.doubt_after(link.doubt),
+        spent=True if write.boundary and write.boundary.kind in KEPT_ON_REWIND else link.spent,
+        crashes=0 if write.is_progress else link.crashes,
+        begun=link.begun if write.begun is None else write.begun or None,
+        result=replace(link.result, fingerprint=write.fingerprint) if write.fingerprint else link.result,
+        done=done,
+        total=total,
+    )
 
 
 def end_attempt(link: Link, outcome: Outcome, at: Moment) -> Link:
+    """Apply an attempt's outcome to its link, and end the lease."""
     if link.revisit == "check" and outcome.state in ("PARKED", "FAILURE"):
         link = _count_input_check(link, outcome.offered)
     link = replace(
         link,
         error=outcome.event.error,
         parked_by=outcome.parked_by,
-        offered=outcome.offered,
+        result=replace(link.result, offered=outcome.offered),
         crashes=link.crashes + outcome.crashed,
+        asked_at=(link.asked_at or at.now) if outcome.need else None,
     )
     if link.revisit != "check":
         link = _after_body(link, outcome, at.now)
     if outcome.need:
-        return move_to(link, "WAITING", needs=outcome.need.link, asked_at=link.asked_at or at.now)
-    link = replace(link, asked_at=None)
+        return replace(move_to(link, "WAITING"), needs=outcome.need.link)
     if outcome.state == "WAITING":
-        return move_to(link, "WAITING", awaits=outcome.awaits, due_at=outcome.not_before, send_at=outcome.not_before)
+        wakes = link.outbox.due_at(outcome.not_before)
+        return replace(move_to(link, "WAITING"), awaits=outcome.awaits, due_at=outcome.not_before, outbox=wakes)
     if outcome.state == "QUEUED":
         return enqueue(link, at, outcome.delay, outcome.not_before)
-    return move_to(link, outcome.state, revisit=None if outcome.state == "SUCCESS" else link.revisit)
+    link = move_to(link, outcome.state)
+    return replace(link, revisit=None) if link.revisit and outcome.state == "SUCCESS" else link
 
 
 def _count_input_check(link: Link, offered: str | None) -> Link:
-    """A check is no attempt, but an answer to one question about a link's inputs must not fit the next."""
-    if link.result_attempt is None:
-        return replace(link, result_attempt=link.attempts)
-    return link if offered == link.offered else replace(link, attempts=link.attempts + 1)
+    """Raise the attempt number when the inputs change again, so that an answer about the last change does not fit."""
+    if link.result.attempt is None:
+        return replace(link, result=replace(link.result, attempt=link.attempts))
+    return link if offered == link.result.offered else replace(link, attempts=link.attempts + 1)
 
 
 def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
-    changes: dict[str, Any] = {name: getattr(link, name) + more for name, more in outcome.cost._asdict().items()}
-    changes.update(spent=link.is_spent or outcome.may_have_read_key, result_lost=outcome.result_lost)
+    redelivered = link.redelivered
     if outcome.crashed or outcome.requeued:
-        changes["redelivered"] = True
+        redelivered = True
     elif outcome.retried or outcome.state in ("SUCCESS", "FAILURE"):
-        changes["redelivered"] = False
-    if outcome.begun is not None:
-        changes["begun"] = outcome.begun or None
+        redelivered = False
+    done, total = outcome.progress or (link.done, link.total)
+    link = replace(
+        link,
+        finished_at=now,
+        retries=link.retries + outcome.retried,
+        cost=link.cost + outcome.cost,
+        spent=link.is_spent or outcome.may_have_read_key,
+        redelivered=redelivered,
+        begun=link.begun if outcome.begun is None else outcome.begun or None,
+        done=done,
+        total=total,
+    )
     if outcome.retry_options is not None:
-        changes.update(retry_options=outcome.retry_options, lane=None)
-    if outcome.progress is not None:
-        changes.update(outcome.progress._asdict())
-    if outcome.state == "SUCCESS":
-        changes.update(
-            ends_run=outcome.ends_run and link.revisit is None,
-            replaced_by=outcome.replacement.last if outcome.replacement else None,
+        link = replace(link, retry_options=outcome.retry_options, lane=None)
+    if outcome.state != "SUCCESS":
+        return replace(link, result=replace(link.result, lost=outcome.result_lost))
+    return replace(
+        link,
+        ends_run=outcome.ends_run and link.revisit is None,
+        replaced_by=outcome.replacement.last if outcome.replacement else None,
+        result=ResultInfo(
             fingerprint=outcome.fingerprint,
             renewable=outcome.renewable,
             transient=outcome.transient,
-            dropped=False,
-            skipped=False,
-            begun=None,
-            result_attempt=None,
-        )
-    return replace(link, retries=link.retries + outcome.retried, finished_at=now, **changes)
+            lost=outcome.result_lost,
+        ),
+        skipped=False,
+        begun=None,
+    )
 
 
 def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool:
@@ -173,11 +187,16 @@ def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool
 
 def _progress_key(link: Link) -> tuple[object, ...]:
     """Every attempt and every action changes one of these. A heartbeat or a sibling's commit does not."""
-    return link.name, link.state, link.epoch, link.task_id, link.attempts, link.writes, link.unmatched, link.options
-
-
-# A link before and after a change. None where it was added or dropped.
-Move = tuple[Link | None, Link | None]
+    return (
+        link.name,
+        link.state,
+        link.epoch,
+        link.task_id,
+        link.attempts,
+        link.writes,
+        link.unmatched,
+        link.plan.options,
+    )
 
 
 def merge_moves(moves: Sequence[Move]) -> list[Move]:
@@ -221,36 +240,45 @@ def next_revision(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecor
     """The run's next revision, with a notice for all that the moves oblige it to tell."""
     tally, doubts, checks = dict(run.tally), run.doubts, run.checks
     guarded, transients = run.guarded, run.transients
-    owed: list[tuple[NoticeKind, str]] = []
+    pending: list[tuple[NoticeKind, str]] = []
     for before, after in moves:
         for link, step in ((before, -1), (after, 1)):
-            if link is not None and link.kind != "join":
+            if link is not None and link.plan.kind != "join":
                 tally[link.state] += step
                 doubts += step * (link.doubt is not None and link.state != "STARTED")
                 checks += step * (link.revisit == "check")
         if after is None:
             continue
         if after.committed and not (before and before.committed):
-            guarded, transients = guarded or bool(after.fingerprint), transients or bool(after.transient)
-            if after.has_callbacks and not after.replaced_by:
-                owed.append(("callbacks", after.name))
-        if after.state == "FAILURE" and after.has_errbacks and not (before and before.state == "FAILURE"):
-            owed.append(("errbacks", after.name))
+            guarded, transients = guarded or bool(after.result.fingerprint), transients or bool(after.result.transient)
+            if after.plan.has_callbacks and not after.replaced_by:
+                pending.append(("callbacks", after.name))
+        if after.state == "FAILURE" and after.plan.has_errbacks and not (before and before.state == "FAILURE"):
+            pending.append(("errbacks", after.name))
     told = () if not tally["FAILURE"] else run.continuations if run.state == "FAILURE" else run.told
-    run = replace(run, doubts=doubts, checks=checks, guarded=guarded, transients=transients, told=told)
+    run = replace(
+        run,
+        revision=run.revision + 1,
+        updated_at=at.now,
+        size=run.size + sum(before is None for before, _ in moves),
+        tally=tally,
+        doubts=doubts,
+        checks=checks,
+        guarded=guarded,
+        transients=transients,
+        told=told,
+    )
     state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
-    size = run.size + sum(before is None for before, _ in moves)
-    run = replace(run, tally=tally, size=size, revision=run.revision + 1, updated_at=at.now)
     if state == run.state:
-        return add_notices(run, owed, at)
+        return add_notices(run, pending, at)
     if run.reply_to is not None:
-        owed.append(("state", ""))
+        pending.append(("state", ""))
     if run.state == "STARTED" and tally["FAILURE"] and run.shares_errbacks:
         # Failures up to that revision have had their notice.
-        owed.append(("shared errbacks", str(run.state_revision)))
+        pending.append(("shared errbacks", str(run.state_revision)))
     if run.state == "SUCCESS":
         run = replace(run, trusted_since=at.now)
-    run = add_notices(replace(run, state=state, state_revision=run.revision), owed, at)
+    run = add_notices(replace(run, state=state, state_revision=run.revision), pending, at)
     return notify_continuations(run, run.continuations, at)
 
 
@@ -265,8 +293,8 @@ def notify_continuations(run: RunRecord, continuations: Sequence[str], at: Momen
     )
 
 
-def add_notices(run: RunRecord, owed: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
-    if not owed:
+def add_notices(run: RunRecord, pending: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+    if not pending:
         return run
-    notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in owed)
+    notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in pending)
     return replace(run, notices=(*run.notices, *notices))

@@ -25,7 +25,16 @@ from celery_ckpt.model.boundaries import (
 )
 from celery_ckpt.model.commands import Plan, RunUpdate
 from celery_ckpt.model.graph import downstream_of, has_started, merge_plan, predecessors
-from celery_ckpt.model.members import PLAN, Members, identify, inherit_counts, record_progress, spent_among, stem_of
+from celery_ckpt.model.members import (
+    PLAN,
+    Members,
+    as_member,
+    identify,
+    inherit_counts,
+    record_progress,
+    spent_among,
+    stem_of,
+)
 from celery_ckpt.model.names import idempotency_key, is_name, member_prefix, run_key
 from celery_ckpt.model.records import Event, Link, Snapshot
 from celery_ckpt.model.resolve import clear_boundaries, forget_effects, resolve_effect
@@ -49,7 +58,7 @@ class ActionPlanner:
 
     def skip(self, name: str, value: Any, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         link = actions.find_link(snapshot, name)
-        stored, value = self._encode(value, link, **result_metadata(self.engine.catalog, link.task, link, at.now))
+        stored, value = self._encode(value, link, **result_metadata(self.engine.catalog, link.plan.task, link, at.now))
         if link.skipped and self._equals(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
             return None
         update = actions.skip(name, stored, snapshot, at, event)
@@ -132,7 +141,7 @@ class ActionPlanner:
         links = self.engine.store.read(self.run_id, dropped).links if dropped else ()
         spent, by_parent = spent_among(links), defaultdict(list)
         for link in links:
-            by_parent[link.parent or ""].append(link)
+            by_parent[link.plan.parent or ""].append(link)
         return {
             (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent))
             for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
@@ -218,7 +227,7 @@ def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment
     run = snapshot.run
     # As they were planned, not as replacements have spliced them.
     links = engine.store.read(run.id, [link.name for link in snapshot.links]).links
-    old = {link.name: link for link in links if link.parent is None}
+    old = {link.name: link for link in links if link.plan.parent is None}
     try:
         plan = plan_of(app, engine, chain, followed=LinkOptions.of(old[run.last_link], engine.codec).followed)
     except TypeError as error:
@@ -253,7 +262,7 @@ def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment
 
 def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
     """The links of this plan and of earlier ones that have had an attempt, each with its identity."""
-    planned = [link for link in links if link.parent is None]
+    planned = [link for link in links if link.plan.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in planned])
     known = _identities(engine, run_id, planned, calls)
     tried = [link for link in planned if link.attempts]
@@ -263,7 +272,7 @@ def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Memb
 
 def _identities(engine: Engine, run_id: str, links: Sequence[Link], calls: Mapping[str, bytes]) -> Members:
     try:
-        return identify(links, digests_of(engine.codec, calls), {}, {})
+        return identify([*map(as_member, links)], digests_of(engine.codec, calls), {}, {})
     except UnreadableValue as error:
         raise InvalidAction(f"Its arguments cannot be compared, because {error}", run_id=run_id) from None
 
@@ -300,4 +309,4 @@ def _describe_change(
 
 
 def _comparable_options(engine: Engine, link: Link) -> tuple[Any, ...]:
-    return engine.codec.records.decode(link.options), link.delay, link.not_before
+    return engine.codec.records.decode(link.plan.options), link.plan.delay, link.plan.not_before

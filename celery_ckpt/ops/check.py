@@ -63,10 +63,14 @@ def check_runs(app: Any) -> Report:
             report.runs += 1
             report.problems += found
             gone = [
-                link for link in tasks_of(whole.links) if link.kind == "checkpointed" and link.task not in app.tasks
+                link
+                for link in tasks_of(whole.links)
+                if link.plan.kind == "checkpointed" and link.plan.task not in app.tasks
             ]
             report.warnings += [
-                Finding(f"Its task {one.task} is unknown, so no migration would reach its result.", run.id, one.name)
+                Finding(
+                    f"Its task {one.plan.task} is unknown, so no migration would reach its result.", run.id, one.name
+                )
                 for one in gone
                 if not found
             ]
@@ -85,10 +89,10 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
     except UnreadableValue as error:
         yield whole.links[0].name, f"Its sender's context cannot be read: {error}"
     for link in tasks_of(whole.links):
-        if link.committed and not (link.replaced_by or link.dropped or (link.name, "result") in whole.values):
+        if link.committed and not (link.replaced_by or link.result.dropped or (link.name, "result") in whole.values):
             yield link.name, "Its result is missing. Rewind to it."
         try:
-            engine.codec.records.decode(link.retry_options or link.options)
+            engine.codec.records.decode(link.retry_options or link.plan.options)
         except UnreadableValue as error:
             yield link.name, f"Its options cannot be read: {error}"
     for key, what, data in stored:
@@ -99,17 +103,20 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
         else:
             values |= {key: value} if what in ("call", "retry", "retry keywords") else {}
     for link in tasks_of(whole.links):
-        if link.state != "SUCCESS" or link.fingerprint or link.renewable:
+        if link.state != "SUCCESS" or link.result.fingerprint or link.result.renewable:
             retry, call = (
                 values.get((link.name, "retry")),
                 values.get((link.name, "retry keywords")) or values.get((link.name, "call")),
             )
-            results = 0 if retry or link.immutable else len(link.after)
+            results = 0 if retry or link.plan.immutable else len(link.plan.after)
             if problem := _task_problem(app, link, retry or call, results):
                 yield link.name, problem
 
-        elif link.kind == "checkpointed" and link.task not in app.tasks and _has_schema(whole, link):
-            yield link.name, f"Its result has a model or a version, and its task {link.task} is unknown. Keep the name."
+        elif link.plan.kind == "checkpointed" and link.plan.task not in app.tasks and _has_schema(whole, link):
+            yield (
+                link.name,
+                f"Its result has a model or a version, and its task {link.plan.task} is unknown. Keep the name.",
+            )
 
 
 def _has_schema(whole: WholeRun, link: Link) -> bool:
@@ -118,14 +125,14 @@ def _has_schema(whole: WholeRun, link: Link) -> bool:
 
 
 def _task_problem(app: Any, link: Link, call: Any, results: int) -> str | None:
-    name = call[0][0] if call and link.task in MAPS.values() else link.task
+    name = call[0][0] if call and link.plan.task in MAPS.values() else link.plan.task
     task = app.tasks.get(name)
     if task is None:
         # One that was sent by name belongs to another service.
-        return None if link.kind == "by name" else f"Its task {name} is unknown. Keep it, or replan the run."
-    if link.kind == "checkpointed" and name == link.task and not is_checkpointed(task):
+        return None if link.plan.kind == "by name" else f"Its task {name} is unknown. Keep it, or replan the run."
+    if link.plan.kind == "checkpointed" and name == link.plan.task and not is_checkpointed(task):
         return f"Its task {name} is no longer checkpointed. Keep it so until its runs have ended."
-    if call and name == link.task:
+    if call and name == link.plan.task:
         try:
             inspect.signature(task.run).bind(*[None] * results, *call[0], **call[1])
         except TypeError as error:

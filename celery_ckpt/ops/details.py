@@ -72,7 +72,7 @@ def run_details(app: Any, run_id: str) -> RunDetails:
         status=status_of(engine, snapshot),
         now=time_of(snapshot.now),
         history=[entry_of(engine, event) for event in events],
-        after={link.name: link.after for link in snapshot.links},
+        after={link.name: link.plan.after for link in snapshot.links},
         reused=frozenset(link.name for link in reused),
         stalled=frozenset(link.name for link in snapshot.links if is_stalled(engine, snapshot, link)),
         unmatched=unmatched_in(engine, snapshot),

@@ -79,12 +79,12 @@ def task_stats(app: Any, wanted: Filter, runs: int) -> list[TaskStats]:
     for run in islice(each_run(engine, wanted), runs):
         with suppress(UnknownRun):
             for link in engine.store.read(run.id).links:
-                if link.checkpoint_seconds and link.kind != "plain":
-                    stats = by_task[link.task]
+                if link.cost.checkpoint_seconds and link.plan.kind != "plain":
+                    stats = by_task[link.plan.task]
                     stats.links += 1
-                    stats.bytes_stored += link.stored_bytes
-                    stats.work_seconds += link.work_seconds
-                    stats.checkpoint_seconds += link.checkpoint_seconds
+                    stats.bytes_stored += link.cost.stored_bytes
+                    stats.work_seconds += link.cost.work_seconds
+                    stats.checkpoint_seconds += link.cost.checkpoint_seconds
     for task, stats in by_task.items():
         stats.task, stats.costs_more_than_it_protects = task, stats.checkpoint_seconds > stats.work_seconds
     return sorted(by_task.values(), key=lambda stats: -stats.bytes_stored)
@@ -109,5 +109,5 @@ def _latency(engine: Engine) -> dict[str, float]:
     for run in engine.store.runs(None, _SAMPLE_RUNS):
         with suppress(UnknownRun):
             links = engine.store.read(run.id).links if run.size <= _SAMPLE_SIZE else ()
-            seconds += [link.checkpoint_seconds / link.attempts for link in links if link.checkpoint_seconds]
+            seconds += [link.cost.checkpoint_seconds / link.attempts for link in links if link.cost.checkpoint_seconds]
     return percentiles(seconds)

@@ -72,12 +72,12 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
     links = [
         link for link in snapshot.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, snapshot, link)
     ]
-    return min((link.lease_until or max(link.finished_at or 0.0, link.due_at or 0.0) for link in links), default=None)
+    return min((link.lease.until or max(link.finished_at or 0.0, link.due_at or 0.0) for link in links), default=None)
 
 
 def is_stalled(engine: Engine, snapshot: Snapshot, link: Link) -> bool:
     if link.state == "STARTED":
-        return (link.lease_until or 0.0) < snapshot.now
+        return (link.lease.until or 0.0) < snapshot.now
     waited = snapshot.now - (link.due_at or 0.0)
     return link.state == "QUEUED" and not snapshot.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
 

@@ -1,5 +1,6 @@
 """Sets, reads and clears the mark of a store that has gone back."""
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -7,7 +8,6 @@ from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.model.commands import RunUpdate
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment

@@ -62,10 +62,9 @@ def entry_of(engine: Engine, event: Event) -> HistoryEntry:
 
 def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
     failure = None if link.error is None else Failure.decode(link.error, engine.codec)
-    times = {name: getattr(link, name) for name in ("queued_at", "due_at", "started_at", "finished_at")}
     return LinkStatus(
         name=link.name,
-        task=link.task,
+        task=link.plan.task,
         task_id=link.task_id,
         state=link.state,
         attempts=link.attempts,
@@ -78,14 +77,17 @@ def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
         progress=None
         if link.done is None
         else Progress(_int_if_whole(link.done), link.total and _int_if_whole(link.total)),
-        heartbeat_age=link.lease_until and max(0.0, snapshot.now + engine.settings.lease - link.lease_until),
+        heartbeat_age=link.lease.until and max(0.0, snapshot.now + engine.settings.lease - link.lease.until),
         parked_by=link.parked_by,
-        size=link.stored_bytes,
-        result_digest=link.transient,
+        size=link.cost.stored_bytes,
+        result_digest=link.result.transient,
         doubt=_doubt(engine, snapshot, link),
         awaits=_awaited(engine, snapshot, link),
         result_lost=has_lost_result(engine, link),
-        **{name: None if at is None else time_of(at) for name, at in times.items()},
+        queued_at=_optional_time(link.queued_at),
+        due_at=_optional_time(link.due_at),
+        started_at=_optional_time(link.started_at),
+        finished_at=_optional_time(link.finished_at),
     )
 
 
@@ -167,12 +169,16 @@ def _waiting_reason(link: Link, awaited: Awaited | None) -> str:
 def _queued_reason(engine: Engine, link: Link, now: float) -> str:
     if link.due_at is not None and link.due_at > now:
         return f"link {link.name!r} is due at {time_of(link.due_at).isoformat(timespec='seconds')}"
-    if link.send_failures:
+    if link.outbox.send_failures:
         return f"link {link.name!r} could not be sent: {Failure.decode(link.error, engine.codec).summary}"
-    if link.kind != "checkpointed" and link.sends:
+    if link.plan.kind != "checkpointed" and link.outbox.sends:
         return f"link {link.name!r} was sent, and may be running as a plain task. If it was lost, rerun it"
     return f"link {link.name!r} waits for a worker"
 
 
 def time_of(at: float) -> datetime:
     return datetime.fromtimestamp(at, timezone.utc)
+
+
+def _optional_time(at: float | None) -> datetime | None:
+    return None if at is None else time_of(at)

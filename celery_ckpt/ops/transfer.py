@@ -8,28 +8,38 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import InvalidExport, UnknownRun, UnreadableValue
-from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import Search, WholeRun
-from celery_ckpt.model.formats import FORMAT, gather_unknown, spread_unknown
+from celery_ckpt.model.formats import (
+    BOUNDARY,
+    EVENT,
+    LINK,
+    RUN,
+    Row,
+    StoredForm,
+    bytes_as_json,
+    gather_unknown,
+    spread_unknown,
+)
 from celery_ckpt.model.names import validate_run_id
-from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKind
+from celery_ckpt.model.records import FORMAT, RestoreMark, ValueKind
 from celery_ckpt.ops.queries import Filter, each_run
 from celery_ckpt.settings import MAX_VALUE
 from celery_ckpt.store.backend import newer_release_advice
 
+R = TypeVar("R")
+
 # What a line has besides its record.
 _FRAME = ("type", "run", "position", "lines")
-Line = dict[str, Any]
 _MAX_LINE = 2 * MAX_VALUE
 
 
@@ -40,7 +50,7 @@ class _Value:
     data: bytes
 
 
-_PARTS: dict[str, type] = {"link": Link, "value": _Value, "boundary": Boundary, "event": Event}
+_VALUE = StoredForm(_Value, link="link", kind="kind", data="data")
 
 
 def export_runs(
@@ -69,16 +79,20 @@ def export_runs(
 
 def _run_lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
     values = [_Value(*key, data) for key, data in sorted(whole.values.items())]
-    parts: list[Any] = [*whole.links, *values, *sorted(whole.boundaries, key=lambda one: one.key), *whole.events]
-    kinds = {kind: name for name, kind in _PARTS.items()}
-    yield dump_line({"type": "run", "lines": len(parts), **spread_unknown(asdict(whole.record))})
-    for position, part in enumerate(parts):
-        line = spread_unknown(asdict(part))
+    parts = [
+        *(("link", LINK.dump(link)) for link in whole.links),
+        *(("value", _VALUE.dump(value)) for value in values),
+        *(("boundary", BOUNDARY.dump(one)) for one in sorted(whole.boundaries, key=lambda one: one.key)),
+        *(("event", EVENT.dump(event)) for event in whole.events),
+    ]
+    yield dump_line({"type": "run", "lines": len(parts), **spread_unknown(RUN.dump(whole.record))})
+    for position, (kind, row) in enumerate(parts):
+        line = spread_unknown(row)
         try:
             line |= {"data": engine.codec.inline(line["data"])} if line.get("data") else {}
         except UnreadableValue as error:
             complain(f"Run {whole.record.id!r} is exported without a value: {error}")
-        yield dump_line({"type": kinds[type(part)], "run": whole.record.id, "position": position, **line})
+        yield dump_line({"type": kind, "run": whole.record.id, "position": position, **line})
 
 
 def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
@@ -105,7 +119,7 @@ def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator
 
 
 def _read_runs(
-    lines: Iterator[tuple[int, Line]], namespace: str, keep_mark: Callable[[float], None]
+    lines: Iterator[tuple[int, Row]], namespace: str, keep_mark: Callable[[float], None]
 ) -> Iterator[WholeRun]:
     number, runs, ended = 0, 0, True
     for number, line in lines:
@@ -127,7 +141,7 @@ def _read_runs(
         raise _line_error(number + 1, "the file ends here, so it is empty or cut off")
 
 
-def _check_header(number: int, line: Line, namespace: str) -> None:
+def _check_header(number: int, line: Row, namespace: str) -> None:
     if line.get("format") not in range(1, FORMAT + 1):
         raise _line_error(
             number, f"it has format {line.get('format')!r} and this reads up to {FORMAT}. Upgrade celery_ckpt"
@@ -139,31 +153,42 @@ def _check_header(number: int, line: Line, namespace: str) -> None:
         raise _line_error(number, f"{found}. Set ckpt_namespace")
 
 
-def _read_run(number: int, first: Line, lines: Iterator[tuple[int, Line]]) -> tuple[int, WholeRun]:
+def _read_run(number: int, first: Row, lines: Iterator[tuple[int, Row]]) -> tuple[int, WholeRun]:
     if isinstance(needed := first.get("format"), int) and needed > FORMAT:
         raise _line_error(number, f"its run has format {needed} and this reads up to {FORMAT}. Upgrade celery_ckpt")
-    record: RunRecord = _read_record(RunRecord, number, first)
-    parts: dict[str, list[Any]] = {kind: [] for kind in _PARTS}
+    record = _read_record(RUN, number, first)
+    links, values, boundaries, events = [], {}, [], []
     for position in range(first.get("lines", 0)):
         number, line = next(lines, (number + 1, {}))
-        if (line.get("run"), line.get("position")) != (record.id, position) or line.get("type") not in _PARTS:
+        kind = line.get("type") if (line.get("run"), line.get("position")) == (record.id, position) else None
+        if kind == "link":
+            links.append(_read_record(LINK, number, line))
+        elif kind == "value":
+            value = _read_record(_VALUE, number, line)
+            values[value.link, value.kind] = value.data
+        elif kind == "boundary":
+            boundaries.append(_read_record(BOUNDARY, number, line))
+        elif kind == "event":
+            events.append(_read_record(EVENT, number, line))
+        else:
             raise _line_error(number, f"a line of the run {record.id!r} should be here. It is cut off or out of order")
-        parts[line["type"]].append(_read_record(_PARTS[line["type"]], number, line))
-    values = {(value.link, value.kind): value.data for value in parts["value"]}
-    return number, WholeRun(record, tuple(parts["link"]), values, tuple(parts["boundary"]), tuple(parts["event"]))
+    return number, WholeRun(record, tuple(links), values, tuple(boundaries), tuple(events))
 
 
-def _read_record(kind: type, number: int, line: Line) -> Any:
-    stored = {name: value for name, value in line.items() if name not in _FRAME}
+def _read_record(form: StoredForm[R], number: int, line: Row) -> R:
+    stored = gather_unknown({name: value for name, value in line.items() if name not in _FRAME}, form.names)
     try:
-        return _adapter(kind).validate_python(gather_unknown(stored, [field.name for field in fields(kind)]))
+        record: R = _adapter(form).validate_python(form.nest(stored))
     except ValidationError as error:
-        raise _line_error(number, f"its field {error.errors()[0]['loc'][0]!r} is missing or wrong") from None
+        found = ".".join(map(str, error.errors()[0]["loc"])) + "."
+        name = next(name for name, path in form.paths.items() if found.startswith(f"{path}."))
+        raise _line_error(number, f"its field {name!r} is missing or wrong") from None
+    return record
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _adapter(form: StoredForm[R]) -> TypeAdapter[R]:
+    return TypeAdapter(form.kind)
 
 
 def _offload(engine: Engine, whole: WholeRun) -> WholeRun:
@@ -175,12 +200,12 @@ def _offload(engine: Engine, whole: WholeRun) -> WholeRun:
     )
 
 
-def dump_line(line: Line) -> str:
-    line = json.loads(json.dumps(line, default=lambda data: {"base64": base64.b64encode(data).decode()}))
+def dump_line(line: Row) -> str:
+    line = json.loads(json.dumps(line, default=bytes_as_json))
     return json.dumps(line | {"crc": _crc(line)}, separators=(",", ":")) + "\n"
 
 
-def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Line]]:
+def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Row]]:
     """Each line that is not blank, after its number."""
     text = _as_text(file)
     for number in count(1):
@@ -216,7 +241,7 @@ def _decode_bytes(value: Any) -> Any:
     return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value
 
 
-def _crc(line: Line) -> int:
+def _crc(line: Row) -> int:
     # Tools such as jq write 1.0 as 1.
     whole = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value for name, value in line.items()

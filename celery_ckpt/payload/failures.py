@@ -4,10 +4,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from celery_ckpt.errors import CheckpointError, LinkFailed, UnreadableValue
+from celery_ckpt.model.formats import StoredForm
 from celery_ckpt.payload.codec import RECORDS, Codec
 
 _MAX_MESSAGE = 2000
@@ -48,13 +49,12 @@ class Failure:
     @classmethod
     def decode(cls, stored: bytes | None, codec: Codec) -> "Failure":
         try:
-            found = codec.records.decode(stored or b"")
-            return cls(**{name: found[name] for name in cls.__dataclass_fields__ if name in found})
+            return _FORM.load(codec.records.decode(stored or b""))
         except (UnreadableValue, TypeError) as error:
             return cls.of(UnreadableValue(f"The stored error cannot be read: {error}"))
 
     def encode(self) -> bytes:
-        return RECORDS.encode(asdict(self), "json")[0]
+        return RECORDS.encode(_FORM.dump(self), "json")[0]
 
     @property
     def summary(self) -> str:
@@ -91,6 +91,17 @@ class Failure:
                 vars(error).update(_try_decode(self.attributes) or {})
                 made.setdefault(_message(error), error)
         return made.get(self.message, next(iter(made.values()), None))
+
+
+_FORM = StoredForm(
+    Failure,
+    module="module",
+    type="type",
+    message="message",
+    traceback="traceback",
+    args="args",
+    attributes="attributes",
+)
 
 
 def _message(error: BaseException) -> str | None:

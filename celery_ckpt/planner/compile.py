@@ -1,6 +1,7 @@
 """Walks a canvas in reading order, giving each task the inputs that Celery would give it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from celery.utils.functional import maybe_list
@@ -9,7 +10,6 @@ from celery_ckpt.adapter.options import RUN_OPTIONS, LinkOptions
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.copying import replace
 from celery_ckpt.planner.links import Call, PlanBuilder
 from celery_ckpt.planner.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
 
@@ -62,7 +62,7 @@ def _add(builder: PlanBuilder, signature: Any, after: str | None, outer: Call, s
         inner = signature["kwargs"]["task"]["task"]
         call = Call((inner, list(signature["kwargs"]["it"])), {}, {"route_name": inner} | call.options, immutable=True)
         parks = getattr(builder.app.tasks.get(inner), "ckpt_on_crash", None) == "park"
-        last = builder.add_task(MAPS[kind], call, after, _deduplicate(inside), park_on_crash=parks)
+        last = builder.add_task(MAPS[kind], call, after, _deduplicate(inside), parks=parks)
     elif kind is None:
         last = builder.add_task(signature["task"], call, after, _deduplicate(inside))
     else:

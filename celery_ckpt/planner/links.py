@@ -3,7 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,10 +12,9 @@ from celery_ckpt.adapter.options import LinkOptions, start_time, storable_option
 from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, connect_links
 from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
-from celery_ckpt.model.records import Link, LinkKind
+from celery_ckpt.model.records import Link, LinkKind, LinkPlan
 
 MAX_BYTES = 256 * 1024 * 1024
 
@@ -57,10 +56,12 @@ class PlanBuilder:
         self._named: set[str] = set()
         self._prefix = "" if parent is None else member_prefix(parent)
 
-    def add_task(self, task_name: str, call: Call, after: str | None, scope: LinkOptions, **fields: Any) -> str:
+    def add_task(
+        self, task_name: str, call: Call, after: str | None, scope: LinkOptions, *, parks: bool = False
+    ) -> str:
         name = self._name(task_name, call.options.get("ckpt_name"))
         try:
-            return self._add_task(name, task_name, call, after, scope, fields)
+            return self._add_task(name, task_name, call, after, scope, parks)
         except (InvalidChain, NotSupported) as error:
             raise type(error)(str(error), link=name) from None
         except UnstorableValue as error:
@@ -70,7 +71,8 @@ class PlanBuilder:
         self._repeats[JOIN_PREFIX] += 1
         name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
         follows = tuple(members) or ((after,) if after else ())
-        link = Link(name=name, task="", kind="join", task_id=str(uuid.uuid4()), after=follows, immutable=not members)
+        plan = LinkPlan(task="", kind="join", after=follows, immutable=not members)
+        link = Link(name=name, plan=plan, task_id=str(uuid.uuid4()))
         # It may get the callbacks of the link that it replaces.
         return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
 
@@ -81,17 +83,23 @@ class PlanBuilder:
     def build(self, last: str) -> Plan:
         links, previous = [], ("", b"")
         for link, options in self._links.values():
-            flags: dict[str, Any] = {"has_callbacks": bool(options.callbacks), "has_errbacks": bool(options.errbacks)}
             # Most links have the options of the one before.
             text = "" if options.has_data else repr(options)
             if not text or text != previous[0]:
                 previous = (text, self._counted(partial(options.encode, self._engine.codec)))
-            links.append(replace(link, options=previous[1], parent=self._parent, **flags))
+            plan = replace(
+                link.plan,
+                parent=self._parent,
+                options=previous[1],
+                has_callbacks=bool(options.callbacks),
+                has_errbacks=bool(options.errbacks),
+            )
+            links.append(replace(link, plan=plan))
         shared = any(options.shared_errbacks for _, options in self._links.values())
         return Plan(connect_links(links), self._calls, last, shared, frozenset(self._named))
 
     def _add_task(
-        self, name: str, task_name: str, call: Call, after: str | None, scope: LinkOptions, fields: dict[str, Any]
+        self, name: str, task_name: str, call: Call, after: str | None, scope: LinkOptions, parks: bool
     ) -> str:
         task = self.app.tasks.get(task_name)
         given = storable_options(self.app, call.options)
@@ -113,18 +121,16 @@ class PlanBuilder:
         if not is_name(task_id):
             raise InvalidChain(f"A task id is text of at most {MAX_NAME} characters.")
         delay, not_before = start_time(call.options)
-        link = Link(
-            name=name,
+        plan = LinkPlan(
             task=task_name,
             kind=self._kind(task_name, task),
-            task_id=task_id,
-            retries=int(call.options.get("retries") or 0),
             after=() if after is None else (after,),
             immutable=call.immutable,
             delay=delay,
             not_before=not_before,
-            **fields,
         )
+        retries = int(call.options.get("retries") or 0)
+        link = Link(name=name, plan=plan, task_id=task_id, retries=retries, park_on_crash=parks)
         # A task id that the app knows is one that it may revoke or look up, and that takes a message.
         scope = replace(scope, fuse=False) if call.options.get("task_id") else scope
         return self._add(link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain))

@@ -3,6 +3,7 @@
 from base64 import b64decode
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from celery_ckpt.adapter.context import is_app_header
 from celery_ckpt.adapter.options import LinkOptions
@@ -10,10 +11,10 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.members import (
     Member,
     Members,
+    as_member,
     fresh_names,
     has_own_name,
     identify,
@@ -39,7 +40,9 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
     if not earlier:
         return plan, None
     known = {name: identity for name in plan.named if name in earlier and (identity := earlier[name].identity)}
-    new = _identify(engine, plan.links, plan.calls, {link.name: link.options for link in plan.links}, known)
+    new = _identify(
+        engine, [*map(as_member, plan.links)], plan.calls, {link.name: link.plan.options for link in plan.links}, known
+    )
     found = match_members(earlier, new, plan.named)
     kept = set(found.values())
     gone = [member for member in earlier.values() if member.spent and member.name not in kept]
@@ -65,7 +68,9 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
     plan = rename_links(plan, names)
     links = [inherit_counts(link, members.get(link.name)) for link in plan.links]
     if held:
-        lists = _describe_lists(engine, run.id, gone, [link for link in links if link.name in held], plan.calls)
+        lists = _describe_lists(
+            engine, run.id, gone, [as_member(link) for link in links if link.name in held], plan.calls
+        )
         links = [_mark_unmatched(engine, run.id, link, lists) if link.name in held else link for link in links]
     return replace(plan, links=tuple(links)), dump_members(members)
 
@@ -87,7 +92,7 @@ def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:
 
 def _identify(
     engine: Engine,
-    links: Sequence[Link | Member],
+    links: Sequence[Member],
     calls: Mapping[str, bytes],
     options: Mapping[str, bytes],
     known: Mapping[str, str],
@@ -120,11 +125,11 @@ def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: M
 
 
 def _describe_lists(
-    engine: Engine, run_id: str, gone: Sequence[Member], new: Sequence[Link], calls: Mapping[str, bytes]
+    engine: Engine, run_id: str, gone: Sequence[Member], new: Sequence[Member], calls: Mapping[str, bytes]
 ) -> str:
     calls = {**engine.store.values(run_id, "call", [member.name for member in gone[:_LISTED]]), **calls}
 
-    def listed(members: Sequence[Member | Link]) -> str:
+    def listed(members: Sequence[Member]) -> str:
         texts = [call_text(engine.codec, one.task, calls.get(one.name))[:150] for one in members[:_LISTED]]
         return ", ".join(texts or ["none"]) + (f" and {len(members) - _LISTED:,} more" if members[_LISTED:] else "")
 
@@ -133,7 +138,9 @@ def _describe_lists(
 
 
 def _mark_unmatched(engine: Engine, run_id: str, link: Link, lists: str) -> Link:
-    items = " That runs all its items under new keys, even those that are done." if link.task in MAPS.values() else ""
+    items = (
+        " That runs all its items under new keys, even those that are done." if link.plan.task in MAPS.values() else ""
+    )
     parked = RunParked(
         f"It matches no earlier member, and may be a corrected form of one that has begun its work. {lists} "
         f"If it is new, call rerun({link.name!r}).{items} If not, call skip({link.name!r}, value=...).",

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 from celery_ckpt.errors import RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import Search
-from celery_ckpt.model.formats import FORMAT
-from celery_ckpt.model.records import Event, Lane, Link, Listing, RestoreMark, RunRecord, Shelf, ValueKind
+from celery_ckpt.model.records import FORMAT, Event, Lane, Link, Listing, RestoreMark, RunRecord, Shelf, ValueKey
 
 if TYPE_CHECKING:
     from celery_ckpt.store.quick import Shortcut
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LinkKey = tuple[str, str]  # run id, link name
-ValueKey = tuple[str, ValueKind]
 Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
 LinkUpdate = Callable[[LinkKey, Link, float], Link | None]

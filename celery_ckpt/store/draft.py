@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import INLINE_LIMIT
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.records import Event, Link, RunRecord
-from celery_ckpt.store.backend import ValueKey
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
 
 # A write this small leaves in one piece, so a process that freezes cannot be halfway through it.
 MAX_VALUE = 16 * 1024

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.commands import Change, Heartbeat, OutboxMessage, PublishConfirm
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.records import Lane, Link, Notice
+from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import OUT_OF_OUTBOX, Moment, add_notices, schedule_send
+from celery_ckpt.model.transitions import Moment, add_notices, renew_lease, schedule_send
 from celery_ckpt.store import queries, transactions
 from celery_ckpt.store.backend import Backend, LinkKey, RunView
 from celery_ckpt.store.quick import Quick
@@ -29,10 +29,12 @@ class Outbox:
         waiting = {(ticket.run, ticket.link, ticket.epoch) for ticket in beat.waiting}
 
         def renewed(key: LinkKey, link: Link, now: float) -> Link | None:
-            if link.holder in beat.holders:
-                return replace(link, lease_until=now + beat.lease)
+            if link.lease.holder in beat.holders:
+                return renew_lease(link, now + beat.lease)
             # If this worker falls silent, the messages that it holds are sent again.
-            in_outbox = link.state == "QUEUED" and (link.send_at is not None or link.resend_at is not None)
+            in_outbox = link.state == "QUEUED" and (
+                link.outbox.send_at is not None or link.outbox.resend_at is not None
+            )
             return schedule_send(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
 
         def heard(mark: float, lane: Lane, now: float) -> Lane:
@@ -52,7 +54,7 @@ class Outbox:
         """Links whose `send_at` has come, woken if they wait. Those of a halted run leave the outbox instead."""
 
         def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
-            due = link.state == "QUEUED" and link.send_at is not None and link.send_at <= now
+            due = link.state == "QUEUED" and link.outbox.send_at is not None and link.outbox.send_at <= now
             return schedule_send(link, now + grace) if due else None
 
         def messages(links: list[Link], run: RunView) -> list[OutboxMessage]:
@@ -90,11 +92,10 @@ class Outbox:
             resend_at = sent_at + by_link[key].resend_after
             if not _is_unsent(link, ticket):
                 return None
-            link = replace(link, send_failures=0, error=None) if link.send_failures else link
-            if link.kind == "plain":
-                return replace(link, **OUT_OF_OUTBOX, sends=link.sends + 1)
-            sends = link.sends + 1
-            return replace(link, send_at=None, sent_at=sent_at, resend_at=resend_at, sends=sends, lane=ticket.lane)
+            link, sends = replace(link, error=None) if link.outbox.send_failures else link, link.outbox.sends + 1
+            if link.plan.kind == "plain":  # it would run twice, so it is never sent again
+                return replace(link, outbox=OutboxEntry(sends))
+            return replace(link, outbox=OutboxEntry(sends, sent_at=sent_at, resend_at=resend_at), lane=ticket.lane)
 
         self._add_lanes(confirm.ticket.lane for confirm in confirms)
         self.backend.update_links(by_link, in_broker)
@@ -103,9 +104,8 @@ class Outbox:
         """Note why a publish failed."""
 
         def noted(_key: LinkKey, link: Link, _now: float) -> Link | None:
-            return (
-                replace(link, send_failures=link.send_failures + 1, error=error) if _is_unsent(link, ticket) else None
-            )
+            outbox = replace(link.outbox, send_failures=link.outbox.send_failures + 1)
+            return replace(link, outbox=outbox, error=error) if _is_unsent(link, ticket) else None
 
         self.backend.update_links([(ticket.run, ticket.link)], noted)
 
@@ -154,8 +154,10 @@ class Outbox:
         parts = {notice[:3]: notice.done for notice in begun}
 
         def drop(run: RunView) -> None:
-            owed = (notice for notice in run.record.notices if notice[:3] not in done)
-            left = replace(run.record, notices=tuple(n._replace(done=max(n.done, parts.get(n[:3], 0))) for n in owed))
+            pending = (notice for notice in run.record.notices if notice[:3] not in done)
+            left = replace(
+                run.record, notices=tuple(n._replace(done=max(n.done, parts.get(n[:3], 0))) for n in pending)
+            )
             stale = told_state not in (None, left.state_revision)
             run.save_run(add_notices(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
 
@@ -168,9 +170,9 @@ class Outbox:
 
     def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:
-            if link.sent_at is None or link.resend_at is None or link.resend_at > now:
+            if link.outbox.sent_at is None or link.outbox.resend_at is None or link.outbox.resend_at > now:
                 return None
-            return schedule_send(link, now) if sent_before is None or link.sent_at < sent_before else None
+            return schedule_send(link, now) if sent_before is None or link.outbox.sent_at < sent_before else None
 
         return len(self.backend.update_links(self.backend.overdue(lane, sent_before, limit), due_now))
 
@@ -179,7 +181,7 @@ class Outbox:
         epochs = {(run_id, link.name): link.epoch for link in links}
 
         def withdrawn(key: LinkKey, link: Link, _now: float) -> Link | None:
-            return replace(link, **OUT_OF_OUTBOX) if (link.state, link.epoch) == ("QUEUED", epochs[key]) else None
+            return schedule_send(link, None) if (link.state, link.epoch) == ("QUEUED", epochs[key]) else None
 
         self.backend.update_links(epochs, withdrawn)
 
@@ -191,4 +193,4 @@ class Outbox:
 
 
 def _is_unsent(link: Link, ticket: Ticket) -> bool:
-    return (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.send_at is not None
+    return (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.outbox.send_at is not None

@@ -1,14 +1,15 @@
 """What a link receives, gathered through joins and replacements, and other reads that span links."""
 
+from dataclasses import replace
+
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
-from celery_ckpt.model.records import Link
-from celery_ckpt.store.backend import RunView, ValueKey
+from celery_ckpt.model.records import Link, LinkPlan, ValueKey
+from celery_ckpt.store.backend import RunView
 
 _SMALLEST_VALUE = 64
 _OUTLINE_FROM = 30
-_COMMITTED = Link(name="", task="", state="SUCCESS")
+_COMMITTED = Link(name="", plan=LinkPlan(task=""), state="SUCCESS")
 
 
 def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
@@ -31,7 +32,7 @@ def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tup
     gathered: dict[str, Result] = dict(stored)
     for link in reversed(indirect.values()):
         parts = tuple(gathered.get(name, b"") for name in sources_of(link))
-        gathered[link.name] = parts if link.kind == "join" else parts[0] if parts else b""
+        gathered[link.name] = parts if link.plan.kind == "join" else parts[0] if parts else b""
     return tuple(gathered.get(name, b"") for name in names)
 
 
@@ -45,16 +46,16 @@ def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     if data is None:
         return None
     left = None if limit is None else limit - len(data)
-    before = () if link.immutable or retry in own else read_results(run, link.after, left)
+    before = () if link.plan.immutable or retry in own else read_results(run, link.plan.after, left)
     return None if before is None else Inputs(data, before)
 
 
 def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
     """The one link that waits for this one alone, with its call, if that is small."""
-    if len(link.successors) == 1 and link.successors[0][0] != JOIN_PREFIX:
-        for following in run.links(link.successors):
+    if len(link.plan.successors) == 1 and link.plan.successors[0][0] != JOIN_PREFIX:
+        for following in run.links(link.plan.successors):
             call = run.values([(following.name, "call")], INLINE_LIMIT).get((following.name, "call"))
-            if call and following.state == "PENDING" and len(following.after) == 1:
+            if call and following.state == "PENDING" and len(following.plan.after) == 1:
                 return following, call
     return None
 
@@ -62,20 +63,20 @@ def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
 def precedes(run: RunView, name: str, link: Link) -> bool:
     """Whether the link waited for the named one, which has then committed whatever the timing."""
     visited: set[str] = set()
-    level = set(link.after)
+    level = set(link.plan.after)
     while level and name not in level:
         visited |= level
         found = run.links(level)
         # A replacement ends after its own link, so one that this link is part of does not come before it.
         replacements = (one.replaced_by for one in found if one.replaced_by and not _within(run, link, one.name))
-        level = {*(earlier for one in found for earlier in one.after), *replacements} - visited
+        level = {*(earlier for one in found for earlier in one.plan.after), *replacements} - visited
     return bool(level) and not _within(run, link, name)
 
 
 def _within(run: RunView, link: Link, name: str) -> bool:
-    while link.parent not in (None, name):
-        [link] = run.links([link.parent or ""])
-    return link.parent == name
+    while link.plan.parent not in (None, name):
+        [link] = run.links([link.plan.parent or ""])
+    return link.plan.parent == name
 
 
 def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
@@ -84,7 +85,7 @@ def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
         link=link,
         inputs=read_inputs(run, link, INLINE_LIMIT),
         root_id=run.record.root_id,
-        parent_id=run.task_id(link.after[-1]) if link.after else None,
+        parent_id=run.task_id(link.plan.after[-1]) if link.plan.after else None,
         stamp=now,
         context=run.record.context,
     )

@@ -1,17 +1,17 @@
 """What every change to a run does: release links, save them, and make the run's next revision."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.commands import INLINE_LIMIT, Change, Plan
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import sources_of
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.records import Event, Link, ValueKey
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import queries, revisits
-from celery_ckpt.store.backend import RunView, ValueKey, batches
+from celery_ckpt.store.backend import RunView, batches
 
 # Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
 MAX_MESSAGES = 100
@@ -68,7 +68,7 @@ def release_successors(run: RunView, committed: list[Link], at: Moment) -> list[
     """Release what waited for these links. A join that is released commits, and releases more."""
     moves: list[Move] = []
     while committed:
-        for ready in run.unblock(committed.pop().successors):
+        for ready in run.unblock(committed.pop().plan.successors):
             after = transitions.release(ready, at)
             moves.append((ready, after))
             if after.state == "SUCCESS":
@@ -80,13 +80,18 @@ def drop_used_results(run: RunView, reader: Link) -> tuple[bytes, ...]:
     """For a link whose commit has been saved. Returns the dropped values that are small, as a blob's header is."""
     used: dict[tuple[str, ...], bool] = {}
     keys: list[ValueKey] = []
-    owed = {notice.subject for notice in run.record.notices}
+    pending = {notice.subject for notice in run.record.notices}
     for source in _sources(run, reader):
-        if source.transient and source.state == "SUCCESS" and not source.dropped and source.name not in owed:
-            if source.successors not in used:
-                used[source.successors] = _are_done(run, source.successors, owed)
-            if used[source.successors]:
-                run.save_link(source, replace(source, dropped=True))
+        if (
+            source.result.transient
+            and source.state == "SUCCESS"
+            and not source.result.dropped
+            and source.name not in pending
+        ):
+            if source.plan.successors not in used:
+                used[source.plan.successors] = _are_done(run, source.plan.successors, pending)
+            if used[source.plan.successors]:
+                run.save_link(source, replace(source, result=replace(source.result, dropped=True)))
                 keys.append((source.name, "result"))
     small = tuple(filter(None, run.values(keys, INLINE_LIMIT).values()))
     run.drop_values(keys)
@@ -94,20 +99,20 @@ def drop_used_results(run: RunView, reader: Link) -> tuple[bytes, ...]:
 
 
 def _sources(run: RunView, reader: Link) -> list[Link]:
-    found, level = [], run.links(reader.after)
+    found, level = [], run.links(reader.plan.after)
     while level:
         found += level
-        level = run.links([name for link in level for name in sources_of(link) if link.name != reader.parent])
+        level = run.links([name for link in level for name in sources_of(link) if link.name != reader.plan.parent])
     return found
 
 
-def _are_done(run: RunView, names: Collection[str], owed: set[str]) -> bool:
+def _are_done(run: RunView, names: Collection[str], pending: set[str]) -> bool:
     # The last first: in a wide group those commit last, so most commits read one batch.
     for some in batches(reversed(list(names))):
         for link in run.links(some):
             # One with a fingerprint or a time to live may be visited again, and then needs its arguments.
-            if link.state != "SUCCESS" or link.fingerprint or link.renewable or link.name in owed:
+            if link.state != "SUCCESS" or link.result.fingerprint or link.result.renewable or link.name in pending:
                 return False
-            if link.kind == "join" and not _are_done(run, link.successors, owed):
+            if link.plan.kind == "join" and not _are_done(run, link.plan.successors, pending):
                 return False
     return bool(names)

@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 
 from celery_ckpt.model.boundaries import CLEARED_ON_REWIND
 from celery_ckpt.model.commands import ExpiredResult
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import CHECKS, Link, Revisit
 from celery_ckpt.model.resolve import clear_boundaries
 from celery_ckpt.model.transitions import Moment, Move, enqueue, move_to
@@ -17,7 +17,7 @@ def start_renewal(run: RunView, waiter: Link, need: ExpiredResult, at: Moment) -
     [source] = run.links([need.link])
     if source.state != "SUCCESS":
         return []
-    if (source.result_attempt or source.attempts) != need.attempt:
+    if (source.result.attempt or source.attempts) != need.attempt:
         return [(waiter, enqueue(waiter, at))]  # it has been renewed since
     run.save_boundaries(clear_boundaries(run.list_boundaries([source.name], CLEARED_ON_REWIND)))
     return [(source, _revisit(replace(source, retries=0), "renew", at))]
@@ -29,7 +29,7 @@ def add_revisits(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted
     renewed = {
         b.name
         for b, a in moves
-        if b and a and b.revisit and (b.renewable or b.revisit == "renew") and a.state == "SUCCESS"
+        if b and a and b.revisit and (b.result.renewable or b.revisit == "renew") and a.state == "SUCCESS"
     }
     if not (renewed or run.record.guarded):
         return moves
@@ -39,12 +39,14 @@ def add_revisits(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted
     accepted = {b.name for b, a in moves if b and a and b.revisit == "check" and a.state == "SUCCESS"}
     if interrupted and (going or accepted):
         guards = [
-            one for one in _links(run, moves) if one.state == "SUCCESS" and one.fingerprint and one.name not in accepted
+            one
+            for one in _links(run, moves)
+            if one.state == "SUCCESS" and one.result.fingerprint and one.name not in accepted
         ]
         moves += [(link, _revisit(link, "check", at)) for link in guards]
     checks = run.record.checks + sum(_is_check(after) - _is_check(before) for before, after in moves)
     if checks:
-        moves += [(link, move_to(link, "WAITING", needs=CHECKS)) for link in going if link.revisit is None]
+        moves += [(link, replace(move_to(link, "WAITING"), needs=CHECKS)) for link in going if link.revisit is None]
     elif run.record.checks:
         moves += [(link, _wake(link, at)) for link in _links(run, moves) if link.needs]
     return moves

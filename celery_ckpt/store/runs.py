@@ -1,10 +1,10 @@
 """Whole runs: listing them, taking them out of the store, and putting them in."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
 from celery_ckpt.model.commands import Search, WholeRun
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
 from celery_ckpt.model.transitions import schedule_send
 from celery_ckpt.store.backend import Backend, RunView
@@ -116,4 +116,4 @@ def _cursor_of(run: RunRecord) -> Cursor:
 
 def _resend(link: Link, now: float) -> Link:
     """A message that is in the broker names the store that it came from."""
-    return schedule_send(link, now) if link.resend_at is not None else link
+    return schedule_send(link, now) if link.outbox.resend_at is not None else link

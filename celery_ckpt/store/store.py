@@ -5,6 +5,7 @@ hands them to someone else.
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 from celery_ckpt.errors import InvalidSetting
@@ -22,12 +23,11 @@ from celery_ckpt.model.commands import (
     RunUpdate,
     Submission,
 )
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import splice_replacements
-from celery_ckpt.model.records import Event, Link, RestoreMark, Snapshot, ValueKind
+from celery_ckpt.model.records import Cost, Event, Link, RestoreMark, Snapshot, ValueKey, ValueKind
 from celery_ckpt.settings import Settings
 from celery_ckpt.store import queries, transactions
-from celery_ckpt.store.backend import RunView, ValueKey
+from celery_ckpt.store.backend import RunView
 from celery_ckpt.store.outbox import Outbox
 from celery_ckpt.store.runs import RunQueries
 
@@ -153,7 +153,9 @@ class Store(Outbox, RunQueries):
     def read_cached(self, run_id: str, link: str, token: str) -> BoundaryRead | None:
         """As `look` with no keys, if a write has only just found that out. It costs no round trip."""
         sight = self.quick.current(run_id, link)
-        return BoundaryRead(sight.record.halted, sight.now, {}) if sight and sight.links[link].token == token else None
+        return (
+            BoundaryRead(sight.record.halted, sight.now, {}) if sight and sight.links[link].is_held_by(token) else None
+        )
 
     def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
         """None if the entry's token has lost the link."""
@@ -202,9 +204,8 @@ class Store(Outbox, RunQueries):
         return self.backend.change_restore_mark(marked)
 
     def add_checkpoint_time(self, run_id: str, link: str, seconds: float) -> None:
-        self.backend.update_links(
-            [(run_id, link)], lambda _, found, __: replace(found, checkpoint_seconds=found.checkpoint_seconds + seconds)
-        )
+        more = Cost(checkpoint_seconds=seconds)
+        self.backend.update_links([(run_id, link)], lambda _, found, __: replace(found, cost=found.cost + more))
 
     def lapsed(self, limit: int) -> list[tuple[str, Link]]:
         """Running links whose lease has run out, with their run ids."""

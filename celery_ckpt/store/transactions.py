@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from celery_ckpt.model import transitions
@@ -18,9 +19,8 @@ from celery_ckpt.model.commands import (
     RunUpdate,
     Submission,
 )
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.graph import has_started, merge_plan, tasks_of
-from celery_ckpt.model.records import PLAN_FIELDS, Event, Link
+from celery_ckpt.model.graph import has_started, merge_plan, tasks_of, with_successors
+from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.states import LINK_STATES
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import queries, revision, revisits
@@ -57,7 +57,7 @@ def wake_link(run: RunView, name: str) -> Change | None:
     """Queue a link whose wait is over, for the next sweep to send."""
     for link in run.links([name]):
         at = Moment(run.now(), 0.0)
-        if link.state == "WAITING" and link.send_at is not None and link.send_at <= at.now:
+        if link.state == "WAITING" and link.outbox.send_at is not None and link.outbox.send_at <= at.now:
             return save_revision(
                 run, [(link, transitions.enqueue(link, at))], at, Event("woke", "sweeper", link=name), interrupted=True
             )
@@ -74,13 +74,15 @@ class ClaimResult(NamedTuple):
 def claim_link(run: RunView, claim: Claim) -> ClaimResult | None:
     for link in run.links([claim.ticket.link]):
         now = run.now()
-        if link.token == claim.token:
-            mine = replace(link, lease_until=now + claim.lease)
+        if link.is_held_by(claim.token):
+            mine = transitions.renew_lease(link, now + claim.lease)
             run.save_link(link, mine)
             change = Change(run.record, ())
         elif not transitions.may_claim(run.record, link, claim):
             return None
-        elif _came_late(run, link, claim) and any(other.fingerprint and other.committed for other in run.links(None)):
+        elif _came_late(run, link, claim) and any(
+            other.result.fingerprint and other.committed for other in run.links(None)
+        ):
             at, event = Moment(now, 0.0), Event("held", claim.worker, "its message came late", link=link.name)
             return ClaimResult(save_revision(run, [(link, transitions.enqueue(link, at))], at, event, interrupted=True))
         else:
@@ -99,7 +101,7 @@ def claim_next(run: RunView, ended: Change, next_claim: Claim) -> tuple[Change, 
     others = tuple(message for message in ended.messages if message.link.name != next_claim.ticket.link)
     chosen = len(others) < len(ended.messages) and run.record.size == next_claim.fused_at
     # Or the finish is a repeat, and has claimed it already.
-    mine = chosen or any(link.token == next_claim.token for link in run.links([next_claim.ticket.link]))
+    mine = chosen or any(link.is_held_by(next_claim.token) for link in run.links([next_claim.ticket.link]))
     started = claim_link(run, next_claim) if mine else None
     return replace(ended, messages=others) if started else ended, started
 
@@ -115,12 +117,12 @@ def finish_attempt(
 ) -> Change | None:
     link = next(iter(run.links([name])), None)
     at = Moment(run.now(), grace)
-    if link is None or link.token != token:
+    if link is None or not link.is_held_by(token):
         # History outlasts the link's own state, which a retry or a rewind may have replaced by now.
         if run.ending_of(token) != outcome.event.action:
             return None
-        return change_of(run, run.links([name, *link.successors[:MAX_MESSAGES]]) if link else [], at.now)
-    if if_lapsed and (link.lease_until or 0.0) > at.now:
+        return change_of(run, run.links([name, *link.plan.successors[:MAX_MESSAGES]]) if link else [], at.now)
+    if if_lapsed and (link.lease.until or 0.0) > at.now:
         return None
 
     after = transitions.end_attempt(link, outcome, at)
@@ -138,7 +140,7 @@ def finish_attempt(
     shares_errbacks = run.record.shares_errbacks
     if plan := outcome.replacement:
         # What waited for this link now waits for the last of its replacement.
-        links = (replace(new, successors=link.successors) if new.name == plan.last else new for new in plan.links)
+        links = (with_successors(new, link.plan.successors) if new.name == plan.last else new for new in plan.links)
         if run.record.reshaped:
             run.drop_values([(member, "call") for member in plan.calls])
         if outcome.members is not None:
@@ -169,7 +171,7 @@ def _has_signal(run: RunView, key: BoundaryKey) -> bool:
 
 
 def read_boundaries(run: RunView, name: str, token: str, keys: Collection[BoundaryKey]) -> BoundaryRead | None:
-    if not any(link.token == token for link in run.links([name])):
+    if not any(link.is_held_by(token) for link in run.links([name])):
         return None
     # The time comes first, so that a signal which is not found was not there by then.
     now = run.now()
@@ -178,7 +180,7 @@ def read_boundaries(run: RunView, name: str, token: str, keys: Collection[Bounda
 
 def save_boundary(run: RunView, write: BoundaryWrite) -> BoundaryRead | None:
     for link in run.links([write.link]):
-        if link.token == write.token:
+        if link.is_held_by(write.token):
             now = run.now()
             run.save_link(link, transitions.apply_boundary_write(link, write, now))
             if boundary := write.boundary:
@@ -208,10 +210,7 @@ def update_run(run: RunView, update: RunUpdate, grace: float) -> Change | None:
     moves: list[Move] = [(link, wanted.get(link.name)) for link in run.links([*wanted, *update.dropped])]
     if update.depends_on:
         # Since the links were read, siblings that they wait for may have committed, or a replan rewired them.
-        kept = ("blockers", *PLAN_FIELDS)
-        moves = [
-            (old, old and new and replace(new, **{name: getattr(old, name) for name in kept})) for old, new in moves
-        ]
+        moves = [(old, old and new and replace(new, plan=old.plan, blockers=old.blockers)) for old, new in moves]
     run.save_boundaries(update.boundaries)
     moves += release_successors(
         run, [new for old, new in moves if old and new and new.committed and not old.committed], at
@@ -228,7 +227,7 @@ def update_run(run: RunView, update: RunUpdate, grace: float) -> Change | None:
 def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:
     old = run.links(None)
     links = merge_plan(old, plan)
-    started = {link.name for link in old if has_started(link) or link.parent}
+    started = {link.name for link in old if has_started(link) or link.plan.parent}
     for link in old:
         run.save_link(link, None)
     run.add_links(links)

@@ -81,7 +81,11 @@ class Environment:
             for link in store.read(run.id).links:
                 if link.state == "STARTED":
                     store.finish(
-                        run.id, link.name, link.token or "", outcomes.crash_outcome(run.id, link, "it was crashed"), 0
+                        run.id,
+                        link.name,
+                        link.lease.token or "",
+                        outcomes.crash_outcome(run.id, link, "it was crashed"),
+                        0,
                     )
 
     def run_until_blocked(self, run_id: str, *, through_sleeps: bool) -> None:
@@ -93,7 +97,7 @@ class Environment:
             outbox.send_notices(self.engine, run_id, snapshot.run.notices)
             kinds = ("effect", "sleep") if through_sleeps else ("effect",)
             waits = [(link, snapshot.boundaries[link.name, link.awaits]) for link in snapshot.links if link.awaits]
-            ends = [link.send_at for link, wait in waits if link.send_at and wait.kind in kinds]
+            ends = [link.outbox.send_at for link, wait in waits if link.outbox.send_at and wait.kind in kinds]
             if not ends or snapshot.run.halted:
                 return
             self.move_clock(min(ends) - snapshot.now + 0.001)

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,6 @@ from celery_ckpt.engine.core import Engine, encode_call, log, retry_while_unavai
 from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome, restore_outcome
 from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
 from celery_ckpt.model.commands import Outcome
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.ticket import Ticket
@@ -182,7 +182,7 @@ class Execution:
             return encode(value)
         except UnstorableValue:
             link, ignored = self.attempt.link, self.options.given.get("ignore_result", self.task.ignore_result)
-            is_read = link.parent or link.has_callbacks or any(self.canvas.get(name) for name in _READERS)
+            is_read = link.plan.parent or link.plan.has_callbacks or any(self.canvas.get(name) for name in _READERS)
             if is_read or not ignored or self.attempt.run.delivery is None:
                 raise
         return encode(None)[0], value
@@ -214,7 +214,7 @@ class Execution:
         # Something for the body to clear, which is how Celery users end a chain early.
         request.update(self.canvas)
         request.delivery_info = {**(request.delivery_info or {}), "redelivered": self.redelivered}
-        followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.successors)
+        followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.plan.successors)
         if followed:
             request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
         began = time.monotonic()

@@ -118,7 +118,7 @@ def _run(execution: Execution, tracer: compat.Tracer, request: dict[str, Any], f
 def _run_fused(app: Any, before: Attempt, attempt: Attempt, fuser: Fuser) -> Attempt:
     """The main process hears only how the first link ended. The tracer logs the others and stores their results."""
     before.next_attempt = None
-    task = app.tasks[attempt.link.task]
+    task = app.tasks[attempt.link.plan.task]
     if execution := Execution.fused(task, attempt):
         _run(execution, compat.tracer_of(task), fuser.request(task, attempt, before.link.task_id), fuser)
     return attempt

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.adapter.catalog import options_of
@@ -12,7 +13,6 @@ from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt, claim_for
 from celery_ckpt.model.commands import Claim, Inputs, OutboxMessage, Outcome
-from celery_ckpt.model.copying import replace
 from celery_ckpt.model.records import Link
 from celery_ckpt.planner.links import is_checkpointed
 
@@ -38,11 +38,11 @@ class Fuser:
         """The claim to make with this commit."""
         if attempt.next_link is None or outcome.result is None or outcome.ends_run or attempt.link.revisit:
             return None
-        link, task = attempt.next_link[0], self._app.tasks.get(attempt.next_link[0].task)
-        if link.kind == "plain" or not is_checkpointed(task) or link.task in self._limited:
+        link, task = attempt.next_link[0], self._app.tasks.get(attempt.next_link[0].plan.task)
+        if link.plan.kind == "plain" or not is_checkpointed(task) or link.plan.task in self._limited:
             return None
         # A crash in this link's hooks would park the next one, whose body had not begun.
-        if link.delay or link.not_before or link.park_on_crash or options_of(task).on_crash == "park":
+        if link.plan.delay or link.plan.not_before or link.park_on_crash or options_of(task).on_crash == "park":
             return None
         if time.monotonic() > self._until or attempt.engine.publisher.shutting_down():
             return None
@@ -55,7 +55,7 @@ class Fuser:
         assert attempt.next_link
         (link, call), engine, now = attempt.next_link, attempt.engine, attempt.now()
         queued = replace(link, epoch=link.epoch + 1, queued_at=now, due_at=now)
-        options = _routed(attempt, queued, Inputs(call, () if link.immutable else (result,)))
+        options = _routed(attempt, queued, Inputs(call, () if link.plan.immutable else (result,)))
         lane = lane_of(options)
         if not LinkOptions.of(link, engine.codec).fuse or lane != attempt.link.lane or any(map(options.get, _TIMINGS)):
             return None
@@ -74,7 +74,7 @@ class Fuser:
         stamps = {name: options[name] for name in options.get("stamped_headers") or ()}
         return {
             **self._inherited,
-            "task": link.task,
+            "task": link.plan.task,
             "id": link.task_id,
             "correlation_id": link.task_id,
             "properties": {**(self._inherited.get("properties") or {}), "correlation_id": link.task_id},

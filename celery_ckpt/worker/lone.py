@@ -22,7 +22,7 @@ from celery_ckpt.engine.core import Engine, encode_call, retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.model.commands import Plan, Submission
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, clean_text, is_name
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.records import Event, Link, LinkPlan
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 
@@ -50,17 +50,17 @@ def create_lone_run(
     """Raises `UnstorableValue` or `InvalidChain` if the message cannot be kept."""
     tickets = tickets_for(task.name, request, delivery)
     ticket, serializer = tickets[0], request.get("ckpt_serializer") or task.serializer
+    options = LinkOptions(
+        given=_options(request) | {"serializer": serializer},
+        allow_plain=True,
+        followed=bool(request.get("chain")),
+        continuation=delivery,
+    )
     link = Link(
         name=ticket.link,
-        task=task.name,
+        plan=LinkPlan(task=task.name, options=options.encode(engine.codec)),
         task_id=ticket.task_id,
         retries=request.get("retries") or 0,
-        options=LinkOptions(
-            given=_options(request) | {"serializer": serializer},
-            allow_plain=True,
-            followed=bool(request.get("chain")),
-            continuation=delivery,
-        ).encode(engine.codec),
         lane=ticket.lane,
     )
     ignored = task.ignore_result if request.get("ignore_result") is None else request["ignore_result"]

@@ -6,7 +6,7 @@ from threading import Barrier
 
 from celery_ckpt.model.commands import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
 from celery_ckpt.model.graph import connect_links
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.records import Event, Link, LinkPlan
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment
 from tests.support.waiting import until
@@ -16,17 +16,18 @@ CHAIN = {"a": "", "b": "a", "c": "b"}
 DIAMOND = {"a": "", "b": "a", "c": "a", "d": "bc"}
 
 
+def plan_of(name, after, **fields):
+    return LinkPlan(task="task", kind="join" if name[0] == "#" else "checkpointed", after=tuple(after), **fields)
+
+
 def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), **fields):
     """`graph` maps each link's name to the names that it comes after."""
     links = connect_links(
         [
             Link(
                 name=name,
-                task="task",
                 task_id=f"id-{name}",
-                kind="join" if name[0] == "#" else "checkpointed",
-                after=tuple(after),
-                **fields.get(name, {}),
+                plan=plan_of(name, after, **fields.get(name, {})),
             )
             for name, after in graph.items()
         ]
@@ -82,7 +83,7 @@ def start(store, name, run_id="run", **options):
 
 def wait_for_lapse(store, claimed):
     # A claim's time is an estimate of the store's clock, and may be just ahead of it.
-    until(lambda: store.backend.now() >= claimed.link.lease_until)
+    until(lambda: store.backend.now() >= claimed.link.lease.until)
 
 
 def outcome(state="SUCCESS", action=None, **fields):
@@ -92,7 +93,7 @@ def outcome(state="SUCCESS", action=None, **fields):
 
 
 def run_link(store, name, state="SUCCESS", run_id="run", grace=LONG, **fields):
-    return store.finish(run_id, name, start(store, name, run_id).link.token, outcome(state, **fields), grace)
+    return store.finish(run_id, name, start(store, name, run_id).link.lease.token, outcome(state, **fields), grace)
 
 
 def decide(store, action, *arguments, run_id="run"):

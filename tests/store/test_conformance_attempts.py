@@ -31,20 +31,20 @@ def test_a_commit_queues_the_next_link_with_its_result(store):
     claimed = start(store, "b")
     assert claimed.inputs == message.inputs
     assert claimed.link == link(store, "b")
-    store.finish("run", "b", claimed.link.token, outcome(), LONG)
+    store.finish("run", "b", claimed.link.lease.token, outcome(), LONG)
     last = start(store, "c")
     assert last.inputs == Inputs(b"call c", ())
-    assert store.finish("run", "c", last.link.token, outcome(), LONG).run.state == "SUCCESS"
+    assert store.finish("run", "c", last.link.lease.token, outcome(), LONG).run.state == "SUCCESS"
 
 
-def test_a_large_result_is_kept_whole_and_left_out_of_the_dispatch(store):
+def test_a_large_result_is_kept_whole_and_left_out_of_the_message(store):
     create(store)
     large = os.urandom(20 * 1024 * 1024)
     assert run_link(store, "a", result=large).messages[0].inputs is None
     claimed = start(store, "b")
     assert claimed.inputs.results == (large,)
     assert (
-        store.finish("run", "b", claimed.link.token, outcome(result=b"x" * INLINE_LIMIT), LONG).messages[0].inputs
+        store.finish("run", "b", claimed.link.lease.token, outcome(result=b"x" * INLINE_LIMIT), LONG).messages[0].inputs
         is None
     )
 
@@ -74,14 +74,14 @@ def test_a_claim_whose_reply_was_lost_is_answered_again(store):
     create(store)
     claim = claim_for(ticket(store, "a"))
     first, second = store.claim(claim), store.claim(claim)
-    assert (second.inputs, second.link.attempts, second.link.token) == (first.inputs, 1, claim.token)
+    assert (second.inputs, second.link.attempts, second.link.lease.token) == (first.inputs, 1, claim.token)
     assert store.read("run").run.revision == 2
     assert store.claim(replace(claim, token="a second child")) is None
 
 
 def test_a_commit_whose_reply_was_lost_is_recognised(store):
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     first = store.finish("run", "a", token, outcome(), LONG)
     second = store.finish("run", "a", token, outcome(), LONG)
     assert (second.run, names(second.messages)) == (first.run, ["b"])
@@ -94,11 +94,11 @@ def test_a_commit_whose_reply_was_lost_is_recognised(store):
 
 def test_an_attempt_that_lost_its_lease_records_nothing(store):
     create(store)
-    loser = start(store, "a", lease=0).link.token
+    loser = start(store, "a", lease=0).link.lease.token
     [(run_id, lapsed)] = store.lapsed(10)
-    assert store.finish(run_id, "a", lapsed.token, outcome("QUEUED", "crashed", crashed=True), 0, if_lapsed=True)
+    assert store.finish(run_id, "a", lapsed.lease.token, outcome("QUEUED", "crashed", crashed=True), 0, if_lapsed=True)
     assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
-    winner = start(store, "a").link.token
+    winner = start(store, "a").link.lease.token
     assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
     assert store.finish("run", "a", winner, outcome(result=b"winner"), LONG)
     assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
@@ -109,7 +109,7 @@ def test_an_attempt_that_lost_its_lease_records_nothing(store):
 def test_a_renewal_saves_a_lease_that_a_sweeper_has_seen_lapse(store):
     create(store)
     mine = ticket(store, "a")
-    token = start(store, "a", lease=0, holder="me").link.token
+    token = start(store, "a", lease=0, holder="me").link.lease.token
     beat(store, {"someone else": mine})
     assert len(store.lapsed(10)) == 1
     revision = store.read("run").run.revision
@@ -123,7 +123,7 @@ def test_a_commit_and_a_sweeper_cannot_both_win(make_store):
     store, other = make_store(), make_store()
     for run_id in map(str, range(15)):
         create(store, run_id)
-        token = start(store, "a", run_id, lease=0).link.token
+        token = start(store, "a", run_id, lease=0).link.lease.token
         committed, reaped = at_once(
             partial(store.finish, run_id, "a", token, outcome(), LONG),
             partial(other.finish, run_id, "a", token, outcome("QUEUED", "crashed"), 0, if_lapsed=True),
@@ -137,7 +137,9 @@ def test_a_join_is_queued_once_after_all_its_members(make_store):
     members = [f"m{number}" for number in range(6)]
     create(store, graph={**dict.fromkeys(members, ()), "z": members})
     commits = [
-        partial(make_store().finish, "run", name, start(store, name).link.token, outcome(result=name.encode()), LONG)
+        partial(
+            make_store().finish, "run", name, start(store, name).link.lease.token, outcome(result=name.encode()), LONG
+        )
         for name in members
     ]
     assert [name for change in at_once(*commits) for name in names(change.messages)] == ["z"]

@@ -7,7 +7,7 @@ from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.transitions import Moment
-from tests.store.driving import LONG, act, create, due_runs, names, outcome, run_link, start, states
+from tests.store.driving import LONG, act, create, due_runs, names, outcome, plan_of, run_link, start, states
 
 
 def commit(store, *links):
@@ -17,11 +17,10 @@ def commit(store, *links):
 def replace_with(store, parent, graph):
     links = connect_links(
         [
-            Link(name=name, task="task", kind="join" if name[0] == "#" else "checkpointed", after=tuple(after))
+            Link(name=name, plan=plan_of(name, after, parent=parent, immutable=tuple(after) == (parent,)))
             for name, after in graph.items()
         ]
     )
-    links = tuple(replace(link, parent=parent, immutable=link.after == (parent,)) for link in links)
     plan = Plan(links, dict.fromkeys(graph, b"call"), links[-1].name)
     return run_link(store, parent, result=None, replacement=plan)
 
@@ -70,7 +69,7 @@ def test_a_replacement_stands_in_for_its_link_until_a_rewind_drops_it(store):
 def test_an_attempt_at_a_link_that_was_dropped_records_nothing(store):
     create(store)
     replace_with(store, "a", {"x": ["a"]})
-    stale = start(store, "x").link.token
+    stale = start(store, "x").link.lease.token
     store.finish("run", "x", stale, outcome("QUEUED", "crashed"), 0)
     act(store, actions.rewind, "a")
     assert store.finish("run", "x", stale, outcome(), LONG) is None
@@ -97,6 +96,6 @@ def test_an_outline_leads_to_the_same_resume_as_the_whole_run(store):
         return [replace(link, task_id="") for link in update.links], actions.preview(seen, update)
 
     outline = store.outline("run")
-    assert outline.links[0].task == ""
+    assert outline.links[0].plan.task == ""
     assert resumed(outline) == resumed(store.read("run"))
     assert resumed(outline)[1] == ((*line, *members[2:]), ("m0",))

@@ -48,7 +48,7 @@ def test_sweepers_share_what_is_due(make_store):
     assert sorted(ids) == sorted(map(str, range(30)))
 
 
-def test_a_late_receipt_changes_nothing(store):
+def test_a_late_publish_confirm_changes_nothing(store):
     create(store)
     old = PublishConfirm(ticket(store, "a"), 0)
     run_link(store, "a", "QUEUED", grace=0)
@@ -66,7 +66,7 @@ def test_a_cancelled_link_leaves_the_outbox_unsent(store):
     act(store, actions.cancel)
     assert store.resend_probe("lane", 0)
     assert due_runs(store) == []
-    assert (link(store, "a").send_at, link(store, "a").resend_at) == (None, None)
+    assert (link(store, "a").outbox.send_at, link(store, "a").outbox.resend_at) == (None, None)
     mark_sent(store, "a")
     beat(store, waiting=[ticket(store, "a")], lease=0)
     assert (store.overdue_lanes(), due_runs(store)) == ([], [])
@@ -93,16 +93,16 @@ def test_only_overdue_links_sent_before_the_mark_are_resent(store):
     for run_id, resend_after, lane in [("lost", 0, "lane"), ("young", LONG, "lane"), ("elsewhere", 0, "other")]:
         create(store, run_id)
         mark_sent(store, "a", run_id, resend_after, lane)
-    until(lambda: store.read("lost").now > link(store, "a", "elsewhere").sent_at)
+    until(lambda: store.read("lost").now > link(store, "a", "elsewhere").outbox.sent_at)
     create(store, "behind")
     mark_sent(store, "a", "behind")
-    mark = link(store, "a", "behind").sent_at
+    mark = link(store, "a", "behind").outbox.sent_at
     beat(store, marks={"lane": mark})
     beat(store, marks={"lane": mark - 100})
     assert {lane.name: lane.mark for lane in store.overdue_lanes()} == {"lane": mark, "other": 0}
     assert store.resend_overtaken("lane", mark, 10) == 1
     [message] = store.take_due(10, LONG)
-    assert (message.run_id, message.link.sends, message.link.lane) == ("lost", 1, "lane")
+    assert (message.run_id, message.link.outbox.sends, message.link.lane) == ("lost", 1, "lane")
 
 
 def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):

@@ -34,14 +34,19 @@ def test_a_new_run_is_stored_whole_with_its_first_link_queued(store):
     assert seen.run == change.run
     assert (seen.run.state, seen.run.revision, seen.run.last_link) == ("STARTED", 1, "d")
     assert seen.links[0] == message.link
-    assert [(link.name, link.state, link.successors) for link in seen.links] == [
+    assert [(link.name, link.state, link.plan.successors) for link in seen.links] == [
         ("a", "QUEUED", ("b", "c")),
         ("b", "PENDING", ("d",)),
         ("c", "PENDING", ("d",)),
         ("d", "PENDING", ()),
     ]
     last = seen.links[-1]
-    assert (last.after, last.options, last.delay, last.immutable) == (("b", "c"), b"\0\xff", 1.5, True)
+    assert (last.plan.after, last.plan.options, last.plan.delay, last.plan.immutable) == (
+        ("b", "c"),
+        b"\0\xff",
+        1.5,
+        True,
+    )
     assert store.values("run", "call", ["b", "missing"]) == {"b": b"call b"}
 
 
@@ -95,12 +100,12 @@ def test_the_identity_is_the_same_for_all_who_open_the_store(make_store):
     assert len(set(at_once(*[make_store().identity for _ in range(4)]))) == 1
 
 
-def test_one_of_many_amendments_of_a_revision_wins(make_store):
+def test_one_of_many_updates_of_a_revision_wins(make_store):
     store = make_store()
     create(store)
     run_link(store, "a", "FAILURE")
-    amendments = [decide(store, actions.resume) for _ in range(5)]
-    changes = at_once(*[partial(make_store().amend, update, LONG) for update in amendments])
+    updates = [decide(store, actions.resume) for _ in range(5)]
+    changes = at_once(*[partial(make_store().update_run, update, LONG) for update in updates])
     [change] = filter(None, changes)
     assert names(change.messages) == ["a"]
     assert [event.action for event in store.history("run")] == ["submitted", "started", "failure", "resume"]
@@ -119,7 +124,7 @@ def test_a_cancel_applies_though_links_have_moved_and_only_once(store):
 
 def test_a_commit_after_a_cancel_sends_nothing(store):
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     assert act(store, actions.cancel).run.state == "STARTED"
     change = store.finish("run", "a", token, outcome(), 0)
     assert (change.run.state, change.messages, due_runs(store)) == ("REVOKED", (), [])

@@ -116,7 +116,7 @@ def test_a_full_server_refuses_a_write_whole(on_server):
 def test_a_large_result_is_uploaded_once_however_often_its_commit_conflicts(on_server, monkeypatch):
     server, store = on_server()
     create(store)
-    held, token = ticket(store, "a"), start(store, "a").link.token
+    held, token = ticket(store, "a"), start(store, "a").link.lease.token
     write, conflicts = store.backend.server.write, [3]
 
     def after_a_heartbeat(*writes):

@@ -75,7 +75,7 @@ def test_the_store_needs_no_transaction_for_a_claim_a_boundary_or_a_commit(store
 def test_what_another_process_has_done_since_is_not_written_over(store, make_store):
     other = make_store()
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     act(other, actions.cancel)
     assert store.save_boundary("run", entry(token)).halted
     assert store.finish("run", "a", token, outcome(), LONG).messages == ()
@@ -89,7 +89,7 @@ def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store
         ("two", lambda token: store.finish("two", "a", token, outcome(), LONG)),
     ):
         create(store, run_id)
-        token = start(store, "a", run_id).link.token
+        token = start(store, "a", run_id).link.lease.token
         other.finish(run_id, "a", token, outcome("QUEUED", "crashed"), 0)
         taken = start(other, "a", run_id).link
         assert write(token) is None
@@ -100,7 +100,7 @@ def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store
 def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_store):
     create(store)
     held = ticket(store, "a")
-    token = start(store, "a", lease=0).link.token
+    token = start(store, "a", lease=0).link.lease.token
     late = drafted(store, lambda run: transactions.finish_attempt(run, "a", token, outcome(), LONG, False))
     beat(make_store(), {"holder": held})
     assert not arrives(store, late)
@@ -109,7 +109,7 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
 
 def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     late = drafted(store, lambda run: transactions.save_boundary(run, entry(token, "open", None)))
     store.save_boundary("run", entry(token, "open", None))
     store.save_boundary("run", entry(token))
@@ -138,18 +138,22 @@ def test_a_refusal_is_never_taken_from_memory(store, make_store):
 
 def test_a_commit_and_claim_can_be_repeated_and_sends_nothing(store):
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     next_claim = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=3)
     for _ in range(2):
         change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, next_claim)
-        assert (change.messages, claimed.link.token, claimed.inputs.results) == ((), next_claim.token, (b"result",))
+        assert (change.messages, claimed.link.lease.token, claimed.inputs.results) == (
+            (),
+            next_claim.token,
+            (b"result",),
+        )
     assert states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
     assert link(store, "b").attempts == 1
 
 
 def test_a_link_that_was_chosen_from_another_plan_gets_a_message_and_no_claim(store):
     create(store)
-    token = start(store, "a").link.token
+    token = start(store, "a").link.lease.token
     next_claim = replace(claim_for(replace(ticket(store, "b"), epoch=1, fuse=True)), fused_at=2)
     change, claimed = store.finish_and_claim("run", "a", token, outcome(), LONG, next_claim)
     assert (len(change.messages), claimed, states(store)["b"]) == (1, None, "QUEUED")

@@ -223,7 +223,9 @@ class Machine(RuleBasedStateMachine):
         assert (seen.run.state == "STARTED") == bool(moving)
         for link in seen.links:
             # Something will always move a link on: a lease that lapses, a send or a resend.
-            timers = [time for time in (link.lease_until, link.send_at, link.resend_at) if time is not None]
+            timers = [
+                time for time in (link.lease.until, link.outbox.send_at, link.outbox.resend_at) if time is not None
+            ]
             if not (link.state == "QUEUED" and self.cancelled):
                 assert len(timers) == (link.state in ("STARTED", "QUEUED"))
 

@@ -73,7 +73,7 @@ class Lab:
         for link in self.engine.store.read(self.run.id).links:
             if link.state == "STARTED":
                 self.engine.store.finish(
-                    self.run.id, link.name, link.token, outcomes.crash_outcome("run", link, "test"), 0
+                    self.run.id, link.name, link.lease.token, outcomes.crash_outcome("run", link, "test"), 0
                 )
 
     def cli(self, *arguments, code=0, **options):

@@ -11,14 +11,14 @@ from typing import TypeVar
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
 from celery_ckpt.model.commands import Search
-from celery_ckpt.model.formats import FORMAT
-from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
+from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard, LinkKey, LinkUpdate, RunView, Timer, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
-from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.shortcut import RedisShortcut
 from celery_ckpt.store.redis.uploads import Uploads
@@ -100,11 +100,11 @@ class RedisBackend:
         return self._field(self.keys.meta, "pulse")
 
     def restore_mark(self) -> RestoreMark:
-        return layout.load_shared(RestoreMark(), self._field(self.keys.meta, "restored"))
+        return layout.load_over(RESTORE_MARK, RestoreMark(), self._field(self.keys.meta, "restored"))
 
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
         self.identity()
-        return self._change_shared(self.keys.meta, "restored", RestoreMark(), change)
+        return self._change_field(self.keys.meta, "restored", RESTORE_MARK, RestoreMark(), change)
 
     def limit_waiting(self, seconds: float) -> None:
         """Nothing here waits."""
@@ -152,8 +152,8 @@ class RedisBackend:
         touched, writes = [], []
         for key, (before, stored) in found.items():
             if after := change(key, before, now):
-                place = (self.keys.run(key[0]), progress_field(key[1]))
-                write = Write({place: stored}, [("HSET", *place, layout.dump_progress(after))])
+                place = (self.keys.run(key[0]), state_field(key[1]))
+                write = Write({place: stored}, [("HSET", *place, layout.dump_state(after))])
                 write.reindex(layout.member(key), self.keys.timers_of(before), self.keys.timers_of(after))
                 touched.append((key, after))
                 writes.append(write)
@@ -170,22 +170,22 @@ class RedisBackend:
         return _first(
             limit,
             lambda start: self._up_to(index, f"({sent_before!r}", start, limit),
-            lambda members: [key for key, link in self._indexed(index, members) if (link.resend_at or 0) <= now],
+            lambda members: [key for key, link in self._indexed(index, members) if (link.outbox.resend_at or 0) <= now],
         )
 
     def overdue_lanes(self) -> list[Lane]:
         self.identity()
         with self.server.client() as client:
-            lanes = [layout.load_shared(Lane(""), stored) for stored in client.hvals(self.keys.lanes)]
+            lanes = [layout.load_over(LANE, Lane(""), stored) for stored in client.hvals(self.keys.lanes)]
         due = self.server.due([self.keys.timer("resend_at", lane.name) for lane in lanes], 1)
         return [lane for lane, members in zip(lanes, due, strict=True) if members]
 
     def add_lanes(self, names: Iterable[str]) -> None:
-        adding = [("HSETNX", self.keys.lanes, name, layout.dump_record(Lane(name))) for name in names]
+        adding = [("HSETNX", self.keys.lanes, name, layout.dump(LANE.dump(Lane(name)))) for name in names]
         self.server.write(Write(commands=[*adding]))
 
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
-        return self._change_shared(self.keys.lanes, name, Lane(name), change)
+        return self._change_field(self.keys.lanes, name, LANE, Lane(name), change)
 
     def with_notices(self, limit: int) -> list[str]:
         index = self.keys.notices
@@ -219,7 +219,9 @@ class RedisBackend:
         if search.link is not None and not self._links([(run_id, search.link)])[1]:
             return False
         view = RedisRunView(self.server, self.keys, run_id, write=False)
-        return search.task is None or (view.open(None) and any(link.task == search.task for link in view.links(None)))
+        return search.task is None or (
+            view.open(None) and any(link.plan.task == search.task for link in view.links(None))
+        )
 
     def counts(self) -> dict[str, int]:
         self.identity()
@@ -248,14 +250,18 @@ class RedisBackend:
         found: bytes | None = self.server.read({key: [name]})[1][key, name]
         return found
 
-    def _change_shared(self, key: str, name: str, usual: T, change: Callable[[T, float], T | None]) -> bool:
+    def _change_field(
+        self, key: str, name: str, form: StoredForm[T], default: T, change: Callable[[T, float], T | None]
+    ) -> bool:
         while True:
             now, found = self.server.read({key: [name]})
-            changed = change(layout.load_shared(usual, found[key, name]), now)
+            changed = change(layout.load_over(form, default, found[key, name]), now)
             if changed is None:
                 return False
             if all(
-                self.server.write(Write(found, [("HSET", key, name, layout.dump_shared(changed, found[key, name]))]))
+                self.server.write(
+                    Write(found, [("HSET", key, name, layout.dump_over(form, changed, found[key, name]))])
+                )
             ):
                 return True
 
@@ -280,13 +286,13 @@ class RedisBackend:
         """The time, and each link that exists and may be written, with its progress as stored."""
         wanted: dict[str, list[str]] = defaultdict(lambda: [RUN])
         for run_id, name in keys:
-            wanted[self.keys.run(run_id)] += [plan_field(name), progress_field(name)]
+            wanted[self.keys.run(run_id)] += [plan_field(name), state_field(name)]
         now, stored = self.server.read(wanted) if keys else (0.0, {})
         found, load_run = {}, cache(layout.load_run)
         for run_id, name in keys:
-            plan, progress = (stored[self.keys.run(run_id), field(name)] for field in (plan_field, progress_field))
-            if progress is not None and not load_run(stored[self.keys.run(run_id), RUN]).needs_newer_release:
-                found[run_id, name] = (layout.load_link(name, plan, progress)[1], progress)
+            plan, state = (stored[self.keys.run(run_id), field(name)] for field in (plan_field, state_field))
+            if state is not None and not load_run(stored[self.keys.run(run_id), RUN]).needs_newer_release:
+                found[run_id, name] = (layout.load_link(name, plan, state)[1], state)
         return now, found
 
     def _indexed(self, index: str, members: list[bytes]) -> list[tuple[LinkKey, Link]]:

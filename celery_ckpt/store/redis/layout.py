@@ -5,24 +5,20 @@ A run is one hash, so it is lost whole or not at all. Sorted sets index it. No k
 
 import base64
 import json
-from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from celery_ckpt.model import formats
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.copying import built, differences
-from celery_ckpt.model.formats import gather_unknown, spread_unknown
-from celery_ckpt.model.records import PLAN_FIELDS, Event, Link, Notice, RunRecord
-from celery_ckpt.store.backend import LinkKey, ValueKey
+from celery_ckpt.model.formats import LINK, LINK_PLAN, Row, StoredForm, differences, gather_unknown, spread_unknown
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
+from celery_ckpt.store.backend import LinkKey
 
 T = TypeVar("T")
 
 RUN = "run"  # the field of a run's hash that holds its record
 
 BOUNDARY = "boundary:"
-# A link's fields are left out while they have their defaults, which are thus part of the format.
-_UNSET = vars(Link(name="", task=""))
-_PLAN = {name: _UNSET[name] for name in PLAN_FIELDS}
-_PROGRESS = [(name, usual) for name, usual in _UNSET.items() if name not in (*PLAN_FIELDS, "name")]
+_STATE = [name for name in LINK.names if name not in LINK_PLAN.names and name != "name"]
 _encode = json.JSONEncoder(separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode
 _BYTES = ("options", "retry_options", "error", "unmatched", "context")
 
@@ -50,10 +46,10 @@ class Keys:
     def timers_of(self, link: Link) -> dict[str, float]:
         """The indexes that hold a link, and its score in each."""
         scores = {
-            self.timer("lease_until"): link.lease_until,
-            self.timer("send_at"): link.send_at,
-            self.timer("sent_at", link.lane): link.sent_at,
-            self.timer("resend_at", link.lane): link.resend_at,
+            self.timer("lease_until"): link.lease.until,
+            self.timer("send_at"): link.outbox.send_at,
+            self.timer("sent_at", link.lane): link.outbox.sent_at,
+            self.timer("resend_at", link.lane): link.outbox.resend_at,
         }
         return {key: score for key, score in scores.items() if score is not None}
 
@@ -87,7 +83,7 @@ def plan_field(name: str) -> str:
     return f"plan:{name}"
 
 
-def progress_field(name: str) -> str:
+def state_field(name: str) -> str:
     return f"link:{name}"
 
 
@@ -111,61 +107,54 @@ def ending_field(token: str) -> str:
     return f"ending:{token}"
 
 
-def dump(record: dict[str, Any]) -> bytes:
-    return _encode(spread_unknown(record) if "extra" in record else record).encode()
+def dump(row: Row) -> bytes:
+    """Encode a row as JSON, with its bytes in base64."""
+    return _encode(spread_unknown(row) if "extra" in row else row).encode()
 
 
-def _decoded(record: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-    record = gather_unknown(record, known)
-    for name in _BYTES:
-        if record.get(name) is not None:
-            record[name] = base64.b64decode(record[name])
-    return record
+def load(form: StoredForm[T], row: Row) -> T:
+    """Build a record from its parsed JSON."""
+    row = gather_unknown(row, form.names)
+    return form.load(row | {name: base64.b64decode(row[name]) for name in _BYTES if row.get(name) is not None})
 
 
 def dump_plan(link: Link, position: int) -> bytes:
-    return dump(differences(_PLAN, {name: getattr(link, name) for name in _PLAN}) | {"position": position})
+    """Encode a link's plan and its position in the run, leaving out the fields that have their defaults."""
+    return dump(differences(LINK_PLAN.defaults, LINK_PLAN.dump(link.plan)) | {"position": position})
 
 
-def dump_progress(link: Link) -> bytes:
-    found = vars(link)
-    return dump({name: value for name, usual in _PROGRESS if (value := found[name]) is not usual and value != usual})
+def dump_state(link: Link) -> bytes:
+    """Encode a link's state, leaving out the fields that have their defaults."""
+    row = LINK.dump(link)
+    return dump(differences(LINK.defaults, {name: row[name] for name in _STATE}))
 
 
-def load_link(name: str, plan: bytes, progress: bytes) -> tuple[int, Link]:
-    """The link, after its position."""
-    stored = json.loads(plan.decode()) | json.loads(progress.decode())
-    position = stored.pop("position")
-    found = _UNSET | _decoded(stored, _UNSET)
-    found.update(name=name, after=tuple(found["after"]), successors=tuple(found["successors"]))
-    return position, built(Link, found)
-
-
-def dump_record(record: Any) -> bytes:
-    return dump(vars(record))
+def load_link(name: str, plan: bytes, state: bytes) -> tuple[int, Link]:
+    """Decode a link. Returns its position in the run, and the link."""
+    row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name}
+    return row.pop("position"), load(LINK, row)
 
 
 def load_run(stored: bytes) -> RunRecord:
-    found = _decoded(json.loads(stored.decode()), RunRecord.__dataclass_fields__)
-    found.update(continuations=tuple(found["continuations"]), told=tuple(found.get("told", ())))
-    found.update(notices=tuple(map(Notice.of, found["notices"])))
-    return RunRecord(**found)
+    """Decode a run's record."""
+    return load(formats.RUN, json.loads(stored.decode()))
 
 
 def load_boundary(stored: bytes, data: bytes | None = None) -> Boundary:
-    return Boundary(**_decoded(json.loads(stored) | {"data": data}, Boundary.__dataclass_fields__))
+    """Decode a boundary, whose data has a field of its own."""
+    return load(formats.BOUNDARY, json.loads(stored) | {"data": data})
 
 
 def load_event(stored: bytes) -> Event:
-    return Event(**_decoded(json.loads(stored), Event.__dataclass_fields__))
+    """Decode a line of history."""
+    return load(formats.EVENT, json.loads(stored))
 
 
-def load_shared(usual: T, stored: bytes | None) -> T:
-    """A lane or the mark of a restored store: what is stored of it, over its defaults."""
-    found = json.loads(stored or b"{}")
-    return type(usual)(**{name: found.get(name, value) for name, value in vars(usual).items()})
+def load_over(form: StoredForm[T], default: T, stored: bytes | None) -> T:
+    """Decode a lane or a restore mark. What is not stored comes from `default`."""
+    return form.load(form.dump(default) | json.loads(stored or b"{}"))
 
 
-def dump_shared(record: object, stored: bytes | None) -> bytes:
-    """Over what is stored, which may have a later release's fields."""
-    return dump(json.loads(stored or b"{}") | vars(record))
+def dump_over(form: StoredForm[T], record: T, stored: bytes | None) -> bytes:
+    """Encode a lane or a restore mark over what is stored, which may have a later release's fields."""
+    return dump(json.loads(stored or b"{}") | form.dump(record))

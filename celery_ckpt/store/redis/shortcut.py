@@ -24,13 +24,13 @@ class RedisShortcut:
         if record is None:
             return None
         sight = Sight(layout.load_run(record), {}, {}, {RUN: record}, now)
-        for stored_name, plan, progress, call, result in links:
+        for stored_name, plan, state, call, result in links:
             name = stored_name.decode()
-            sight.links[name], sight.versions[name] = layout.load_link(name, plan, progress)[1], progress
+            sight.links[name], sight.versions[name] = layout.load_link(name, plan, state)[1], state
             if call is not None:
                 sight.values[name, "call"] = call or None
             if result is not None:
-                sight.values[sight.links[name].after[0], "result"] = result or None
+                sight.values[sight.links[name].plan.after[0], "result"] = result or None
         return sight
 
     def apply(self, draft: Draft) -> float | None:
@@ -47,7 +47,7 @@ class RedisShortcut:
             view.log(event, token, revision)
         for name, amount in draft.counted:
             view.count(name, amount)
-        fields = {RUN: layout.RUN} | {name: layout.progress_field(name) for name in draft.saved}
+        fields = {RUN: layout.RUN} | {name: layout.state_field(name) for name in draft.saved}
         view.write.guards = {(key, field): sight.versions[name] for name, field in fields.items()}
         with suppress(StoreUnavailable):
             if (now := self._server.write_at(draft.now(), view.write)) is not None:

@@ -4,12 +4,11 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
+from celery_ckpt.model import formats
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.copying import replace
-from celery_ckpt.model.records import Event, Link, RunRecord, ValueKind
-from celery_ckpt.store.backend import ValueKey
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey, ValueKind
 from celery_ckpt.store.redis import layout
-from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, progress_field
+from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.server import TOO_LARGE, Server, Write
 
 
@@ -47,7 +46,7 @@ class RedisRunView:
     def create(self, record: RunRecord, now: float) -> None:
         self.record, self._now, self._strict = record, now, False
         self.write.guards[self._key, RUN] = None
-        self._set(RUN, layout.dump_record(record))
+        self._set(RUN, layout.dump(formats.RUN.dump(record)))
         self.write.reindex(self._id, {}, self._keys.indexes_of(record))
 
     def now(self) -> float:
@@ -56,7 +55,7 @@ class RedisRunView:
     def links(self, names: Collection[str] | None) -> list[Link]:
         names = self.names() if names is None else names
         self._fetch(_link_fields(names))
-        stored = [(name, self._fields[plan_field(name)], self._fields[progress_field(name)]) for name in names]
+        stored = [(name, self._fields[plan_field(name)], self._fields[state_field(name)]) for name in names]
         found = [layout.load_link(*parts) for parts in stored if parts[1] is not None]
         return [link for _, link in sorted(found, key=lambda pair: pair[0])]
 
@@ -88,15 +87,15 @@ class RedisRunView:
             if boundary is None:
                 self._drop(layout.boundary_field(key))
             else:
-                self._set(layout.boundary_field(key), layout.dump_record(replace(boundary, data=None)))
+                self._set(layout.boundary_field(key), layout.dump(formats.BOUNDARY.dump(boundary) | {"data": None}))
             if boundary is None or boundary.data is None:
                 self._drop(layout.boundary_data_field(key))
             else:
                 self._set(layout.boundary_data_field(key), boundary.data)
 
     def task_id(self, link: str) -> str:
-        self._fetch([progress_field(link)])
-        return str(json.loads(self._fields[progress_field(link)] or "{}").get("task_id", ""))
+        self._fetch([state_field(link)])
+        return str(json.loads(self._fields[state_field(link)] or "{}").get("task_id", ""))
 
     def events(self, revisions: range) -> list[Event]:
         names = [layout.event_field(revision) for revision in revisions]
@@ -109,14 +108,14 @@ class RedisRunView:
         return None if action is None else action.decode()
 
     def unblock(self, names: Sequence[str]) -> list[Link]:
-        self._fetch(map(progress_field, names))
+        self._fetch(map(state_field, names))
         ready = []
         for name in names:
             # Missing only if a rewind came between two reads, and then this transaction will not apply.
-            progress = json.loads(self._fields[progress_field(name)] or "{}")
-            progress["blockers"] = progress.get("blockers", 0) - 1
-            self._set(progress_field(name), layout.dump(progress))
-            if not progress["blockers"]:
+            state = json.loads(self._fields[state_field(name)] or "{}")
+            state["blockers"] = state.get("blockers", 0) - 1
+            self._set(state_field(name), layout.dump(state))
+            if not state["blockers"]:
                 ready.append(name)
         return self.links(ready)
 
@@ -124,7 +123,7 @@ class RedisRunView:
         for position, link in enumerate(added, self.record.size):
             self._set(layout.position_field(position), link.name.encode())
             self._set(plan_field(link.name), layout.dump_plan(link, position))
-            self._set(progress_field(link.name), layout.dump_progress(link))
+            self._set(state_field(link.name), layout.dump_state(link))
             self.write.reindex(layout.member((self._id, link.name)), {}, self._keys.timers_of(link))
 
     def save_link(self, before: Link, after: Link | None) -> None:
@@ -132,7 +131,7 @@ class RedisRunView:
             for name in _link_fields([before.name]):
                 self._drop(name)
         else:
-            self._set(progress_field(after.name), layout.dump_progress(after))
+            self._set(state_field(after.name), layout.dump_state(after))
         timers = {} if after is None else self._keys.timers_of(after)
         self.write.reindex(layout.member((self._id, before.name)), self._keys.timers_of(before), timers)
 
@@ -150,12 +149,12 @@ class RedisRunView:
             self._drop(name)
 
     def save_run(self, after: RunRecord) -> None:
-        self._set(RUN, layout.dump_record(after))
+        self._set(RUN, layout.dump(formats.RUN.dump(after)))
         self.write.reindex(self._id, self._keys.indexes_of(self.record), self._keys.indexes_of(after))
         self.record = after
 
     def log(self, event: Event, token: str | None = None, revision: int | None = None) -> None:
-        self._set(layout.event_field(revision or self.record.revision), layout.dump_record(event))
+        self._set(layout.event_field(revision or self.record.revision), layout.dump(formats.EVENT.dump(event)))
         if token is not None:
             self._set(layout.ending_field(token), event.action.encode())
 
@@ -164,7 +163,7 @@ class RedisRunView:
 
     def log_all(self, history: Sequence[Event]) -> None:
         for revision, event in enumerate(history, 1):
-            self._set(layout.event_field(revision), layout.dump_record(event))
+            self._set(layout.event_field(revision), layout.dump(formats.EVENT.dump(event)))
 
     def erase(self, tombstone: RunRecord | None) -> None:
         for link in self.links(None):
@@ -200,9 +199,9 @@ class RedisRunView:
         for (_, name), data in found.items():
             self._fields[name] = data
             # Every other field changes only along with the run's record.
-            if self._strict and (name == RUN or name.startswith((progress_field(""), BOUNDARY))):
+            if self._strict and (name == RUN or name.startswith((state_field(""), BOUNDARY))):
                 self.write.guards[self._key, name] = data
 
 
 def _link_fields(names: Iterable[str]) -> list[str]:
-    return [field(name) for name in names for field in (plan_field, progress_field)]
+    return [field(name) for name in names for field in (plan_field, state_field)]

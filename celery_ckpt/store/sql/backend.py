@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from celery_ckpt.model.commands import Search
+from celery_ckpt.model.formats import LANE, LINK, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -95,15 +95,15 @@ class SqlBackend:
 
     def restore_mark(self) -> RestoreMark:
         with self._transaction(write=False) as connection:
-            return RestoreMark(*connection.execute(_MARK, {"ns": self._namespace}).first() or ())
+            return RESTORE_MARK.load(connection.execute(_MARK, {"ns": self._namespace}).mappings().first() or {})
 
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
         with self._transaction(write=True) as connection:
-            unset = asdict(RestoreMark()) | {"namespace": self._namespace}
+            unset = RESTORE_MARK.dump(RestoreMark()) | {"namespace": self._namespace}
             connection.execute(self.database.insert_if_absent(restores), unset)
-            found = connection.execute(_MARK.with_for_update(), {"ns": self._namespace}).one()
-            if changed := change(RestoreMark(*found), self.database.now(connection)):
-                connection.execute(restores.update().filter_by(namespace=self._namespace), asdict(changed))
+            found = connection.execute(_MARK.with_for_update(), {"ns": self._namespace}).mappings().one()
+            if changed := change(RESTORE_MARK.load(found), self.database.now(connection)):
+                connection.execute(restores.update().filter_by(namespace=self._namespace), RESTORE_MARK.dump(changed))
             return changed is not None
 
     def limit_waiting(self, seconds: float) -> None:
@@ -156,7 +156,7 @@ class SqlBackend:
             run_out = links.c[timer] <= self.database.now(connection)
             query = _WITH_RUN_ID.where(links.c.namespace == self._namespace, run_out).order_by(links.c[timer])
             found = connection.execute(query.limit(limit)).mappings()
-            return [((row["id"], row["name"]), rows.link_of(row)) for row in found]
+            return [((row["id"], row["name"]), LINK.load(row)) for row in found]
 
     def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
         with self._transaction(write=False) as connection:
@@ -169,21 +169,21 @@ class SqlBackend:
         with self._transaction(write=False) as connection:
             one = sa.select(links.c.pk).where(*self._overdue(connection, lanes.c.name)).limit(1).scalar_subquery()
             query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
-            return [rows.lane_of(row) for row in connection.execute(query).mappings()]
+            return [LANE.load(row) for row in connection.execute(query).mappings()]
 
     def add_lanes(self, names: Iterable[str]) -> None:
         for name in names:
             with self._transaction(write=True) as connection:
-                row = asdict(Lane(name)) | {"namespace": self._namespace}
+                row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
                 connection.execute(self.database.insert_if_absent(lanes), row)
 
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         which = (lanes.c.namespace == self._namespace, lanes.c.name == name)
         with self._transaction(write=True) as connection:
             row = connection.execute(sa.select(lanes).where(*which).with_for_update()).mappings().first()
-            changed = change(rows.lane_of(row), self.database.now(connection)) if row else None
+            changed = change(LANE.load(row), self.database.now(connection)) if row else None
             if changed:
-                connection.execute(lanes.update().where(*which).values(asdict(changed)))
+                connection.execute(lanes.update().where(*which).values(LANE.dump(changed)))
             return changed is not None
 
     def with_notices(self, limit: int) -> list[str]:
@@ -256,15 +256,15 @@ class SqlBackend:
         wanted = {
             row["pk"]: key
             for row in connection.execute(_CANDIDATES, which).mappings()
-            if (key := (row["id"], row["name"])) in keys and change(key, rows.link_of(row), now)
+            if (key := (row["id"], row["name"])) in keys and change(key, LINK.load(row), now)
         }
         touched = {}
         alike: dict[tuple[tuple[str, Any], ...], list[int]] = {}
         for row in connection.execute(_LOCK_FREE_LINKS, {"pks": list(wanted)}).mappings() if wanted else ():
-            before = rows.link_of(row)
+            before = LINK.load(row)
             if after := change(wanted[row["pk"]], before, now):
                 touched[wanted[row["pk"]]] = after
-                alike.setdefault(tuple(rows.progress_changes(before, after).items()), []).append(row["pk"])
+                alike.setdefault(tuple(state_changes(before, after).items()), []).append(row["pk"])
         for changed, pks in alike.items():
             if changed:
                 connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})

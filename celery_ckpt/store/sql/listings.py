@@ -5,8 +5,7 @@ from collections import Counter
 import sqlalchemy as sa
 
 from celery_ckpt.model.commands import Search
-from celery_ckpt.model.formats import FORMAT
-from celery_ckpt.model.records import Listing, RunRecord, Shelf
+from celery_ckpt.model.records import FORMAT, Listing, RunRecord, Shelf
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.store.backend import batches
 from celery_ckpt.store.sql import rows

@@ -1,13 +1,13 @@
 """What the shortcuts of PostgreSQL and SQLite share: rows to a sight, and a draft to rows."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from celery_ckpt.model.copying import differences
+from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, Row, differences, state_changes
 from celery_ckpt.store.draft import RUN, Draft, Sight
 from celery_ckpt.store.sql import rows, tables
 
@@ -16,12 +16,12 @@ class Update(NamedTuple):
     table: sa.Table
     pk: int
     version: int
-    changes: dict[str, Any]
+    changes: Row
 
 
 class Insert(NamedTuple):
     table: sa.Table
-    row: dict[str, Any]
+    row: Row
 
 
 @cache
@@ -29,15 +29,15 @@ def columns_of(table: sa.Table, kind: type) -> list[str]:
     return [column.name for column in table.c if isinstance(column.type, kind)]
 
 
-def sight_of(row: Mapping[str, Any], now: float) -> Sight:
+def sight_of(row: Row, now: float) -> Sight:
     return Sight(rows.run_of(row), {}, {}, {RUN: (row["pk"], row["version"])}, now)
 
 
-def add_link(sight: Sight, row: Mapping[str, Any], call: bytes | None, result: bytes | None) -> None:
+def add_link(sight: Sight, row: Row, call: bytes | None, result: bytes | None) -> None:
     """`result` is that of the one link before it. A value is None if it is missing, and empty if it is large."""
     name = row["name"]
     sight.versions[name] = (row["pk"], row["version"])
-    sight.links[name] = rows.link_of(row)
+    sight.links[name] = LINK.load(row)
     if call is not None:
         sight.values[name, "call"] = call or None
     if result is not None:
@@ -55,13 +55,13 @@ def updates_of(draft: Draft) -> list[Update]:
     return [
         _update(tables.runs, sight.versions[RUN], changes),
         *(
-            _update(tables.links, sight.versions[name], rows.progress_changes(sight.links[name], link))
+            _update(tables.links, sight.versions[name], state_changes(sight.links[name], link))
             for name, link in draft.saved.items()
         ),
     ]
 
 
-def _update(table: sa.Table, version: tuple[int, int], changes: dict[str, Any]) -> Update:
+def _update(table: sa.Table, version: tuple[int, int], changes: Row) -> Update:
     return Update(table, *version, changes)
 
 
@@ -74,9 +74,9 @@ def inserts_of(draft: Draft, namespace: str) -> list[Insert]:
             Insert(tables.values, run | {"link": link, "kind": kind, "part": 0, "data": data})
             for (link, kind), data in draft.added.items()
         ),
-        *(Insert(tables.boundaries, run | vars(one) | {"part": 0}) for one in draft.kept.values()),
+        *(Insert(tables.boundaries, run | BOUNDARY.dump(one) | {"part": 0}) for one in draft.kept.values()),
         *(
-            Insert(tables.events, run | _given(vars(event) | {"revision": revision, "token": token}))
+            Insert(tables.events, run | _given(EVENT.dump(event) | {"revision": revision, "token": token}))
             for revision, event, token in draft.logged
         ),
         *(Insert(tables.counts, {"namespace": namespace, "name": name, "amount": n}) for name, n in counted),
@@ -89,5 +89,5 @@ def note_versions(draft: Draft, updates: Sequence[Update]) -> None:
             draft.sight.versions[name] = (update.pk, update.version + 1)
 
 
-def _given(row: dict[str, Any]) -> dict[str, Any]:
+def _given(row: Row) -> Row:
     return {name: value for name, value in row.items() if value is not None}

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.copying import differences, replace
-from celery_ckpt.model.records import Event, Link, RunRecord
-from celery_ckpt.store.backend import ValueKey, batches
+from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, differences, state_changes
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
+from celery_ckpt.store.backend import batches
 from celery_ckpt.store.sql import rows, tables
 from celery_ckpt.store.sql.dialects.base import Database
 from celery_ckpt.store.sql.tables import events, links, runs, values
@@ -42,7 +42,7 @@ _IN_RANGE = events.c.revision.between(sa.bindparam("first"), sa.bindparam("last"
 _EVENTS = sa.select(events).where(events.c.run_pk == _RUN, _IN_RANGE).order_by(events.c.revision)
 _COUNT = tables.counts.insert()
 _ENDING = sa.select(events.c.action).where(events.c.run_pk == _RUN, events.c.token == sa.bindparam("its_token"))
-_BOUNDARY_FIELDS = [field.name for field in fields(Boundary) if field.name != "data"]
+_BOUNDARY_FIELDS = [name for name in BOUNDARY.names if name != "data"]
 _BOUNDARY_COLUMNS = [tables.boundaries.c[name] for name in _BOUNDARY_FIELDS]
 _NAMED_BOUNDARIES = (
     tables.boundaries.c.run_pk == sa.bindparam("run"),
@@ -78,7 +78,7 @@ class SqlRunView:
             query = _LOCKED_LINKS if self._write else _LINKS
             found = [row for some in batches(names) for row in self._rows(query, names=some)]
         self._task_ids.update((row["name"], row["task_id"]) for row in found)
-        return [rows.link_of(row) for row in sorted(found, key=lambda row: row["position"])]
+        return [LINK.load(row) for row in sorted(found, key=lambda row: row["position"])]
 
     def names(self) -> list[str]:
         return list(self._connection.execute(_ORDER, {"run": self._pk}).scalars().all())
@@ -113,7 +113,7 @@ class SqlRunView:
         return self._task_ids[link]
 
     def events(self, revisions: range) -> list[Event]:
-        return [rows.event_of(row) for row in self._rows(_EVENTS, first=revisions.start, last=revisions.stop - 1)]
+        return [EVENT.load(row) for row in self._rows(_EVENTS, first=revisions.start, last=revisions.stop - 1)]
 
     def ending_of(self, token: str) -> str | None:
         return next((row["action"] for row in self._rows(_ENDING, its_token=token)), None)
@@ -122,19 +122,19 @@ class SqlRunView:
         ready: list[Link] = []
         for some in batches(names):
             self._execute(_UNBLOCK, names=some)
-            ready += map(rows.link_of, self._rows(_UNBLOCKED, names=some))
+            ready += map(LINK.load, self._rows(_UNBLOCKED, names=some))
         return ready
 
     def add_links(self, added: Sequence[Link]) -> None:
         owner = {"run_pk": self._pk, "namespace": self._namespace}
         for some in batches(enumerate(added, self.record.size)):
-            new = [vars(link) | owner | {"position": position} for position, link in some]
+            new = [LINK.dump(link) | owner | {"position": position} for position, link in some]
             self._database.insert_many(self._connection, links, new)
 
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
             self._execute(_DROP_LINK, link=before.name)
-        elif changed := rows.progress_changes(before, after):
+        elif changed := state_changes(before, after):
             self._task_ids[after.name] = after.task_id
             self._execute(_SAVE_LINK, link=before.name, **changed)
 
@@ -171,11 +171,11 @@ class SqlRunView:
 
     def log(self, event: Event, token: str | None = None) -> None:
         key = {"run_pk": self._pk, "revision": self.record.revision, "token": token}
-        self._connection.execute(events.insert(), vars(event) | key)
+        self._connection.execute(events.insert(), EVENT.dump(event) | key)
 
     def log_all(self, history: Sequence[Event]) -> None:
         for some in batches(enumerate(history, 1)):
-            added = [vars(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
+            added = [EVENT.dump(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
             self._connection.execute(events.insert(), added)
 
     def erase(self, tombstone: RunRecord | None) -> None:
@@ -197,7 +197,7 @@ def _read_boundaries(connection: sa.Connection, run: int, keys: Collection[Bound
     found: dict[BoundaryKey, list[Boundary]] = defaultdict(list)
     for which in _batches_by_link(run, keys):
         for row in connection.execute(_BOUNDARIES, which).mappings():
-            found[row["link"], row["name"]].append(Boundary(**row))
+            found[row["link"], row["name"]].append(BOUNDARY.load(row))
     return {
         key: replace(first, data=first.data and b"".join(part.data or b"" for part in (first, *rest)))
         for key, (first, *rest) in found.items()
@@ -209,14 +209,14 @@ def _list_boundaries(
 ) -> list[Boundary]:
     query = sa.select(*_BOUNDARY_COLUMNS).filter_by(run_pk=run, part=0).where(tables.boundaries.c.kind.in_(kinds))
     queries = [query] if links is None else [query.where(tables.boundaries.c.link.in_(some)) for some in batches(links)]
-    return [Boundary(**row) for query in queries for row in connection.execute(query).mappings()]
+    return [BOUNDARY.load(row) for query in queries for row in connection.execute(query).mappings()]
 
 
 def _save_boundaries(connection: sa.Connection, run: int, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
     for which in _batches_by_link(run, changed):
         connection.execute(_DROP_BOUNDARIES, which)
     for boundary in filter(None, changed.values()):
-        row = vars(boundary) | {"run_pk": run}
+        row = BOUNDARY.dump(boundary) | {"run_pk": run}
         for part in rows.split_parts(boundary.data):
             connection.execute(_ADD_BOUNDARY, row | part)
 

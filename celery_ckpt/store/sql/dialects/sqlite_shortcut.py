@@ -57,9 +57,13 @@ class SqliteShortcut:
             if row := _row(tables.links, connection.execute(_LINK, (pk, name))):
                 shortcut.add_link(sight, row, value(name, "call"), None)
                 link = sight.links[name]
-                if not depth and link.after and (result := value(link.after[0], "result")) is not None:
-                    sight.values[link.after[0], "result"] = result or None
-            if row is None or len(link.successors) != 1 or (name := link.successors[0]).startswith(JOIN_PREFIX):
+                if not depth and link.plan.after and (result := value(link.plan.after[0], "result")) is not None:
+                    sight.values[link.plan.after[0], "result"] = result or None
+            if (
+                row is None
+                or len(link.plan.successors) != 1
+                or (name := link.plan.successors[0]).startswith(JOIN_PREFIX)
+            ):
                 break
         return sight
 
