@@ -1,4 +1,14 @@
-"""Celery chains that save each link's result and resume where they stopped."""
+"""Runs Celery chains that save each link's result, and resume where they stopped.
+
+Give your tasks the base `CheckpointTask`, and join them with this package's `chain`:
+
+    run = chain(fetch.s(day), match.s(), pay.s()).apply_async(run_id=f"reconcile:{day}")
+    run.get()
+
+Each task in the chain is a link, and one execution of the chain is a `Run`. A link that has committed its result does
+not run again. Inside a task, `self.ckpt` adds finer checkpoints. To read the source, start at
+`celery_ckpt.worker.executor`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

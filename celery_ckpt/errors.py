@@ -1,8 +1,8 @@
-"""Every error that celery_ckpt raises. Each says what happened and what to do next."""
+"""Defines every error that celery_ckpt raises. Each says what happened and what to do next."""
 
 
 class CheckpointError(Exception):
-    """The base class. `run_id` and `link` are set where they are known."""
+    """The base class of all errors here. `run_id` and `link` are set where they are known."""
 
     def __init__(self, message: str, *, run_id: str | None = None, link: str | None = None) -> None:
         where = [f"{label} {name!r}" for label, name in (("run", run_id), ("link", link)) if name]

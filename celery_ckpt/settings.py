@@ -1,4 +1,4 @@
-"""The `ckpt_` settings of an app and the `ckpt_` options of a task, validated."""
+"""Validates the `ckpt_` settings of an app and the `ckpt_` options of a task."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
 
 from celery_ckpt.errors import InvalidSetting
 
@@ -44,6 +45,8 @@ class _Options(BaseModel):
 
 
 class Settings(_Options):
+    """An app's settings, without their `ckpt_` prefix. docs/reference.md describes each."""
+
     store_url: str = Field(repr=False, min_length=1)
     store_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     namespace: str = Field(default="default", pattern=r"^[A-Za-z0-9_.:-]{1,64}$")
@@ -61,16 +64,18 @@ class Settings(_Options):
 
     @property
     def heartbeat_interval(self) -> float:
-        """Seconds between a worker's heartbeats."""
+        """The seconds between a worker's heartbeats."""
         return min(self.lease / 4, self.sweep_interval)
 
     @property
     def grace(self) -> float:
-        """Seconds that a process gets to publish what it queued, before a sweeper does."""
+        """The seconds that a process gets to publish what it has queued, before a sweeper does."""
         return min(self.lease, self.resend_after)
 
 
 class TaskOptions(_Options):
+    """A task's options, without their `ckpt_` prefix. docs/reference.md describes each."""
+
     enabled: bool = True
     on_crash: Literal["retry", "park"] | None = None  # None leaves it to the plan, which retries unless told
     max_crashes: CrashLimit | None = None
@@ -83,7 +88,7 @@ class TaskOptions(_Options):
 
     @field_validator("migrations")
     @classmethod
-    def _lead_to_the_version(cls, migrations: dict[int, Any], known: ValidationInfo) -> dict[int, Any]:
+    def _lead_to_the_version(cls, migrations: dict[int, object], known: ValidationInfo) -> dict[int, object]:
         if max(migrations, default=0) >= known.data.get("version", math.inf):
             raise ValueError("each key is the version that its function reads, so it must be below ckpt_version")
         return migrations
@@ -100,15 +105,17 @@ OptionsT = TypeVar("OptionsT", bound=_Options)
 
 
 def setting_names(model: type[_Options]) -> list[str]:
+    """Return the `ckpt_` names of a model's fields."""
     return [PREFIX + name for name in model.model_fields]
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
+    """Return a sentence that offers the known name nearest to a mistyped one, or lists them all."""
     close = get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are {', '.join(known)}."
 
 
-def validate(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> OptionsT:
+def validate(model: type[OptionsT], values: Mapping[str, object], owner: str) -> OptionsT:
     """Build `model` from values keyed by their `ckpt_` names. `owner` says where they were found."""
     for name in values:
         if name not in setting_names(model):
@@ -121,7 +128,7 @@ def validate(model: type[OptionsT], values: Mapping[str, Any], owner: str) -> Op
     raise InvalidSetting(problems)
 
 
-def _describe(problem: Mapping[str, Any], owner: str) -> str:
+def _describe(problem: ErrorDetails, owner: str) -> str:
     name = f"{PREFIX}{problem['loc'][0]}"
     if problem["type"] == "missing":
         return f"{name} is not set in {owner}. Set it to a database URL, such as 'sqlite:///ckpt.db'."

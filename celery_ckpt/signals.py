@@ -1,9 +1,10 @@
-"""Celery signals for runs and links. The sender is the app.
+"""Defines Celery signals for runs and links. The sender is the app.
 
 Each is sent after the store has the change, by the process that made it. A crash between the two loses it.
 """
 
-from celery.utils.dispatch import Signal
+# The class of Celery's own signals. It cannot come through `compat`, which is in a higher layer.
+from celery.utils.dispatch import Signal  # noqa: TID251
 
 __all__ = ["link_finished", "link_started", "run_acted_on", "run_state_changed", "run_submitted"]
 

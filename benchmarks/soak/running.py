@@ -18,7 +18,7 @@ from tests.support.servers.sql import Postgres
 
 STORES = ("postgres", "redis")
 IN_FLIGHT = 20
-PATIENCE = 180  # for any run to end
+TIMEOUT = 180  # for any run to end
 MAX_GROWTH = 1.05
 
 
@@ -41,9 +41,9 @@ def soak(store: str, runs: int, faults: int, seed: int) -> Findings:
             EXAMPLE_STORE_URL=server.new_store()["ckpt_store_url"],
             EXAMPLE_BANK_URL=bank.url,
             CELERY_BROKER_URL=broker.url(),
-            SOAK_DIARY=str(folder / "diary"),
+            SOAK_LOG=str(folder / "event_log"),
         )
-        return Soak(store, runs, Faults(stack, folder, server, broker, seed), bank).run(faults, folder / "diary")
+        return Soak(store, runs, Faults(stack, folder, server, broker, seed), bank).run(faults, folder / "event_log")
 
 
 class Soak:
@@ -64,7 +64,7 @@ class Soak:
             "payments": len(books.rows_of(books.invoices, None)),
         }
 
-    def run(self, count: int, diary: Path) -> Findings:
+    def run(self, count: int, event_log: Path) -> Findings:
         began = time.monotonic()
         self._drive(self._faults.plan(count))
         minutes = (time.monotonic() - began) / 60
@@ -77,7 +77,7 @@ class Soak:
         quarter = max(1, len(self._memory) // 4)
         early, late = max(self._memory[: 2 * quarter]), max(self._memory[-quarter:])
         never = {
-            "Committed links that ran again": _repeats(diary, histories),
+            "Committed links that ran again": _repeats(event_log, histories),
             "Duplicate journals and notices": self._books.duplicates(),
             "Duplicate payments": self._bank.duplicates(),
             "Workers that exited by themselves": self._faults.exits,
@@ -101,7 +101,7 @@ class Soak:
         sent, progress_at, total, count = 0, time.monotonic(), len(self._nights), len(plan)
         with ThreadPoolExecutor(1) as injector:
             fault = injector.submit(lambda: None)
-            while (plan or sent < total or live) and time.monotonic() - progress_at < PATIENCE:
+            while (plan or sent < total or live) and time.monotonic() - progress_at < TIMEOUT:
                 struck = count - len(plan)
                 if plan and fault.done() and sent * count >= (struck + 0.5) * total:
                     fault.result()
@@ -138,9 +138,9 @@ def _has_ended(run: Run) -> bool:
     return run.ready()
 
 
-def _repeats(diary: Path, histories: dict[str, Any]) -> int:
+def _repeats(event_log: Path, histories: dict[str, Any]) -> int:
     """Bodies that ran under a later attempt than one which had committed, or twice under one."""
-    lines = [tuple(json.loads(line)) for line in diary.read_text().splitlines()]
+    lines = [tuple(json.loads(line)) for line in event_log.read_text().splitlines()]
     # A process can die between a commit and its line, and a store can forget. Either account counts.
     stored = [(one.action, run, one.link, one.attempt) for run, history in histories.items() for one in history]
     commits = sorted((line for line in (*lines, *stored) if line[0] == "committed"), reverse=True)

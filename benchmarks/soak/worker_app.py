@@ -1,4 +1,4 @@
-"""The example's app, with a diary that does not depend on the store."""
+"""The example's app, with a log of its own that does not depend on the store."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from example_project.app import app as app
 
 
 def _note(*what: Any) -> None:
-    with open(os.environ["SOAK_DIARY"], "ab", buffering=0) as diary:
-        diary.write(json.dumps(what).encode() + b"\n")
+    with open(os.environ["SOAK_LOG"], "ab", buffering=0) as event_log:
+        event_log.write(json.dumps(what).encode() + b"\n")
 
 
 @worker_ready.connect

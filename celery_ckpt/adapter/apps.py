@@ -1,11 +1,12 @@
-"""The engine of a Celery app, built from its configuration."""
+"""Builds a Celery app's engine from its configuration, and keeps it on the app."""
 
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from celery_ckpt.adapter.catalog import known_task
 from celery_ckpt.adapter.context import Contexts
 from celery_ckpt.adapter.eager import EagerPublisher
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.adapter.publisher import CeleryPublisher
 from celery_ckpt.adapter.telemetry import report_change
 from celery_ckpt.engine.core import Engine
@@ -15,17 +16,17 @@ from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import upgrade_result
 from celery_ckpt.settings import IN_MEMORY, PREFIX, Settings, setting_names, validate
-from celery_ckpt.store.store import open_store
+from celery_ckpt.store.factory import open_store
 
 # No heartbeat runs in eager mode, so a worker that shares the store must not take its links.
 _EAGER = {"lease": 86_400.0, "resend_after": 86_400.0}
 _NAMES = setting_names(Settings)
 # Settings that hold for every app in this process. A drill sets them.
-overrides_for_all: dict[str, Any] = {}
+overrides_for_all: dict[str, object] = {}
 
 
-def engine_of(app: Any, *, eager: bool = False) -> Engine:
-    """One engine for each app, made again if its settings have changed, as they do between tests.
+def engine_of(app: App, *, eager: bool = False) -> Engine:
+    """Return the app's engine. It is built again if the settings have changed, as they do between tests.
 
     `apply()` asks for an `eager` one. That uses a store in memory, as `task_always_eager` does if none is set.
     """
@@ -34,33 +35,35 @@ def engine_of(app: Any, *, eager: bool = False) -> Engine:
     always_eager = bool(app.conf.task_always_eager)
     in_memory = not app.conf.get("ckpt_store_url") if always_eager else eager
     source = [always_eager, bool(overrides_for_all), *(app.conf.get(name) for name in (*_NAMES, "accept_content"))]
-    engines: dict[bool, tuple[list[Any], Engine]] = vars(app).setdefault("_ckpt_engines", {})
+    engines: dict[bool, tuple[list[object], Engine]] = vars(app).setdefault("_ckpt_engines", {})
     if in_memory not in engines or engines[in_memory][0] != source:
         engines[in_memory] = (source, _engine(app, eager=eager or always_eager, in_memory=in_memory))
     return engines[in_memory][1]
 
 
-def worker_engine(app: Any) -> Engine:
-    """The one that the worker started with, whose heartbeat the links rely on. It also saves reading the settings."""
+def worker_engine(app: App) -> Engine:
+    """Return the engine that the worker started with, whose heartbeat renews the leases."""
     return vars(app).get("_ckpt_worker_engine") or engine_of(app)
 
 
-def start_worker_engine(app: Any) -> Engine:
+def start_worker_engine(app: App) -> Engine:
+    """Fix the app's engine for the life of the worker, so that no link need read the settings."""
     engine = vars(app)["_ckpt_worker_engine"] = engine_of(app)
     return engine
 
 
-def replace_engine(app: Any, publisher: type[EagerPublisher]) -> Engine:
-    """Until `restore_engine`, the app has one in memory, whatever its settings say."""
+def replace_engine(app: App, publisher: type[EagerPublisher]) -> Engine:
+    """Give the app an engine with a store in memory, whatever its settings say, until `restore_engine`."""
     engine = vars(app)["_ckpt_stand_in"] = _engine(app, eager=True, in_memory=True, publisher=publisher)
     return engine
 
 
-def restore_engine(app: Any) -> None:
+def restore_engine(app: App) -> None:
+    """Undo `replace_engine`."""
     del vars(app)["_ckpt_stand_in"]
 
 
-def _engine(app: Any, *, eager: bool, in_memory: bool, publisher: type[EagerPublisher] = EagerPublisher) -> Engine:
+def _engine(app: App, *, eager: bool, in_memory: bool, publisher: type[EagerPublisher] = EagerPublisher) -> Engine:
     settings = settings_of(
         app, **({"ckpt_store_url": IN_MEMORY, "ckpt_store_options": {}, "ckpt_auto_migrate": True} if in_memory else {})
     )
@@ -80,7 +83,8 @@ def _engine(app: Any, *, eager: bool, in_memory: bool, publisher: type[EagerPubl
     return made.engine
 
 
-def settings_of(app: Any, **overrides: Any) -> Settings:
+def settings_of(app: App, **overrides: object) -> Settings:
+    """Read and validate the app's `ckpt_` settings. One that Celery would ignore is an error."""
     prefix = f"{app.namespace.rstrip('_')}_".lower() if app.namespace else ""
     values = {}
     for key in list(app.conf):
@@ -94,5 +98,11 @@ def settings_of(app: Any, **overrides: Any) -> Settings:
     return validate(Settings, values | overrides_for_all | overrides, "the app's settings")
 
 
+def publisher_of(engine: Engine) -> CeleryPublisher:
+    """Return an engine's publisher, with what it knows of Celery."""
+    return cast(CeleryPublisher, engine.publisher)
+
+
 def contexts_of(engine: Engine) -> Contexts:
-    return cast(CeleryPublisher, engine.publisher).contexts
+    """Return what encodes and decodes the contexts of an engine's runs."""
+    return publisher_of(engine).contexts

@@ -1,18 +1,20 @@
 """Fires callbacks, errbacks and continuations, each from what the store says and not from a worker's memory."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from celery import Signature
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.adapter import compat
-from celery_ckpt.adapter.context import Contexts, Headers, Sender, merge_headers, overriding_headers
+from celery_ckpt.adapter.context import Contexts, Sender, merge_headers, overriding_headers
 from celery_ckpt.adapter.continuations import WithContext, as_request, with_stable_ids
 from celery_ckpt.adapter.messages import ERRBACKS
 from celery_ckpt.adapter.options import ROUTING, LinkOptions
+from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options, Request, RequestFields, ResultBackend, Task
 from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
@@ -39,7 +41,9 @@ class _Sending(NamedTuple):
 
 
 class Notifier:
-    def __init__(self, app: Any, store: Store, codec: Codec, contexts: Contexts, *, eager: bool) -> None:
+    """Turns a run's notices into calls of the app's callbacks and errbacks, and of the stock canvas around it."""
+
+    def __init__(self, app: App, store: Store, codec: Codec, contexts: Contexts, *, eager: bool) -> None:
         self._app = app
         self._store = store
         self._codec = codec
@@ -47,6 +51,7 @@ class Notifier:
         self._eager = eager
 
     def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[NoticeStep] | None:
+        """Return the calls that deliver a notice, in order. Return None if it must wait."""
         parts = self._parts(run_id, notice, in_pool)
         return parts and [partial(compat.as_current_app, self._app, part) for part in parts]
 
@@ -108,14 +113,14 @@ class Notifier:
         )
         return [partial(self._call_back, run_id, callback, value, request) for callback in request.callbacks]
 
-    def _call_back(self, run_id: str, callback: Any, value: Any, request: Any) -> None:
+    def _call_back(self, run_id: str, callback: Signature, value: Any, request: Request) -> None:
         with _drop_on_permanent_error(run_id):
             self._send(callback, value, request)
 
     def _errbacks(self, run_id: str, notice: Notice, endings: _Failures, sending: _Sending) -> None:
         by_name = {event.link or "": event for event in endings.news}
         snapshot = self._store.read(run_id, by_name)
-        fired: list[Any] = []
+        fired: list[Canvas] = []
         for link in (
             self._store.read(run_id, [event.link or "" for event in endings.told]).links if endings.told else ()
         ):
@@ -142,7 +147,7 @@ class Notifier:
             with _drop_on_permanent_error(run_id):
                 compat.call_errbacks(self._app, request, error, traceback)
 
-    def _store_error(self, request: Any, error: Exception, traceback: str) -> None:
+    def _store_error(self, request: Request, error: Exception, traceback: str) -> None:
         if self._codec.cipher:
             self._app.backend.store_result(request.id, redact_error(error), "FAILURE")
         else:
@@ -165,8 +170,8 @@ class Notifier:
         parts.append(partial(self._backend(request).mark_as_done, request.id, found.value, request, keep))
         return [partial(self._or_fail, run_id, part, request) for part in parts]
 
-    def _or_fail(self, run_id: str, part: NoticeStep, request: Any) -> bool:
-        """As in Celery, a canvas that cannot go on has failed."""
+    def _or_fail(self, run_id: str, part: NoticeStep, request: Request) -> bool:
+        """Call `part`, and return True if it can never succeed. As in Celery, the canvas has then failed."""
         try:
             part()
         except _PERMANENT_ERRORS as error:
@@ -175,42 +180,46 @@ class Notifier:
             return True
         return False
 
-    def _stop(self, run_id: str, ending: Event, request: Any) -> None:
+    def _stop(self, run_id: str, ending: Event, request: Request) -> None:
         if ending.action == "cancel":
             reason, keep = ending.why or "cancelled", self._keeps_errors(request)
             self._backend(request).mark_as_revoked(request.id, reason, request=request, store_result=keep)
         else:
             self._fail(run_id, request, *self._failure(run_id, ending, request))
 
-    def _fail(self, run_id: str, request: Any, error: Exception, traceback: str | None) -> None:
+    def _fail(self, run_id: str, request: Request, error: Exception, traceback: str | None) -> None:
         with _drop_on_permanent_error(run_id):
             keep = self._keeps_errors(request)
             self._backend(request).mark_as_failure(request.id, error, traceback, request=request, store_result=keep)
 
-    def _failure(self, run_id: str, ending: Event, request: Any) -> tuple[Exception, str]:
-        """Also gives the request the failed link's arguments."""
+    def _failure(self, run_id: str, ending: Event, request: Request) -> tuple[Exception, str]:
+        """Return a failed link's error and traceback, and put its arguments on the request."""
         for link in self._store.read(run_id, [ending.link or ""]).links:
             with suppress(UnreadableValue):
                 request.args, request.kwargs = decode_arguments(self._codec, self._store.inputs(run_id, link))
         failure = Failure.decode(ending.error, self._codec)
         return failure.to_exception(run_id, ending.link or ""), failure.traceback
 
-    def _request(self, run_id: str, notice: Notice, sending: _Sending) -> Any:
+    def _request(self, run_id: str, notice: Notice, sending: _Sending) -> Request:
         fields = self._codec.decode(self._store.values(run_id, "continuation", [notice.subject])[notice.subject])
         return self._as_request(fields, sending)
 
-    def _as_request(self, fields: dict[str, Any], sending: _Sending) -> Any:
+    def _as_request(self, fields: RequestFields, sending: _Sending) -> Request:
         return as_request(self._app, sending.context | fields, sending.seed, sending.with_context, eager=self._eager)
 
-    def _backend(self, request: Any) -> Any:
-        return (self._app.tasks.get(request.get("task")) or self._app).backend
+    def _task_of(self, request: Request) -> Task | None:
+        name = request.get("task")
+        return self._app.tasks.get(name) if isinstance(name, str) else None
 
-    def _keeps_errors(self, request: Any) -> bool:
-        task = self._app.tasks.get(request.get("task"))
+    def _backend(self, request: Request) -> ResultBackend:
+        return (self._task_of(request) or self._app).backend
+
+    def _keeps_errors(self, request: Request) -> bool:
+        task = self._task_of(request)
         return not (request.ignore_result or self._eager) or bool(task and task.store_errors_even_if_ignored)
 
-    def _send(self, signature: Any, value: Any, request: Any, **more: Any) -> None:
-        options: Mapping[str, Any] = {"parent_id": request.id, "root_id": request.root_id or request.id, **more}
+    def _send(self, signature: Signature, value: Any, request: Request, **more: object) -> None:
+        options: Options = {"parent_id": request.id, "root_id": request.root_id or request.id, **more}
         if self._app.conf.task_inherit_parent_priority:
             options = {**options, "priority": request.get("priority")}
         (signature.apply if self._eager else signature.apply_async)((value,), **options)

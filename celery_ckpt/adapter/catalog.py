@@ -1,11 +1,12 @@
-"""What this process knows of a task: its `ckpt_` options, and the model that it returns."""
+"""Reads what this process knows of a task: its `ckpt_` options, and the model that it returns."""
 
 import inspect
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import get_type_hints
 
 from celery_ckpt.adapter.compat import TracedTask
+from celery_ckpt.adapter.protocols import App, Task
 from celery_ckpt.payload.fields import Fields, fields_of
 from celery_ckpt.payload.versions import KnownTask
 from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate
@@ -13,43 +14,45 @@ from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate
 _NAMES = setting_names(TaskOptions)
 
 
-def known_task(app: Any, name: str) -> KnownTask | None:
+def known_task(app: App, name: str) -> KnownTask | None:
+    """Describe the app's task of this name. Return None if the app has no such `CheckpointTask`."""
     task = app.tasks.get(name)
     return _known(task) if isinstance(task, TracedTask) else None
 
 
-def checked_options(task: Any) -> TaskOptions:
-    """The `ckpt_` options of a task or its class, with every such name checked."""
+def checked_options(task: Task | type) -> TaskOptions:
+    """Validate every `ckpt_` attribute of a task or its class, so that a mistyped name is an error."""
     return _options(task, [name for name in dir(task) if name.startswith(PREFIX)])
 
 
-def options_of(task: Any) -> TaskOptions:
+def options_of(task: Task) -> TaskOptions:
+    """Return a task's `ckpt_` options."""
     return _known(task).options
 
 
-def _known(task: Any) -> KnownTask:
-    """Worked out again only if the task has been changed, as a test may do."""
+def _known(task: Task) -> KnownTask:
+    """Describe a task. The answer is cached until the task is changed, as a test may do."""
     source = [task.run, dict(getattr(task, "ckpt_migrations", None) or ()), *[getattr(task, n, None) for n in _NAMES]]
-    memory: tuple[list[Any], KnownTask] | None = vars(task).get("_ckpt_known")
+    memory: tuple[list[object], KnownTask] | None = vars(task).get("_ckpt_known")
     if memory is None or memory[0] != source:
         memory = vars(task)["_ckpt_known"] = (source, KnownTask(_options(task, _NAMES), _returned_fields(task)))
     return memory[1]
 
 
-def _options(task: Any, names: list[str]) -> TaskOptions:
-    owner = f"task {task.name or task.__name__!r}"
+def _options(task: Task | type, names: list[str]) -> TaskOptions:
+    owner = f"task {getattr(task, 'name', None) or getattr(task, '__name__', '')!r}"
     return validate(TaskOptions, {name: _unbound(task, name) for name in names}, owner)
 
 
-def _unbound(task: Any, name: str) -> Any:
-    """A function that is given as an option becomes a method, and should not get the task."""
+def _unbound(task: Task | type, name: str) -> object:
+    """Return an option's value. A function that Python has made into a method is unbound again."""
     value = getattr(task, name, None)
     if inspect.ismethod(value) and value.__self__ is task and value.__name__ != name:
         return value.__func__
     return value
 
 
-def _returned_fields(task: Any) -> Fields:
+def _returned_fields(task: Task) -> Fields:
     # Only this annotation is resolved: another may name what is imported only for type checkers.
     with suppress(Exception):
         function = inspect.unwrap(task.run)

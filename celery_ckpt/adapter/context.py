@@ -1,18 +1,20 @@
-"""A run's context: the headers that publishing added for its sender, such as a tenant, a request id and a trace.
+"""Stores and restores a run's context: the headers that publishing added for its sender.
 
-They are stored with the run, and take the place of those that any later publisher would add.
+These are such things as a tenant, a request id and a trace. They take the place of those that any later publisher would
+add.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from copy import deepcopy
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict, cast
+
+from kombu.messaging import Producer
 
 from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.protocols import App, Headers
 from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.ticket import HEADER
 from celery_ckpt.payload.codec import Codec
-
-Headers = dict[str, Any]
 
 DELIVERY = "ckpt_delivery"
 # Carries a `Correction` from a signature's options to the producer. It does not go to the broker.
@@ -29,6 +31,8 @@ Sender = Literal["link", "stock canvas", "other"]
 
 
 class Correction(TypedDict):
+    """How to fix a message's headers once the app's `before_task_publish` handlers have had them."""
+
     context: Headers
     own: Headers  # given with the signature or by its route
     publisher: Sender
@@ -38,13 +42,13 @@ class Correction(TypedDict):
 class Contexts:
     """Stores contexts, and applies them to messages."""
 
-    def __init__(self, app: Any, codec: Codec, per_message: Collection[str], *, eager: bool) -> None:
+    def __init__(self, app: App, codec: Codec, per_message: Collection[str], *, eager: bool) -> None:
         self._app = app
         self._codec = codec
         self._per_message = sorted(per_message)
         self._eager = eager
 
-    def encode(self, headers: Mapping[str, Any]) -> bytes:
+    def encode(self, headers: Headers) -> bytes:
         """Encode the context in a message's headers."""
         context = filter_headers(headers, lambda name: _is_context(name, self._per_message))
         try:
@@ -56,7 +60,7 @@ class Contexts:
             ) from None
 
     def decode(self, stored: bytes | None) -> Headers | None:
-        """Return None for a run whose context is not known. Raises `UnreadableValue`."""
+        """Decode a run's context, or return None if it is not known. Raise `UnreadableValue` if a key is missing."""
         return None if stored is None else dict(self._codec.records.decode(stored)) if stored else {}
 
     def for_message(self, context: Headers | None, own: Headers, sender: Sender) -> Headers:
@@ -71,7 +75,7 @@ class Contexts:
         return deepcopy(headers) | {CORRECTION: correction}
 
 
-def filter_headers(headers: Mapping[str, Any], is_kept: Callable[[str], bool]) -> Headers:
+def filter_headers(headers: Headers, is_kept: Callable[[str], bool]) -> Headers:
     """Return the headers whose names are kept, and the same of a tracer's copy."""
     if not isinstance(copy := headers.get(_COPY), dict):
         return {name: value for name, value in headers.items() if is_kept(name)}
@@ -80,7 +84,7 @@ def filter_headers(headers: Mapping[str, Any], is_kept: Callable[[str], bool]) -
     return kept | {_COPY: copy} if copy else kept
 
 
-def merge_headers(headers: Mapping[str, Any], context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
+def merge_headers(headers: Headers, context: Headers, own: Headers) -> Headers:
     """Put the context over a message's headers, and the message's own over that."""
     own = {name: value for name, value in own.items() if name not in _SET_BY_US}
     found = {**headers, **context, **own}
@@ -92,13 +96,13 @@ def merge_headers(headers: Mapping[str, Any], context: Mapping[str, Any], own: M
     return found
 
 
-def overriding_headers(context: Mapping[str, Any], own: Mapping[str, Any]) -> Headers:
+def overriding_headers(context: Headers, own: Headers) -> Headers:
     """Return those of a link's own headers that replace the context's. As on stock Celery, what it sends has them."""
     return {name: value for name, value in own.items() if name in context and name != _COPY}
 
 
 def is_app_header(name: str, per_message: Collection[str]) -> bool:
-    """Whether a header is the app's, and may say the same on each message."""
+    """Return whether a header is the app's own, and not one that differs from message to message."""
     return name != _COPY and _is_context(name, per_message)
 
 
@@ -106,25 +110,26 @@ def _is_context(name: str, per_message: Collection[str]) -> bool:
     return not (name in compat.REQUEST_FIELDS or name in _OURS or name in per_message or name.startswith(_PER_MESSAGE))
 
 
-def _send_corrected(send: Callable[..., Any], producer: Any, *args: Any, **options: Any) -> Any:
-    if CORRECTION in (options.get("headers") or ()):
-        producer = _CorrectingProducer(producer, options["headers"][CORRECTION])
-        options["headers"] = filter_headers(options["headers"], lambda name: name != CORRECTION)
-    return send(producer, *args, **options)
+def _send_corrected(send: Callable[..., object], producer: Producer, *args: object, **options: object) -> object:
+    headers = cast(Headers, options.get("headers") or {})
+    if CORRECTION not in headers:
+        return send(producer, *args, **options)
+    options["headers"] = filter_headers(headers, lambda name: name != CORRECTION)
+    return send(_CorrectingProducer(producer, headers[CORRECTION]), *args, **options)
 
 
 class _CorrectingProducer:
     """Corrects a task's headers after every `before_task_publish` handler has had them."""
 
-    def __init__(self, producer: Any, correction: Correction) -> None:
+    def __init__(self, producer: Producer, correction: Correction) -> None:
         self._producer = producer
         self._correction = correction
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._producer, name)
 
-    def publish(self, body: Any, **options: Any) -> Any:
-        if "task" in (headers := options.get("headers") or {}):  # and not its `task-sent` event
+    def publish(self, body: object, **options: object) -> object:
+        if "task" in (headers := cast(Headers, options.get("headers") or {})):  # and not its `task-sent` event
             options["headers"] = self._corrected(headers)
         return self._producer.publish(body, **options)
 

@@ -1,13 +1,13 @@
-"""The stock canvas around a run or a lone task, and sending a part of one so that a repeat is recognised."""
+"""Keeps the stock canvas around a run or a lone task, and sends its parts so that a repeat is recognised."""
 
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from celery import signature
-from celery.app.task import Context
+from celery import Signature, signature
 
-from celery_ckpt.adapter.context import DELIVERY, Headers
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.context import DELIVERY
+from celery_ckpt.adapter.protocols import App, Canvas, Headers, Request, RequestFields
 from celery_ckpt.model.names import KEY_NAMESPACE
 
 CHAIN_TYPE = "celery_ckpt.chain"
@@ -18,13 +18,17 @@ _FIELDS = (*CANVAS, "id", "task", "group", "group_index", "root_id", "parent_id"
 WithContext = Callable[[Headers], Headers]
 
 
-def continuation_of(request: Mapping[str, Any]) -> dict[str, Any]:
+def continuation_of(request: RequestFields) -> RequestFields:
+    """Return the fields of a request that Celery needs to go on with its canvas later."""
     priority = (request.get("delivery_info") or {}).get("priority")
     return {name: request[name] for name in _FIELDS if request.get(name) is not None} | {"priority": priority}
 
 
-def as_request(app: Any, fields: Mapping[str, Any], seed: str, with_context: WithContext, *, eager: bool) -> Any:
-    request = Context(fields, correlation_id=fields["id"], delivery_info={"is_eager": eager}, args=(), kwargs={})
+def as_request(app: App, fields: RequestFields, seed: str, with_context: WithContext, *, eager: bool) -> Request:
+    """Rebuild a request from a continuation, with stable ids on its callbacks, errbacks and chord."""
+    request = compat.make_request(
+        fields, correlation_id=fields["id"], delivery_info={"is_eager": eager}, args=(), kwargs={}
+    )
     for name in ("callbacks", "errbacks"):
         listed = enumerate(fields.get(name) or ())
         setattr(request, name, [with_stable_ids(app, one, f"{seed}/{name}/{n}", with_context) for n, one in listed])
@@ -33,8 +37,8 @@ def as_request(app: Any, fields: Mapping[str, Any], seed: str, with_context: Wit
     return request
 
 
-def with_stable_ids(app: Any, sent: Any, seed: str, with_context: WithContext) -> Any:
-    """A copy whose first tasks have the run's context, and the same task ids and delivery ids for the same seed."""
+def with_stable_ids(app: App, sent: Canvas, seed: str, with_context: WithContext) -> Signature:
+    """Give a signature's first tasks the run's context, and ids that are the same for the same seed."""
     made = signature(sent, app=app)
     fixed = str(uuid.uuid5(KEY_NAMESPACE, seed))
     kind = made.subtask_type

@@ -1,42 +1,53 @@
-"""Eager mode: the same engine, with this process as its only worker."""
+"""Runs links in the process that sends them, on the same engine as a worker's."""
 
 import math
 import threading
 from collections import deque
-from typing import Any
+from collections.abc import Collection
+from typing import cast
+
+from celery.result import EagerResult
+from typing_extensions import override
 
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import App, LinkTask, Options
 from celery_ckpt.adapter.publisher import CeleryPublisher
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.plain_task import Ending, record_plain_task
 from celery_ckpt.model.commands import OutboxMessage
 from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.payload.codec import Codec
+from celery_ckpt.store.store import Store
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.queued: dict[str, deque[OutboxMessage]] = {}
         self.driving: set[str] = set()
-        self.last: Any = None
+        self.last: EagerResult | None = None
 
 
 class EagerPublisher(CeleryPublisher):
+    """A publisher that queues messages in memory, and runs them itself."""
+
     eager = True
     skips_sleeps = True
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, app: App, store: Store, codec: Codec, per_message: Collection[str]) -> None:
+        super().__init__(app, store, codec, per_message)
         self._local = _PerThread()
 
     @property
-    def last(self) -> Any:
+    def last(self) -> EagerResult | None:
         """The `EagerResult` of the link that ran last in this thread. It has the exception itself, not a copy."""
         return self._local.last
 
+    @override
     def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         self._local.queued.setdefault(message.run_id, deque()).append(message)
         return ticket
 
+    @override
     def run_eagerly(self, run_id: str) -> None:
         if run_id in self._local.driving:
             return
@@ -49,7 +60,10 @@ class EagerPublisher(CeleryPublisher):
             self._local.driving.discard(run_id)
 
     def _delayed(self, run_id: str) -> deque[OutboxMessage]:
-        """As in Celery's own eager mode, no delay waits. A signal's deadline and an effect's `settle` do."""
+        """Return the run's queued links, whatever their delay, as Celery's own eager mode waits for none.
+
+        A signal's deadline and an effect's `settle` do wait.
+        """
         snapshot = self._store.read(run_id)
         if overdue := [
             link
@@ -73,13 +87,13 @@ class EagerPublisher(CeleryPublisher):
             if link.state == "QUEUED" and not snapshot.run.halted
         )
 
-    def _run(self, message: OutboxMessage) -> Any:
+    def _run(self, message: OutboxMessage) -> EagerResult | None:
         link = message.link
         task = self._app.tasks[link.plan.task]
         ticket = outbox.ticket_for(self.engine, message.run_id, link, message.stamp)
-        options: dict[str, Any] = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
+        options: Options = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.plan.kind == "checkpointed":
-            return task.apply_link(self.engine, ticket, options)
+            return cast(LinkTask, task).apply_link(self.engine, ticket, options)
         context = self.contexts.decode(message.context)
         options["headers"] = self.contexts.for_message(context, options.get("headers", {}), "link") or None
         done = task.apply(*self.builder.whole_call(message), **options)

@@ -2,10 +2,11 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
+
+from kombu.connection import Connection
 
 from celery_ckpt.adapter import compat
-from celery_ckpt.adapter.context import Headers
+from celery_ckpt.adapter.protocols import App, Headers, Options
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.ticket import HEADER, Ticket
@@ -15,23 +16,26 @@ from celery_ckpt.model.ticket import HEADER, Ticket
 class HeldMessage:
     """Stands in for a producer, and holds what Celery publishes: a task's message, and perhaps its event."""
 
-    connection: Any
+    connection: Connection
     ticket: Ticket | None = None  # None if it is not the message that the link needs
-    published: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
+    published: list[tuple[object, Options]] = field(default_factory=list)
 
-    def publish(self, body: Any, **options: Any) -> None:
+    def publish(self, body: object, **options: object) -> None:
+        """Keep a message in place of sending it."""
         self.published.append((body, options))
 
     @property
     def headers(self) -> Headers:
+        """The task message's headers, with all that the app has added."""
         return dict(self.published[0][1]["headers"]) if self.published else {}
 
     def is_for(self, ticket: Ticket) -> bool:
+        """Return whether the held message is the one that this ticket needs."""
         own = self.ticket
         return own is not None and (own.run, own.task_id, own.epoch) == (ticket.run, ticket.task_id, ticket.epoch)
 
-    def send(self, app: Any, stamp: float) -> Ticket:
-        """Publish it, with no second call of the app's handlers. Returns its ticket."""
+    def send(self, app: App, stamp: float) -> Ticket:
+        """Publish the held message, with no second call of the app's handlers, and return its ticket."""
         assert self.ticket
         ticket, self.ticket = replace(self.ticket, stamp=stamp), None
         with app.producer_or_acquire() as producer, compat.broker_errors_wrapped(producer):
@@ -43,7 +47,7 @@ class HeldMessage:
 
 
 def first_outbox_message(submission: Submission) -> OutboxMessage | None:
-    """Return the dispatch of the run's first task as the store will make it, were nothing to come before it."""
+    """Return the outbox message of the run's first task, as the store will make it."""
     for link in tasks_of(submission.plan.links):
         return OutboxMessage(
             run_id=submission.run_id,

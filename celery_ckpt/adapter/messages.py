@@ -1,19 +1,18 @@
-"""A link as the arguments of `send_task`, and its ticket back out of a message."""
+"""Builds a link's Celery message, and finds the ticket in a message that has arrived."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from celery import Task
-from celery.app.routes import MapRoute
+from celery import Task as StockTask
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
 from celery_ckpt.adapter import compat
-from celery_ckpt.adapter.context import Contexts, Headers
+from celery_ckpt.adapter.context import Contexts
 from celery_ckpt.adapter.options import ROUTING, LinkOptions, seconds_to_expiry
+from celery_ckpt.adapter.protocols import App, Arguments, Canvas, Headers, Options, Task
 from celery_ckpt.adapter.telemetry import current_run
 from celery_ckpt.engine.core import Expired, decode_arguments
 from celery_ckpt.errors import UnreadableValue
@@ -28,8 +27,11 @@ SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
 ERRBACKS = "celery_ckpt.errbacks"
 
 
-def ticket_text(headers: Mapping[str, Any], callbacks: Any) -> Any:
-    """The callback has a copy, for when a library has replaced the headers. None if this is no link's message."""
+def ticket_text(headers: Headers, callbacks: Sequence[Canvas] | None) -> str | None:
+    """Return a message's encoded ticket, or None if it is no link's message.
+
+    The message's callback carries a copy, in case a library has replaced the headers.
+    """
     copies = (callback["kwargs"].get("ticket") for callback in callbacks or () if callback.get("task") == SUCCEEDED)
     text, copy = headers.get(HEADER), next(copies, None)
     if text and copy is None:
@@ -39,19 +41,23 @@ def ticket_text(headers: Mapping[str, Any], callbacks: Any) -> Any:
     return text or copy
 
 
-def lane_of(options: Mapping[str, Any]) -> str:
+def lane_of(options: Options) -> str:
+    """Return the name of the lane, which is the queue and priority, that routed options lead to."""
     route = [getattr(options.get(name), "name", options.get(name)) for name in ROUTING]
     return json.dumps(route, separators=(",", ":"))
 
 
 class MessageBuilder:
-    def __init__(self, app: Any, store: Store, codec: Codec, contexts: Contexts) -> None:
+    """Turns a queued link into the arguments of `send_task`."""
+
+    def __init__(self, app: App, store: Store, codec: Codec, contexts: Contexts) -> None:
         self._app = app
         self._store = store
         self._codec = codec
         self._contexts = contexts
 
-    def build(self, message: OutboxMessage, ticket: Ticket) -> tuple[Ticket, dict[str, Any]]:
+    def build(self, message: OutboxMessage, ticket: Ticket) -> tuple[Ticket, Options]:
+        """Return the ticket with its lane, and the options to send the link with. Raise `Expired` if it is too late."""
         link = message.link
         task = self._app.tasks.get(link.plan.task)
         stored = LinkOptions.of(link, self._codec)
@@ -71,16 +77,16 @@ class MessageBuilder:
         headers = self._headers(message, options.get("headers", {})) | {
             "ignore_result": options.pop("ignore_result", task and task.ignore_result)
         }
-        report: dict[str, Any] = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
-        report["options"] = {"serializer": options.get("serializer"), "ignore_result": True}
+        report_options = {"serializer": options.get("serializer"), "ignore_result": True}
         if link.plan.kind == "plain":
             # Its queue is sure to have a worker, and one that has this app.
-            report["options"] |= dict(zip(ROUTING, json.loads(ticket.lane), strict=True))
+            report_options |= dict(zip(ROUTING, json.loads(ticket.lane), strict=True))
+        report = {"kwargs": {"ticket": text, "whole": call is not None}, "args": (), "immutable": False}
         return ticket, options | {
             "args": call[0] if call else [],
             "kwargs": call[1] if call else {},
             "headers": headers if link.plan.kind == "plain" else headers | {HEADER: text},
-            "link": report | {"task": SUCCEEDED},
+            "link": report | {"options": report_options, "task": SUCCEEDED},
             "link_error": None if link.plan.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
             "task_id": link.task_id,
             "root_id": message.root_id,
@@ -89,11 +95,11 @@ class MessageBuilder:
             "task_type": task,
         }
 
-    def routed_options(self, message: OutboxMessage) -> dict[str, Any]:
-        """The options that its message would have, for a link whose task this process knows."""
+    def routed_options(self, message: OutboxMessage) -> Options:
+        """Return the options that a link's message would have. This process must know its task."""
         task = self._app.tasks[message.link.plan.task]
         options = self._options(message, task, LinkOptions.of(message.link, self._codec))
-        names_itself = type(task).shadow_name is not Task.shadow_name and "shadow" not in options
+        names_itself = type(task).shadow_name is not StockTask.shadow_name and "shadow" not in options
         call = self._call(message, options.get("serializer")) if names_itself else None
         if call:
             options["shadow"] = task.shadow_name(*call, options)
@@ -108,7 +114,7 @@ class MessageBuilder:
             context = {}  # this process has no key, and the link's worker reads the store
         return self._contexts.for_message(context, own, "link" if current_run() == message.run_id else "other")
 
-    def _options(self, message: OutboxMessage, task: Any, stored: LinkOptions) -> dict[str, Any]:
+    def _options(self, message: OutboxMessage, task: Task | None, stored: LinkOptions) -> Options:
         options = (compat.task_defaults(task) if task else stored.defaults) | stored.given
         if "expires" in options:
             options["expires"] = seconds_to_expiry(message.link, options["expires"], message.stamp)
@@ -116,11 +122,15 @@ class MessageBuilder:
                 raise Expired
         return options
 
-    def whole_call(self, message: OutboxMessage) -> tuple[list[Any], dict[str, Any]]:
+    def whole_call(self, message: OutboxMessage) -> Arguments:
+        """Return a link's decoded arguments, whatever their size."""
         return decode_arguments(self._codec, message.inputs or self._store.inputs(message.run_id, message.link))
 
-    def _call(self, message: OutboxMessage, serializer: str | None) -> tuple[list[Any], dict[str, Any]] | None:
-        """A checkpointed link's worker reads the store, so its message has only small arguments, for monitors."""
+    def _call(self, message: OutboxMessage, serializer: str | None) -> Arguments | None:
+        """Return the arguments to put in the message, or None to leave them out.
+
+        A checkpointed link's worker reads them from the store, so its message has only small ones, for monitors.
+        """
         if message.link.plan.kind != "checkpointed":
             return self.whole_call(message)
         inputs = message.inputs
@@ -135,21 +145,21 @@ class MessageBuilder:
                 return call
         return None
 
-    def _routed(self, message: OutboxMessage, task: Any, call: Any, options: dict[str, Any]) -> dict[str, Any]:
-        link, router = message.link, self._app.amqp.router
-        if call is None and not all(isinstance(route, MapRoute) for route in router.routes):
+    def _routed(self, message: OutboxMessage, task: Task | None, call: Arguments | None, options: Options) -> Options:
+        link = message.link
+        if call is None and compat.routes_need_arguments(self._app):
             call = self.whole_call(message)
         if self._app.conf.task_inherit_parent_priority and "priority" not in options:
             options["priority"] = self._inherited_priority(message)
-        routed: dict[str, Any] = router.route(
-            options, options.pop("route_name", link.plan.task), *(call or ((), {})), task
-        )
+        routed = compat.route(self._app, options, options.pop("route_name", link.plan.task), call or ((), {}), task)
         if link.lane and link.lane != lane_of(routed):
             # It goes where its first message went, though this process would route it elsewhere.
-            routed = router.expand_destination(routed | dict(zip(ROUTING, json.loads(link.lane), strict=True)))
+            routed = compat.expand_destination(
+                self._app, routed | dict(zip(ROUTING, json.loads(link.lane), strict=True))
+            )
         return routed
 
-    def _inherited_priority(self, message: OutboxMessage) -> Any:
+    def _inherited_priority(self, message: OutboxMessage) -> object:
         link = message.link
         while link.plan.after:
             [link] = self._store.read(message.run_id, link.plan.after[-1:]).links

@@ -1,13 +1,12 @@
-"""The Celery options of a link: which are honoured, and how they are stored."""
+"""Checks which of Celery's execution options a link can honour, and stores them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any
 
 from kombu import compression
 
+from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options
 from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.formats import StoredForm, gather_unknown, spread_unknown
 from celery_ckpt.model.records import Link
@@ -34,13 +33,15 @@ MAX_DELAY = CENTURY
 
 @dataclass(frozen=True)
 class LinkOptions:
-    given: dict[str, Any] = field(default_factory=dict)
+    """A link's Celery options, callbacks and errbacks, as they are stored in its plan."""
+
+    given: Options = field(default_factory=dict)
     # From the task's attributes, for a sweeper that does not know the task.
-    defaults: dict[str, Any] = field(default_factory=dict)
-    callbacks: list[Any] = field(default_factory=list)
-    errbacks: list[Any] = field(default_factory=list)
+    defaults: Options = field(default_factory=dict)
+    callbacks: list[Canvas] = field(default_factory=list)
+    errbacks: list[Canvas] = field(default_factory=list)
     # Those of a canvas around the link's group. They fire once, however many members fail.
-    shared_errbacks: list[Any] = field(default_factory=list)
+    shared_errbacks: list[Canvas] = field(default_factory=list)
     allow_plain: bool = False
     fuse: bool = False
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
@@ -49,10 +50,12 @@ class LinkOptions:
 
     @classmethod
     def of(cls, link: Link, codec: Codec) -> "LinkOptions":
+        """Return a link's options, with any changes that a retry has made."""
         return cls.decode(link.retry_options or link.plan.options, codec)
 
     @classmethod
     def decode(cls, stored: bytes, codec: Codec) -> "LinkOptions":
+        """Decode stored options. Raise `UnreadableValue` if they need a key that this process lacks."""
         if stored in _DECODED:
             return _DECODED[stored]
         options = _FORM.load(gather_unknown(codec.records.decode(stored), _FORM.names))
@@ -61,16 +64,18 @@ class LinkOptions:
         return options
 
     @property
-    def headers(self) -> dict[str, Any]:
+    def headers(self) -> Headers:
+        """The headers that were given with the link's signature."""
         return dict(self.given.get("headers", {}))
 
     @property
     def has_data(self) -> bool:
-        """Whether it may hold more of the app's than routing."""
+        """Whether the options may hold the app's data, and not only routing."""
         callbacks = self.callbacks or self.errbacks or self.shared_errbacks
         return bool(callbacks or self.extra or "headers" in self.given or "stamped_headers" in self.given)
 
     def encode(self, codec: Codec) -> bytes:
+        """Encode the options, encrypted if they may hold the app's data."""
         # Routing stays in the clear, so that a process with no key can still send the link.
         try:
             return (codec.records if self.has_data else RECORDS).encode(
@@ -97,8 +102,8 @@ _FORM = StoredForm(
 _DECODED: dict[bytes, LinkOptions] = {}
 
 
-def storable_options(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that travel with the link's message. Refuses one that would not be honoured."""
+def storable_options(app: App, options: Options) -> Options:
+    """Return the options that travel with a link's message. Refuse one that would not be honoured."""
     stamps = options.get("stamped_headers") or ()
     kept = {}
     for name, value in options.items():
@@ -122,8 +127,8 @@ def storable_options(app: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _check(app: Any, options: Mapping[str, Any]) -> None:
-    """What would fail every publish fails now, while the caller can still be told."""
+def _check(app: App, options: Options) -> None:
+    """Refuse options that would fail every publish, while the caller can still be told."""
     for name in ("time_limit", "soft_time_limit", "priority"):
         _number(name, options.get(name, 0))
     for name, kind in (("queue", str), ("exchange", str), ("routing_key", str), ("headers", dict)):
@@ -144,22 +149,25 @@ def _check(app: Any, options: Mapping[str, Any]) -> None:
         raise InvalidChain(f"Unknown queue or compression {error}. Check it against the app's settings.") from None
 
 
-def start_time(options: Mapping[str, Any]) -> tuple[float, float | None]:
-    """The delay from the moment that the link is queued, and the time before which it does not start."""
+def start_time(options: Options) -> tuple[float, float | None]:
+    """Read `countdown` and `eta` as a delay from when the link is queued, and an earliest time."""
     if countdown := options.get("countdown"):
         return max(0.0, _number("countdown", countdown)), None
     return 0.0, None if options.get("eta") is None else _datetime("eta", options["eta"]).timestamp()
 
 
 def seconds_to_expiry(link: Link, expires: float | datetime, now: float) -> float | None:
-    """Seconds count from when the link was due. A date that passed before a resume or a recovery no longer binds."""
+    """Return how long a link's message may still wait, or None for no limit.
+
+    Seconds count from when the link was due. A date that passed before a resume or a recovery no longer binds.
+    """
     if not isinstance(expires, datetime):
         return (link.due_at or now) + expires - now
     passed = link.epoch > 1 and not link.retries and expires.timestamp() <= (link.queued_at or now)
     return None if passed else expires.timestamp() - now
 
 
-def _datetime(name: str, value: Any) -> datetime:
+def _datetime(name: str, value: str | datetime) -> datetime:
     try:
         when: datetime = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
         return when if when.tzinfo else when.replace(tzinfo=timezone.utc)
@@ -167,7 +175,7 @@ def _datetime(name: str, value: Any) -> datetime:
         raise InvalidChain(f"The option {name!r} must be a datetime, not {value!r}.") from None
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: object) -> float:
     if not isinstance(value, int | float) or abs(value) > MAX_DELAY or math.isnan(value):
         raise InvalidChain(f"The option {name!r} must be a number of at most {MAX_DELAY}, not {value!r}.")
     return float(value)

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
 
-from celery.app.task import Context
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
+from typing_extensions import override
 
 from celery_ckpt.adapter import compat, shutdown
 from celery_ckpt.adapter.callbacks import Notifier
@@ -15,9 +14,10 @@ from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers,
 from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
 from celery_ckpt.adapter.messages import MessageBuilder
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import App, Options
 from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Unsendable
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Publisher, Unsendable
 from celery_ckpt.errors import StoreUnavailable, UnstorableValue
 from celery_ckpt.model.commands import OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
@@ -29,21 +29,15 @@ from celery_ckpt.store.store import Store
 _held: ContextVar[HeldMessage | None] = ContextVar("celery_ckpt.held", default=None)
 
 
-class _NoRouter:
-    """Stands in for the app's router, which has been asked already."""
+class CeleryPublisher(Publisher):
+    """The engine's way to the app's broker and result backend."""
 
-    @staticmethod
-    def route(options: dict[str, Any], *_: Any) -> dict[str, Any]:
-        return options
-
-
-class CeleryPublisher:
     interruptions: tuple[type[Exception], ...] = (SoftTimeLimitExceeded,)
     eager = False
     skips_sleeps = False
     engine: Engine
 
-    def __init__(self, app: Any, store: Store, codec: Codec, per_message: Collection[str]) -> None:
+    def __init__(self, app: App, store: Store, codec: Codec, per_message: Collection[str]) -> None:
         self._app = app
         self._store = store
         self._codec = codec
@@ -51,6 +45,7 @@ class CeleryPublisher:
         self.builder = MessageBuilder(app, store, codec, self.contexts)
         self._notifier = Notifier(app, store, codec, self.contexts, eager=self.eager)
 
+    @override
     @contextmanager
     def first_message(self, submission: Submission) -> Iterator[bytes | None]:
         message = None if self.eager or submission.context is not None else first_outbox_message(submission)
@@ -71,7 +66,7 @@ class CeleryPublisher:
             _held.reset(previous)
 
     def _hold(self, message: OutboxMessage, *, is_first: bool) -> HeldMessage:
-        held = HeldMessage(self._app.producer_pool.connections.connection)
+        held = HeldMessage(compat.producer_connection(self._app))
         ticket = outbox.ticket_for(self.engine, message.run_id, message.link, 0.0)
         try:
             ticket, send_options = self.builder.build(message, ticket)
@@ -85,6 +80,7 @@ class CeleryPublisher:
         self._send(message, send_options | {"headers": headers, "producer": held})
         return held
 
+    @override
     def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         if (held := _held.get()) and held.is_for(ticket):
             with self._reporting_errors():
@@ -99,10 +95,8 @@ class CeleryPublisher:
             self._send(message, send_options)
         return ticket
 
-    def _send(self, message: OutboxMessage, send_options: dict[str, Any]) -> None:
-        self._app.send_task(
-            message.link.plan.task, router=_NoRouter, ignore_result=True, add_to_parent=False, **send_options
-        )
+    def _send(self, message: OutboxMessage, send_options: Options) -> None:
+        compat.send_routed(self._app, message.link.plan.task, send_options)
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -122,18 +116,22 @@ class CeleryPublisher:
             return True
         return False
 
+    @override
     def shutting_down(self) -> bool:
         return not self.eager and (shutdown.has_begun() or compat.is_stopping())
 
+    @override
     def run_eagerly(self, run_id: str) -> None:
-        """Workers do."""
+        """Do nothing: workers run the links."""
 
+    @override
     def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[NoticeStep] | None:
         return self._notifier.notice_steps(run_id, notice, in_pool=in_pool or self.eager)
 
+    @override
     def store_run_result(self, run_id: str) -> int:
         found = read_run_result(self._store, self._codec, run_id)
-        request = Context(id=run_id, reply_to=found.run.reply_to, correlation_id=run_id)
+        request = compat.make_request({}, id=run_id, reply_to=found.run.reply_to, correlation_id=run_id)
         backend = self._app.backend
         if found.error is not None:
             # A caller of `AsyncResult.get()` waits for one of Celery's own final states.

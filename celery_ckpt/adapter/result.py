@@ -1,4 +1,4 @@
-"""What a run has come to, as a value or as the exception that Celery users expect."""
+"""Reads how a run has ended, as a value or as the exception that Celery's users expect."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from celery_ckpt.store.store import Store
 
 @dataclass(frozen=True)
 class RunResult:
+    """A run with its value, or with its error. A run that is still going has neither."""
+
     run: RunRecord
     value: Any = None
     error: Exception | None = None
@@ -25,6 +27,7 @@ class RunResult:
 
 
 def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
+    """Read a run's result. The read is repeated if the run changes state meanwhile."""
     while True:
         run = store.read(run_id, ()).run
         if run.state in LIVE_STATES:
@@ -40,12 +43,12 @@ def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
 
 
 def redact_error(error: BaseException | None) -> Exception:
-    """What stands for an error where nothing is encrypted."""
+    """Return a stand-in for an encrypted error, for places that are not encrypted."""
     return LinkFailed(f"{type(error).__name__}, whose text is encrypted. Read it with Run or `celery ckpt show`.")
 
 
 def stopped_link(snapshot: Snapshot) -> Link | None:
-    """The first link that is in the run's own state."""
+    """Return the first link that is in the same state as its run, and so explains it."""
     return next((link for link in snapshot.links if link.state == snapshot.run.state), None)
 
 

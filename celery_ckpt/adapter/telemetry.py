@@ -1,17 +1,21 @@
-"""Turns each change to a run into signals and a log line, and says on every log record which link it came from."""
+"""Reports what happens to runs through signals, log records and OpenTelemetry spans."""
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from celery_ckpt import signals
+from celery_ckpt.adapter.protocols import App, RequestFields
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.commands import Change
+
+if TYPE_CHECKING:
+    from opentelemetry.propagators.textmap import TextMapPropagator
+    from opentelemetry.trace import Span
 
 _log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
 _ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed")
@@ -20,6 +24,7 @@ _PARENT = "traceparent"
 
 @contextmanager
 def log_context(run_id: str, link: str | None) -> Iterator[None]:
+    """Label the log records made inside the block with a run and a link."""
     previous = _log_context.set((run_id, link))
     try:
         yield
@@ -32,11 +37,11 @@ def current_run() -> str | None:
     return _log_context.get()[0]
 
 
-@cache
 def label_log_records() -> None:
+    """Give every log record in this process the attributes `ckpt_run` and `ckpt_link`."""
     make = logging.getLogRecordFactory()
 
-    def labelled(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def labelled(*args: object, **kwargs: object) -> logging.LogRecord:
         record = make(*args, **kwargs)
         # As text that cannot start a line of its own.
         record.ckpt_run, record.ckpt_link = (name and repr(name)[1:-1] for name in _log_context.get())
@@ -45,7 +50,8 @@ def label_log_records() -> None:
     logging.setLogRecordFactory(labelled)
 
 
-def report_change(app: Any, change: Change) -> None:
+def report_change(app: App, change: Change) -> None:
+    """Log a stored change to a run, and send its signals."""
     run, event = change.run, change.event
     if event is None:
         return
@@ -68,14 +74,15 @@ def report_change(app: Any, change: Change) -> None:
 
 
 def _is_tracing() -> bool:
-    """Other libraries import the API too, and its spans cost time even when they go nowhere."""
-    trace: Any = sys.modules.get("opentelemetry.trace")
-    provider = trace and trace.get_tracer_provider()
-    return provider is not None and not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+    """Return whether the app has set up OpenTelemetry. Spans cost time even when they go nowhere."""
+    trace = sys.modules.get("opentelemetry.trace")
+    return trace is not None and not isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider
+    )
 
 
 def submission_span(run_id: str, parent: object = None) -> str | None:
-    """The context to store with a run."""
+    """Record a span for a submission, and return its traceparent to store with the run."""
     if not _is_tracing():
         return None
     with _span("submit run", parent, {"ckpt.run": run_id}):
@@ -83,14 +90,19 @@ def submission_span(run_id: str, parent: object = None) -> str | None:
 
 
 @contextmanager
-def attempt_span(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
+def attempt_span(attempt: Attempt, request: RequestFields) -> Iterator[None]:
+    """Record a span around an attempt, as a child of its run's submission."""
     if not _is_tracing():
         yield
         return
     from opentelemetry.trace import StatusCode
 
     link = attempt.link
-    attributes = {"ckpt.run": attempt.run_id, "ckpt.link": link.name, "ckpt.attempt": link.attempts}
+    attributes: dict[str, str | int] = {
+        "ckpt.run": attempt.run_id,
+        "ckpt.link": link.name,
+        "ckpt.attempt": link.attempts,
+    }
     with _span(f"link {link.plan.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
         # Celery's instrumentation reads this. The message's own belongs to whoever resumed or resent the link.
         if current := _current_traceparent():
@@ -102,7 +114,7 @@ def attempt_span(attempt: Attempt, request: dict[str, Any]) -> Iterator[None]:
                 span.set_status(StatusCode.ERROR)
 
 
-def _span(name: str, parent: object, attributes: dict[str, Any]) -> Any:
+def _span(name: str, parent: object, attributes: Mapping[str, str | int]) -> AbstractContextManager["Span"]:
     from opentelemetry import trace
 
     context = _propagator().extract({_PARENT: parent}) if isinstance(parent, str) else None
@@ -117,7 +129,7 @@ def _current_traceparent() -> str | None:
     return carrier.get(_PARENT)
 
 
-def _propagator() -> Any:
+def _propagator() -> "TextMapPropagator":
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     return TraceContextTextMapPropagator()

@@ -1,1 +1,1 @@
-"""The app's own database, as atomic blocks use it."""
+"""Reaches the app's own database, in which atomic blocks commit."""

@@ -1,25 +1,29 @@
-"""An app's database behind a SQLAlchemy engine or sessionmaker."""
+"""Runs atomic blocks on a SQLAlchemy engine or sessionmaker."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.appdb.table import atomic_table
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.boundaries import ATOMIC_TABLE, AtomicRecord
+from celery_ckpt.model.boundaries import ATOMIC_TABLE, AppDatabase, AtomicRecord
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session, sessionmaker
 
 _records = atomic_table(sa.MetaData())
 _prepared: "WeakSet[sa.Engine]" = WeakSet()
 
 
 def label_of(engine: sa.Engine) -> str:
-    """Its URL with no secret. It ends in # if that is not enough to reach the same table."""
+    """Return an engine's URL without secrets. It ends in # if that is not enough to reach the same table."""
     url = engine.url.set(query={name: engine.url.query[name] for name in ("host", "port") if name in engine.url.query})
     incomplete = url.password or url.query != engine.url.query or _schema_of(engine)
     if engine.dialect.name == "sqlite" and url.database:
@@ -31,14 +35,19 @@ def _schema_of(engine: sa.Engine) -> str | None:
     return (engine.get_execution_options().get("schema_translate_map") or {}).get(None)
 
 
-class AlchemyDatabase:
-    def __init__(self, engine: sa.Engine, sessions: Any, timeout: float, *, create: bool) -> None:
+class AlchemyDatabase(AppDatabase):
+    """The app's database behind a SQLAlchemy engine. With `sessions`, a block gets a session."""
+
+    def __init__(
+        self, engine: sa.Engine, sessions: "sessionmaker[Session] | None", timeout: float, *, create: bool
+    ) -> None:
         self.label = label_of(engine)
         self._engine = engine
         self._sessions = sessions
         self._timeout = timeout
         self._create = create
 
+    @override
     def prepare(self, *, eager: bool) -> None:
         if self._engine not in _prepared and not self.has_table():
             if not self._create:
@@ -53,8 +62,9 @@ class AlchemyDatabase:
                     raise
         _prepared.add(self._engine)
 
+    @override
     @contextmanager
-    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[Any, Callable[[AtomicRecord], None]]]:
+    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[object, Callable[[AtomicRecord], None]]]:
         vendor = self._engine.dialect.name
         with self._engine.connect() as connection, ExitStack() as stack:
             stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._timeout))
@@ -76,18 +86,22 @@ class AlchemyDatabase:
                 yield session, partial(_keep, connection)
                 session.commit()
 
+    @override
     def lost_connection(self, error: Exception) -> bool:
         return isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
 
+    @override
     def find(self, key: str) -> AtomicRecord | None:
         with self._engine.connect() as connection:
             row = connection.execute(sa.select(_records).filter_by(id=key)).first()
         return None if row is None else AtomicRecord(*row)
 
+    @override
     def evict(self, key: str) -> None:
         with self._engine.connect() as connection:
             limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._timeout)
 
+    @override
     def delete(self, keys: Sequence[str]) -> None:
         # This runs in a worker's main process. A connection left in the app's own pool would be shared by its children.
         options = self._engine.get_execution_options()
@@ -99,16 +113,17 @@ class AlchemyDatabase:
         finally:
             own.dispose()
 
+    @override
     def has_table(self) -> bool:
         return sa.inspect(self._engine).has_table(ATOMIC_TABLE, _schema_of(self._engine))
 
 
-def _execute(connection: sa.Connection, statement: str) -> Any:
+def _execute(connection: sa.Connection, statement: str) -> Sequence[object] | None:
     result = connection.exec_driver_sql(statement)
     return result.first() if result.returns_rows else None
 
 
-def _execute_alone(connection: sa.Connection, statement: str) -> Any:
+def _execute_alone(connection: sa.Connection, statement: str) -> Sequence[object] | None:
     with connection.begin():
         return _execute(connection, statement)
 
@@ -125,6 +140,7 @@ def _refuse_commit(connection: sa.Connection) -> NoReturn:
 
 
 def autocommits(connection: sa.Connection) -> bool:
+    """Return whether the connection's driver commits each statement by itself."""
     if connection.invalidated:
         return False
     driver: Any = connection.connection.dbapi_connection

@@ -1,21 +1,24 @@
-"""An app's database behind a Django alias."""
+"""Runs atomic blocks on a Django database alias."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from django.apps import apps
 from django.db import Error, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from typing_extensions import override
 
 from celery_ckpt.appdb import limits
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.boundaries import ATOMIC_TABLE, AtomicRecord, HookFailed
+from celery_ckpt.model.boundaries import ATOMIC_TABLE, AppDatabase, AtomicRecord, HookFailed
 
 PREFIX = "django:"
 _prepared: set[str] = set()
 
 
-class DjangoDatabase:
+class DjangoDatabase(AppDatabase):
+    """The app's database behind a Django alias."""
+
     def __init__(self, alias: str, timeout: float) -> None:
         if alias not in connections:
             raise InvalidSetting(f"Django has no database {alias!r}. Its aliases are {', '.join(connections)}.")
@@ -28,9 +31,10 @@ class DjangoDatabase:
         self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
 
     @property
-    def _connection(self) -> Any:
+    def _connection(self) -> BaseDatabaseWrapper:
         return connections[self._alias]  # each thread has its own
 
+    @override
     def prepare(self, *, eager: bool) -> None:
         # There Django's `atomic` is only a savepoint. In eager mode the caller's transaction, or a test's, will do.
         if not (eager and self._connection.in_atomic_block) and not self._connection.get_autocommit():
@@ -41,8 +45,9 @@ class DjangoDatabase:
             )
         _prepared.add(self._alias)
 
+    @override
     @contextmanager
-    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[Any, Callable[[AtomicRecord], None]]]:
+    def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[object, Callable[[AtomicRecord], None]]]:
         vendor = self._connection.vendor
         committed: list[bool] = []
         if record and not self._connection.settings_dict["AUTOCOMMIT"]:
@@ -60,16 +65,19 @@ class DjangoDatabase:
                 raise HookFailed(error) from error
             raise
 
+    @override
     def lost_connection(self, error: Exception) -> bool:
         # Django replaces a connection that it could not roll back.
         return isinstance(error, Error) and self._connection.connection is not self._last_used
 
+    @override
     def has_table(self) -> bool:
         if self._connection.vendor == "postgresql":
             # Along the whole search path: django-tenants lists only the tenant's own tables.
-            return self._execute(f"SELECT to_regclass('{ATOMIC_TABLE}')")[0] is not None
+            return any(self._execute(f"SELECT to_regclass('{ATOMIC_TABLE}')") or ())
         return ATOMIC_TABLE in self._connection.introspection.table_names()
 
+    @override
     def find(self, key: str) -> AtomicRecord | None:
         if not self._connection.in_atomic_block:
             self._connection.close_if_unusable_or_obsolete()
@@ -77,9 +85,11 @@ class DjangoDatabase:
             return AtomicRecord(key, run, digest, None if result is None else bytes(result))
         return None
 
+    @override
     def evict(self, key: str) -> None:
         limits.evict(self._execute, self._connection.vendor, key, self._timeout)
 
+    @override
     def delete(self, keys: Sequence[str]) -> None:
         try:
             self._records.filter(id__in=keys).delete()
@@ -99,7 +109,7 @@ class DjangoDatabase:
                 "The block's transaction was rolled back, and its function went on. Let the error out."
             )
 
-    def _execute(self, statement: str) -> Any:
+    def _execute(self, statement: str) -> Sequence[object] | None:
         with self._connection.cursor() as cursor:
             cursor.execute(statement)
             return cursor.fetchone() if cursor.description else None

@@ -3,12 +3,16 @@
 import re
 import sys
 from contextvars import ContextVar
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import sqlalchemy as sa
 
 from celery_ckpt.appdb.alchemy import autocommits
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 current_guard: ContextVar["TransactionGuard | None"] = ContextVar("celery_ckpt.watch", default=None)
 _WRITES = re.compile(
@@ -16,20 +20,22 @@ _WRITES = re.compile(
     r"(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|CALL|TRUNCATE|WITH\b.*[()]\s*(?:INSERT|UPDATE|DELETE|MERGE))\b",
     re.IGNORECASE | re.DOTALL,
 )
-_listening: set[str] = set()
 
 
 class TransactionGuard:
-    """SQLAlchemy opens a transaction for any read, so only those that have written count."""
+    """Tracks the transactions that one link's thread opens.
+
+    SQLAlchemy opens a transaction for any read, so only those that have written count.
+    """
 
     def __init__(self) -> None:
-        self.writers: WeakSet[Any] = WeakSet()
-        self.sessions: WeakSet[Any] = WeakSet()
+        self.writers: WeakSet[sa.Transaction] = WeakSet()
+        self.sessions: WeakSet[Session] = WeakSet()
         # In eager mode, the caller or a Django test case may have some open. They are not the link's.
         self._django_depths = _django_depths()
-        _listen()
 
     def open_transaction(self) -> str | None:
+        """Describe a transaction that is open and may still roll back, or return None."""
         for alias, depth in _django_depths().items():
             if depth > self._django_depths.get(alias, 0):
                 return f"a Django transaction on {alias!r}"
@@ -53,17 +59,24 @@ def _django_depths() -> dict[str, int]:
     }
 
 
-def _listen() -> None:
-    if "core" not in _listening:
-        _listening.add("core")
-        sa.event.listen(sa.Engine, "after_cursor_execute", _on_execute)
-    if "orm" not in _listening and (orm := sys.modules.get("sqlalchemy.orm")):
-        _listening.add("orm")
-        sa.event.listen(orm.Session, "after_transaction_create", _on_session_begin)
+def watch_statements() -> None:
+    """Listen to every SQLAlchemy engine, to learn which transactions have written."""
+    sa.event.listen(sa.Engine, "after_cursor_execute", _on_execute)
+
+
+def watch_sessions() -> None:
+    """Listen to every SQLAlchemy session, if the app has imported the ORM, which is slow to import."""
+    if orm := sys.modules.get("sqlalchemy.orm"):
+        _listen_to_sessions(orm.Session)
+
+
+@cache
+def _listen_to_sessions(session_class: type) -> None:
+    sa.event.listen(session_class, "after_transaction_create", _on_session_begin)
 
 
 def _on_execute(
-    connection: sa.Connection, _cursor: Any, statement: str, _values: Any, context: Any, _many: bool
+    connection: sa.Connection, _cursor: object, statement: str, _values: object, context: object, _many: bool
 ) -> None:
     guard = current_guard.get()
     if (
@@ -74,6 +87,6 @@ def _on_execute(
         guard.writers.add(transaction)
 
 
-def _on_session_begin(session: Any, _transaction: Any) -> None:
+def _on_session_begin(session: "Session", _transaction: object) -> None:
     if guard := current_guard.get():
         guard.sessions.add(session)

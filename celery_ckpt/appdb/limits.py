@@ -2,18 +2,18 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 # Runs one statement with no parameters, and returns its first row if it has one.
-Execute = Callable[[str], Any]
+Execute = Callable[[str], Sequence[Any] | None]
 
 _MYSQL_TIMEOUTS = ("wait_timeout", "net_read_timeout", "net_write_timeout")
 
 
 def limit_transaction(execute: Execute, vendor: str, key: str, seconds: float) -> None:
-    """PostgreSQL's settings last for the transaction, so they are safe behind PgBouncer."""
+    """Have PostgreSQL end this transaction if it stays idle. The settings end with it, so PgBouncer is safe."""
     if vendor == "postgresql":
         execute(
             f"SELECT set_config('idle_in_transaction_session_timeout', '{math.ceil(seconds * 1000)}', true), "
@@ -23,11 +23,11 @@ def limit_transaction(execute: Execute, vendor: str, key: str, seconds: float) -
 
 @contextmanager
 def limited_session(execute: Execute, vendor: str, seconds: float) -> Iterator[None]:
-    """MySQL has no timeout for an idle transaction, so the connection's own is lent to it."""
+    """Shorten a MySQL connection's timeouts inside the block, since MySQL has none for an idle transaction."""
     if vendor not in ("mysql", "mariadb"):
         yield
         return
-    own = execute("SELECT " + ", ".join(f"@@SESSION.{name}" for name in _MYSQL_TIMEOUTS))
+    own = execute("SELECT " + ", ".join(f"@@SESSION.{name}" for name in _MYSQL_TIMEOUTS)) or ()
     execute(_set([math.ceil(seconds)] * len(own)))
     try:
         yield
@@ -37,7 +37,10 @@ def limited_session(execute: Execute, vendor: str, seconds: float) -> Iterator[N
 
 
 def evict(execute: Execute, vendor: str, key: str, seconds: float) -> None:
-    """A client that froze halfway through a statement is not idle, and no timeout of PostgreSQL's ends it."""
+    """End a PostgreSQL transaction on this key whose client froze in the middle of a statement.
+
+    No timeout ends that.
+    """
     if vendor == "postgresql":
         execute(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -51,5 +54,5 @@ def _tag(key: str) -> str:
     return f"celery_ckpt {uuid.UUID(key)}"
 
 
-def _set(seconds: Any) -> str:
+def _set(seconds: Sequence[float]) -> str:
     return "SET " + ", ".join(f"SESSION {name} = {int(n)}" for name, n in zip(_MYSQL_TIMEOUTS, seconds, strict=True))

@@ -1,4 +1,4 @@
-"""From what a user passes as `using`, or from the label that the store has kept of it, to a database."""
+"""Finds the app's database from a block's `using`, or from the label that the store has kept."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import sqlalchemy as sa
 
@@ -14,10 +14,14 @@ from celery_ckpt.appdb.alchemy import AlchemyDatabase, label_of
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model.boundaries import AppDatabase
 
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session, sessionmaker
+
 _VENDORS = ("postgresql", "mysql", "mariadb", "sqlite")
 
 
-def open_database(using: Any, timeout: float, *, create: bool) -> AppDatabase:
+def open_database(using: object, timeout: float, *, create: bool) -> AppDatabase:
+    """Return the database that `using` names. Raise `InvalidSetting` if it cannot run atomic blocks."""
     if isinstance(using, str) and "django" in sys.modules:
         from celery_ckpt.appdb.django import DjangoDatabase
 
@@ -35,14 +39,18 @@ def open_database(using: Any, timeout: float, *, create: bool) -> AppDatabase:
     return AlchemyDatabase(engine, sessions, timeout, create=create)
 
 
-def is_sessionmaker(using: Any) -> bool:
+def is_sessionmaker(using: object) -> TypeGuard["sessionmaker[Session]"]:
+    """Return whether `using` is a SQLAlchemy sessionmaker."""
     # The ORM is slow to import, and whoever has a sessionmaker has done so.
     orm = sys.modules.get("sqlalchemy.orm")
     return orm is not None and isinstance(using, orm.sessionmaker)
 
 
 def find_databases(label: str, timeout: float) -> list[AppDatabase]:
-    """All that this process has under the label. Engines may differ in ways that it does not show, such as a schema."""
+    """Return every database that this process has under a label.
+
+    Engines may differ in ways that a label does not show, such as a schema.
+    """
     if label.startswith("django:"):
         return [open_database(label.removeprefix("django:"), timeout, create=False)]
     # By `type`, because asking a lazy proxy for its class would evaluate it.
@@ -61,6 +69,7 @@ def _has_label(engine: sa.Engine, label: str) -> bool:
 
 
 def erase_records(label: str, keys: Sequence[str]) -> None:
+    """Delete atomic records from the databases with this label."""
     for database in _cached_databases(label, time.monotonic() // 60):
         database.delete(keys)
 

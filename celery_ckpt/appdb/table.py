@@ -1,4 +1,4 @@
-"""The table of atomic records. It is a stored format, and Django's migration makes the same."""
+"""Defines the table of atomic records. It is a stored format, and Django's migration makes the same."""
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
@@ -7,7 +7,11 @@ from celery_ckpt.model.boundaries import ATOMIC_TABLE
 
 
 def atomic_table(metadata: sa.MetaData) -> sa.Table:
-    """Add the table of atomic records to your metadata, so that your own migrations create it."""
+    """Add the table of atomic records to your SQLAlchemy metadata, so that your own migrations create it.
+
+    An atomic block commits a row there together with its own writes. That row is how a later attempt knows that the
+    block is done.
+    """
     return sa.Table(
         ATOMIC_TABLE,
         metadata,

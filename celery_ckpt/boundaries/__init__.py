@@ -1,1 +1,4 @@
-"""The boundaries inside a link. Each reads what earlier attempts left, does what is missing, and records it."""
+"""Implements the checkpoints inside a link, which a task reaches through `self.ckpt`.
+
+Each reads what earlier attempts have left, does what is missing, and records it.
+"""

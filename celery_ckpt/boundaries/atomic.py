@@ -1,9 +1,8 @@
-"""`atomic`: writes to the app's database that commit with their own record, in that database."""
+"""Runs `atomic` blocks: writes to the app's database that commit together with their own record."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from celery_ckpt.boundaries.effect import park_changed, park_if_in_doubt, park_if_list_lost, save_refusals
 from celery_ckpt.boundaries.journal import Journal
@@ -12,8 +11,13 @@ from celery_ckpt.model.boundaries import AppDatabase, AtomicRecord, Boundary, Ho
 from celery_ckpt.model.names import run_key
 
 
-def run_atomic(journal: Journal, name: str, work: Callable[[Any], bytes], digest: str, database: AppDatabase) -> bytes:
-    """`work` takes the connection, and gives the value to keep. Returns the value that was kept."""
+def run_atomic(
+    journal: Journal, name: str, work: Callable[[object], bytes], digest: str, database: AppDatabase
+) -> bytes:
+    """Commit a block unless it has committed before, and return its encoded result.
+
+    `work` takes the connection, and returns the encoded value to keep.
+    """
     with journal.boundary(name, "atomic") as (stored, _):
         if stored is None or stored.state != "done":
             stored = _commit_once(journal, name, stored, work, digest, database)
@@ -26,7 +30,7 @@ def _commit_once(
     journal: Journal,
     name: str,
     stored: Boundary | None,
-    work: Callable[[Any], bytes],
+    work: Callable[[object], bytes],
     digest: str,
     database: AppDatabase,
 ) -> Boundary:
@@ -69,12 +73,12 @@ def _commit_once(
 def _try_transaction(
     journal: Journal,
     intent: Boundary,
-    work: Callable[[Any], bytes],
+    work: Callable[[object], bytes],
     digest: str,
     database: AppDatabase,
     inherited: bool,
 ) -> AtomicRecord:
-    """The record under the intent's key: this attempt's, or whoever's came first."""
+    """Run the block's transaction, and return the record under its key: this attempt's, or an earlier one."""
     key = journal.key(intent.name, intent.generation)
     record = AtomicRecord(key, run_key(journal.engine.settings.namespace, journal.attempt.run_id), digest)
     entered = committing = False

@@ -1,4 +1,9 @@
-"""`effect`: a write to another system, with its intent on record before the call."""
+"""Runs `effect`s: calls that change another system, with their intent stored before the call.
+
+An effect is `open` from its intent until its result is stored, and then `done`. One that is known not to have happened
+is `void`. An attempt that finds one open does not know whether the call landed: the effect is in doubt. `_call` has the
+order of the writes.
+"""
 
 import time
 from collections.abc import Callable
@@ -19,7 +24,7 @@ _FRESH_FOR = 1.0
 
 @dataclass(frozen=True, kw_only=True)
 class Receiver:
-    """What the caller has told us of the other system."""
+    """What the task has said about the system that an effect calls."""
 
     lookup: Callable[[str], Any] | None
     settle: float
@@ -28,6 +33,7 @@ class Receiver:
 
 
 def run_effect(journal: Journal, name: str, call: Callable[[str], Any], arguments: Any, receiver: Receiver) -> Any:
+    """Return an effect's stored result, or else settle any doubt about it and make the call."""
     digest = journal.digest(name, arguments)
     with journal.boundary(name, "effect") as (stored, now):
         if stored and stored.state == "refused":
@@ -51,12 +57,13 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
 
 
 def _not_happened(journal: Journal, name: str, digest: str, stored: Boundary | None) -> Boundary:
+    """Return the effect as void, in the generation that it has."""
     void = Boundary(link=journal.link, name=name, kind="effect", state="void", digest=digest)
     return replace(void, generation=stored.generation, at=stored.at) if stored else void
 
 
 def _check_after_restore(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary:
-    """What is known of an effect that is void or open. A store that has gone back may have lost a call."""
+    """Put an effect in doubt, or look it up, if the store has gone back and may have lost its record."""
     mark = journal.restore_mark()
     if mark.covers(journal.attempt.run) and stored.at < mark.at:
         return journal.write(replace(stored, state="open"), since=mark.at).found[stored.key]
@@ -66,13 +73,16 @@ def _check_after_restore(journal: Journal, stored: Boundary, receiver: Receiver)
 
 
 def _look_up(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary | None:
-    """The effect as done, if its receiver has it."""
+    """Ask the receiver for the effect's key. If it has it, store the result and return the effect as done."""
     value = receiver.lookup(journal.key(stored.name, stored.generation)) if receiver.lookup else None
     return None if value is None else _save_result(journal, stored, value)[0]
 
 
 def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, receiver: Receiver) -> Boundary:
-    """The effect as done, as void, or still open if it is safe to repeat. `now` is from before the question."""
+    """Return an open effect as done, as void, or still open if it is safe to repeat. Otherwise park or wait.
+
+    `now` is the store's time from before the receiver is asked.
+    """
     if done := _look_up(journal, intent, receiver):
         return done
     if receiver.idempotent and intent.digest == digest:
@@ -87,7 +97,10 @@ def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, 
 
 
 def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
-    """`before` is what holds if this call is not applied: an earlier call's doubt is not this one's to clear."""
+    """Store the intent, check that the run goes on, call the receiver, and store the result.
+
+    `before` is written back if this call is not applied: an earlier call's doubt is not this one's to clear.
+    """
     intent = replace(before, state="open")
     key, read = journal.key(intent.name, intent.generation), _write_intent(journal, intent, receiver.settle)
     if read.halted:
@@ -109,7 +122,11 @@ def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiv
 
 
 def _write_intent(journal: Journal, intent: Boundary, settle: float) -> BoundaryRead:
-    """Write the intent until its reply comes in time. After a late one, a successor may have made the call."""
+    """Store the intent under the attempt's fencing token, again and again until the reply comes in time.
+
+    After a late reply the lease may have lapsed, and another attempt may have made the call. Writing again finds that
+    out, and ends this attempt.
+    """
     if journal.engine.publisher.eager:  # no lease lapses
         return journal.write(intent, duration=settle)
     # A write leaves the lease at least three quarters of its length.
@@ -131,7 +148,10 @@ def _save_result(journal: Journal, intent: Boundary, value: Any) -> tuple[Bounda
 
 
 def save_refusals(journal: Journal) -> None:
-    """The write that comes next may be a fallback, so a later attempt must not get another answer."""
+    """Store the refusals that the body has caught, before its next write.
+
+    That write may be a fallback, so a later attempt must meet the same refusal and not call the receiver again.
+    """
     while journal.refusals:
         journal.write(journal.refusals.pop())
 
@@ -172,6 +192,7 @@ def park_if_list_lost(journal: Journal) -> None:
 
 
 def doubt_outcome(journal: Journal, consequence: str) -> Outcome:
+    """Return the outcome that parks the link over its doubt, with advice for the operator."""
     name, attempt = journal.doubt or "", journal.attempt.link.attempts
     intent = journal.read_boundaries((journal.link, name)).found.get((journal.link, name))
     if intent and intent.kind == "atomic":
@@ -191,6 +212,7 @@ def doubt_outcome(journal: Journal, consequence: str) -> Outcome:
 
 
 def park_changed(journal: Journal, name: str) -> NoReturn:
+    """Park the link, because an effect or block that has happened is now met with other arguments."""
     journal.park(
         "changed",
         f"{name!r} has already happened, with other arguments. Put them back and resume, or, to do it again under a "

@@ -1,4 +1,4 @@
-"""`iterate`: a loop that saves its place."""
+"""Runs `iterate`: a loop that saves its position."""
 
 import hashlib
 from collections import deque
@@ -23,7 +23,10 @@ _MISSING = "An attempt began {item}, which no longer comes. It may be half done,
 
 
 class Loop(Generic[T]):
-    """Iterate over it once. `state` is saved with the cursor: change it in place, or assign to it."""
+    """The items of `self.ckpt.iterate`. Iterate over it once.
+
+    `state` is saved with the loop's position. Change it in place, or assign to it.
+    """
 
     def __init__(self, items: Items[T], state: Any) -> None:
         self.state = state
@@ -34,6 +37,8 @@ class Loop(Generic[T]):
 
 
 class SavedLoop(Loop[T]):
+    """A loop inside a link, which starts after the last position that an attempt saved."""
+
     def __init__(
         self,
         journal: Journal,

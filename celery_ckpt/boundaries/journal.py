@@ -1,4 +1,4 @@
-"""What all boundaries of one attempt share: their names, their reads and writes, and the ways out of the body."""
+"""Reads and writes one attempt's boundaries under its fencing token, and ends the attempt early."""
 
 import math
 import threading
@@ -47,6 +47,7 @@ class UsedNames:
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def add(self, name: str) -> None:
+        """Add a name to the set."""
         bucket, mark = self._place(name)
         bucket += mark
 
@@ -60,8 +61,13 @@ class UsedNames:
 
 
 class Journal:
+    """What all the boundaries of one attempt share.
+
+    Each read and write goes through `_fenced`. The methods that never return set `ending` and raise `Interrupted`.
+    """
+
     def __init__(self, attempt: Attempt, serializer: str, open_transaction: Callable[[], str | None]) -> None:
-        """`uncommitted` names a transaction of the app's that this thread has open, if there is one."""
+        """Start a journal. `open_transaction` names a transaction of the app's that this thread has open, if any."""
         self.attempt = attempt
         self.engine = attempt.engine
         self.link = attempt.link.name
@@ -88,7 +94,10 @@ class Journal:
 
     @contextmanager
     def boundary(self, name: str, kind: BoundaryKind) -> Iterator[tuple[Boundary | None, float]]:
-        """Gives what is stored under the name, and the time."""
+        """Enter a boundary, and yield what is stored under its name and the store's time.
+
+        This checks the name, and ends the attempt if it has lost its lease or its run has halted.
+        """
         if not is_name(name):
             raise self.usage_error(f"A boundary's name is text of 1 to {MAX_NAME} characters, not {str(name)[:40]!r}.")
         if kind in KEPT_ON_REWIND and self.attempt.options.ttl is not None:
@@ -114,6 +123,7 @@ class Journal:
 
     @contextmanager
     def exclusively(self, name: str, *, may_be_in_transaction: bool = False) -> Iterator[None]:
+        """Keep other boundaries out of the block, and refuse one that comes from a hook or an open transaction."""
         if self.ending:
             raise Interrupted
         if not self.in_body:
@@ -131,9 +141,11 @@ class Journal:
 
     @property
     def in_boundary(self) -> bool:
+        """Whether a boundary is running."""
         return self._busy.locked()
 
     def refuse_uncommitted(self, name: str) -> None:
+        """Raise if the body has a transaction open, which could roll back after the boundary is stored."""
         if transaction := self._open_transaction():
             raise self.usage_error(
                 f"{name!r} would be recorded inside {transaction}, which may still roll back. "
@@ -141,24 +153,27 @@ class Journal:
             )
 
     def read_boundaries(self, *keys: BoundaryKey) -> BoundaryRead:
+        """Read boundaries from the store. This also checks that the attempt still has its link."""
         return self._fenced(
             lambda: self.engine.store.read_boundaries(self.attempt.run_id, self.link, self.attempt.token, keys)
         )
 
     def _read_cached(self) -> BoundaryRead | None:
-        """A first attempt has stored nothing under a name that it has not used."""
+        """Save a first attempt its read, since it can have stored nothing under a name that it has not used."""
         attempt = self.attempt
         if attempt.link.attempts > 1 or attempt.run.reshaped:
             return None
         return self.engine.store.read_cached(attempt.run_id, self.link, attempt.token)
 
     def restore_mark(self) -> RestoreMark:
+        """Return the store's restore mark, as read within the last tenth of a second."""
         if time.monotonic() - self._mark[1] > _MARK_AGE:
             self._mark = (self.retrying(self.engine.store.backend.restore_mark), time.monotonic())
         return self._mark[0]
 
     @property
     def begun(self) -> str:
+        """The loop items that have been begun and not saved, encoded for the store."""
         return dump_items([*self.unfinished_items, *self.items])
 
     def write_begun(self) -> None:
@@ -174,6 +189,7 @@ class Journal:
         since: float | None = None,
         atomic_in_doubt: bool = False,
     ) -> BoundaryRead:
+        """Store a boundary durably. End the attempt if it has lost its link. `BoundaryWrite` explains the options."""
         began = time.monotonic()
         self.writes += 1
         data = boundary.data and self.attempt.offload(boundary.data)
@@ -193,18 +209,22 @@ class Journal:
         return read
 
     def fault_point(self, point: faults.BoundaryPoint, name: str) -> None:
+        """Pass a point in a boundary at which a test may kill the process."""
         faults.fault_point(point, self.attempt.run_id, self.link, name)
 
     def key(self, name: str, generation: int) -> str:
+        """Return the idempotency key of one of this link's effects or blocks."""
         return idempotency_key(self.engine.settings.namespace, self.attempt.run_id, self.link, name, generation)
 
     def digest(self, name: str, arguments: Any) -> str:
+        """Return the digest of a boundary's arguments. Raise `InvalidBoundary` if they are not data."""
         try:
             return digest(arguments)
         except UnstorableValue as error:
             raise self.usage_error(f"The arguments of {name!r} cannot be compared: {error}") from None
 
-    def encode(self, name: str, value: Any, **metadata: Any) -> tuple[bytes, Any]:
+    def encode(self, name: str, value: Any, **metadata: object) -> tuple[bytes, Any]:
+        """Return a boundary's value as bytes, and as a later attempt will read it."""
         began = time.monotonic()
         try:
             return self.engine.codec.encode(value, self._serializer, **metadata)
@@ -215,25 +235,29 @@ class Journal:
             self.seconds += time.monotonic() - began
 
     def decode(self, name: str, stored: bytes | None) -> Any:
+        """Decode a boundary's stored value, or park the link if it cannot be read."""
         with self.parking_if_unreadable(name):
             return self.retrying(lambda: self.engine.codec.decode(stored or b""))
 
     @contextmanager
     def parking_if_unreadable(self, name: str) -> Iterator[None]:
+        """Park the link if the block raises `UnreadableValue`."""
         try:
             yield
         except UnreadableValue as error:
             self.park("unreadable", f"The value of {name!r} cannot be read: {error} Then resume the run.")
 
     def stop_if_halted(self, read: BoundaryRead) -> None:
+        """End the attempt if its run has been cancelled, or another link has ended it."""
         if read.halted:
             self.requeue("stopped", "the run was cancelled or has ended")
 
     def requeue(self, action: str, why: str) -> NoReturn:
-        """Queue the link again, at no cost to its budgets."""
+        """End the attempt and queue the link again, at no cost to its retry and crash budgets."""
         self.end(Outcome(state="QUEUED", event=Event(action, self.attempt.link.worker or "", why)))
 
     def crash(self, cause: str) -> NoReturn:
+        """End the attempt as if its process had died."""
         run_id = self.attempt.run_id
         links: Sequence[Link] = ()
         # As stored now, since progress resets the count of crashes.
@@ -242,25 +266,30 @@ class Journal:
         self.end(crash_outcome(run_id, links[0] if links else self.attempt.link, cause))
 
     def suspend(self, name: str, until: float | None) -> NoReturn:
+        """End the attempt, and have the link wait at a boundary until a time or a signal."""
         event = Event("waiting", self.attempt.link.worker or "", f"at {name!r}")
         self.end(Outcome(state="WAITING", event=event, awaits=name, not_before=until))
 
     def park(self, cause: ParkCause, message: str) -> NoReturn:
+        """End the attempt, and have the link wait for a person."""
         self.end(self.park_outcome(cause, message))
 
     def park_outcome(self, cause: ParkCause, message: str) -> Outcome:
+        """Return the outcome that parks the link with this message."""
         parked = RunParked(message, run_id=self.attempt.run_id, link=self.link)
         return error_outcome("PARKED", "parked", self.attempt.link, parked, parked_by=cause)
 
     def end(self, outcome: Outcome) -> NoReturn:
+        """Fix the attempt's outcome, unless it has one, and interrupt the body."""
         self.ending = self.ending or outcome
         raise Interrupted
 
     def usage_error(self, message: str) -> InvalidBoundary:
+        """Return the error for a call on `self.ckpt` that breaks a rule."""
         return InvalidBoundary(message, run_id=self.attempt.run_id, link=self.link)
 
     def retrying(self, operation: Callable[[], T]) -> T:
-        """A soft time limit that strikes in the middle is raised when the boundary is complete."""
+        """Call the store until it answers. A soft time limit that strikes meanwhile is raised after the boundary."""
         began = time.monotonic()
         answer = retry_while_unavailable(self.engine, operation, self._deferred.append)
         self.seconds += time.monotonic() - began
@@ -278,6 +307,7 @@ class Journal:
         return self._fenced(lambda: self.engine.store.save_boundary(self.attempt.run_id, write))
 
     def _fenced(self, operation: Callable[[], BoundaryRead | None]) -> BoundaryRead:
+        """Call the store with the fencing token. If that has lost the link, interrupt the body."""
         try:
             read = self.retrying(operation)
         except UnknownRun:

@@ -1,4 +1,4 @@
-"""`progress`: written beside the body and at most a few times a second, so that it costs a loop nothing."""
+"""Reports a link's progress from a thread of its own, so that reporting costs a loop nothing."""
 
 import threading
 from contextlib import suppress
@@ -12,6 +12,8 @@ INTERVAL = 0.25
 
 
 class ProgressReporter:
+    """Writes an attempt's latest progress to the store, at most a few times a second."""
+
     def __init__(self, attempt: Attempt) -> None:
         self.latest: Progress | None = None
         self._attempt = attempt
@@ -20,7 +22,7 @@ class ProgressReporter:
         self._closed = threading.Event()
 
     def report(self, done: float, total: float | None, *, by_body: bool = False) -> None:
-        """A loop reports by itself, until the body does."""
+        """Note the latest figures. A loop's own reports are ignored once the body has made one."""
         self._by_body |= by_body
         if by_body or not self._by_body:
             first, self.latest = self.latest is None, Progress(done, total)
@@ -29,7 +31,7 @@ class ProgressReporter:
                 threading.Thread(target=self._write, name="celery_ckpt-progress", daemon=True).start()
 
     def close(self) -> None:
-        """The attempt's outcome carries the last figure."""
+        """Stop writing. The attempt's outcome carries the last figures."""
         self._closed.set()
         self._news.set()
 

@@ -1,4 +1,4 @@
-"""`step` and `result_of`: values that are computed once, and then read."""
+"""Runs `step` and `result_of`, which give values that are computed once and then read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from celery_ckpt.payload.versions import Schema
 def run_step(
     journal: Journal, name: str, call: Callable[[], Any], arguments: Any, ttl: float | None, schema: Schema
 ) -> Any:
+    """Return a step's stored value if it is still valid. Otherwise call its function, and store the value."""
     digest = journal.digest(name, arguments)
     with journal.boundary(name, "step") as (stored, now):
         if stored and (stored.state, stored.digest) == ("done", digest) and (ttl is None or now < stored.at + ttl):
@@ -33,6 +34,7 @@ def run_step(
 
 
 def result_of(journal: Journal, name: str) -> Any:
+    """Return the result of a link that comes before this one."""
     store, run_id = journal.engine.store, journal.attempt.run_id
     if not is_name(name) or not journal.retrying(lambda: store.precedes(run_id, name, journal.attempt.link)):
         raise journal.usage_error(f"No link named {name!r} comes before this one. status() lists the run's links.")

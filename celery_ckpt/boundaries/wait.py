@@ -1,4 +1,4 @@
-"""`sleep` and `wait_for`: the attempt ends, and a later one finds the deadline or the signal."""
+"""Runs `sleep` and `wait_for`. The attempt ends, and a later one finds the deadline or the signal."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from celery_ckpt.payload.digest import canonical
 
 
 def sleep(journal: Journal, name: str, seconds: float) -> None:
+    """Store a deadline on first use, and suspend the link until it has passed."""
     with journal.boundary(name, "sleep") as (stored, now):
         if stored is None or stored.kind != "sleep":
             asleep = Boundary(link=journal.link, name=name, kind="sleep", state="open")
@@ -19,6 +20,7 @@ def sleep(journal: Journal, name: str, seconds: float) -> None:
 
 
 def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: float | None) -> Any:
+    """Return a signal's value, or suspend the link until it comes. Raise `WaitTimeout` if it comes too late."""
     awaited = journal.digest(name, [signal, subject])
     with journal.boundary(name, "wait") as (stored, _):
         # What answered another subject does not answer this one.

@@ -1,1 +1,1 @@
-"""The task base and the chain that users write with."""
+"""Provides what users write with: `CheckpointTask`, `chain` and `self.ckpt`."""

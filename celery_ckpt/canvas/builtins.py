@@ -1,12 +1,14 @@
-"""The tasks that celery_ckpt adds to an app."""
+"""Defines the tasks that celery_ckpt adds to an app."""
 
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.continuations import CHAIN_TYPE
 from celery_ckpt.adapter.messages import ERRBACKS, FAILED, SUCCEEDED
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import App, Args, Kwargs, Request, Task
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.engine.core import log
@@ -14,16 +16,17 @@ from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.ops.run import Run
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.settings import TaskOptions, setting_names
-from celery_ckpt.worker.current import context_value, current_execution
+from celery_ckpt.worker.current import outside_link
 
 # What the app's base sets for its own tasks does not fit ours.
 _UNLIMITED = {**dict.fromkeys(("time_limit", "soft_time_limit", "rate_limit", "expires")), "autoretry_for": ()}
 
 
-def register(app: Any, checkpoint_task: Any) -> None:
-    """Once for each app."""
+def register(app: App, checkpoint_task: type) -> None:
+    """Add the built-in tasks to an app, once. `checkpoint_task` is the class `CheckpointTask`."""
     if vars(app).setdefault("_ckpt_builtins", marker := object()) is not marker:
         return
 
@@ -33,17 +36,17 @@ def register(app: Any, checkpoint_task: Any) -> None:
         "Builtin", bases, _UNLIMITED | {name: getattr(checkpoint_task, name) for name in setting_names(TaskOptions)}
     )
 
-    def add(name: str, function: Any, *, checkpointed: bool = False, **options: Any) -> None:
+    def add(name: str, function: Callable[..., object], *, checkpointed: bool = False, **options: object) -> None:
         app.task(name=name, base=base, shared=False, lazy=False, ckpt_enabled=checkpointed, **options)(function)
 
-    def each(self: Any, task: str, items: list[Any]) -> list[Any]:
+    def each(self: Task, task: str, items: list[Any]) -> list[Any]:
         results = []
         for position, item in enumerate(items):
             with next_call_is_item(position):
                 results.append(app.tasks[task](*(item if self.name == MAPS["starmap"] else (item,))))
         return results
 
-    def succeeded(self: Any, value: Any, *, ticket: str, whole: bool) -> None:
+    def succeeded(self: Task, value: Any, *, ticket: str, whole: bool) -> None:
         found = Ticket.decode(ticket)
         if not whole:
             log.error(
@@ -61,7 +64,14 @@ def register(app: Any, checkpoint_task: Any) -> None:
         record_plain_task(engine, found, str(self.request.origin), "SUCCESS", value, serializer)
 
     # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
-    def failed(request: Any, error: Any = None, traceback: Any = None, *, ticket: str, whole: bool) -> None:
+    def failed(
+        request: Request | str,
+        error: BaseException | None = None,
+        traceback: object = None,
+        *,
+        ticket: str,
+        whole: bool,
+    ) -> None:
         if error is None:
             error = LinkFailed(f"Its plain task {request} failed. See that worker's log, then resume the run.")
         record_plain_task(engine_of(app), Ticket.decode(ticket), socket.gethostname(), "FAILURE", error)
@@ -70,14 +80,14 @@ def register(app: Any, checkpoint_task: Any) -> None:
         for part in (
             engine_of(app).publisher.notice_steps(run_id, Notice(kind, revision, subject, 0.0), in_pool=True) or ()
         ):
-            with context_value(current_execution, None):
+            with outside_link():
                 part()
 
-    def start(self: Any, *args: Any, **kwargs: Any) -> str:
+    def start(self: Task, *args: Any, **kwargs: Any) -> str:
         """For a sender that could only send the chain by name."""
         return _rebuilt(app, args, kwargs).apply_async(run_id=self.request.id).id
 
-    def send_chain(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+    def send_chain(self: Task, args: Args | None = None, kwargs: Kwargs | None = None, **options: Any) -> Run:
         """Beat takes a signature apart, and sends it through the task of its name."""
         return _rebuilt(app, args or (), kwargs or {}).apply_async(**options)
 
@@ -107,5 +117,5 @@ def register(app: Any, checkpoint_task: Any) -> None:
     add(CHAIN_TYPE, start, bind=True, apply_async=send_chain, acks_late=True)
 
 
-def _rebuilt(app: Any, args: Any, kwargs: Any) -> chain:
+def _rebuilt(app: App, args: Args, kwargs: Kwargs) -> chain:
     return chain.from_dict({"args": args, "kwargs": kwargs, "options": {}}, app=app)

@@ -1,4 +1,4 @@
-"""`self.ckpt`: what a task's body can ask of its link."""
+"""Defines `self.ckpt`, through which a task's body saves checkpoints and asks about its link."""
 
 import hashlib
 import inspect
@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 from celery_ckpt.adapter.options import MAX_DELAY
+from celery_ckpt.adapter.protocols import LinkTask
 from celery_ckpt.appdb.lookup import open_database
 from celery_ckpt.boundaries.atomic import run_atomic
 from celery_ckpt.boundaries.effect import Receiver, park_if_in_doubt, run_effect
@@ -33,9 +34,12 @@ Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class LinkContext:
-    """Each call that takes a `name` is a boundary: once it has finished, later attempts get what it stored.
+    """The `self.ckpt` of a running task.
 
-    In a task that is called as a function there is no link, so calls go straight through and nothing is stored.
+    Each call that takes a `name` is a boundary, which is a checkpoint inside the link. Once it has finished, later
+    attempts get what it stored. Names are unique within a link.
+
+    A task that is called as a function has no link, so its calls go straight through and nothing is stored.
     """
 
     def __init__(self, execution: Execution | None = None, item: int | None = None) -> None:
@@ -47,7 +51,7 @@ class LinkContext:
 
     @cached_property
     def key(self) -> str:
-        """This link's idempotency key, the same for every attempt."""
+        """This link's idempotency key, the same for every attempt. Pass it to a system that ignores repeats."""
         key = self._execution.attempt.read_key() if self._execution else str(uuid.uuid4())
         return key if self._item is None else f"{key}:{self._item}"
 
@@ -69,7 +73,13 @@ class LinkContext:
         version: int = 1,
         migrations: Migrations | None = None,
     ) -> T:
-        """Store what `fn` returns. It runs again only if it did not finish, its arguments differ or `ttl` passed."""
+        """Call `fn(*args, **kwargs)`, store what it returns, and return that. Use it for work that is safe to repeat.
+
+            rates = self.ckpt.step("rates", fetch_rates, (day,))
+
+        It runs again only if it did not finish, its arguments differ, or `ttl` has passed. `migrations` maps an older
+        `version` to the function that upgrades its stored value.
+        """
         call, lasts = Call(name, fn, args, kwargs), None if ttl is None else seconds_of("ttl", ttl)
         if self._journal is None:
             return cast(T, call())
@@ -92,10 +102,13 @@ class LinkContext:
         idempotent: bool = False,
         not_applied: Errors = (),
     ) -> T:
-        """Record the intent, call `fn(key, *args, **kwargs)`, and record its result.
+        """Store the intent, call `fn(key, *args, **kwargs)`, and store its result. Use it to change another system.
 
-        After a crash, or an exception not in `not_applied`, the effect is in doubt. The next attempt asks
-        `lookup(key)`, calls again if `idempotent` or if `lookup` still gives None after `settle`, or parks.
+            receipt = self.ckpt.effect("pay", bank.pay, (iban, amount), lookup=bank.find)
+
+        After a crash, or an exception that is not in `not_applied`, the effect is in doubt. The next attempt asks
+        `lookup(key)` for its result. It calls again, with the same key, if the receiver is `idempotent` or `lookup`
+        still gives None after `settle` seconds. With neither, the run parks for a person.
         """
         call = Call(name, fn, args, kwargs)
         if lookup is not None and not callable(lookup):
@@ -139,9 +152,13 @@ class LinkContext:
         version: int = 1,
         migrations: Migrations | None = None,
     ) -> Loop[T]:
-        """A loop whose cursor and `.state` are saved every `every` items. Those since the last save run again.
+        """Return a loop over `items` that saves its position and its `.state` after each `every` items.
 
-        `items` is an iterable, or a function that takes the last key, or None, and gives all the items after it.
+            for row in self.ckpt.iterate("rows", rows, key=lambda row: row["id"], every=100):
+                post(row)
+
+        A later attempt starts after the last save, so the items since then run again. `items` is an iterable, or a
+        function that takes the last key, or None, and gives all the items after it.
         """
         if not callable(key) or type(every) is not int or every < 1:
             raise InvalidBoundary(f"For {name!r}, `key` must be a function and `every` a whole number from 1.")
@@ -162,23 +179,27 @@ class LinkContext:
         )
 
     def wait_for(self, name: str, *, timeout: Duration | None = None, subject: Any = None) -> Any:
-        """Free the worker until `run.signal(name, subject=subject)`. Returns its value, or raises `WaitTimeout`."""
+        """Free the worker until `run.signal(name, subject=subject)`, and return the signal's value.
+
+        The body then starts again, and passes the boundaries that it has finished. After `timeout`, this raises
+        `WaitTimeout`.
+        """
         lasts = None if timeout is None else seconds_of("timeout", timeout)
         return wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts)
 
     def sleep(self, name: str, duration: Duration) -> None:
-        """Free the worker for this long."""
+        """Free the worker for this long. The body then starts again, and passes the boundaries that it has finished."""
         if self._journal is None:
             time.sleep(seconds_of("duration", duration))
         else:
             sleep(self._journal, self._named(name), seconds_of("duration", duration))
 
     def result_of(self, link: str) -> Any:
-        """The result of a link that comes before this one."""
+        """Return the result of a link that comes before this one, by its name."""
         return result_of(self._needed("result_of"), link)
 
     def progress(self, done: float, total: float | None = None) -> None:
-        """Shown to operators."""
+        """Report how far the link has got, for `status()`, the command line and the dashboard."""
         try:
             figures = float(done), float(0 if total is None else total)
         except (TypeError, ValueError, OverflowError):
@@ -188,8 +209,8 @@ class LinkContext:
         if self._execution is not None:
             self._execution.reporter.report(figures[0], None if total is None else figures[1], by_body=True)
 
-    def _run_as_atomic(self, task: Any, body: Callable[[], Any], arguments: Any) -> Any:
-        """For `ckpt_atomic`."""
+    def _run_as_atomic(self, task: LinkTask, body: Callable[[], Any], arguments: Any) -> Any:
+        """Run a task's whole body as one atomic block, for `ckpt_atomic`."""
         database, execution, request = self._database(task.ckpt_atomic), self._execution, task.request
 
         def connected(connection: Any) -> Any:
@@ -238,12 +259,14 @@ class LinkContext:
 
 
 def _refuse_callers_doubt(name: str) -> None:
-    """A task that a link calls as a function stores nothing, but its write may still be that link's fallback."""
+    """Park the calling link if it has a doubt, since this direct call's write may be its fallback."""
     if (execution := current_execution.get()) and execution.journal.in_body and not execution.journal.in_boundary:
         park_if_in_doubt(execution.journal, f" So {name!r} may not start.")
 
 
 class Call:
+    """A boundary's function and arguments, checked."""
+
     def __init__(self, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> None:
         if not callable(fn):
             raise InvalidBoundary(f"{name!r} needs a function, not a {type(fn).__name__}. Pass it without calling it.")
@@ -255,10 +278,12 @@ class Call:
         self._fn = fn
 
     def __call__(self, *first: Any) -> Any:
+        """Call the function, with `first` before its arguments."""
         return self._fn(*first, *self.arguments[0], **self.arguments[1])
 
 
 def seconds_of(what: str, duration: Duration) -> float:
+    """Return a duration in seconds. `what` names the argument in an error."""
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_DELAY:
         raise InvalidBoundary(f"`{what}` is seconds or a timedelta, from 0 to 100 years, not {duration!r}.")
@@ -266,6 +291,7 @@ def seconds_of(what: str, duration: Duration) -> float:
 
 
 def schema_of(name: str, version: int, migrations: Migrations | None) -> Schema:
+    """Validate a boundary's version and migrations."""
     if version != 1 or migrations is not None:
         try:
             validate(TaskOptions, {"ckpt_version": version, "ckpt_migrations": migrations}, repr(name))
@@ -275,6 +301,7 @@ def schema_of(name: str, version: int, migrations: Migrations | None) -> Schema:
 
 
 def errors_of(given: Errors) -> tuple[type[BaseException], ...]:
+    """Validate an effect's `not_applied`."""
     errors = tuple(given) if isinstance(given, list | tuple | set) else (given,)
     if not all(isinstance(error, type) and issubclass(error, BaseException) for error in errors):
         raise InvalidBoundary(f"`not_applied` is an exception class or a tuple of them, not {given!r}.")

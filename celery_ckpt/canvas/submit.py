@@ -2,15 +2,14 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any
 
-from celery.backends.base import DisabledBackend
 from celery.result import EagerResult
 
-from celery_ckpt.adapter import telemetry
+from celery_ckpt.adapter import compat, telemetry
 from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.context import CORRECTION, DELIVERY
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
+from celery_ckpt.adapter.protocols import App, Args, Canvas, Kwargs, Options, Task
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submit import submit
 from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
@@ -31,6 +30,7 @@ _CONTINUATION = {
 
 
 def run_id_for(given: object) -> str:
+    """Return the given run id, validated, or else a random one. Inside a link one must be given."""
     if given is not None:
         return validate_run_id(given)
     if execution := current_execution.get():
@@ -43,14 +43,15 @@ def run_id_for(given: object) -> str:
     return str(uuid.uuid4())
 
 
-def send(app: Any, chain: Any, *, applied: bool = False) -> Run:
+def send(app: App, chain: Canvas, *, applied: bool = False) -> Run:
+    """Store a chain's run, and send its first links. `applied` runs it in memory, for `apply()`."""
     run, start = prepare(app, chain, applied=applied)
     start()
     return run
 
 
-def prepare(app: Any, chain: Any, *, applied: bool = False) -> tuple[Run, Callable[[], None]]:
-    """Check the chain and encode its arguments. Nothing is stored until the function is called."""
+def prepare(app: App, chain: Canvas, *, applied: bool = False) -> tuple[Run, Callable[[], None]]:
+    """Check a chain and encode its arguments. Return its `Run`, and the function that stores and starts it."""
     run = Run(run_id_for(chain["options"].get("run_id")), app)
     run._applied = applied
     engine = engine_of(app, eager=applied)
@@ -58,15 +59,16 @@ def prepare(app: Any, chain: Any, *, applied: bool = False) -> tuple[Run, Callab
     return run, lambda: submit(engine, submission, resume=resume)
 
 
-def apply(app: Any, chain: Any, throw: bool | None) -> Run:
-    """Run it here and now."""
+def apply(app: App, chain: Canvas, throw: bool | None) -> Run:
+    """Run a chain in this process, and raise its error if `throw` or `task_eager_propagates` says so."""
     run = send(app, chain, applied=True)
     if (app.conf.task_eager_propagates if throw is None else throw) and run.failed():
         raise _original_error(run)
     return run
 
 
-def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+def apply_alone(task: Task, args: Args | None, kwargs: Kwargs | None, options: Options) -> EagerResult:
+    """Run one task in this process as a chain of one, for `Task.apply()`."""
     task_id, throw = options.get("task_id") or str(uuid.uuid4()), options.get("throw")
     options = {name: value for name, value in options.items() if name not in ("throw", "logfile", "loglevel")}
     options["headers"] = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
@@ -82,21 +84,22 @@ def apply_alone(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> A
     )
 
 
-def as_eager_result(run: Run, task_id: str) -> Any:
+def as_eager_result(run: Run, task_id: str) -> EagerResult:
+    """Return a finished run as Celery's `EagerResult`."""
     state = run.state
     value = _original_error(run) if state == "FAILURE" else None if state == "IGNORED" else run.result
     return EagerResult(task_id, value, "FAILURE" if state == "PARKED" else state, traceback=run.traceback)
 
 
 def _original_error(run: Run) -> Exception:
-    """The exception that the task raised, where this thread still has it, and else the stored copy."""
+    """Return the exception that the task raised if this thread still has it, or else the stored copy."""
     stored: Exception = run.result
     raised = getattr(getattr(engine_of(run.app, eager=True).publisher, "last", None), "result", None)
     same = type(raised) is type(stored) or isinstance(stored, LinkFailed)
     return raised if isinstance(raised, Exception) and same and str(raised)[:200] in str(stored) else stored
 
 
-def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission:
+def _submission(app: App, engine: Engine, run_id: str, chain: Canvas) -> Submission:
     options = dict(chain["options"])
     headers = dict(options.pop("headers", None) or {})
     delivery = str(headers.pop(DELIVERY, None) or uuid.uuid4())[:64]
@@ -117,12 +120,12 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
         }
         continuations[delivery] = engine.codec.encode(continuation_of(fields), app.conf.task_serializer)[0]
     root_id = options.get("root_id")
-    has_no_backend = isinstance(app.backend, DisabledBackend) or engine.publisher.eager
+    reply_to = compat.reply_address(app)
     return Submission(
         run_id=run_id,
         plan=plan,
         root_id=str(root_id) if is_name(root_id) else plan.links[0].task_id,
-        reply_to=None if has_no_backend else app.thread_oid,
+        reply_to=None if engine.publisher.eager else reply_to,
         event=Event("submitted", current_user()),
         continuations=continuations,
         context=context,
@@ -133,7 +136,7 @@ def _submission(app: Any, engine: Engine, run_id: str, chain: Any) -> Submission
     )
 
 
-def _retention(given: Any) -> float | None:
+def _retention(given: object) -> float | None:
     if given is None:
         return None
     return validate(Settings, {"ckpt_store_url": "unused", "ckpt_retention": given}, "the run's options").retention

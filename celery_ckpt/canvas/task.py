@@ -1,18 +1,20 @@
-"""The base class of a task that can be a link."""
+"""Defines `CheckpointTask`, the base class of a task that can be a link."""
 
 import socket
 import uuid
 from collections.abc import Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from celery import Task
-from kombu.utils.imports import symbol_by_name
+from celery import Celery, Signature, Task
+from celery.exceptions import Retry
+from celery.result import EagerResult
 
-from celery_ckpt.adapter import compat, telemetry
+from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.catalog import checked_options
-from celery_ckpt.adapter.context import DELIVERY, merge_headers
+from celery_ckpt.adapter.context import DELIVERY
+from celery_ckpt.adapter.protocols import Args, Kwargs, Options, ResultBackend
 from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
@@ -22,15 +24,35 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.planner.links import is_checkpointed
-from celery_ckpt.worker import bootsteps, executor
+from celery_ckpt.worker import bootsteps, executor, patches
 from celery_ckpt.worker.current import current_execution, raise_if_refused
+from celery_ckpt.worker.delivery import EagerDelivery
 from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.redaction import RedactedBackend, guard_hooks
 from celery_ckpt.worker.request import LinkRequest
+from celery_ckpt.worker.tracer import checkpointing, refusing_links
 
 
 class CheckpointTask(compat.TracedTask):
-    """A Celery task whose result is saved when it runs as a link of a `celery_ckpt.chain`."""
+    """A Celery task whose result is saved, so that a crash or a redelivery does not lose or repeat its work.
+
+        @app.task(base=CheckpointTask, bind=True)
+        def pay(self, invoice):
+            return self.ckpt.effect("pay", bank.pay, (invoice,), lookup=bank.find)
+
+    It runs as a link of a `celery_ckpt.chain`, or as a run of its own when it is sent alone. Set the `ckpt_` attributes
+    in the task's decorator or on a subclass:
+
+        ckpt_enabled      False makes it an ordinary Celery task
+        ckpt_on_crash     "park" waits for a person after a crash, where "retry" runs the body again
+        ckpt_max_crashes  how many crashes in a row fail the link
+        ckpt_atomic       a database in which the whole body commits as one atomic block
+        ckpt_version      the version of its result
+        ckpt_migrations   for each older version, the function that upgrades a stored result
+        ckpt_inputs       a function of its arguments that fingerprints what it reads
+        ckpt_ttl          how long its result may be used before it runs again
+        ckpt_keep_result  False drops its result once later links have used it
+    """
 
     ckpt_enabled: bool = True
     ckpt_on_crash: Literal["retry", "park"] | None = "retry"
@@ -42,44 +64,50 @@ class CheckpointTask(compat.TracedTask):
     ckpt_ttl: float | timedelta | None = None
     ckpt_keep_result: bool = True
 
-    Request: Any
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         checked_options(cls)
         cls.__call__ = _outermost_call(cls)  # type: ignore[method-assign]
 
     @classmethod
-    def bind(cls, app: Any) -> Any:
+    def bind(cls, app: Celery) -> object:
+        """Bind the task to an app, and give that app's workers their heartbeat, sweeper and built-in tasks."""
         bound = super().bind(app)
         # A class-based task may get its name later, on the instance.
         if cls.ckpt_enabled and not (cls.name or "").startswith("celery."):
-            bootsteps.install(app)
+            patches.install()
+            bootsteps.register(app)
             builtins.register(app, CheckpointTask)
         return bound
 
     @property
     def ckpt(self) -> LinkContext:
+        """The running link's checkpoints: `step`, `effect`, `atomic`, `iterate`, `wait_for`, `sleep` and more."""
         return context_of(self)
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> ResultBackend:
+        """The result backend. While an encrypted link runs, it is kept from that link's arguments and errors."""
         backend, execution = super().backend, self._execution
-        return RedactedBackend(backend) if execution and execution.attempt.engine.codec.cipher else backend
+        is_encrypted = execution and execution.attempt.engine.codec.cipher
+        return cast(ResultBackend, RedactedBackend(backend) if is_encrypted else backend)
 
     @backend.setter
-    def backend(self, value: Any) -> None:
+    def backend(self, value: ResultBackend) -> None:
         Task.backend.fset(self, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the body. Called directly, the task is a plain function and nothing is stored."""
         inner = super().__call__
         # Celery's own would hand the body a copy of the request, and what it clears there would be lost.
         if self._execution and getattr(inner, "__func__", None) is Task.__call__:
             return self.run(*args, **kwargs)
         return inner(*args, **kwargs)
 
-    def apply_async(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
-        """With `run_id`, the task runs as a chain of one and a `Run` is returned."""
+    def apply_async(
+        self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any
+    ) -> Any:
+        """Send the task, as Celery does. With `run_id`, it runs as a chain of one and a `Run` is returned."""
         if options.get("run_id") is not None:
             if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
                 raise InvalidChain(f"{self.name} has a run_id inside a stock canvas. Use celery_ckpt.chain for it.")
@@ -89,7 +117,8 @@ class CheckpointTask(compat.TracedTask):
             options["headers"] = {DELIVERY: uuid.uuid4().hex, **(options.get("headers") or {})}
         return super().apply_async(args, kwargs, *positional, **options)
 
-    def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
+    def apply(self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any) -> Any:
+        """Run the task in this process, with a store in memory. With `run_id`, a `Run` is returned."""
         if not is_checkpointed(self):
             return super().apply(args, kwargs, *positional, **options)
         options.update(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False))
@@ -97,31 +126,31 @@ class CheckpointTask(compat.TracedTask):
             return chain(self.signature(args, kwargs)).apply(**options)
         return apply_alone(self, args, kwargs, options)
 
-    def apply_link(self, engine: Engine, ticket: Ticket, options: dict[str, Any]) -> Any:
-        """For eager mode: run one link here, as a worker would. Not for users."""
-        execution = Execution.begin(engine, self, ticket, "eager", socket.gethostname())
-        if execution is None:
-            return None
-        attempt = execution.attempt
-        attempt.confirms = []  # the next link is claimed at once
-        if execution.sender_context:
-            options = options | {"headers": merge_headers({}, execution.sender_context, options.get("headers", {}))}
-        with as_link(), execution.active(), telemetry.attempt_span(attempt, {}):
-            done = super().apply(attempt.args, attempt.kwargs, retries=attempt.link.retries, **options)
-            execution.failed_outside_body(done.result)
-            return done
+    def apply_link(self, engine: Engine, ticket: Ticket, options: Options) -> EagerResult | None:
+        """Run one link in this process, as a worker would. Eager mode calls this; it is not for users."""
+        delivery = EagerDelivery(
+            engine=engine,
+            ticket=ticket,
+            holder="eager",
+            worker=socket.gethostname(),
+            apply=super().apply,
+            options=options,
+        )
+        with as_link():
+            return executor.execute(self, delivery)
 
     def retry(
         self,
-        args: Any = None,
-        kwargs: Any = None,
+        args: Args | None = None,
+        kwargs: Kwargs | None = None,
         exc: BaseException | None = None,
         throw: bool = True,
-        eta: Any = None,
+        eta: datetime | None = None,
         countdown: float | None = None,
         max_retries: int | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Retry:
+        """Retry the task, with Celery's arguments and budget. A link's retry is stored before its message is sent."""
         execution = self._execution
         if execution is None:
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
@@ -138,26 +167,24 @@ class CheckpointTask(compat.TracedTask):
             raise signal
         return signal
 
-    def replace(self, sig: Any) -> Any:
+    def replace(self, sig: Signature) -> Any:
+        """Replace the task with a signature or canvas, as Celery does. In a link, its tasks join the same run."""
         # Celery's own would first splice the message's canvas into `sig`. The store has that.
         return self.on_replace(sig) if self._execution else super().replace(sig)
 
-    def on_replace(self, sig: Any) -> Any:
+    def on_replace(self, sig: Signature) -> Any:
+        """Carry out a replacement. In a link, this ends the body, and the replacement commits as its outcome."""
         if execution := self._execution:
             raise execution.ask_replacement(sig)
         return super().on_replace(sig)
 
-    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
-        own = symbol_by_name(self.Request)
-        if is_checkpointed(self) and not issubclass(own, LinkRequest):
-            bases = (LinkRequest,) if issubclass(LinkRequest, own) else (own, LinkRequest)
-            self.Request = type(own.__name__, bases, {})
-        return super().start_strategy(app, consumer, **kwargs)
+    def _request_base(self) -> type | None:
+        return LinkRequest if is_checkpointed(self) else None
 
     def _around_tracer(self, tracer: compat.Tracer) -> compat.Tracer:
         if self.app.conf.get("ckpt_encryption_keys"):
             guard_hooks(self)
-        return executor.around(self, tracer) if is_checkpointed(self) else executor.refusing_links(self, tracer)
+        return checkpointing(self, tracer) if is_checkpointed(self) else refusing_links(self, tracer)
 
     @property
     def _execution(self) -> Execution | None:
@@ -166,7 +193,10 @@ class CheckpointTask(compat.TracedTask):
 
 
 def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:
-    """A `__call__` that goes around the user's own, which may skip `super()` or hold a transaction."""
+    """Return a `__call__` that leads to the executor.
+
+    It goes around the user's own `__call__`, which may skip `super()` or hold a transaction.
+    """
     own = vars(cls).get("__call__")
 
     def __call__(self: CheckpointTask, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +205,7 @@ def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:
             return inner(*args, **kwargs)
         execution = self._execution
         if execution is not None and not execution.entered:
-            return execution.run(partial(call_body, self, inner, args, kwargs))
+            return executor.run(execution, partial(call_body, self, inner, args, kwargs))
         raise_if_refused()
         with called_as_function(self):
             return call_body(self, inner, args, kwargs)

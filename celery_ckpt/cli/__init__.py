@@ -1,4 +1,4 @@
-"""`celery -A app ckpt`. Every `celery` command imports this module, so each command loads on use."""
+"""Provides `celery -A app ckpt`. Every `celery` command imports this module, so each command loads on use."""
 
 from importlib import import_module
 

@@ -1,4 +1,4 @@
-"""The steps of every command that acts on one run: look, show the plan, ask, act."""
+"""Carries out an action on one run for a command: read the run, show the plan, ask, and act."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -6,29 +6,34 @@ from functools import partial
 
 import click
 
-from celery_ckpt.cli.common import confirm, print_json, stack
+from celery_ckpt.cli.common import confirm, gathered, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import ActionResult
 
-action_options = stack(
-    click.option("--reason", help="Why, for the run's history."),
-    click.option("--dry-run", is_flag=True, help="Only show what would be reused and what would run."),
-    click.option("--yes", "-y", is_flag=True, help="Do not ask."),
-    click.option("--if-revision", type=int, help="Refuse if the run is not at this revision."),
-)
-
 
 @dataclass(frozen=True)
 class ActionOptions:
+    """The options that every action's command has."""
+
     reason: str | None
     dry_run: bool
     yes: bool
     if_revision: int | None
     as_json: bool
     attempt: int | None = None
+
+
+# The function gets these, `--json` and any `--attempt` as `how`.
+action_options = stack(
+    click.option("--reason", help="Why, for the run's history."),
+    click.option("--dry-run", is_flag=True, help="Only show what would be reused and what would run."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask."),
+    click.option("--if-revision", type=int, help="Refuse if the run is not at this revision."),
+    gathered(ActionOptions, "how"),
+)
 
 
 def act(
@@ -40,9 +45,10 @@ def act(
     asks: bool = True,
     link: str | None = None,
 ) -> ActionResult:
-    """`verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused.
+    """Show what an action would do, ask, do it, and print the result.
 
-    An answer about one `link` is refused only if that link has had another attempt, or the run was cancelled.
+    `verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused. An
+    answer about one `link` is refused only if that link has had another attempt, or the run was cancelled.
     """
     revision = how.if_revision
     if how.attempt is not None:

@@ -1,13 +1,14 @@
-"""`check`, `stats`, `prune` and `db`."""
+"""Provides the commands that look after a store: `check`, `stats`, `prune`, `db`, `export` and `import`."""
 
 import os
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import click
+from celery import Celery
 
 from celery_ckpt.cli.common import command, confirm, duration, filter_options, print_json
 from celery_ckpt.cli.text import console, printable, table, with_progress_bar
@@ -26,7 +27,7 @@ _MAX_FINDINGS = 100
 
 @command("check")
 @click.option("--strict", is_flag=True, help="Count warnings as problems.")
-def check(app: Any, strict: bool, as_json: bool) -> None:
+def check(app: Celery, strict: bool, as_json: bool) -> None:
     """Hold every unfinished run against this code. Exits with 1 on a problem."""
     report = check_runs(app)
     if as_json:
@@ -49,7 +50,7 @@ def check(app: Any, strict: bool, as_json: bool) -> None:
 @command("stats")
 @filter_options
 @click.option("--limit", type=click.IntRange(1), default=1000, show_default=True, help="How many of the newest runs.")
-def stats(app: Any, wanted: Filter, limit: int, as_json: bool) -> None:
+def stats(app: Celery, wanted: Filter, limit: int, as_json: bool) -> None:
     """For each task, what its checkpoints cost beside its work."""
     found = task_stats(app, wanted, limit)
     if as_json:
@@ -77,7 +78,7 @@ def stats(app: Any, wanted: Filter, limit: int, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Only list them.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def prune(
-    app: Any, states: tuple[RunState, ...], older_than: float | None, dry_run: bool, yes: bool, as_json: bool
+    app: Celery, states: tuple[RunState, ...], older_than: float | None, dry_run: bool, yes: bool, as_json: bool
 ) -> None:
     """Remove runs whose retention has passed, or old ones in the given states. Never one with a doubt."""
     if bool(states) != (older_than is not None):
@@ -103,7 +104,7 @@ db = click.Group("db", help="Manage the store's schema, and say that it was rest
 
 @command("upgrade", db)
 @click.option("--sql", is_flag=True, help="Print the SQL, and change nothing.")
-def upgrade(app: Any, sql: bool, as_json: bool) -> None:
+def upgrade(app: Celery, sql: bool, as_json: bool) -> None:
     """Create or upgrade the store's tables."""
     found = admin.upgrade_script(app) if sql else admin.upgrade(app)
     if as_json:
@@ -116,7 +117,7 @@ def upgrade(app: Any, sql: bool, as_json: bool) -> None:
 @click.argument("run_ids", nargs=-1)
 @click.option("--clear", is_flag=True, help="Lift the mark, for the named runs or for all.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-def restored(app: Any, run_ids: tuple[str, ...], clear: bool, yes: bool, as_json: bool) -> None:
+def restored(app: Celery, run_ids: tuple[str, ...], clear: bool, yes: bool, as_json: bool) -> None:
     """Mark the store as having gone back, so that unfinished runs ask or park before they pay."""
     if run_ids and not clear:
         raise click.UsageError("The mark is for all runs. Name runs only with --clear.")
@@ -149,7 +150,7 @@ def restored(app: Any, run_ids: tuple[str, ...], clear: bool, yes: bool, as_json
 @click.argument("run_ids", nargs=-1)
 @filter_options
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Default: standard output.")
-def export(app: Any, run_ids: tuple[str, ...], wanted: Filter, output: Path | None, as_json: bool) -> None:
+def export(app: Celery, run_ids: tuple[str, ...], wanted: Filter, output: Path | None, as_json: bool) -> None:
     """Write whole runs as JSON Lines: those named, those that match, or all."""
     if run_ids and wanted != Filter():
         raise click.UsageError("Give either run ids or a filter.")
@@ -171,7 +172,7 @@ def export(app: Any, run_ids: tuple[str, ...], wanted: Filter, output: Path | No
 
 
 def _write_whole(path: Path, lines: Iterable[str]) -> None:
-    """An export that fails leaves an earlier file as it was."""
+    """Write lines to a file in one step, so that an export which fails leaves an earlier file as it was."""
     if path.exists() and not path.is_file():  # a pipe or a device
         with path.open("w") as stream:
             stream.writelines(lines)
@@ -189,7 +190,7 @@ def _write_whole(path: Path, lines: Iterable[str]) -> None:
 @command("import")
 @click.argument("file", type=click.File("rb"))
 @click.option("--dry-run", is_flag=True, help="Only check the file.")
-def import_(app: Any, file: IO[bytes], dry_run: bool, as_json: bool) -> None:
+def import_(app: Celery, file: IO[bytes], dry_run: bool, as_json: bool) -> None:
     """Add the runs of an export. Unfinished ones go on, so stop the workers of their old store first."""
     ids: dict[str, list[str]] = {"imported": [], "already_there": [], "pruned": []}
     try:

@@ -1,4 +1,4 @@
-"""What the commands share: errors, JSON, and the kinds of their arguments."""
+"""Holds what the commands share: error handling, JSON output, and the parsing of arguments."""
 
 import functools
 import os
@@ -20,15 +20,16 @@ from celery_ckpt.ops.queries import Filter
 
 _EXIT_CODES = ((UnknownRun, 3), (StoreUnavailable, 4), (CheckpointError, 1))
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-Decorator = Callable[[Callable[..., Any]], Any]
+Function = Callable[..., object]
+Decorator = Callable[[Function], Function]
 
 
-def command(name: str, group: Any = click) -> Decorator:
-    """The function gets the app first, and `as_json`."""
+def command(name: str, group: click.Group | None = None) -> Decorator:
+    """Make a function a command. It gets the app first, and `as_json`. Its errors become exit codes."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Function) -> click.Command:
         @functools.wraps(function)
-        def guarded(**options: Any) -> None:
+        def guarded(**options: object) -> None:
             try:
                 function(click.get_current_context().obj.app, **options)
             except CheckpointError as error:
@@ -39,33 +40,38 @@ def command(name: str, group: Any = click) -> Decorator:
                 sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
 
         as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-        return group.command(name)(as_json(guarded))
+        made = click.command(name)(as_json(guarded))
+        if group:
+            group.add_command(made)
+        return made
 
     return decorate
 
 
 def stack(*decorators: Decorator) -> Decorator:
+    """Combine decorators into one, in the order that they would be written."""
     return lambda function: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), function)
 
 
 def app_name() -> str:
-    """As the user gave it, for a command to paste."""
+    """Return the app's name as the user gave it, for a command to paste."""
     context = click.get_current_context()
     return str(context.find_root().params.get("app") or os.environ.get("CELERY_APP") or context.obj.app.main)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
+    """Print records and users' values as JSON."""
     click.echo(json.dumps(_data(value), indent=2, default_kwargs={"default": _encoded}))
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: object) -> object:
     try:
         return json.JSONEncoder().default(value)
     except TypeError:
         return repr(value)
 
 
-def _data(value: Any) -> Any:
+def _data(value: object) -> object:
     if is_dataclass(value):
         found = {field.name: getattr(value, field.name) for field in fields(value)}
         # A subject is the user's own value, and must read back as it is.
@@ -78,6 +84,7 @@ def _data(value: Any) -> Any:
 
 
 def confirm(question: str, yes: bool) -> None:
+    """Ask a question unless `yes` is set, and raise if the answer is no."""
     try:
         agreed = yes or click.confirm(question, err=True)
     except click.Abort:
@@ -86,7 +93,8 @@ def confirm(question: str, yes: bool) -> None:
         raise CheckpointError("Nothing was changed. Pass --yes to go ahead without being asked.")
 
 
-def duration(text: Any) -> float:
+def duration(text: object) -> float:
+    """Parse a duration such as 90s or 12h into seconds."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw]?)", str(text).strip())
     if not match:
         raise click.BadParameter(f"{printable(text)} is no duration. Write it as 90s, 15m, 12h, 30d or 2w.")
@@ -94,6 +102,7 @@ def duration(text: Any) -> float:
 
 
 def json_value(text: str) -> Any:
+    """Parse an option's value as JSON."""
     try:
         return json.loads(text)
     except Exception:
@@ -101,6 +110,7 @@ def json_value(text: str) -> Any:
 
 
 def import_symbol(path: str) -> Any:
+    """Import what `MODULE:NAME` names, looking in the working directory too."""
     try:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
@@ -111,23 +121,30 @@ def import_symbol(path: str) -> Any:
         ) from None
 
 
-def filter_options(function: Callable[..., Any]) -> Any:
-    """Adds the options that pick runs. The function gets them as `wanted`."""
+def gathered(kind: type, name: str) -> Decorator:
+    """Pass the options that are fields of a dataclass to the function as one such record, under `name`."""
 
-    @functools.wraps(function)
-    def with_filter(*args: Any, **options: Any) -> Any:
-        return function(*args, wanted=Filter(**{f.name: options.pop(f.name) for f in fields(Filter)}), **options)
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def with_record(*args: object, **options: object) -> object:
+            given = {field.name: options.pop(field.name) for field in fields(kind) if field.name in options}
+            return function(*args, **{name: kind(**given)}, **options)
 
-    return stack(
-        click.option("--state", "states", multiple=True, type=click.Choice(RUN_STATES, case_sensitive=False)),
-        click.option("--task", help="Runs that have a link of this task."),
-        click.option("--link", help="Runs that have this link."),
-        click.option("--at", metavar="LINK", help="Runs that have reached this link and not passed it."),
-        click.option("--prefix", help="Runs whose id starts with this."),
-        click.option("--older-than", type=duration, help="Runs submitted longer ago, such as 12h or 30d."),
-        click.option("--newer-than", type=duration),
-        click.option("--stuck", is_flag=True, help="Runs that are parked, have failed, or that no worker takes up."),
-        click.option(
-            "--lone/--no-lone", default=None, help="Only tasks that were sent by themselves, or only the rest."
-        ),
-    )(with_filter)
+        return with_record
+
+    return decorate
+
+
+# The options that pick runs. The function gets them as `wanted`.
+filter_options = stack(
+    click.option("--state", "states", multiple=True, type=click.Choice(RUN_STATES, case_sensitive=False)),
+    click.option("--task", help="Runs that have a link of this task."),
+    click.option("--link", help="Runs that have this link."),
+    click.option("--at", metavar="LINK", help="Runs that have reached this link and not passed it."),
+    click.option("--prefix", help="Runs whose id starts with this."),
+    click.option("--older-than", type=duration, help="Runs submitted longer ago, such as 12h or 30d."),
+    click.option("--newer-than", type=duration),
+    click.option("--stuck", is_flag=True, help="Runs that are parked, have failed, or that no worker takes up."),
+    click.option("--lone/--no-lone", default=None, help="Only tasks that were sent by themselves, or only the rest."),
+    gathered(Filter, "wanted"),
+)

@@ -1,11 +1,12 @@
-"""`resume` and `cancel`, for one run or for all that match a filter."""
+"""Provides the commands that steer runs. `resume` and `cancel` also take all runs that match a filter."""
 
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 import click
+from celery import Celery
 
 from celery_ckpt.cli.actions import ActionOptions, act, action_options
 from celery_ckpt.cli.common import command, confirm, filter_options, import_symbol, json_value, print_json, stack
@@ -29,11 +30,17 @@ _attempt = click.option("--attempt", type=int, help="Refuse if the link has had 
 _on_link = stack(click.argument("run_id"), click.argument("link"), _attempt, action_options)
 
 
+class _BulkResult(TypedDict):
+    id: str
+    changed: bool
+    error: str | None
+    left: list[str]
+
+
 @command("resume")
 @_one_or_many
-def resume(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
+def resume(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: int, how: ActionOptions) -> None:
     """Continue a failed, cancelled or parked run. In bulk it takes failed runs, unless --state says otherwise."""
-    how = ActionOptions(**rest)
     if _is_bulk(run_id, wanted, how):
         _in_bulk(app, "resume", wanted, ("FAILURE",), rate, limit, how)
         return
@@ -47,9 +54,8 @@ def resume(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int
 
 @command("cancel")
 @_one_or_many
-def cancel(app: Any, run_id: str | None, wanted: Filter, rate: float, limit: int, **rest: Any) -> None:
+def cancel(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: int, how: ActionOptions) -> None:
     """Start no further link. It can be resumed."""
-    how = ActionOptions(**rest)
     if _is_bulk(run_id, wanted, how):
         _in_bulk(app, "cancel", wanted, ("STARTED", "WAITING", "PARKED", "FAILURE"), rate, limit, how)
     else:
@@ -67,7 +73,7 @@ def _is_bulk(run_id: str | None, wanted: Filter, how: ActionOptions) -> bool:
 
 
 def _in_bulk(
-    app: Any, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: ActionOptions
+    app: Celery, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: ActionOptions
 ) -> None:
     runs = list_runs(app, replace(wanted, states=wanted.states or states), limit=limit + 1)
     if len(runs) > limit:
@@ -77,7 +83,7 @@ def _in_bulk(
         confirm(
             f"This will {verb} {len(runs):,} runs: {format_names([run.id for run in runs], 10)}. Go ahead?", how.yes
         )
-    results: list[dict[str, Any]] = []
+    results: list[_BulkResult] = []
     for run in with_progress_bar(runs, len(runs), verb):
         began = time.monotonic()
         try:
@@ -119,28 +125,28 @@ def _in_bulk(
 @command("rewind")
 @_on_link
 @click.option("--forget", nargs=2, multiple=True, metavar="LINK NAME", help="Do this effect or block again too.")
-def rewind(app: Any, run_id: str, link: str, forget: tuple[tuple[str, str], ...], **how: Any) -> None:
+def rewind(app: Celery, run_id: str, link: str, forget: tuple[tuple[str, str], ...], how: ActionOptions) -> None:
     """Run a link and all after it again."""
     run, repeating = Run(run_id, app), f", and repeat {printable(list(forget))}," if forget else ""
     act(
         run,
         (f"rewind to {link!r}{repeating} in", "Rewound"),
         partial(run.rewind, link, forget=forget),
-        ActionOptions(**how),
+        how,
     )
 
 
 @command("skip")
 @_on_link
 @click.option("--value", required=True, metavar="JSON", help="The result to commit for it.")
-def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
+def skip(app: Celery, run_id: str, link: str, value: str, how: ActionOptions) -> None:
     """Commit a failed or parked link with a value given by hand."""
     run = Run(run_id, app)
     act(
         run,
         (f"commit {link!r} with {printable(value)} in", f"Skipped {link!r} in"),
         partial(run.skip, link, value=json_value(value)),
-        ActionOptions(**how),
+        how,
         link=link,
     )
 
@@ -151,9 +157,9 @@ def skip(app: Any, run_id: str, link: str, value: str, **how: Any) -> None:
 @click.option("--all", "every", is_flag=True, help="Say that every unmatched member is new, or those that LINK added.")
 @_attempt
 @action_options
-def rerun(app: Any, run_id: str, link: str | None, every: bool, **how: Any) -> None:
+def rerun(app: Celery, run_id: str, link: str | None, every: bool, how: ActionOptions) -> None:
     """Let a link run that parked after a crash, or over a changed list."""
-    if link is None and (not every or how["attempt"] is not None):
+    if link is None and (not every or how.attempt is not None):
         raise click.UsageError("Name the link, or pass --all with no --attempt.")
     run, what = Run(run_id, app), "the unmatched members" if every else repr(link)
     verbs = (f"rerun {what} in", f"Rerunning {what} in")
@@ -162,8 +168,8 @@ def rerun(app: Any, run_id: str, link: str | None, every: bool, **how: Any) -> N
         run,
         verbs,
         partial(run.rerun, link, all=every),
-        ActionOptions(**how),
-        asks=bool(link or not how["yes"]),
+        how,
+        asks=bool(link or not how.yes),
         link=link,
     )
 
@@ -174,7 +180,7 @@ def rerun(app: Any, run_id: str, link: str | None, every: bool, **how: Any) -> N
 @click.option("--happened/--not-happened", default=None, help="What its receiver says.")
 @click.option("--value", metavar="JSON", help="Its result, if it happened.")
 def resolve(
-    app: Any, run_id: str, link: str, effect: str, happened: bool | None, value: str | None, **how: Any
+    app: Celery, run_id: str, link: str, effect: str, happened: bool | None, value: str | None, how: ActionOptions
 ) -> None:
     """Settle an effect that is in doubt."""
     if happened is None or happened == (value is None):
@@ -184,19 +190,19 @@ def resolve(
     verb = (
         f"count {effect!r} as done, with {printable(value)}, in" if happened else f"let {effect!r} be called again in"
     )
-    act(run, (verb, "Resolved the effect in"), action, ActionOptions(**how), link=link)
+    act(run, (verb, "Resolved the effect in"), action, how, link=link)
 
 
 @command("accept-inputs")
 @_on_link
-def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
+def accept_inputs(app: Celery, run_id: str, link: str, how: ActionOptions) -> None:
     """Keep a link's result although its inputs have changed."""
     run = Run(run_id, app)
     act(
         run,
         (f"accept the changed inputs of {link!r} in", "Accepted the inputs in"),
         partial(run.accept_inputs, link),
-        ActionOptions(**how),
+        how,
         link=link,
     )
 
@@ -205,7 +211,7 @@ def accept_inputs(app: Any, run_id: str, link: str, **how: Any) -> None:
 @click.argument("run_id")
 @click.argument("plan", metavar="MODULE:NAME")
 @action_options
-def replan(app: Any, run_id: str, plan: str, **how: Any) -> None:
+def replan(app: Celery, run_id: str, plan: str, how: ActionOptions) -> None:
     """Adopt a new plan: a chain, or a function that takes the run id and returns one."""
     run, chain = Run(run_id, app), import_symbol(plan)
     if callable(chain) and not isinstance(chain, dict):
@@ -215,4 +221,4 @@ def replan(app: Any, run_id: str, plan: str, **how: Any) -> None:
             chain = chain(run_id)
         except Exception as error:
             raise InvalidChain(f"Called with the run id, {plan} raised {error!r}.") from None
-    act(run, ("replan", "Replanned"), partial(run.replan, chain), ActionOptions(**how))
+    act(run, ("replan", "Replanned"), partial(run.replan, chain), how)

@@ -1,10 +1,10 @@
-"""`serve` and `metrics`."""
+"""Provides the commands `serve` and `metrics`."""
 
 import ipaddress
 import os
-from typing import Any
 
 import click
+from celery import Celery
 
 from celery_ckpt.cli.common import app_name, command, import_symbol, print_json
 from celery_ckpt.errors import InvalidSetting
@@ -22,7 +22,7 @@ PASSWORD = "CKPT_DASHBOARD_PASSWORD"
 @click.option("--redact", metavar="MODULE:FUNCTION", help="Takes a run's text. Returns what to show.")
 @click.option("--allow-host", "hosts", multiple=True, help="A name by which browsers reach it.")
 def serve(
-    app: Any,
+    app: Celery,
     host: str,
     port: int,
     actions: bool,
@@ -71,7 +71,7 @@ def _is_loopback(host: str) -> bool:
 
 
 @command("metrics")
-def metrics(app: Any, as_json: bool) -> None:
+def metrics(app: Celery, as_json: bool) -> None:
     """Print the Prometheus figures once."""
     text = exposition(app)
     if as_json:

@@ -1,4 +1,4 @@
-"""`ls`, `show` and `history`."""
+"""Provides the commands `ls`, `show` and `history`."""
 
 import time
 from collections import Counter
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from textwrap import indent
-from typing import Any
 
 import click
+from celery import Celery
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -33,7 +33,7 @@ _MAX_LINKS, _MAX_ERRORS = 40, 3
 @filter_options
 @click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True, help="How many.")
 @click.option("--after", metavar="CURSOR", help="Go on from an earlier page.")
-def ls(app: Any, wanted: Filter, limit: int, after: str | None, as_json: bool) -> None:
+def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool) -> None:
     """List runs, newest first."""
     runs = list_runs(app, wanted, limit=limit + 1, after=after)
     found, following = runs[:limit], runs[limit:]
@@ -50,7 +50,7 @@ def ls(app: Any, wanted: Filter, limit: int, after: str | None, as_json: bool) -
 @click.argument("run_id")
 @click.option("--watch", is_flag=True, help="Follow it until it ends or stops. Exits with 1 unless it succeeds.")
 @click.option("--all", "every_link", is_flag=True, help=f"Every link, not the {_MAX_LINKS} most urgent.")
-def show(app: Any, run_id: str, watch: bool, every_link: bool, as_json: bool) -> None:
+def show(app: Celery, run_id: str, watch: bool, every_link: bool, as_json: bool) -> None:
     """Show where a run stands, why, and what to do next."""
     details = run_details(app, run_id)
     with (
@@ -106,10 +106,10 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
         yield Text(f"and {len(status.links) - len(links):,} more; --all shows them", "dim")
 
 
-def _row(link: LinkStatus, details: RunDetails) -> tuple[Any, ...]:
-    progress: Any = text.progress_of(link)
+def _row(link: LinkStatus, details: RunDetails) -> tuple[object, ...]:
+    progress: RenderableType = text.progress_of(link)
     if link.progress and link.progress.total:
-        progress = _bar(link.progress.done, link.progress.total, progress)
+        progress = _bar(link.progress.done, link.progress.total, text.progress_of(link))
     beat = None if link.heartbeat_age is None else f"{text.format_duration(link.heartbeat_age)} ago"
     duration = text.duration_of(link, details.now)
     return (
@@ -156,7 +156,7 @@ def _unmatched(details: RunDetails, every_link: bool) -> Iterator[str]:
 
 @command("history")
 @click.argument("run_id")
-def history(app: Any, run_id: str, as_json: bool) -> None:
+def history(app: Celery, run_id: str, as_json: bool) -> None:
     """List every attempt and action: who, when and why."""
     entries = Run(run_id, app).history()
     if as_json:

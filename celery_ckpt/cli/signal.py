@@ -1,9 +1,11 @@
-"""`signal`, and its short forms."""
+"""Provides the command `signal`, and its short forms `approve` and `reject`."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import click
+from celery import Celery
 
 from celery_ckpt.cli.actions import ActionOptions, act, action_options
 from celery_ckpt.cli.common import command, json_value, stack
@@ -30,37 +32,41 @@ _short_form = stack(
 @click.option("--value", default="null", metavar="JSON", help="What wait_for returns.")
 @_subject
 @action_options
-def signal(app: Any, run_id: str, name: str, value: str, subject: str | None, **how: Any) -> None:
+def signal(app: Celery, run_id: str, name: str, value: str, subject: str | None, how: ActionOptions) -> None:
     """Answer wait_for, now or when it comes."""
     run = Run(run_id, app)
-    _send(run, name, json_value(value), _parse_subject(run.status(), subject), ActionOptions(**how))
+    _send(run, name, json_value(value), _parse_subject(run.status(), subject), how)
 
 
 @command("approve")
 @_short_form
-def approve(app: Any, **options: Any) -> None:
+def approve(
+    app: Celery, run_id: str, name: str | None, subject: str | None, link: str | None, how: ActionOptions
+) -> None:
     """Signal true. With no name or subject, it answers the one link that waits."""
-    _answer(app, True, **options)
+    _answer(app, True, run_id, name, subject, link, how)
 
 
 @command("reject")
 @_short_form
-def reject(app: Any, **options: Any) -> None:
+def reject(
+    app: Celery, run_id: str, name: str | None, subject: str | None, link: str | None, how: ActionOptions
+) -> None:
     """Signal false. With no name or subject, it answers the one link that waits."""
-    _answer(app, False, **options)
+    _answer(app, False, run_id, name, subject, link, how)
 
 
 def _answer(
-    app: Any,
+    app: Celery,
     value: bool,
     run_id: str,
     name: str | None,
     subject: str | None,
     link: str | None,
-    attempt: int | None,
-    **rest: Any,
+    how: ActionOptions,
 ) -> None:
-    run = Run(run_id, app)
+    # `--attempt` picks the wait to answer. A signal itself belongs to no attempt.
+    run, attempt, how = Run(run_id, app), how.attempt, replace(how, attempt=None)
     status = run.status()
     about = _parse_subject(status, subject)
     waiting = [(one, one.awaits) for one in status.links if one.awaits]
@@ -72,7 +78,7 @@ def _answer(
     ]
     answered = subject is None and any(str(entry.detail).startswith(f"{name!r} =") for entry in run.history())
     if len(waits) == 1:
-        _send(run, waits[0][1].signal, value, waits[0][1].subject, ActionOptions(**rest))
+        _send(run, waits[0][1].signal, value, waits[0][1].subject, how)
     elif waits:
         raise InvalidAction(
             f"Several links wait: {format_names([one.name for one, _ in waits])}. Pick one with --link.", run_id=run_id
@@ -81,7 +87,7 @@ def _answer(
         advice = "See `show` and `history`. To answer ahead of time, use `signal` with the wait's exact --subject."
         raise InvalidAction(f"No such link waits. {advice}", run_id=run_id)
     else:
-        _send(run, name, value, about, ActionOptions(**rest))
+        _send(run, name, value, about, how)
 
 
 def _send(run: Run, name: str, value: Any, subject: Any, how: ActionOptions) -> None:
@@ -98,7 +104,7 @@ def _send(run: Run, name: str, value: Any, subject: Any, how: ActionOptions) -> 
 
 
 def _parse_subject(status: RunStatus, subject: str | None) -> Any:
-    """7 is a number, unless a link waits for the text "7"."""
+    """Read a subject as JSON, or else as text. 7 is a number, unless a link waits for the text "7"."""
     if subject is None or any(link.awaits and link.awaits.subject == subject for link in status.links):
         return subject
     try:

@@ -1,7 +1,9 @@
-"""The dashboard, as a WSGI app to mount in your own. It needs the `web` extra."""
+"""Provides the dashboard as a WSGI app to mount in your own. It needs the `web` extra."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
 
 from celery_ckpt.errors import InvalidSetting
 
@@ -11,11 +13,14 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"The dashboard needs {error.name}. Run: pip install 'celery-ckpt[web]'") from None
 
+if TYPE_CHECKING:
+    from flask import Flask
+
 __all__ = ["create_app"]
 
 
 def create_app(
-    app: Any,
+    app: Celery,
     *,
     authorize: Callable[[Any], str | None] | None = None,
     credentials: Mapping[str, str] | None = None,
@@ -23,12 +28,13 @@ def create_app(
     allowed_hosts: Collection[str] = LOOPBACK,
     redact: Callable[[str], str] | None = None,
     app_name: str | None = None,
-) -> Any:
-    """The dashboard of a Celery app.
+) -> "Flask":
+    """Return the dashboard of a Celery app, as a WSGI app. It needs `authorize` or `credentials`.
 
-    `authorize` takes the request, and returns the user's name or None. `credentials` maps names to passwords, for
-    HTTP Basic. `redact` sees a run's errors, values and reasons before they are shown. `app_name` is what follows
-    `celery -A` in the commands that it suggests.
+    `authorize` takes the request, and returns the user's name or None. `credentials` maps names to passwords, for HTTP
+    Basic. It is read-only unless `actions` is set, and answers only under the names in `allowed_hosts`. `redact` sees a
+    run's errors, values and reasons before they are shown. `app_name` is what follows `celery -A` in the commands that
+    it suggests.
     """
     if not (authorize or credentials):
         raise InvalidSetting("A mounted dashboard needs `authorize` or `credentials`.")

@@ -1,4 +1,4 @@
-"""Who may look, who may act, and from where."""
+"""Decides who may see the dashboard, who may act in it, and from where."""
 
 import hmac
 import secrets
@@ -27,6 +27,8 @@ _HEADERS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """A dashboard's rules of access."""
+
     credentials: Mapping[str, str] | None
     authorize: Callable[[Any], str | None] | None
     hosts: Collection[str]
@@ -39,6 +41,7 @@ class Access:
             raise InvalidSetting("Each of the dashboard's users needs a password that is not empty.")
 
     def admit(self) -> None:
+        """Refuse a request from a wrong host name or an unknown user, or a form from another site."""
         # Or any web page could point a name of its own at this address, and read the runs.
         host = request.host.lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
@@ -54,10 +57,12 @@ class Access:
                 abort(403, "This form did not come from the dashboard. Load its page again.")
 
     def require_actions(self) -> None:
+        """Refuse the request if the dashboard is read-only."""
         if not self.actions:
             abort(403, "This dashboard is read-only. Use the command line, or start it with actions allowed.")
 
     def guard(self, response: Response) -> Response:
+        """Add the security headers and the CSRF cookie to a response."""
         response.headers.update(_HEADERS)
         if "csrf" in g and not request.cookies.get(_COOKIE):
             path = request.script_root or "/"

@@ -1,10 +1,11 @@
-"""An action's page: first what it would reuse and run, then, by POST, the action."""
+"""Serves an action's page, which shows what it would reuse and run, and then carries it out."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from flask import Blueprint, abort, current_app, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
 from kombu.utils import json
 
 from celery_ckpt.dashboard.pages import celery
@@ -33,7 +34,8 @@ _SIGNALS = ("approve", "reject")
 
 
 @routes.route("/act", methods=["GET", "POST"])
-def act() -> Any:
+def act() -> ResponseReturnValue:
+    """Show an action's plan for a GET, and do it for a POST. Refuse it if the run has moved since it was offered."""
     current_app.config["ACCESS"].require_actions()
     # The id and the link come in the query even with a form, which would change their line endings.
     given = request.values

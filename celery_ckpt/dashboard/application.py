@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from datetime import datetime, timezone
-from typing import Any
 
+from celery import Celery
 from flask import Flask, render_template
+from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
 from celery_ckpt.dashboard import actions, pages
@@ -16,7 +17,8 @@ _STATUS = ((UnknownRun, 404), (InvalidAction, 409), (StoreUnavailable, 503), (Ch
 _MAX_FORM = 1024 * 1024
 
 
-def application(app: Any, access: Access, redact: Callable[[str], str] | None, app_name: str) -> Flask:
+def application(app: Celery, access: Access, redact: Callable[[str], str] | None, app_name: str) -> Flask:
+    """Build the dashboard's Flask app."""
     site = Flask(__name__)
     site.config.update(CELERY=app, APP_NAME=app_name, ACCESS=access, MAX_CONTENT_LENGTH=_MAX_FORM)
     site.before_request(access.admit)
@@ -37,7 +39,7 @@ def application(app: Any, access: Access, redact: Callable[[str], str] | None, a
     return site
 
 
-def _refused(error: CheckpointError) -> Any:
+def _refused(error: CheckpointError) -> ResponseReturnValue:
     status = next(status for kind, status in _STATUS if isinstance(error, kind))
     run_id = error.run_id if status == 409 else None
     return render_template(
@@ -45,5 +47,6 @@ def _refused(error: CheckpointError) -> Any:
     ), status
 
 
-def _failed(error: HTTPException) -> Any:
-    return render_template("error.html", title=error.name, message=error.description), error.code, error.get_headers()
+def _failed(error: HTTPException) -> ResponseReturnValue:
+    page = render_template("error.html", title=error.name, message=error.description)
+    return page, error.code or 500, error.get_headers()

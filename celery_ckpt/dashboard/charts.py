@@ -17,6 +17,8 @@ _PAUSES = ("handed over", "stopped", "requeued", "ignored")
 
 @dataclass(frozen=True)
 class Node:
+    """A box in the graph, for one link or several."""
+
     x: int
     y: int
     label: str
@@ -27,6 +29,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A run's boxes, and the arrows between them."""
+
     nodes: list[Node]
     edges: set[tuple[Node, Node]]
     width: int
@@ -35,6 +39,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Bar:
+    """One attempt on the timeline."""
+
     start: float  # in percent
     length: float
     state: str
@@ -43,11 +49,14 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
+    """Each link's bars, and the time that the whole width stands for."""
+
     bars: dict[str, list[Bar]]
     length: str
 
 
 def graph(run: RunDetails) -> Graph:
+    """Lay out a run's links from left to right."""
     nodes: dict[str, Node] = {}
     for column, stage in enumerate(_stages(run)):
         for row, links in enumerate(_rows(stage)):
@@ -93,6 +102,7 @@ def _rows(stage: list[LinkStatus]) -> list[list[LinkStatus]]:
 
 
 def timeline(run: RunDetails, links: list[LinkStatus]) -> Timeline:
+    """Lay out the attempts of these links over the run's lifetime."""
     origin = run.status.created_at
     seconds = max(
         ((run.now if run.status.state == "STARTED" else run.status.updated_at) - origin).total_seconds(), 0.001

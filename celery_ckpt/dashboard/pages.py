@@ -1,8 +1,9 @@
-"""The pages that only read. An id goes in the query, where slashes and dots are only text."""
+"""Serves the pages that only read. An id goes in the query, where slashes and dots are only text."""
 
 from collections import Counter
-from typing import Any, cast
+from typing import cast
 
+from celery import Celery
 from flask import Blueprint, Response, abort, current_app, render_template, request
 
 from celery_ckpt.dashboard import charts
@@ -18,13 +19,14 @@ _AGES = {"hour": 3600, "day": 86_400, "week": 604_800}
 _KINDS = {"lone": True, "not lone": False}
 
 
-def celery() -> Any:
+def celery() -> Celery:
+    """Return the Celery app that this dashboard shows."""
     return current_app.config["CELERY"]
 
 
 @routes.context_processor
-def _restored() -> dict[str, Any]:
-    """For the banner on each of these pages. An error's page has none, as the store may be what failed."""
+def _restored() -> dict[str, object]:
+    """Give these pages their banner for a restored store. An error's page has none, as the store may be down."""
     return {"restored_at": lambda: restores.restored_at(celery()), "restored_means": restores.EXPLANATION}
 
 
@@ -34,6 +36,7 @@ def _page_number(name: str) -> int:
 
 @routes.get("/")
 def runs() -> str:
+    """List the runs that match the query, after those that need attention."""
     asked = {
         name: value
         for name in ("state", "prefix", "task", "link", "age", "stuck", "kind")
@@ -66,6 +69,7 @@ def runs() -> str:
 
 @routes.get("/run")
 def run() -> str:
+    """Show one run: its graph, links, effects and history."""
     found = details.run_details(celery(), request.args.get("id", ""))
     status, state = found.status, request.args.get("state")
     links = text.by_urgency(status.links) if len(status.links) > PAGE else list(status.links)
@@ -91,6 +95,7 @@ def run() -> str:
 
 @routes.get("/link")
 def link() -> str:
+    """Show one link: its values, boundaries and history."""
     run_id, name = request.args.get("id", ""), request.args.get("link", "")
     more, found = details.link_details(celery(), run_id, name), details.run_details(celery(), run_id)
     shown = next((link for link in found.status.links if link.name == name), None) or abort(404)
@@ -100,10 +105,12 @@ def link() -> str:
 
 @routes.get("/inbox")
 def inbox() -> str:
+    """List the links that wait for a signal."""
     waiting, more = details.waiting_links(celery(), PAGE, request.args.get("after"))
     return render_template("inbox.html", waiting=waiting, more=more)
 
 
 @routes.get("/metrics")
 def figures() -> Response:
+    """Serve the Prometheus metrics."""
     return Response(metrics.exposition(celery()), content_type="text/plain; version=0.0.4; charset=utf-8")

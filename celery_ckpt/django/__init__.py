@@ -1,4 +1,4 @@
-"""Add "celery_ckpt.django" to INSTALLED_APPS for atomic blocks on a Django alias."""
+"""Integrates with Django. Add "celery_ckpt.django" to INSTALLED_APPS for atomic blocks on an alias."""
 
 from celery.contrib.django.task import DjangoTask
 

@@ -1,10 +1,12 @@
+"""Defines the table of atomic records for Django."""
+
 from django.db import models
 
 from celery_ckpt.model.boundaries import ATOMIC_TABLE
 
 
 class AtomicRecord(models.Model):  # type: ignore[misc]
-    """Commits with an atomic block's own rows, and so says whether they are there."""
+    """A row that commits with an atomic block's own writes, and so proves that they are there."""
 
     id = models.CharField(max_length=36, primary_key=True)
     run = models.CharField(max_length=36)

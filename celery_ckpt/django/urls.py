@@ -1,12 +1,23 @@
-"""The dashboard as Django views, behind the project's own middleware and users."""
+"""Mounts the dashboard as Django views, behind the project's own middleware and users."""
 
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+from celery import Celery
 
-def dashboard_urls(app: Any, **options: Any) -> list[Any]:
-    """For `path("ckpt/", include(dashboard_urls(app, authorize=...)))`. `authorize` gets Django's request."""
+if TYPE_CHECKING:
+    from django.http import HttpRequest
+    from django.urls import URLPattern
+
+
+def dashboard_urls(app: Celery, **options: Any) -> list["URLPattern"]:
+    """Return the dashboard's URL patterns.
+
+        path("ckpt/", include(dashboard_urls(app, authorize=staff_name)))
+
+    The options are those of `celery_ckpt.dashboard.create_app`, and `authorize` gets Django's request.
+    """
     # Django imports this package before its apps are ready.
     from django.http import HttpResponse
     from django.urls import re_path
@@ -18,7 +29,7 @@ def dashboard_urls(app: Any, **options: Any) -> list[Any]:
 
     site = create_app(app, **options)
 
-    def view(request: Any, rest: str) -> Any:
+    def view(request: "HttpRequest", rest: str) -> HttpResponse:
         # A middleware may have read the stream.
         body = urlencode(request.POST.dict()).encode()
         environ = request.META | {

@@ -1,1 +1,1 @@
-"""`celery ckpt drill`: a user's own chain, on workers of its own that are killed."""
+"""Implements `celery ckpt drill`, a chaos test that runs a user's own chain on workers that it kills."""

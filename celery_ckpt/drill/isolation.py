@@ -1,43 +1,35 @@
-"""Keeps a drill apart from the app's live runs, and takes it away again."""
+"""Keeps a drill apart from the app's live runs, and removes what it leaves."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
-from celery.app.amqp import AMQP
 from kombu.entity import Exchange, Queue
 
-from celery_ckpt.adapter import apps
+from celery_ckpt.adapter import apps, compat
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.maintenance.pruner import Pruner
 
 
-def isolate(app: Any, name: str, lease: float) -> Engine:
-    """From here on every app in this process uses the namespace `name`, and sends every task to the queue `name`."""
+@contextmanager
+def isolated(app: App, name: str, lease: float) -> Iterator[Engine]:
+    """Have every app in this process use the namespace `name`, and send every task to the queue `name`."""
     timings = {"ckpt_lease": lease, "ckpt_resend_after": lease, "ckpt_sweep_interval": lease / 8}
-    # A kill also takes the links that run beside its victim, which should not use up their budgets.
-    apps.overrides_for_all.update(ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
     app.conf.worker_enable_remote_control = False
     # Or live workers would later put back what the killed ones had held.
     app.conf.broker_transport_options.update(_unacked_keys(app, name))
-    to_scratch = {
-        "queue": app.amqp.queues.add(_queue(name)),
-        "exchange": None,
-        "routing_key": None,
-        "exchange_type": None,
-    }
-    sender = vars(AMQP)["send_task_message"]
-
-    def redirected(amqp: Any) -> Any:
-        send = sender.__get__(amqp, AMQP)
-        return lambda *args, **options: send(*args, **options | to_scratch)
-
-    AMQP.send_task_message = property(redirected)
-    return apps.engine_of(app)
+    # A kill also takes the links that run beside its victim, which should not use up their budgets.
+    apps.overrides_for_all.update(ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
+    try:
+        with compat.redirect_tasks(app, _queue(name)):
+            yield apps.engine_of(app)
+    finally:
+        apps.overrides_for_all.clear()
 
 
-def _unacked_keys(app: Any, name: str) -> dict[str, str]:
+def _unacked_keys(app: App, name: str) -> dict[str, str]:
     with app.connection_for_write() as connection:
         on_redis = connection.transport.driver_type == "redis"
     return {
@@ -45,7 +37,8 @@ def _unacked_keys(app: Any, name: str) -> dict[str, str]:
     }
 
 
-def remove(app: Any, engine: Engine) -> None:
+def remove(app: App, engine: Engine) -> None:
+    """Delete a drill's runs, blobs, atomic records and queue."""
     store, name = engine.store, engine.settings.namespace
     while runs := store.runs(None, 100) + store.runs("PRUNED", 100):
         for run in runs:

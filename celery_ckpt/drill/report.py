@@ -1,19 +1,31 @@
-"""What a drill found. Repeats and latencies come from its workers' diary, not from the store's own account."""
+"""Works out what a drill found. Repeats and latencies come from its workers' log, not from the store."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.ops.metrics import percentiles
 from celery_ckpt.ops.status import reason_of
 
-# When, what, and the run, link and boundary.
-EventLog = list[list[Any]]
+
+class LogLine(NamedTuple):
+    """One thing that happened in a drill's worker: a fault point, a kill, or the end of an attempt."""
+
+    at: float
+    what: str
+    run_id: str
+    link: str
+    boundary: str | None
+
+
+EventLog = list[LogLine]
 _COMMITS = ("committed", "replaced")
 
 
 @dataclass
 class Report:
+    """A drill's figures. docs/how-to/testing.md describes each."""
+
     runs: int
     kills: int
     interrupted: int
@@ -23,22 +35,23 @@ class Report:
     checkpoint_latency_ms: dict[str, float | None]
     oldest_resumable_seconds: float | None
     kill_to_resume_seconds: dict[str, float | None]
-    unfinished: list[dict[str, Any]]
+    unfinished: list[dict[str, object]]
 
 
 def report(engine: Engine, ids: list[str], log: EventLog) -> Report:
+    """Work out a drill's report from its runs and its workers' log."""
     snapshots = {run_id: engine.store.read(run_id) for run_id in ids}
     finished = {run_id for run_id in ids if snapshots[run_id].run.state in ("SUCCESS", "IGNORED")}
     crashed = {run_id for run_id in ids if any(event.action == "crashed" for event in engine.store.history(run_id))}
-    interrupted = crashed | ({line[2] for line in log if line[1] == "killed"} & set(ids))
+    interrupted = crashed | ({line.run_id for line in log if line.what == "killed"} & set(ids))
     renewable = {(run_id, link.name) for run_id in ids for link in snapshots[run_id].links if link.result.renewable}
     delays, ages = _resumptions(log)
     return Report(
         runs=len(ids),
-        kills=sum(line[1] == "killed" for line in log),
+        kills=sum(line.what == "killed" for line in log),
         interrupted=len(interrupted),
         resumed_share=len(interrupted & finished) / len(interrupted) if interrupted else None,
-        committed_repeated=_repeats([line for line in log if (line[2], line[3]) not in renewable]),
+        committed_repeated=_repeats([line for line in log if (line.run_id, line.link) not in renewable]),
         duplicate_effects=None,
         checkpoint_latency_ms=_median_and_p99([1000 * seconds for seconds in _latencies(log)]),
         oldest_resumable_seconds=round(max(ages), 3) if ages else None,
@@ -78,7 +91,7 @@ def _latencies(log: EventLog) -> list[float]:
 
 
 def _resumptions(log: EventLog) -> tuple[list[float], list[float]]:
-    """For each kill, how long its link took to start again, and how old its run's first checkpoint was by then."""
+    """Return, for each kill, how long its link took to start again, and its run's oldest checkpoint's age."""
     first: dict[str, float] = {}
     killed, delays, ages = {}, [], []
     for at, what, run_id, link, _ in log:

@@ -8,16 +8,16 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from celery_ckpt.adapter.protocols import App, Canvas
 from celery_ckpt.canvas.chain import chain_under_test
 from celery_ckpt.drill import isolation
-from celery_ckpt.drill.report import Report, report
+from celery_ckpt.drill.report import LogLine, Report, report
 from celery_ckpt.drill.worker import ORDERS_UP_TO, order_name
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import CheckpointError, InvalidChain, InvalidSetting
@@ -29,22 +29,29 @@ _QUIET_SECONDS = 1.5  # longer than any broker is polled at
 
 @dataclass(frozen=True, kw_only=True)
 class Drill:
-    app: Any
+    """The settings of one drill. `make` takes an index, and returns the chain to run."""
+
+    app: App
     app_name: str
     module: str
-    make: Callable[[int], Any]
+    make: Callable[[int], Canvas]
     runs: int
     kills: int
     seed: int
     lease: float
     timeout: float
 
-    def run(self) -> Report:
+    @contextmanager
+    def run(self) -> Iterator[Report]:
+        """Run the drill and yield its report. Until the block ends, no task that this process sends can go live."""
         if self.app.conf.task_always_eager:
             raise InvalidSetting("A drill needs workers, and task_always_eager is set. Turn it off.")
         self.app.loader.import_default_modules()
         name = f"drill-{uuid.uuid4().hex[:12]}"
-        engine = isolation.isolate(self.app, name, self.lease)
+        with isolation.isolated(self.app, name, self.lease) as engine:
+            yield self._run_isolated(engine, name)
+
+    def _run_isolated(self, engine: Engine, name: str) -> Report:
         engine.store.identity()
         with TemporaryDirectory(prefix="celery_ckpt_drill_") as temporary, ExitStack() as cleanup:
             folder, workers = Path(temporary), list[subprocess.Popen[bytes]]()
@@ -54,7 +61,7 @@ class Drill:
             self._order_kills(engine, ids, folder)
             self._supervise(engine, name, folder, workers)
             _end(workers)
-            event_log = [json.loads(line) for line in (folder / "events").read_text().splitlines()]
+            event_log = [LogLine(*json.loads(line)) for line in (folder / "events").read_text().splitlines()]
             return report(engine, ids, event_log)
 
     def _submit(self, index: int, run_id: str) -> Run:
@@ -106,13 +113,21 @@ class Drill:
             with worker_log.open("ab") as output:
                 while len(workers) < _WORKERS:
                     # It ends itself when its standard input closes, so none outlives a drill that is killed.
-                    streams: Any = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-                    workers.append(subprocess.Popen(command, start_new_session=True, env=environment, **streams))
+                    workers.append(
+                        subprocess.Popen(
+                            command,
+                            stdin=subprocess.PIPE,
+                            stdout=output,
+                            stderr=output,
+                            start_new_session=True,
+                            env=environment,
+                        )
+                    )
             time.sleep(0.1)
 
 
 def _is_moving(engine: Engine, seconds_left: float) -> bool:
-    """Some run can go on without a person, and in time."""
+    """Return whether some run can go on without a person, and in the time that is left."""
     if engine.store.runs("STARTED", 1):
         return True
     runs = engine.store.runs(None, 1_000_000)

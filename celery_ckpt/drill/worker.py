@@ -1,4 +1,4 @@
-"""A drill's worker: the user's app, with a diary of what it reaches and a kill switch. Run by `drill.running`."""
+"""Runs a drill's worker: the user's app, with a log of each fault point and a switch that kills it."""
 
 import json
 import os
@@ -8,14 +8,12 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from celery.app.utils import find_app
 from celery.signals import worker_ready
 
 from celery_ckpt import signals
 from celery_ckpt.adapter import compat
-from celery_ckpt.drill.isolation import isolate
+from celery_ckpt.drill.isolation import isolated
 from celery_ckpt.engine import faults
 from celery_ckpt.model.names import run_key
 
@@ -25,11 +23,13 @@ ORDERS_UP_TO, _AFTER_WORK_FROM = 1.5, 1.25
 
 
 def order_name(run_id: str, link: str) -> str:
-    """The file of an order to kill a link starts with this."""
+    """Return the start of the name of a file that orders a link to be killed."""
     return run_key(run_id, link)
 
 
 class FaultInjector:
+    """Logs the fault points that a worker passes, and kills it as the files in `orders` say."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._order: tuple[Path, float] | None = None
@@ -37,6 +37,7 @@ class FaultInjector:
         self._claimed_at = 0.0
 
     def fault_point(self, point: str, run_id: str, link: str, boundary: str | None) -> None:
+        """Log a fault point, and kill the worker if an order is due there."""
         self.log(point, run_id, link, boundary)
         ended = point in ("after_body", "after_raise")
         if point == "after_claim":
@@ -47,13 +48,15 @@ class FaultInjector:
         if self._order and (ended or (point == "after_work" and self._order[1] >= _AFTER_WORK_FROM)):
             self._kill(run_id, link, self._order[0])
 
-    def finished(self, run_id: str, link: str, state: str, action: str, **_: Any) -> None:
+    def finished(self, run_id: str, link: str, state: str, action: str, **_: object) -> None:
+        """Log the end of an attempt, and call off its kill."""
         self._order = None  # it waits, and the order stands for its next attempt
         if self._timer:
             self._timer.cancel()
         self.log(action if action in ("committed", "replaced") else "ended", run_id, link, None)
 
-    def log(self, *what: Any) -> None:
+    def log(self, *what: str | None) -> None:
+        """Append a line to the log that all workers share."""
         # One appending write, so that lines do not mix and a kill loses none.
         with open(self._folder / "events", "ab", buffering=0) as log:
             log.write(json.dumps([time.time(), *what]).encode() + b"\n")
@@ -68,7 +71,7 @@ class FaultInjector:
                     self._timer.start()
 
     def _duration_of(self, link: str) -> Path:
-        """In a file, because each kill takes a worker's memory with it."""
+        """Return the file that holds how long a link last took. A kill would lose anything in memory."""
         return self._folder / f"duration-{order_name('', link)}"
 
     def _kill(self, run_id: str, link: str, order: Path) -> None:
@@ -85,7 +88,7 @@ def _die_with_the_drill() -> None:
 
 
 def _say_when_busy(sign: Path) -> None:
-    """The store knows nothing of callbacks and plain tasks, and the drill must not end before they do."""
+    """Touch a file while the worker has tasks. The store knows nothing of callbacks and plain tasks."""
     ready = threading.Event()
     worker_ready.connect(lambda **_: ready.set(), weak=False)
     while True:
@@ -95,15 +98,16 @@ def _say_when_busy(sign: Path) -> None:
 
 
 def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None:
+    """Run a worker on the drill's own queue and namespace, until it is killed."""
     threading.Thread(target=_say_when_busy, args=(Path(folder, "busy"),), daemon=True).start()
-    app, injector = find_app(app_name), FaultInjector(Path(folder))
-    isolate(app, name, float(lease))
-    app.loader.import_from_cwd(module)  # it may define tasks
-    faults.hooks.append(injector.fault_point)
-    signals.link_finished.connect(injector.finished, weak=False)
-    threading.Thread(target=_die_with_the_drill, daemon=True).start()
-    alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])
+    app, injector = compat.find_app(app_name), FaultInjector(Path(folder))
+    with isolated(app, name, float(lease)):
+        app.loader.import_from_cwd(module)  # it may define tasks
+        faults.hooks.append(injector.fault_point)
+        signals.link_finished.connect(injector.finished, weak=False)
+        threading.Thread(target=_die_with_the_drill, daemon=True).start()
+        alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])
 
 
 if __name__ == "__main__":

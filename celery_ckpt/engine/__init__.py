@@ -1,1 +1,1 @@
-"""Claim, run, commit and recover. It reaches Celery only through a `Courier`."""
+"""Claims, commits and publishes links. It imports no Celery, and reaches it through a `Publisher`."""

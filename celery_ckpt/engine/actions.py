@@ -26,8 +26,9 @@ def apply_action(
     if_revision: int | None = None,
     outline: bool = False,
 ) -> tuple[Snapshot, RunUpdate | None]:
-    """Decide on a snapshot and write only if it still holds. Returns both; None if nothing was to be done.
+    """Work out an action on a snapshot, and store it if the run has not moved. Otherwise start again.
 
+    Return the snapshot and the update, which is None if nothing was to be done.
     With `outline`, the decision needs only the links that are unfinished.
     """
     grace = engine.settings.grace

@@ -1,4 +1,4 @@
-"""What every part of the engine works with."""
+"""Defines `Engine`, which holds an app's settings, store, codec and publisher, and the helpers all parts share."""
 
 import getpass
 import logging
@@ -43,35 +43,39 @@ class Unsendable(Exception):
 
 
 class Publisher(Protocol):
+    """What the engine needs of Celery."""
+
     # What a signal handler may raise in the middle of any call, such as a soft time limit.
     interruptions: tuple[type[Exception], ...]
     eager: bool
     skips_sleeps: bool
 
     def shutting_down(self) -> bool:
-        """Whether the worker that this process is part of has been asked to stop."""
+        """Return whether the worker that this process is part of has been asked to stop."""
 
     def first_message(self, submission: Submission) -> AbstractContextManager[bytes | None]:
         """Make the run's first message, to learn its sender's context. Inside, `publish` sends that very message."""
 
     def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
-        """Send a link's message. Returns the ticket as sent, with its lane."""
+        """Send a link's message. Return the ticket as sent, with its lane."""
 
     def store_run_result(self, run_id: str) -> int:
-        """Tell the result backend how a run stands. Returns the `state_revision` that it was told."""
+        """Copy a run's state and result to the result backend. Return the `state_revision` that was copied."""
 
     def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> Sequence[NoticeStep] | None:
-        """What firing callbacks, errbacks or a continuation takes. None if it must wait.
+        """Return the calls that fire a notice's callbacks, errbacks or continuation, or None if it must wait.
 
-        Only a worker's pool may run the app's code, so elsewhere a part sends a message there.
+        Only a worker's pool may run the app's code, so elsewhere a call sends a message there.
         """
 
     def run_eagerly(self, run_id: str) -> None:
-        """In eager mode, run all that is queued. Otherwise workers do."""
+        """Run all of a run's queued links in this process, if it is in eager mode."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    """Everything that is needed to work on one app's runs."""
+
     settings: Settings
     store: Store
     codec: Codec
@@ -80,23 +84,28 @@ class Engine:
     restore_watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(current_user()))
 
     def blob_folder(self, run_id: str) -> str:
+        """Return the folder of a run's blobs."""
         return blob_folder(self.settings.namespace, run_id, self.store.identity())
 
 
 def decode_result(codec: Codec, result: Result) -> Any:
+    """Decode a link's result. A join's becomes the list of its members' results."""
     return codec.decode(result) if isinstance(result, bytes) else [decode_result(codec, part) for part in result]
 
 
 def decode_arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+    """Decode a link's args and kwargs, with the results of the links before it first."""
     args, kwargs = codec.decode(inputs.call)
     return [*(decode_result(codec, result) for result in inputs.results), *args], kwargs
 
 
 def encode_call(codec: Codec, args: Sequence[Any], kwargs: dict[str, Any], serializer: str) -> bytes:
+    """Encode a link's own args and kwargs."""
     return codec.encode([list(args), kwargs], serializer)[0]
 
 
 def current_user() -> str:
+    """Return `user@host` for this process, for history."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):
@@ -107,7 +116,10 @@ def current_user() -> str:
 def retry_while_unavailable(
     engine: Engine, operation: Callable[[], T], interrupted: Callable[[Exception], None] | None = None
 ) -> T:
-    """Outlast a store outage. Giving up on a write would mean running the body again."""
+    """Call `operation` until the store answers. Giving up on a write would mean running the body again.
+
+    A soft time limit that strikes meanwhile is passed to `interrupted`, and is not raised.
+    """
     for tries in count():
         try:
             if tries:

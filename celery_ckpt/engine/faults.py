@@ -1,4 +1,4 @@
-"""Named points in a link's life, at which a test can kill the process."""
+"""Names the points in a link's life at which a test can kill the process."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -15,5 +15,6 @@ hooks: list[Callable[[AnyPoint, str, str, str | None], None]] = []
 
 
 def fault_point(point: AnyPoint, run_id: str, link: str, boundary: str | None = None) -> None:
+    """Tell the hooks that a link has reached a point."""
     for hook in hooks:
         hook(point, run_id, link, boundary)

@@ -1,7 +1,6 @@
-"""Whether what a link rests on still holds: the documents that were read, and results that have a time to live."""
+"""Checks that a link's inputs are unchanged, and that the results which it uses have not expired."""
 
 from dataclasses import replace
-from typing import Any
 
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.outcomes import error_outcome
@@ -16,12 +15,13 @@ UNAVAILABLE = "unavailable"
 
 
 def fingerprint(attempt: Attempt) -> str | None:
-    function: Any = attempt.options.inputs
+    """Return the digest of what the task's `ckpt_inputs` gives now, or None if it has no such function."""
+    function = attempt.options.inputs
     return None if function is None else digest(function(*attempt.args, **attempt.kwargs))
 
 
 def compare_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
-    """The fingerprint now, and how the attempt must end if the link has done work under another."""
+    """Return the inputs' fingerprint, and an outcome that parks the link if it did work under another."""
     link, why = attempt.link, "have changed"
     try:
         found = fingerprint(attempt)
@@ -39,13 +39,16 @@ def compare_inputs(attempt: Attempt) -> tuple[str | None, Outcome | None]:
 
 
 def recheck_inputs(attempt: Attempt) -> None:
-    """All of an attempt at a committed link whose inputs are to be checked."""
+    """Recheck a committed link's inputs without running it. Park it if they have changed."""
     passed = Outcome(state="SUCCESS", event=Event("checked", attempt.link.worker or ""))
     attempt.finish(compare_inputs(attempt)[1] or passed)
 
 
 def expiry_outcome(attempt: Attempt, result: Result) -> Outcome | None:
-    """How the attempt must end if a value in the result is too old. One made for this link is used however old."""
+    """Return an outcome that waits for a renewal if a value in the result has expired, or else None.
+
+    A value that was renewed for this link is used however old it is.
+    """
     for header in headers_of(result):
         known = attempt.engine.catalog(header["task"]) if "task" in header else None
         ttl = known.options.ttl if known else header.get("ttl")

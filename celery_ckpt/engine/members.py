@@ -43,11 +43,13 @@ def read_members(engine: Engine, run_id: str, parents: Collection[str]) -> dict[
 
 
 def load_members(stored: bytes) -> Members:
+    """Decode a stored list of members."""
     members = (_FORM.load(gather_unknown(fields, _FORM.names)) for fields in _LISTS.decode(stored))
     return {member.name: member for member in members}
 
 
 def dump_members(members: Members) -> bytes:
+    """Encode a list of members."""
     listed = [
         {name: value for name, value in _FORM.dump(one).items() if value or name == "task"} for one in members.values()
     ]
@@ -55,6 +57,7 @@ def dump_members(members: Members) -> bytes:
 
 
 def digests_of(codec: Codec, calls: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the digest of each link's decoded arguments."""
     return {name: _digest(codec.decode(call)) for name, call in calls.items()}
 
 

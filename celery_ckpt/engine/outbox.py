@@ -20,21 +20,19 @@ MAX_SEND_FAILURES = 3
 
 
 def backoff(engine: Engine, earlier_sends: int) -> float:
+    """Return how long a message may stay unclaimed before it can count as lost. It doubles with each send."""
     return engine.settings.resend_after * (1 << min(earlier_sends, MAX_DOUBLINGS))
 
 
 def deliver(engine: Engine, change: Change) -> None:
-    """For a change that a client made."""
-    settle(engine, change, publish(engine, change.messages))
+    """Publish a change that a client has made, such as a submission or an action."""
+    confirm_sent(engine, publish(engine, change.messages))
+    send_notices(engine, change.run.id, change.notices)
     engine.publisher.run_eagerly(change.run.id)
 
 
-def settle(engine: Engine, change: Change, confirms: Sequence[PublishConfirm], *, in_pool: bool = False) -> None:
-    confirm_sent(engine, confirms)
-    send_notices(engine, change.run.id, change.notices, in_pool=in_pool)
-
-
 def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
+    """Return the ticket for a link's current message."""
     return Ticket(
         store=engine.store.identity(),
         namespace=engine.settings.namespace,
@@ -48,6 +46,7 @@ def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
 
 
 def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishConfirm]:
+    """Send the messages, and return a confirm for each that the broker took. The rest stay in the outbox."""
     confirms = []
     for message in messages:
         link = message.link
@@ -95,6 +94,7 @@ def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> Non
 
 
 def confirm_sent(engine: Engine, confirms: Sequence[PublishConfirm]) -> None:
+    """Tell the store that messages are in the broker. If that fails, they are only sent again."""
     try:
         if confirms:
             engine.store.confirm_sent(confirms)
@@ -103,7 +103,7 @@ def confirm_sent(engine: Engine, confirms: Sequence[PublishConfirm]) -> None:
 
 
 def send_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_pool: bool = False) -> int:
-    """Returns how many were given."""
+    """Deliver a run's notices, and take them out of the store. Return how many were delivered."""
     given, begun, told_state = [], [], None
     for notice in notices:
         done = notice.done

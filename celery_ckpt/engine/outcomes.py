@@ -1,39 +1,49 @@
-"""The ways in which an attempt ends badly."""
+"""Builds the outcomes of attempts that leave no result: failures, crashes and parks."""
 
 from dataclasses import replace
-from typing import Any
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import LinkFailed, RunParked
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.names import clean_text
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.records import Event, Link, ParkCause
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.payload.failures import Failure
 
 
-def error_outcome(state: LinkState, action: str, link: Link, error: BaseException | None, **rest: Any) -> Outcome:
+def error_outcome(
+    state: LinkState,
+    action: str,
+    link: Link,
+    error: BaseException | None,
+    *,
+    parked_by: ParkCause | None = None,
+    crashed: bool = False,
+    result_lost: bool = False,
+) -> Outcome:
+    """Return an outcome that puts the link in `state`, with the error in its history."""
     failure = None if error is None else Failure.of(error)
     why, stored = (clean_text(failure.summary), failure.encode()) if failure else (None, None)
-    return Outcome(state=state, event=Event(action, link.worker or "", why, error=stored), **rest)
+    event = Event(action, link.worker or "", why, error=stored)
+    return Outcome(state=state, event=event, parked_by=parked_by, crashed=crashed, result_lost=result_lost)
 
 
 def encrypt_event(engine: Engine, event: Event) -> Event:
-    """Where the app encrypts, history reads what went wrong from the encrypted error alone."""
+    """Encrypt an event's error if the app encrypts, and drop the summary that would give it away."""
     if event.error is None or engine.codec.cipher is None:
         return event
     return replace(event, why=None, error=engine.codec.encrypted(event.error))
 
 
 def no_result_outcome(run_id: str, link: Link, action: str, error: BaseException, *, returned: bool = False) -> Outcome:
-    """The body did not fail, yet left no result. If it has `returned`, its work is done."""
+    """Return the outcome of a body that timed out, or `returned` a value that could not be stored."""
     if link.park_on_crash and link.revisit != "check":
         return _park_without_result(run_id, link, action, Failure.of(error).summary)
     return error_outcome("FAILURE", action, link, error, result_lost=returned)
 
 
 def has_lost_result(engine: Engine, link: Link) -> bool:
-    """Whether the link has done its work, and failed only because its result could not be stored."""
+    """Return whether a link has done its work, and failed only because its result could not be stored."""
     if link.state != "FAILURE" or link.result.lost is not None:
         return link.state == "FAILURE" and bool(link.result.lost)
     # Format 1 said so only in the error.
@@ -42,7 +52,7 @@ def has_lost_result(engine: Engine, link: Link) -> bool:
 
 
 def restore_outcome(run_id: str, link: Link) -> Outcome:
-    """Park a link that may have run in the time that the store has lost."""
+    """Return the outcome that parks a link which may have run in the time that the store has lost."""
     return _park_and_ask(run_id, link, "parked", "The store has gone back, so it may have run,")
 
 
@@ -61,7 +71,7 @@ def _park_and_ask(run_id: str, link: Link, action: str, why: str, *, crashed: bo
 
 
 def crash_outcome(run_id: str, link: Link, cause: str) -> Outcome:
-    """What becomes of a link whose attempt vanished, by the policy that it was claimed under."""
+    """Return the outcome of an attempt that vanished: queue, fail or park, by the policy it was claimed under."""
     if link.park_on_crash and link.revisit != "check":
         return _park_without_result(run_id, link, "crashed", cause, crashed=True)
     if link.crashes + 1 >= link.crash_limit:

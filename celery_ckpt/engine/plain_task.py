@@ -3,7 +3,7 @@
 import uuid
 from typing import Any, Literal
 
-from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.engine.attempt import Attempt, claim, new_claim
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import error_outcome
 from celery_ckpt.errors import UnstorableValue
@@ -18,9 +18,10 @@ Ending = Literal["SUCCESS", "FAILURE", "IGNORED"]
 def record_plain_task(
     engine: Engine, ticket: Ticket, worker: str, ending: Ending, value: Any, serializer: str = "json"
 ) -> None:
-    """`value` is its result or its error."""
+    """Claim a plain task's link and commit how it ended. `value` is its result or its error."""
     # If this process dies between the two writes, the task has run, and a person decides.
-    attempt = Attempt.begin(engine, ticket, uuid.uuid4().hex, worker, TaskOptions(on_crash="park"), has_run=True)
+    parks = TaskOptions(on_crash="park")
+    attempt = claim(engine, new_claim(engine, ticket, uuid.uuid4().hex, worker, parks, has_run=True))
     if attempt is None:
         return
     if ending == "SUCCESS":

@@ -23,6 +23,8 @@ _CLOCK_STEP = 1e-4
 
 
 class Write(NamedTuple):
+    """A write that the store has acknowledged, with enough to look for it again."""
+
     at: float
     kind: str  # "revision", or the state of an effect
     run: str
@@ -96,7 +98,7 @@ class RestoreWatch:
 
 
 def _last_before_pauses(writes: list[Write]) -> list[Write]:
-    """Of each kind, because an effect's result may be stored over its lost intent."""
+    """Pick the last write of each kind before each pause. A result may be stored over its lost intent."""
     ordered = sorted(writes, key=lambda write: (write.kind, write.at))
     return [
         write

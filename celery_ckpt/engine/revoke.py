@@ -1,4 +1,4 @@
-"""Celery's `revoke`, as a cancel of the run."""
+"""Turns Celery's `revoke`, and a message's expiry, into a cancel of the run."""
 
 from collections.abc import Callable
 
@@ -13,6 +13,8 @@ _BY_RUN_ID = "its run id was revoked"
 
 
 def cancel_revoked_task(engine: Engine, ticket: Ticket, worker: str, *, terminated: bool = False) -> None:
+    """Cancel a run because one link's task was revoked or expired, unless that link has moved on."""
+
     def is_current(snapshot: Snapshot) -> bool:
         if terminated and ticket.fuse:  # whichever of its links was running, it may have ended since
             return True
@@ -24,6 +26,8 @@ def cancel_revoked_task(engine: Engine, ticket: Ticket, worker: str, *, terminat
 
 
 def cancel_revoked_run(engine: Engine, ticket: Ticket, worker: str) -> None:
+    """Cancel a run whose own id was revoked, unless that has been done once before."""
+
     # Workers remember the id for hours, and must not undo a resume.
     def is_first(snapshot: Snapshot) -> bool:
         # A lone task's run id is its first task id, whose revoking may have been dealt with as that.

@@ -17,6 +17,7 @@ from celery_ckpt.payload.compare import difference
 
 
 def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
+    """Store a run and send its first links. If the id has the same plan already, resume that run if it has failed."""
     run_id = submission.run_id
     with ExitStack() as first_message:
         try:
@@ -59,7 +60,7 @@ def _resume_if_failed(
 
 
 def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] | None:
-    """The first link that differs, and how."""
+    """Compare a plan with a stored run. Return the first link that differs and how, or None."""
     stored = [link for link in engine.store.read(run_id).links if link.plan.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in stored])
     for old, new in zip(stored, plan.links, strict=False):
@@ -75,6 +76,7 @@ def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] 
 
 
 def link_difference(engine: Engine, old: Link, old_call: bytes, new: Link, new_call: bytes) -> str | None:
+    """Describe how a link's task, name or arguments differ from a stored one's, or return None."""
     if (found := difference(_shape(old), _shape(new), "link")) or old_call == new_call:
         return found
     try:

@@ -1,1 +1,1 @@
-"""A worker's background threads: the heartbeat, the sweeper and the pruner."""
+"""Provides a worker's background threads: the heartbeat, the sweeper and the pruner."""

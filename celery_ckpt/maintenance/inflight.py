@@ -1,7 +1,7 @@
-"""The messages that one worker has, as its main process knows them.
+"""Tracks the messages that one worker holds, as its main process knows them.
 
-The consumer writes and the heartbeat thread reads, with no lock that a forked child could inherit:
-each step is one atomic operation on a dict or a deque.
+The consumer writes and the heartbeat thread reads, with no lock that a forked child could inherit: each step is one
+atomic operation on a dict or a deque.
 """
 
 import os
@@ -16,6 +16,8 @@ from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 @dataclass
 class InFlightMessage:
+    """A message that this worker has received and not finished with."""
+
     holder: str
     tickets: tuple[Ticket, ...]  # a lone task's message may start either of two runs
     waiting: bool = True
@@ -34,6 +36,8 @@ class RequestEvent:
 
 
 class InFlight:
+    """The messages whose leases the heartbeat renews, and the news that it must pass on to the store."""
+
     def __init__(self) -> None:
         self._held: dict[str, InFlightMessage] = {}
         self._received: deque[Ticket] = deque(maxlen=10_000)
@@ -43,23 +47,27 @@ class InFlight:
         self.time_limited = False  # the pool gives every task a time limit
 
     def add(self, *tickets: Ticket) -> InFlightMessage:
+        """Hold a new message, under a new holder id."""
         message = InFlightMessage(uuid.uuid4().hex, tickets)
         self._held[message.holder] = message
         self._received.extend(ticket for ticket in tickets if ticket.store != ANY_STORE)
         return message
 
     def release(self, holder: str) -> None:
+        """Stop renewing a message's lease."""
         self._held.pop(holder, None)
 
     def forget_waiting(self) -> None:
-        """The consumer stopped. What it had prefetched will not run here, so others may resend it."""
+        """Let others resend the prefetched messages. The consumer has stopped, so they will not run here."""
         for message in self.messages():
             message.waiting = False
 
     def messages(self) -> list[InFlightMessage]:
+        """Return the messages that are held now."""
         return list(self._held.copy().values())
 
     def take_confirms(self, limit: int) -> list[PublishConfirm]:
+        """Remove and return about `limit` of the publish confirms that the pool has left."""
         taken: list[PublishConfirm] = []
         while self.sent and len(taken) < limit:
             confirms, at = self.sent.popleft()
@@ -67,10 +75,12 @@ class InFlight:
         return taken
 
     def take_received(self) -> list[Ticket]:
+        """Remove and return the tickets that have arrived since the last call."""
         return [self._received.popleft() for _ in range(len(self._received))]
 
 
 def report_dead_children(in_flight: InFlight) -> None:
+    """Report a crash for each message whose child process has died."""
     for message in in_flight.messages():
         if message.pid is not None and (cause := _death_of(message.pid)):
             in_flight.events.append(RequestEvent(message, f"its process {cause}"))

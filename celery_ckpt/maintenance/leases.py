@@ -1,4 +1,4 @@
-"""A worker's heartbeat: it renews its own leases and ends those that others let lapse.
+"""Runs a worker's heartbeat, which renews its own leases and ends those that others let lapse.
 
 It talks only to the store, so a blocked broker cannot cost a lease.
 """
@@ -20,6 +20,8 @@ BATCH = 50
 
 
 class LeaseKeeper:
+    """The work of the heartbeat thread."""
+
     def __init__(self, engine: Engine, in_flight: InFlight, wake_sweeper: Callable[[], None]) -> None:
         self._engine = engine
         self._in_flight = in_flight
@@ -28,7 +30,7 @@ class LeaseKeeper:
         self._in_touch_since = 0.0
 
     def beat(self) -> bool:
-        """Returns whether more work is waiting."""
+        """Renew leases, record crashes, and end lapsed leases. Return whether more work is waiting."""
         last_contact, self._last_contact = self._last_contact, None
         lease = self._engine.settings.lease
         now = self._engine.store.heartbeat(self._heartbeat())
@@ -93,6 +95,7 @@ class LeaseKeeper:
                 self._end(ticket.run, link, outcomes.crash_outcome(ticket.run, link, event.cause))
 
     def _reap(self, now: float, deadline: float) -> bool:
+        """End the attempts whose leases have lapsed, as crashes. Their fencing tokens then hold nothing."""
         # Only what had lapsed by `now`. The store may have stalled since, and then nobody could renew.
         lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease.until or 0) <= now]
         for run_id, link in lapsed:

@@ -1,4 +1,4 @@
-"""A background thread of the worker's main process."""
+"""Runs a function at intervals, in a thread of the worker's main process."""
 
 import os
 import threading
@@ -26,14 +26,17 @@ class PeriodicThread(threading.Thread):
         self._logged_at: float | None = None
 
     def wake(self) -> None:
+        """Have the next call come now."""
         self._woken.set()
 
     def start(self) -> None:
+        """Start the thread, and have each fork wait until it is idle."""
         # A child inherits every lock that this thread holds, in kombu too, and nobody would free it.
         os.register_at_fork(before=self._pause, after_in_parent=self._carry_on)
         super().start()
 
     def run(self) -> None:
+        """Do the work until `done` is set. An error is logged, and the work is tried again."""
         while not self._done.is_set():
             next_at = time.monotonic() + self._interval
             self._woken.clear()
@@ -56,7 +59,7 @@ class PeriodicThread(threading.Thread):
         return more
 
     def _pause(self) -> None:
-        # Past its patience the thread is waiting on the network, where it holds no lock that a child needs.
+        # After this timeout the thread is waiting on the network, where it holds no lock that a child needs.
         self._paused = self.is_alive() and self._busy.acquire(timeout=min(_FORK_TIMEOUT, self._interval))
 
     def _carry_on(self) -> None:

@@ -22,6 +22,8 @@ Eraser = Callable[[str, Sequence[str]], None]
 
 
 class Pruner:
+    """The work of the pruner thread, and of `celery ckpt prune`."""
+
     def __init__(self, engine: Engine, erase: Eraser) -> None:
         self._engine = engine
         self._erase = erase
@@ -33,19 +35,24 @@ class Pruner:
         self._periods = {shelf: period for shelf, period in periods.items() if period is not None}
 
     def sweep(self) -> bool:
-        """Returns whether more work is waiting."""
+        """Prune a batch of the runs that are due. Return whether more work is waiting."""
         self._engine.store.backend.compact()
         return sum(self.prune(run_id, self.is_due) for run_id in self.due(BATCH)) >= BATCH
 
     def due(self, limit: int) -> Iterator[str]:
+        """Yield the ids of runs whose retention has passed, up to `limit` of each retention class."""
         for shelf, period in self._periods.items():
             yield from self._engine.store.shelved(shelf, period, limit)
 
     def is_due(self, run: RunRecord, now: float) -> bool:
+        """Return whether a run's retention has passed."""
         return run.shelf in self._periods and (run.shelved_at or 0.0) + self._periods[run.shelf] <= now
 
     def prune(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> bool:
-        """The store's rows go last, so that after a crash another worker finds what is left to do."""
+        """Remove a run if `may` allows it, and return whether it went.
+
+        The store's rows go last, so that after a crash another worker finds what is left to do.
+        """
         engine = self._engine
         with suppress(UnknownRun):
             atomics = engine.store.begin_pruning(run_id, may)

@@ -12,8 +12,10 @@ BATCH = 100
 
 
 class Sweeper:
+    """The work of the sweeper thread: it repeats whatever a crash has left in the outbox."""
+
     def __init__(self, engine: Engine, tasks: Mapping[str, bool]) -> None:
-        """`tasks` are this worker's, each with whether it is checkpointed."""
+        """Start a sweeper. `tasks` are this worker's, each with whether it is checkpointed."""
         self._engine = engine
         self._tasks = tasks
         self._note_tasks_at = 0.0
@@ -22,7 +24,7 @@ class Sweeper:
         self._marks: dict[str, tuple[float, float]] = {}  # lane: its mark, and when that can be trusted
 
     def sweep(self) -> bool:
-        """Returns whether more work is waiting."""
+        """Send the messages and notices that are due, and resend lost messages. Return whether more work is waiting."""
         engine = self._engine
         engine.store.check()
         if time.monotonic() >= self._note_tasks_at:
@@ -56,7 +58,7 @@ class Sweeper:
                 )
 
     def _maybe_running(self, due: list[OutboxMessage]) -> dict[str, PublishConfirm]:
-        """Resends of tasks that no worker is known to checkpoint. A plain task would run twice, so these wait."""
+        """Hold back resends of tasks that no worker is known to checkpoint, since a plain task would run twice."""
         engine = self._engine
         doubtful = [
             message for message in due if message.link.outbox.sends and not self._tasks.get(message.link.plan.task)

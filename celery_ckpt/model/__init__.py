@@ -1,1 +1,1 @@
-"""Plans, records and the rules that change them. Pure: no clock, no I/O."""
+"""Defines plans, records and the rules that change them. It is pure: no clock and no I/O."""

@@ -1,4 +1,8 @@
-"""What each operator action does to a run. None means that it is already in effect."""
+"""Works out what each operator action does to a run.
+
+Each action takes a snapshot and returns a `RunUpdate`, or None if it is already in effect. It raises `InvalidAction` if
+it cannot apply.
+"""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,6 +22,7 @@ Values = Mapping[ValueKey, bytes | None]
 
 
 def resume(snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str] = ()) -> RunUpdate | None:
+    """Queue the failed and parked links again, except those in `leaving`, and lift a cancel."""
     if snapshot.run.state == "IGNORED":
         stopped = next(link for link in snapshot.links if link.state == "IGNORED")
         raise refusal(snapshot, stopped, "It raised Ignore to stop the run. To run it again, rewind to it.")
@@ -34,6 +39,7 @@ def resume(snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str
 
 
 def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+    """Stop the run from starting further links."""
     if snapshot.run.state in ("SUCCESS", "IGNORED"):
         raise InvalidAction(
             f"It has ended in {snapshot.run.state}, so nothing is left to cancel.", run_id=snapshot.run.id
@@ -44,6 +50,7 @@ def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
 
 
 def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+    """Let a link run that waits for a person's word that it is safe to."""
     link = find_link(snapshot, name)
     if link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends:
         # Nothing tells a plain task that was lost from one that is still running.
@@ -74,7 +81,7 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
 
 
 def _is_unmatched(link: Link) -> bool:
-    """Whether it has parked as an unmatched member, or will when the run reaches it."""
+    """Return whether a link has parked as an unmatched member, or will when the run reaches it."""
     return link.unmatched is not None and link.state in ("PARKED", "PENDING")
 
 
@@ -84,6 +91,7 @@ def _run_as_new(link: Link, at: Moment) -> Link:
 
 
 def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate:
+    """Commit a failed or parked link with a result given by hand."""
     link = find_link(snapshot, name)
     if link.state not in ("FAILURE", "PARKED"):
         raise refusal(snapshot, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
@@ -107,6 +115,7 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
 
 
 def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+    """Take a link's changed inputs as the ones that it read, and go on."""
     link = find_link(snapshot, name)
     result = replace(link.result, fingerprint=link.result.offered, offered=None)
     accepted = replace(link, result=result, error=None, parked_by=None)
@@ -120,6 +129,7 @@ def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> Ru
 
 
 def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: bool = False) -> RunUpdate | None:
+    """Queue a link again, and clear the results of it and of all that depends on it."""
     target = find_link(snapshot, name)
     undone = downstream_of(snapshot.links, name)
     for link in undone:
@@ -161,6 +171,7 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
 
 
 def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
+    """Store a signal, and wake the links that wait for it."""
     if snapshot.run.state in ("SUCCESS", "IGNORED"):
         raise InvalidAction(
             f"It has ended in {snapshot.run.state}, so nothing waits for a signal.", run_id=snapshot.run.id
@@ -177,6 +188,7 @@ def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
 
 
 def find_link(snapshot: Snapshot, name: str) -> Link:
+    """Return the link of this name, or raise `InvalidAction` with the nearest name."""
     for link in tasks_of(snapshot.links):
         if link.name == name:
             return link
@@ -197,7 +209,7 @@ def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
 
 
 def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The links whose results are reused, and those that the amendment sets on their way to running."""
+    """Return the links whose results an update reuses, and those that it sets on their way to running."""
     links = {link.name: link for link in (*snapshot.links, *(update.links if update else ()))}
     if update and update.plan:
         links = {link.name: link for link in splice_replacements(merge_plan(snapshot.links, update.plan))}
@@ -262,6 +274,7 @@ def _continue_run(
 
 
 def requeue(link: Link, at: Moment) -> Link:
+    """Queue a link again, with a new task id and fresh retry and crash budgets."""
     return enqueue(_reset_budgets(link), at, not_before=link.due_at if link.state == "QUEUED" else None)
 
 
@@ -292,6 +305,7 @@ def _clear_outcome(link: Link) -> Link:
 
 
 def refuse_dropped(snapshot: Snapshot, links: Sequence[Link], to_run: Sequence[Link]) -> None:
+    """Raise if a link that is to run needs a result that `ckpt_keep_result` has dropped."""
     by_name, again = {link.name: link for link in links}, {link.name for link in to_run}
     pending = {name for link in to_run if not link.plan.immutable for name in link.plan.after} - again
     while pending:
@@ -307,4 +321,5 @@ def _refuse_doubt(snapshot: Snapshot, link: Link) -> None:
 
 
 def refusal(snapshot: Snapshot, link: Link, message: str) -> InvalidAction:
+    """Return the error that refuses an action on a link."""
     return InvalidAction(message, run_id=snapshot.run.id, link=link.name)

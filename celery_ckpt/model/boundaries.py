@@ -1,9 +1,9 @@
-"""The checkpoints inside a link, and the signals that a run has been sent."""
+"""Defines the records of boundaries, which are checkpoints inside a link, and of signals."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 BoundaryKind = Literal["step", "effect", "atomic", "loop", "sleep", "wait", "signal"]
 BoundaryState = Literal[
@@ -28,6 +28,8 @@ TOMBSTONE = "tombstone"
 
 @dataclass(frozen=True, kw_only=True)
 class Boundary:
+    """What is stored under one name in a link."""
+
     link: str
     name: str
     kind: BoundaryKind
@@ -43,15 +45,18 @@ class Boundary:
 
     @property
     def key(self) -> BoundaryKey:
+        """The link's name and the boundary's."""
         return self.link, self.name
 
 
 class HookFailed(Exception):
-    """The block has committed, and then one of the app's own hooks raised the argument."""
+    """An atomic block has committed, and then one of the app's own hooks raised the exception in `args[0]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class AtomicRecord:
+    """The row that an atomic block commits in the app's database."""
+
     key: str
     run: str  # the run's own key
     digest: str  # of the block's arguments, or TOMBSTONE
@@ -59,10 +64,13 @@ class AtomicRecord:
 
     @property
     def is_tombstone(self) -> bool:
+        """Whether an operator put it there, so that no block can commit under its key."""
         return self.digest == TOMBSTONE
 
 
 class AppDatabase(Protocol):
+    """What an atomic block needs of the app's own database."""
+
     label: str  # names the database to other processes, and holds no secret
 
     def prepare(self, *, eager: bool) -> None:
@@ -70,17 +78,23 @@ class AppDatabase(Protocol):
 
     def transaction(
         self, record: AtomicRecord | None
-    ) -> AbstractContextManager[tuple[Any, Callable[[AtomicRecord], None]]]:
-        """Insert the record first, which raises if its key is taken. Gives a connection, and a way to add a result."""
+    ) -> AbstractContextManager[tuple[object, Callable[[AtomicRecord], None]]]:
+        """Open a transaction and insert the record, which raises if its key is taken.
+
+        It yields the connection, and a function that adds the result to the record.
+        """
 
     def lost_connection(self, error: Exception) -> bool:
-        """Whether the error that has just ended a transaction was the loss of its connection."""
+        """Return whether the error that has just ended a transaction was the loss of its connection."""
 
-    def has_table(self) -> bool: ...
+    def has_table(self) -> bool:
+        """Return whether the table of records exists."""
 
-    def find(self, key: str) -> AtomicRecord | None: ...
+    def find(self, key: str) -> AtomicRecord | None:
+        """Return the committed record with this key, if there is one."""
 
     def evict(self, key: str) -> None:
         """End a frozen process's transaction on this key, where the server's own timeout can miss it."""
 
-    def delete(self, keys: Sequence[str]) -> None: ...
+    def delete(self, keys: Sequence[str]) -> None:
+        """Delete the records with these keys."""

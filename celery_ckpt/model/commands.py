@@ -1,4 +1,4 @@
-"""What the engine asks of a store, and what it gets back."""
+"""Defines what the engine asks of a store, and what it gets back."""
 
 import math
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ Result = Union[bytes, tuple["Result", ...]]  # noqa: UP007
 
 @dataclass(frozen=True)
 class Plan:
+    """A compiled canvas: its links, and each one's encoded arguments."""
+
     links: tuple[Link, ...]
     calls: Mapping[str, bytes]
     last: str  # the link whose result is the plan's
@@ -28,6 +30,8 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
+    """A request to store a new run."""
+
     run_id: str
     plan: Plan
     root_id: str
@@ -43,6 +47,8 @@ class Submission:
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
+    """A request to start an attempt at the ticket's link, with a `lease` of so many seconds under a fencing `token`."""
+
     ticket: Ticket
     token: str
     holder: str
@@ -66,6 +72,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Claimed:
+    """The answer to a claim that succeeded."""
+
     run: RunRecord
     link: Link
     inputs: Inputs
@@ -75,7 +83,7 @@ class Claimed:
 
 @dataclass(frozen=True)
 class BoundaryWrite:
-    """What a running attempt records of itself."""
+    """A write from a running attempt. It also renews the lease."""
 
     link: str
     token: str
@@ -103,7 +111,7 @@ class BoundaryWrite:
 
 @dataclass(frozen=True)
 class BoundaryRead:
-    """What a running attempt learns from the store."""
+    """What a running attempt learns from the store, after a read or a write."""
 
     halted: bool
     now: float
@@ -143,7 +151,7 @@ class Outcome:
     requeued: bool = False
     result_lost: bool = False
     may_have_read_key: bool = True  # only the attempt itself can say that it has not
-    begun: str | None = None  # as an entry's
+    begun: str | None = None  # as in `BoundaryWrite`
     progress: Progress | None = None
     awaits: str | None = None
     need: ExpiredResult | None = None
@@ -163,7 +171,7 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class RunUpdate:
-    """An operator's change, which applies only if the run is still as `seen`."""
+    """An operator's change, which applies only if the run is still as `expected`."""
 
     expected: RunRecord
     event: Event
@@ -187,7 +195,7 @@ class RunUpdate:
 
 @dataclass(frozen=True, kw_only=True)
 class OutboxMessage:
-    """A queued link that its receiver must publish."""
+    """A queued link whose message must be published by whoever is handed this."""
 
     run_id: str
     link: Link
@@ -200,6 +208,8 @@ class OutboxMessage:
 
 @dataclass(frozen=True)
 class Change:
+    """A run after a write, and the messages and notices that the writer must now send."""
+
     run: RunRecord
     messages: tuple[OutboxMessage, ...]
     notices: tuple[Notice, ...] = ()
@@ -209,6 +219,8 @@ class Change:
 
 @dataclass(frozen=True)
 class WholeRun:
+    """Everything that is stored of a run, for `export` and `check`."""
+
     record: RunRecord
     links: tuple[Link, ...]
     values: Mapping[ValueKey, bytes]
@@ -227,6 +239,8 @@ class PublishConfirm:
 
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
+    """What a worker tells the store about the messages that it holds."""
+
     holders: Mapping[str, tuple[Ticket, ...]]  # renew the lease of each that has one
     waiting: tuple[Ticket, ...]  # messages that wait in the worker, and are not lost
     marks: Mapping[str, float]  # for each lane, the latest stamp received since the last heartbeat

@@ -1,9 +1,9 @@
-"""The stored form of each record: the name under which every attribute is kept in SQL, Redis and exports.
+"""Writes out the stored form of each record: the name under which SQL, Redis and exports keep each attribute.
 
 To rename an attribute, change its keyword here and leave the string. A string or a default here is the format.
 
-A run's `format` is the oldest that can work with it. A later release raises it only where it must, so that workers
-of two releases can share a store. Until then its new fields are carried along in `extra`.
+A run's `format` is the oldest that can work with it. A later release raises it only where it must, so that workers of
+two releases can share a store. Until then its new fields are carried along in `extra`.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""A plan's links as a directed graph."""
+"""Treats a plan's links as a directed graph."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ def with_successors(link: Link, successors: Sequence[str]) -> Link:
 
 
 def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
-    """A run's links as they now follow each other: each replacement after its link, and before what came next."""
+    """Return a run's links in reading order, with each replacement between its link and what came next."""
     replaced = {link.name: link.replaced_by for link in links if link.replaced_by}
     if not replaced:
         return tuple(links)
@@ -48,7 +48,7 @@ def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
 
 
 def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
-    """The link named `start`, then every link that depends on it."""
+    """Return the link named `start`, then every link that depends on it."""
     reached: dict[str, Link] = {}
     for link in links:
         if link.name == start or any(name in reached for name in link.plan.after):
@@ -57,18 +57,19 @@ def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
 
 
 def sources_of(link: Link) -> tuple[str, ...]:
-    """The links whose results stand for its own."""
+    """Return the links whose results stand for this one's: a join's members, or the end of a replacement."""
     if link.replaced_by:
         return (link.replaced_by,)
     return link.plan.after if link.plan.kind == "join" and not link.plan.immutable else ()
 
 
 def tasks_of(links: Sequence[Link]) -> list[Link]:
+    """Return the links that have a task, leaving out joins."""
     return [link for link in links if link.plan.kind != "join"]
 
 
 def has_started(link: Link) -> bool:
-    """Since the last rewind, if there was one."""
+    """Return whether a link has started since it was last rewound."""
     sent_plain = link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends > 0
     return link.plan.kind != "join" and (
         link.started_at is not None or link.committed or sent_plain or bool(link.doubt)
@@ -76,12 +77,12 @@ def has_started(link: Link) -> bool:
 
 
 def predecessors(link: Link, links: Mapping[str, Link]) -> list[object]:
-    """With each group as the list of its members, because the numbers in joins' names can shift."""
+    """Return what a link comes after, with each join as the list of its members, since joins' names can shift."""
     return [predecessors(links[name], links) if links[name].plan.kind == "join" else name for name in link.plan.after]
 
 
 def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
-    """Links that have started keep their progress. The others are PENDING, for the caller to release."""
+    """Return a new plan's links, with the progress of those that have started. The caller releases the others."""
     before = {link.name: link for link in old}
     links = {new.name: _keep_progress(before.get(new.name), new) for new in plan.links}
     links |= {link.name: link for link in old if link.plan.parent is not None}

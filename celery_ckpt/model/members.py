@@ -37,7 +37,7 @@ class Member:
 
     @property
     def is_reserved(self) -> bool:
-        """Whether its name may never go to another."""
+        """Whether its name may never go to another member."""
         return self.spent or self.unmatched
 
 
@@ -135,12 +135,14 @@ def stem_of(name: str) -> str:
 
 
 def has_own_name(link: Member) -> bool:
-    """Whether a member's name is not one that its task would give it."""
+    """Return whether a member has a name of the user's choosing, and not one made from its task's."""
     usual = "/" + link.task.rpartition(".")[2]
     return bool(link.task) and not (link.name.endswith(usual) or stem_of(link.name).endswith(usual))
 
 
 def rename_links(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """Return the plan with links renamed, wherever their names appear."""
+
     def new(name: str) -> str:
         return names.get(name, name)
 

@@ -1,4 +1,4 @@
-"""Run ids, link names and idempotency keys."""
+"""Checks run ids and link names, and derives idempotency keys from them. The keys are a stored format."""
 
 import hashlib
 import json
@@ -16,10 +16,12 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def is_name(name: object, limit: int = MAX_NAME) -> bool:
+    """Return whether a value is text that every store can use as a name."""
     return isinstance(name, str) and 0 < len(name) <= limit and not _NOT_TEXT.search(name)
 
 
 def validate_run_id(run_id: object) -> str:
+    """Return a run id, or raise `InvalidRunId` with what is wrong with it."""
     if not isinstance(run_id, str):
         raise InvalidRunId(f"A run id is text, not {type(run_id).__name__}. Pass str(...) of it.")
     if len(run_id) > MAX_NAME:
@@ -38,16 +40,17 @@ def member_prefix(parent: str) -> str:
 
 
 def clean_text(text: str) -> str:
-    """Free text, made fit for any store."""
+    """Shorten free text, and replace the characters that some store cannot hold."""
     return _NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", text[:MAX_NOTE])
 
 
 def idempotency_key(namespace: str, run_id: str, link: str, effect: str | None = None, generation: int = 0) -> str:
+    """Return the key of a link, or of one of its effects or blocks. No attempt or retry changes it."""
     return _key([namespace, run_id, link, effect, generation])
 
 
 def run_key(namespace: str, run_id: str) -> str:
-    """Stands for a run outside the store, where its id may not fit."""
+    """Return a UUID that stands for a run outside the store, where its id may not fit."""
     return _key([namespace, run_id])
 
 

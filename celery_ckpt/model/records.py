@@ -1,7 +1,7 @@
-"""The records that a store keeps: runs, links and history.
+"""Defines the records that a store keeps: runs, links and history.
 
-Times are seconds since 1970 on the store's clock. The store never looks inside a `bytes` field.
-`formats.py` says how each record is stored, so the names here are free to change.
+Times are seconds since 1970 on the store's clock. The store never looks inside a `bytes` field. `formats.py` says how
+each record is stored, so the names here are free to change.
 """
 
 from collections.abc import Mapping
@@ -179,7 +179,7 @@ class Link:
     extra: str | None = None  # a later release's fields
 
     def is_held_by(self, token: str) -> bool:
-        """Return whether the attempt with this fencing token still has the link. Its every write checks this."""
+        """Return whether the attempt with this fencing token still has the link. Each of its writes checks this."""
         return self.lease.token == token
 
     @property
@@ -199,7 +199,7 @@ class Link:
 
 
 class Notice(NamedTuple):
-    """Something that the world outside the run must be told, at least once."""
+    """A pending notification: a callback, errback or result that must be delivered at least once."""
 
     kind: NoticeKind
     revision: int
@@ -210,6 +210,8 @@ class Notice(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """A run as a whole. Its `state` follows from its `tally`, and each change makes a new `revision`."""
+
     id: str
     state: RunState
     tally: Mapping[LinkState, int]  # without joins
@@ -246,19 +248,22 @@ class RunRecord:
 
     @property
     def needs_newer_release(self) -> bool:
+        """Whether a later release has raised the run's format beyond this one's."""
         return self.format > FORMAT
 
     @property
     def listing(self) -> Listing:
+        """The name of the list that the run is indexed in: its state, or PRUNED."""
         return "PRUNED" if self.pruned else self.state
 
     @property
     def is_at_rest(self) -> bool:
-        """Nothing runs, is owed or is in doubt, so it can be pruned."""
+        """Whether nothing runs, is in doubt or is still to be sent, so that the run can be pruned."""
         return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or self.notices)
 
     @property
     def shelf(self) -> Shelf | None:
+        """The run's retention class, or None if it is not to be pruned automatically."""
         if self.pruned:
             return "own" if self.pruned == "begun" else None
         if self.state not in ("SUCCESS", "IGNORED") or not self.is_at_rest:
@@ -267,17 +272,18 @@ class RunRecord:
 
     @property
     def shelved_at(self) -> float | None:
-        """When its shelf's period began."""
+        """The time from which its retention class's period counts."""
         own = _PRUNE_AGAIN_AFTER if self.pruned else self.retention or 0.0
         return None if self.shelf is None else self.updated_at + own
 
     @property
     def halted(self) -> bool:
-        """No further link starts."""
+        """Whether no further link may start, because the run was cancelled or a link ended it."""
         return self.cancelled or self.ended_by is not None
 
     @property
     def notice_at(self) -> float | None:
+        """The time at which a sweeper takes over the run's earliest notice."""
         return min((notice.due_at for notice in self.notices), default=None)
 
 
@@ -300,6 +306,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A run and some or all of its links, as read at one moment."""
+
     run: RunRecord
     links: tuple[Link, ...]  # in reading order, which puts each link after its predecessors
     now: float
@@ -326,5 +334,5 @@ class RestoreMark:
     is_set: bool = False  # a mark that was cleared is kept, so that the same loss is not marked again
 
     def covers(self, run: RunRecord) -> bool:
-        """Whether the run was unfinished at the mark, and nobody has cleared it since."""
+        """Return whether the run was unfinished at the mark, and nobody has cleared it since."""
         return self.is_set and (run.trusted_since or run.created_at) <= self.at

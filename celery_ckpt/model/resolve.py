@@ -1,4 +1,4 @@
-"""What an operator can do to a link's effects and atomic blocks."""
+"""Works out what an operator's answers and rewinds do to a link's effects and atomic blocks."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,7 +12,10 @@ from celery_ckpt.model.transitions import Moment
 
 
 def resolve_effect(effect: Boundary, result: bytes | None, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate:
-    """`result` is None if the effect did not happen. A cancel stands: settling a doubt is no order to go on."""
+    """Settle a doubt, and queue the link again. `result` is None if the effect did not happen.
+
+    A cancel stands: settling a doubt is no order to go on.
+    """
     link = asked = actions.find_link(snapshot, effect.link)
     if link.state == "STARTED":
         raise actions.refusal(snapshot, link, "It is running, so its call may be in flight. Wait for it to stop.")
@@ -36,7 +39,7 @@ def resolve_effect(effect: Boundary, result: bytes | None, snapshot: Snapshot, a
 
 
 def clear_boundaries(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
-    """These boundaries, and the signals that they used."""
+    """Return the changes that drop these boundaries, and the signals that they used."""
     dropped: dict[BoundaryKey, Boundary | None] = {}
     for boundary in boundaries:
         dropped[boundary.key] = None
@@ -48,7 +51,7 @@ def clear_boundaries(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Bounda
 def forget_effects(
     snapshot: Snapshot, wanted: Mapping[BoundaryKey, Boundary | None], now: float
 ) -> dict[BoundaryKey, Boundary]:
-    """The next generation of each effect or block. One that is already forgotten is left out."""
+    """Return each effect or block in its next generation, which has a new key. Skip one that has it already."""
     changed, run_id = {}, snapshot.run.id
     doubts = {(link.name, link.doubt) for link in snapshot.links}
     for (link, name), boundary in wanted.items():

@@ -1,4 +1,4 @@
-"""The states of links and runs, and the one table of legal moves."""
+"""Defines the states of links and runs, and the one table of legal moves."""
 
 from collections.abc import Mapping
 from typing import Literal, get_args
@@ -23,7 +23,7 @@ MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {
 
 
 def run_state(tally: Mapping[LinkState, int], *, cancelled: bool, ended: bool) -> RunState:
-    """A run's state follows from how many of its links are in each state."""
+    """Work out a run's state from how many of its links are in each state."""
     if ended or tally["SUCCESS"] == sum(tally.values()):
         return "SUCCESS"
     if tally["STARTED"] or (tally["QUEUED"] and not cancelled):

@@ -1,4 +1,4 @@
-"""The header that ties a message to a link. Messages in flight are a stored format."""
+"""Encodes the ticket, the header that ties a message to a link. Messages in flight are a stored format."""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ ANY_STORE = ""
 
 @dataclass(frozen=True, kw_only=True)
 class Ticket:
+    """The right to claim one link. It is stale once the link's `epoch` or `task_id` has changed."""
+
     store: str
     namespace: str
     run: str
@@ -27,11 +29,13 @@ class Ticket:
     fuse: bool = False  # its worker may go on to later links
 
     def encode(self) -> str:
+        """Return the ticket as a header's text."""
         # Text, because not every broker keeps nested headers.
         return json.dumps({"format": FORMAT, **_FORM.dump(self)}, separators=(",", ":"))
 
     @classmethod
     def decode(cls, header: str) -> "Ticket":
+        """Read a header. Raise `UnreadableValue` if it is damaged, or from a later format."""
         try:
             found = json.loads(header)
             if found["format"] not in range(1, FORMAT + 1):

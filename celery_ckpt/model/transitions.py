@@ -1,4 +1,4 @@
-"""How links and runs change, as pure functions. A store applies them atomically and adds no rules of its own."""
+"""Defines how links and runs change, as pure functions. A store applies them atomically."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -175,7 +175,7 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
 
 
 def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool:
-    """`links` are those that it is `judged_by`, as they are now."""
+    """Return whether a run is still as an operator's update expects. `links` are its `depends_on`, as they are now."""
     expected = update.expected
     if update.depends_on:
         unchanged = set(map(_progress_key, links)) == set(map(_progress_key, update.depends_on))
@@ -186,7 +186,7 @@ def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool
 
 
 def _progress_key(link: Link) -> tuple[object, ...]:
-    """Every attempt and every action changes one of these. A heartbeat or a sibling's commit does not."""
+    """Return the fields that every attempt and action changes, and that a heartbeat or a sibling's commit does not."""
     return (
         link.name,
         link.state,
@@ -200,7 +200,7 @@ def _progress_key(link: Link) -> tuple[object, ...]:
 
 
 def merge_moves(moves: Sequence[Move]) -> list[Move]:
-    """One move for each link, from where it first was to where it last went. Adding it stays a move of its own."""
+    """Merge each link's moves into one, from its first state to its last. Adding a link stays a move of its own."""
     net: dict[str, Move] = {}
     for before, after in moves:
         if before is not None:
@@ -209,7 +209,7 @@ def merge_moves(moves: Sequence[Move]) -> list[Move]:
 
 
 def new_run(submission: Submission, now: float) -> RunRecord:
-    """A run before its first revision, which adds its links."""
+    """Return a run's record before its first revision, which adds its links."""
     return RunRecord(
         id=submission.run_id,
         state="STARTED",
@@ -237,7 +237,7 @@ def new_run(submission: Submission, now: float) -> RunRecord:
 
 
 def next_revision(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
-    """The run's next revision, with a notice for all that the moves oblige it to tell."""
+    """Return the run after these moves: its new tally and state, and a notice for all that must be told."""
     tally, doubts, checks = dict(run.tally), run.doubts, run.checks
     guarded, transients = run.guarded, run.transients
     pending: list[tuple[NoticeKind, str]] = []
@@ -294,6 +294,7 @@ def notify_continuations(run: RunRecord, continuations: Sequence[str], at: Momen
 
 
 def add_notices(run: RunRecord, pending: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+    """Add notices to a run, each due for a sweeper once the grace has passed."""
     if not pending:
         return run
     notices = (Notice(kind, run.revision, subject, at.now + at.grace) for kind, subject in pending)

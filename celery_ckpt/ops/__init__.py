@@ -1,1 +1,1 @@
-"""Reading runs and acting on them: all that a front end may call."""
+"""Reads runs and acts on them. The command line and the dashboard call nothing below this."""

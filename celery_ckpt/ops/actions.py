@@ -1,12 +1,13 @@
-"""The actions that need more than a snapshot: stored values, boundaries, or the app's own database."""
+"""Plans the actions that need more than a snapshot: stored values, boundaries, or the app's own database."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import App, Canvas
 from celery_ckpt.appdb.lookup import find_databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import digests_of, dump_members, read_members
@@ -49,14 +50,19 @@ from celery_ckpt.planner.shapes import kind_of
 
 @dataclass(frozen=True)
 class ActionPlanner:
-    """What it reads after the snapshot is current if the amendment applies: any attempt since has moved its link."""
+    """Reads what an action needs from the store, and returns its `RunUpdate`.
 
-    app: Any
+    These reads come after the snapshot. They are current if the update applies, since any attempt in between would have
+    moved its link.
+    """
+
+    app: App
     engine: Engine
     run_id: str
     dry_run: bool
 
     def skip(self, name: str, value: Any, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+        """Plan a skip, and make sure that the link's unfinished atomic blocks can no longer commit."""
         link = actions.find_link(snapshot, name)
         stored, value = self._encode(value, link, **result_metadata(self.engine.catalog, link.plan.task, link, at.now))
         if link.skipped and self._equals(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
@@ -69,6 +75,7 @@ class ActionPlanner:
     def rewind(
         self, name: str, forget: Collection[BoundaryKey], snapshot: Snapshot, at: Moment, event: Event
     ) -> RunUpdate | None:
+        """Plan a rewind, with the boundaries that it clears and the effects that it forgets."""
         store = self.engine.store
         undone = {link.name for link in downstream_of(snapshot.links, actions.find_link(snapshot, name).name)}
         keys = [self._forgettable(pair, name, undone) for pair in forget]
@@ -87,6 +94,7 @@ class ActionPlanner:
     def resolve(
         self, name: str, effect: str, happened: bool, value: Any, snapshot: Snapshot, at: Moment, event: Event
     ) -> RunUpdate | None:
+        """Plan an answer about an effect in doubt. For an atomic block, check the answer against its database."""
         link = actions.find_link(snapshot, name)
         if not isinstance(happened, bool) or happened == (value is ...):
             raise actions.refusal(
@@ -117,6 +125,7 @@ class ActionPlanner:
     def signal(
         self, name: str, value: Any, subject: Any, snapshot: Snapshot, at: Moment, event: Event
     ) -> RunUpdate | None:
+        """Plan a signal. Repeating one is accepted, and changing its value is refused."""
         if not is_name(name):
             raise InvalidAction(
                 f"A signal's name is text of 1 to 200 characters, not {name!r:.60}.", run_id=self.run_id
@@ -136,7 +145,7 @@ class ActionPlanner:
         )
 
     def _members(self, dropped: Collection[str]) -> actions.Values:
-        """The new list of each link whose replacement is dropped."""
+        """Return the new list of members of each link whose replacement is dropped."""
         # As they were planned, not as replacements have spliced them.
         links = self.engine.store.read(self.run_id, dropped).links if dropped else ()
         spent, by_parent = spent_among(links), defaultdict(list)
@@ -147,7 +156,7 @@ class ActionPlanner:
             for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
         }
 
-    def _forgettable(self, pair: Any, target: str, undone: set[str]) -> BoundaryKey:
+    def _forgettable(self, pair: object, target: str, undone: set[str]) -> BoundaryKey:
         if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_name, pair))):
             raise InvalidAction(
                 f"`forget` is a list of (link, name) pairs, and {pair!r:.60} is none.", run_id=self.run_id
@@ -158,14 +167,14 @@ class ActionPlanner:
             raise InvalidAction(message, run_id=self.run_id, link=pair[0])
         return pair[0], pair[1]
 
-    def _fence_atomics(self, boundaries: Any) -> dict[BoundaryKey, Boundary | None]:
+    def _fence_atomics(self, boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
         """Make sure that no unfinished block among these can commit any more."""
         unfinished = [one for one in boundaries if (one.kind, one.state) == ("atomic", "open")]
         return {
             one.key: _fence_atomic(self.app, self.engine, self.run_id, one, dry_run=self.dry_run) for one in unfinished
         }
 
-    def _encode(self, value: Any, link: Link | None, /, **metadata: Any) -> tuple[bytes, Any]:
+    def _encode(self, value: Any, link: Link | None, /, **metadata: object) -> tuple[bytes, Any]:
         options = LinkOptions.of(link, self.engine.codec) if link else LinkOptions()
         serializer = (options.defaults | options.given).get("serializer", self.app.conf.task_serializer)
         try:
@@ -179,8 +188,8 @@ class ActionPlanner:
         return stored is not None and not difference(codec.decode(stored), value, "value")
 
 
-def _fence_atomic(app: Any, engine: Engine, run_id: str, atomic: Boundary, *, dry_run: bool) -> Boundary:
-    """The block as void, under its next key. Raises `InvalidAction` if it has committed, or if nobody can tell."""
+def _fence_atomic(app: App, engine: Engine, run_id: str, atomic: Boundary, *, dry_run: bool) -> Boundary:
+    """Return the block as void, under its next key. Raise `InvalidAction` if it has committed, or may have."""
     if found := _find_atomic_record(app, engine, run_id, atomic, fence=not dry_run):
         shown = "a result that cannot be read here"
         with suppress(UnreadableValue):
@@ -194,8 +203,8 @@ def _fence_atomic(app: Any, engine: Engine, run_id: str, atomic: Boundary, *, dr
     return replace(atomic, state="void", generation=atomic.generation + 1)
 
 
-def _find_atomic_record(app: Any, engine: Engine, run_id: str, atomic: Boundary, *, fence: bool) -> AtomicRecord | None:
-    """The block's record, if it has committed. With `barring`, one that has not never will."""
+def _find_atomic_record(app: App, engine: Engine, run_id: str, atomic: Boundary, *, fence: bool) -> AtomicRecord | None:
+    """Return the block's record if it has committed. With `fence`, one that has not never will."""
     namespace = engine.settings.namespace
     key = idempotency_key(namespace, run_id, atomic.link, atomic.name, atomic.generation)
     tombstone = AtomicRecord(key, run_key(namespace, run_id), TOMBSTONE)
@@ -222,7 +231,8 @@ def _insert_tombstone(database: AppDatabase, tombstone: AtomicRecord) -> AtomicR
         raise
 
 
-def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment, event: Event) -> RunUpdate | None:
+def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Moment, event: Event) -> RunUpdate | None:
+    """Plan a run's change to a new chain. Refuse one that alters a started link, or shifts a spent link's keys."""
     kind_of(chain)
     run = snapshot.run
     # As they were planned, not as replacements have spliced them.
@@ -261,7 +271,7 @@ def replan(app: Any, engine: Engine, chain: Any, snapshot: Snapshot, _at: Moment
 
 
 def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
-    """The links of this plan and of earlier ones that have had an attempt, each with its identity."""
+    """Return the links of this plan and of earlier ones that have had an attempt, each with its identity."""
     planned = [link for link in links if link.plan.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in planned])
     known = _identities(engine, run_id, planned, calls)
@@ -278,7 +288,7 @@ def _identities(engine: Engine, run_id: str, links: Sequence[Link], calls: Mappi
 
 
 def _refuse_shifted_keys(engine: Engine, run_id: str, earlier: Members, old: Mapping[str, Link], plan: Plan) -> None:
-    """After a rewind a spent link may change, but no other work may get its name by position, nor its work another."""
+    """Refuse a plan that gives a spent link's name to other work by position, or its work another name."""
     new = _identities(engine, run_id, plan.links, plan.calls)
     repeats = Counter(map(stem_of, {*earlier, *old, *new}))
     elsewhere = {
@@ -308,5 +318,5 @@ def _describe_change(
     return found or difference(predecessors(link, old), predecessors(new[link.name], new), "what it comes after")
 
 
-def _comparable_options(engine: Engine, link: Link) -> tuple[Any, ...]:
+def _comparable_options(engine: Engine, link: Link) -> tuple[object, ...]:
     return engine.codec.records.decode(link.plan.options), link.plan.delay, link.plan.not_before

@@ -1,9 +1,9 @@
-"""Pruning on demand."""
+"""Prunes runs on demand, and upgrades the store's schema."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.model.records import RunRecord
@@ -15,9 +15,13 @@ MAX_RUNS = 1_000_000
 
 
 class Pruning:
-    """With no states, the runs whose retention has passed. Otherwise those that have been in one for `older_than`."""
+    """The runs that `prune` would remove.
 
-    def __init__(self, app: Any, states: Sequence[RunState] = (), older_than: float = 0.0) -> None:
+    With no states, they are those whose retention has passed. Otherwise they have been in one of the states for
+    `older_than` seconds.
+    """
+
+    def __init__(self, app: App, states: Sequence[RunState] = (), older_than: float = 0.0) -> None:
         self._app = app
         self._engine = engine_of(app)
         self._pruner = Pruner(self._engine, erase_records)
@@ -33,7 +37,7 @@ class Pruning:
                 (self.in_doubt if run.doubts else self.ids).append(run.id)
 
     def run(self) -> Iterator[tuple[str, bool]]:
-        """Each run's id, and whether it went. One that has moved since it was listed stays."""
+        """Prune the runs, and yield each id with whether it went. One that has moved since it was listed stays."""
         self._app.loader.import_default_modules()  # they make the engines of atomic blocks
         for run_id in self.ids:
             yield run_id, self._pruner.prune(run_id, self._is_old if self._states else self._pruner.is_due)
@@ -42,10 +46,11 @@ class Pruning:
         return run.state in self._states and run.updated_at <= now - self._older_than
 
 
-def upgrade(app: Any) -> str:
-    """Returns the version that the store now has."""
+def upgrade(app: App) -> str:
+    """Upgrade the store's schema, and return its version."""
     return engine_of(app).store.backend.upgrade()
 
 
-def upgrade_script(app: Any) -> str:
+def upgrade_script(app: App) -> str:
+    """Return the SQL that `upgrade` would run."""
     return engine_of(app).store.backend.upgrade_script()

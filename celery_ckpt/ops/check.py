@@ -1,15 +1,15 @@
-"""Holds every unfinished run against this process's code and settings."""
+"""Checks that this process's code and settings could resume every unfinished run."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
 from urllib.parse import urlsplit
 
 from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.catalog import checked_options
+from celery_ckpt.adapter.protocols import App, Arguments
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import UnknownRun, UnreadableValue
@@ -27,6 +27,8 @@ from celery_ckpt.store.backend import Hazard, newer_release_advice
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem or a warning, and the run and link that it is about."""
+
     message: str
     run: str | None = None
     link: str | None = None
@@ -34,6 +36,8 @@ class Finding:
 
 @dataclass
 class Report:
+    """What `celery ckpt check` found."""
+
     runs: int = 0
     oldest_resumable_seconds: float | None = None
     restored_at: datetime | None = None
@@ -41,7 +45,8 @@ class Report:
     warnings: list[Finding] = field(default_factory=list)
 
 
-def check_runs(app: Any) -> Report:
+def check_runs(app: App) -> Report:
+    """Check the settings, the store's durability, and each unfinished run's tasks and stored values."""
     app.loader.import_default_modules()
     engine, report = engine_of(app), Report()
     for task in filter(is_checkpointed, app.tasks.values()):
@@ -80,10 +85,10 @@ def check_runs(app: Any) -> Report:
     return report
 
 
-def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, str]]:
-    values: dict[tuple[str, str], Any] = {}
-    stored = [(key, key[1], data) for key, data in whole.values.items()]
-    stored += [((one.link, ""), f"value {one.name!r}", one.data) for one in whole.boundaries if one.data]  # type: ignore[misc]
+def _problems(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, str]]:
+    values: dict[tuple[str, str], Arguments] = {}
+    stored: list[tuple[tuple[str, str], str, bytes]] = [(key, key[1], data) for key, data in whole.values.items()]
+    stored += [((one.link, ""), f"value {one.name!r}", one.data) for one in whole.boundaries if one.data]
     try:
         contexts_of(engine).decode(whole.record.context)
     except UnreadableValue as error:
@@ -97,11 +102,14 @@ def _problems(app: Any, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
             yield link.name, f"Its options cannot be read: {error}"
     for key, what, data in stored:
         try:
-            value = load_members(data) if what == "members" else engine.codec.decode(data)
+            if what == "members":
+                load_members(data)
+            elif what in ("call", "retry", "retry keywords"):
+                values[key] = engine.codec.decode(data)
+            else:
+                engine.codec.decode(data)
         except UnreadableValue as error:
             yield key[0], f"Its {what} cannot be read: {error}"
-        else:
-            values |= {key: value} if what in ("call", "retry", "retry keywords") else {}
     for link in tasks_of(whole.links):
         if link.state != "SUCCESS" or link.result.fingerprint or link.result.renewable:
             retry, call = (
@@ -124,7 +132,7 @@ def _has_schema(whole: WholeRun, link: Link) -> bool:
     return any("fields" in header or header.get("version", 1) > 1 for header in headers)
 
 
-def _task_problem(app: Any, link: Link, call: Any, results: int) -> str | None:
+def _task_problem(app: App, link: Link, call: Arguments | None, results: int) -> str | None:
     name = call[0][0] if call and link.plan.task in MAPS.values() else link.plan.task
     task = app.tasks.get(name)
     if task is None:
@@ -140,7 +148,8 @@ def _task_problem(app: Any, link: Link, call: Any, results: int) -> str | None:
     return None
 
 
-def setting_hazards(app: Any, settings: Settings) -> Iterator[Hazard]:
+def setting_hazards(app: App, settings: Settings) -> Iterator[Hazard]:
+    """Yield the Celery settings under which runs can be lost or held up."""
     conf = app.conf
     broker = str(conf.broker_url or "amqp://")
     late = sorted(name for name, task in app.tasks.items() if is_checkpointed(task) and task.acks_late)
@@ -160,7 +169,7 @@ def setting_hazards(app: Any, settings: Settings) -> Iterator[Hazard]:
         yield Hazard("accept_content allows pickle, so whoever can write to the store can run code, keys or no keys.")
 
 
-def _redis_database(url: str) -> tuple[Any, ...] | None:
+def _redis_database(url: str) -> tuple[str, int, str] | None:
     try:
         parts = urlsplit(url)
         place = (parts.hostname or "localhost", parts.port or 6379, parts.path.strip("/") or "0")

@@ -1,18 +1,18 @@
-"""What a front end shows of one run beyond its status."""
+"""Gathers what the command line and the dashboard show of a run beyond its status."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
-from typing import Any
 
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND
+from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND, BoundaryKind
 from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
@@ -28,6 +28,8 @@ MAX_BOUNDARIES = 200
 
 @dataclass(frozen=True)
 class RunDetails:
+    """A run's status, history and graph."""
+
     status: RunStatus
     now: datetime
     history: list[HistoryEntry]
@@ -40,6 +42,8 @@ class RunDetails:
 
 @dataclass(frozen=True)
 class BoundaryStatus:
+    """A boundary as an operator sees it. Only effects and atomic blocks have a `key`."""
+
     link: str
     name: str
     kind: str
@@ -50,18 +54,22 @@ class BoundaryStatus:
 
 @dataclass(frozen=True)
 class LinkDetails:
+    """A link's values and boundaries."""
+
     texts: Mapping[str, str]  # its arguments and result, as text
     boundaries: list[BoundaryStatus]  # the newest
     counts: Mapping[str, int]
 
 
-def acting_as(app: Any, run_id: str, who: str) -> Run:
+def acting_as(app: App, run_id: str, who: str) -> Run:
+    """Return a `Run` whose actions go into history under another name than this process's user."""
     run = Run(run_id, app)
     run._actor = clean_text(who)
     return run
 
 
-def run_details(app: Any, run_id: str) -> RunDetails:
+def run_details(app: App, run_id: str) -> RunDetails:
+    """Read a run's status, history and graph."""
     engine = engine_of(app)
     snapshot = engine.store.read(validate_run_id(run_id))
     events = engine.store.history(run_id, range(1, snapshot.run.revision + 1))
@@ -80,12 +88,13 @@ def run_details(app: Any, run_id: str) -> RunDetails:
     )
 
 
-def effects_of(app: Any, run_id: str) -> list[BoundaryStatus]:
-    """The newest effects and atomic blocks, after any that are open."""
+def effects_of(app: App, run_id: str) -> list[BoundaryStatus]:
+    """Return a run's open effects and atomic blocks, and then its newest ones."""
     return _boundaries(engine_of(app), run_id, None, KEPT_ON_REWIND)[0]
 
 
-def link_details(app: Any, run_id: str, name: str) -> LinkDetails:
+def link_details(app: App, run_id: str, name: str) -> LinkDetails:
+    """Read a link's arguments, result and boundaries, for display."""
     engine = engine_of(app)
     actions.find_link(engine.store.read(validate_run_id(run_id)), name)
     found = engine.store.small_values(run_id, [(name, "call"), (name, "retry"), (name, "result")], _MAX_SHOWN)
@@ -94,8 +103,8 @@ def link_details(app: Any, run_id: str, name: str) -> LinkDetails:
     return LinkDetails(values, *_boundaries(engine, run_id, [name], ALL_KINDS))
 
 
-def needing_attention(app: Any, limit: int) -> list[tuple[RunSummary, str | None]]:
-    """Each with its reason: the parked, then those that no worker takes up, then the failed."""
+def needing_attention(app: App, limit: int) -> list[tuple[RunSummary, str | None]]:
+    """Return runs with their reasons: the parked, then those that no worker takes up, then the failed."""
     engine = engine_of(app)
     now = engine.store.backend.now()
     stalled = (run for run in engine.store.runs("STARTED", 5 * limit, oldest_first=True) if is_stuck(engine, run, now))
@@ -108,8 +117,8 @@ def needing_attention(app: Any, limit: int) -> list[tuple[RunSummary, str | None
     return found
 
 
-def waiting_links(app: Any, limit: int, after: str | None) -> tuple[list[tuple[RunStatus, LinkStatus]], str | None]:
-    """Links that wait for a signal, from the newest runs on, and the cursor of the next page."""
+def waiting_links(app: App, limit: int, after: str | None) -> tuple[list[tuple[RunStatus, LinkStatus]], str | None]:
+    """Return the links that wait for a signal, from the newest runs on, and the cursor of the next page."""
     engine = engine_of(app)
     found: list[tuple[RunStatus, LinkStatus]] = []
     # A run with one link waiting may have another that runs, has failed or is parked.
@@ -123,7 +132,9 @@ def waiting_links(app: Any, limit: int, after: str | None) -> tuple[list[tuple[R
     return found, None
 
 
-def _boundaries(engine: Engine, run_id: str, links: Any, kinds: Any) -> tuple[list[BoundaryStatus], Counter[str]]:
+def _boundaries(
+    engine: Engine, run_id: str, links: Collection[str] | None, kinds: Collection[BoundaryKind]
+) -> tuple[list[BoundaryStatus], Counter[str]]:
     listed = engine.store.list_boundaries(run_id, links, kinds)
     listed.sort(key=lambda one: (one.state == "open", one.at), reverse=True)
     shown = []

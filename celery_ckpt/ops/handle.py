@@ -1,13 +1,13 @@
-"""The reading half of `Run`, which works as an `AsyncResult` does."""
+"""Implements the reading half of `Run`, which works as an `AsyncResult` does."""
 
 import math
 import time
 from typing import Any
 
-from celery import current_app
+from celery import Celery, current_app
 from celery.exceptions import TimeoutError as CeleryTimeoutError
-from celery.result import assert_will_not_block
 
+from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
@@ -20,20 +20,23 @@ from celery_ckpt.ops.views import HistoryEntry, RunStatus
 
 
 def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
-    """Polling works behind a pooler and with every store. It is quick only when the run may be about to end."""
+    """Return how long to wait before the next poll. It is short only when the run may be about to end."""
     pace = waited / max(1, latest.tally["SUCCESS"] - first.tally["SUCCESS"])
     return max(0.002, waited / 32, min(waited, pace * latest.tally["PENDING"] / 2))
 
 
 class RunHandle:
+    """A run's id, and the methods that read the run from the store."""
+
     _applied = False  # made by `apply()`, and kept in memory
 
-    def __init__(self, id: str, app: Any = None) -> None:
+    def __init__(self, id: str, app: Celery | None = None) -> None:
         self.id = validate_run_id(id)
         self.app = app or current_app
 
     @property
     def state(self) -> RunState:
+        """The run's state: STARTED, WAITING, PARKED, FAILURE, REVOKED, IGNORED or SUCCESS."""
         return self._engine.store.read(self.id, ()).run.state
 
     @property
@@ -44,16 +47,19 @@ class RunHandle:
 
     @property
     def traceback(self) -> str | None:
+        """The traceback of the error that stopped the run, as text, or None."""
         return self._run_result().traceback
 
     def ready(self) -> bool:
-        """Whether `get()` would not wait."""
+        """Return whether the run has ended or stopped, so that `get()` would not wait."""
         return self.state not in LIVE_STATES
 
     def successful(self) -> bool:
+        """Return whether the run has ended in success."""
         return self.state == "SUCCESS"
 
     def failed(self) -> bool:
+        """Return whether the run has stopped because a link failed."""
         return self.state == "FAILURE"
 
     def get(
@@ -64,7 +70,12 @@ class RunHandle:
         *,
         disable_sync_subtasks: bool = True,
     ) -> Any:
-        """Wait for the run to end or stop. With `propagate=False` an exception is returned, not raised."""
+        """Wait for the run to end or stop, and return its last link's result.
+
+        A failed run raises its link's exception, a parked one `RunParked`, and a cancelled one Celery's
+        `TaskRevokedError`. With `propagate=False` the exception is returned. After `timeout` seconds this raises
+        Celery's `TimeoutError`, and the run goes on. `interval` is the longest pause between polls.
+        """
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
@@ -72,7 +83,7 @@ class RunHandle:
         first = found.run
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
-                assert_will_not_block()
+                compat.assert_may_block()
             left = deadline - time.monotonic()
             if left <= 0:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
@@ -91,11 +102,11 @@ class RunHandle:
         return found.error
 
     def status(self) -> RunStatus:
-        """The run and all its links, at one moment."""
+        """Return the run and all its links as they are at one moment, with the reason for its state."""
         return status_of(self._engine, self._engine.store.read(self.id))
 
     def history(self) -> list[HistoryEntry]:
-        """Every attempt's start and end and every operator action, oldest first."""
+        """Return every attempt's start and end and every operator action, oldest first."""
         return [entry_of(self._engine, event) for event in self._engine.store.history(self.id)]
 
     @property

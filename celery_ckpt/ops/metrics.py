@@ -1,38 +1,54 @@
-"""Prometheus figures, read from the store at each scrape. Any one process can serve them for all workers."""
+"""Reads Prometheus metrics and per-task costs from the store. One process can serve them for all workers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING
+
+from celery import Celery
 
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting, UnknownRun
 from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.ops.queries import Filter, each_run, stuck_since
 
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
 _SAMPLE_RUNS, _SAMPLE_SIZE, _LIVE_RUNS = 20, 200, 50
 
 
 class MetricsCollector:
-    """Register it: `prometheus_client.REGISTRY.register(MetricsCollector(app))`."""
+    """A Prometheus collector of an app's runs, which reads the store at each scrape.
 
-    def __init__(self, app: Any) -> None:
+    prometheus_client.REGISTRY.register(MetricsCollector(app))
+    """
+
+    def __init__(self, app: Celery) -> None:
         self._app = app
 
-    def describe(self) -> list[Any]:
-        """So that registering it does not need the store."""
+    def describe(self) -> list["Metric"]:
+        """Return no metrics, so that registering the collector does not need the store."""
         return []
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator["Metric"]:
+        """Yield the current metrics."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         engine = engine_of(self._app)
         counts = engine.store.backend.counts()
 
-        def family(kind: Any, name: str, meaning: str, label: str, values: dict[str, float]) -> Any:
+        def family(
+            kind: type[GaugeMetricFamily | CounterMetricFamily],
+            name: str,
+            meaning: str,
+            label: str,
+            values: dict[str, float],
+        ) -> "Metric":
             made = kind(f"celery_ckpt_{name}", meaning, labels=["namespace", label])
             for key, value in values.items():
                 made.add_metric([engine.settings.namespace, key], value)
@@ -52,7 +68,8 @@ class MetricsCollector:
         )
 
 
-def exposition(app: Any) -> bytes:
+def exposition(app: App) -> bytes:
+    """Return the metrics in Prometheus's text format."""
     try:
         from prometheus_client import CollectorRegistry, generate_latest
     except ImportError:
@@ -64,6 +81,8 @@ def exposition(app: Any) -> bytes:
 
 @dataclass
 class TaskStats:
+    """What one task's checkpoints have cost, beside its work."""
+
     task: str = ""
     links: int = 0
     bytes_stored: int = 0
@@ -72,8 +91,8 @@ class TaskStats:
     costs_more_than_it_protects: bool = False
 
 
-def task_stats(app: Any, wanted: Filter, runs: int) -> list[TaskStats]:
-    """Over the newest `runs` that match, with the most bytes first."""
+def task_stats(app: App, wanted: Filter, runs: int) -> list[TaskStats]:
+    """Sum each task's costs over the newest `runs` that match. The task with the most bytes comes first."""
     engine = engine_of(app)
     by_task: dict[str, TaskStats] = defaultdict(TaskStats)
     for run in islice(each_run(engine, wanted), runs):
@@ -91,6 +110,7 @@ def task_stats(app: Any, wanted: Filter, runs: int) -> list[TaskStats]:
 
 
 def percentiles(values: list[float]) -> dict[str, float]:
+    """Return the median and the 99th percentile, under "0.5" and "0.99", or nothing for no values."""
     ordered = sorted(values)
     return {str(share): ordered[int(share * len(ordered))] for share in (0.5, 0.99) if ordered}
 

@@ -1,13 +1,13 @@
-"""Questions about many runs."""
+"""Lists and filters runs."""
 
 import heapq
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnknownRun
 from celery_ckpt.model.commands import Search
@@ -24,6 +24,8 @@ STUCK_AFTER = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
+    """Which runs to pick. A run must match every field that is set."""
+
     states: tuple[RunState, ...] = ()
     task: str | None = None
     link: str | None = None
@@ -35,12 +37,13 @@ class Filter:
     lone: bool | None = None
 
 
-def list_runs(app: Any, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
-    """Newest first. `after` is a summary's `cursor`."""
+def list_runs(app: App, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
+    """Return a page of the runs that match, newest first. `after` is a summary's `cursor`."""
     return [summary_of(run) for run in islice(each_run(engine_of(app), wanted, after, min(limit + 2, 500)), limit)]
 
 
 def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int = 200) -> Iterator[RunRecord]:
+    """Yield the records of the runs that match, newest first."""
     if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):
         return
     now = engine.store.backend.now()
@@ -59,11 +62,12 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
 
 
 def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
+    """Return whether a run needs a person, or has a link that no worker takes up."""
     return stuck_since(engine, run, now) is not None
 
 
 def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
-    """Since when it has needed a person, or nothing has taken up a link that should be running."""
+    """Return the time since which a run has been stuck, or None if it is not."""
     if run.state != "STARTED":
         return run.updated_at if run.state in ("PARKED", "FAILURE") else None
     if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
@@ -76,13 +80,15 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
 
 
 def is_stalled(engine: Engine, snapshot: Snapshot, link: Link) -> bool:
+    """Return whether a link's lease has lapsed, or it has been queued for much longer than it should."""
     if link.state == "STARTED":
         return (link.lease.until or 0.0) < snapshot.now
     waited = snapshot.now - (link.due_at or 0.0)
     return link.state == "QUEUED" and not snapshot.run.halted and waited > STUCK_AFTER * engine.settings.resend_after
 
 
-def counts(app: Any) -> dict[str, int]:
+def counts(app: App) -> dict[str, int]:
+    """Return the number of runs in each state, and the counts of crashes."""
     return engine_of(app).store.backend.counts()
 
 

@@ -1,8 +1,10 @@
-"""`Run`: one execution of a chain, and what an operator can do to it."""
+"""Defines `Run`: one execution of a chain, and what an operator can do to it."""
 
 from collections.abc import Collection
 from functools import partial
 from typing import Any
+
+from celery import Signature
 
 from celery_ckpt.engine.actions import Decision, apply_action
 from celery_ckpt.engine.core import current_user
@@ -19,11 +21,17 @@ from celery_ckpt.ops.views import ActionResult
 
 
 class Run(RunHandle):
-    """A run, by id. It reads the store, so it works in any process that has the app's settings.
+    """One execution of a chain, by id. It reads the store, so it works in any process that has the app's settings.
 
-    Every action takes `reason`, which history keeps; `dry_run`, which changes nothing; and
-    `if_revision`, which refuses the action if the run has moved since `status()` gave that revision.
-    One on a link also takes `attempt`, which refuses it if the link has had another since.
+        run = Run("reconcile:2026-03-01", app)
+        if run.failed():
+            run.resume(reason="the bank is back")
+        run.get()
+
+    Every action returns which links it reuses and which it runs, and raises `InvalidAction` if it cannot apply. It
+    takes `reason`, which history keeps; `dry_run`, which changes nothing; and `if_revision`, which refuses the action
+    if the run has moved since `status()` gave that revision. One on a link also takes `attempt`, which refuses it if
+    the link has had another since.
     """
 
     _actor: str | None = None  # who a front end acts for
@@ -41,7 +49,7 @@ class Run(RunHandle):
         return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
 
     def revoke(self) -> ActionResult:
-        """`cancel()`, under the name that `AsyncResult` has for it."""
+        """Cancel the run. This is the name that `AsyncResult` has for it."""
         return self.cancel()
 
     def rewind(
@@ -146,7 +154,7 @@ class Run(RunHandle):
         return self._act("accept_inputs", link, decide, reason, dry_run, if_revision, attempt=attempt)
 
     def replan(
-        self, chain: Any, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+        self, chain: Signature, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
     ) -> ActionResult:
         """Adopt a new plan, in which every link that has started keeps its name, task, arguments and predecessors."""
         return self._act("replan", None, partial(replan, self.app, self._engine, chain), reason, dry_run, if_revision)
@@ -184,7 +192,7 @@ class Run(RunHandle):
 
 
 def resume_in_bulk(run: Run, *, reason: str | None, dry_run: bool, if_revision: int) -> tuple[ActionResult, list[str]]:
-    """Resume a run that nobody has looked at. Also returns the links that it leaves, as their work is done."""
+    """Resume a run that nobody has looked at, but not the links whose work is done. Return those too."""
     left: list[str] = []
 
     def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:

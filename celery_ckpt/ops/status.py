@@ -1,4 +1,4 @@
-"""From the store's records to the views."""
+"""Turns the store's records into the views that users get, and words the reason for a run's state."""
 
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -15,6 +15,7 @@ from celery_ckpt.payload.failures import Failure
 
 
 def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
+    """Return the status of a run and of each of its links."""
     run = snapshot.run
     return RunStatus(
         id=run.id,
@@ -29,6 +30,7 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
 
 
 def summary_of(run: RunRecord) -> RunSummary:
+    """Return a run as one row of a listing."""
     return RunSummary(
         id=run.id,
         state=run.state,
@@ -45,10 +47,12 @@ def summary_of(run: RunRecord) -> RunSummary:
 
 
 def cursor_of(run: RunRecord) -> str:
+    """Return the cursor that lists the runs after this one."""
     return f"{run.created_at!r}:{run.id.encode().hex()}"
 
 
 def entry_of(engine: Engine, event: Event) -> HistoryEntry:
+    """Return an event as a line of history."""
     return HistoryEntry(
         action=event.action,
         link=event.link,
@@ -114,6 +118,7 @@ def _awaited(engine: Engine, snapshot: Snapshot, link: Link) -> Awaited | None:
 
 
 def reason_of(engine: Engine, snapshot: Snapshot) -> str | None:
+    """Say why a run is in its state, and name any effect that is in doubt."""
     reason = _state_reason(engine, snapshot)
     if snapshot.run.cancelled and snapshot.run.state in ("STARTED", "PARKED"):
         reason = f"it is cancelled; {reason}"
@@ -177,6 +182,7 @@ def _queued_reason(engine: Engine, link: Link, now: float) -> str:
 
 
 def time_of(at: float) -> datetime:
+    """Convert the store's seconds to a datetime in UTC."""
     return datetime.fromtimestamp(at, timezone.utc)
 
 

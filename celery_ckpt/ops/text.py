@@ -1,4 +1,4 @@
-"""Values as a person reads them."""
+"""Formats values for a person to read, and suggests the commands that would move a run on."""
 
 import shlex
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored")
 
 
 def printable(value: object) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive a terminal or reorder a line."""
+    """Spell out a value's control characters, so that users' text cannot drive a terminal or reorder a line."""
     if value is None:
         return "-"
     if isinstance(value, datetime):
@@ -23,10 +23,12 @@ def printable(value: object) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """Make text printable, keeping its line breaks."""
     return "\n".join(map(printable, text.rstrip("\n").split("\n")))
 
 
 def format_duration(seconds: float | None) -> str:
+    """Format seconds in the largest unit that suits them."""
     if seconds is None:
         return "-"
     for unit, size in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)):
@@ -36,6 +38,7 @@ def format_duration(seconds: float | None) -> str:
 
 
 def format_size(count: int) -> str:
+    """Format a number of bytes."""
     for unit, each in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= each:
             return f"{count / each:.1f} {unit}"
@@ -43,35 +46,39 @@ def format_size(count: int) -> str:
 
 
 def duration_of(link: LinkStatus, now: datetime) -> str:
-    """Of its last attempt."""
+    """Format how long a link's last attempt took, or has taken so far."""
     return format_duration(((link.finished_at or now) - link.started_at).total_seconds() if link.started_at else None)
 
 
 def progress_of(link: LinkStatus) -> str:
+    """Format a link's progress, as in "1,200 of 5,000"."""
     if link.progress is None:
         return "-"
     return " of ".join(f"{figure:,}" for figure in link.progress if figure is not None)
 
 
 def format_names(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
+    """List up to `limit` names, and count the rest."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return (printable(", ".join(names[:limit])) or "nothing") + more
 
 
 def by_urgency(links: tuple[LinkStatus, ...]) -> list[LinkStatus]:
-    """For a run that is too large to show whole."""
+    """Sort links with those that need a person first, for a run that is too large to show whole."""
     order = ("PARKED", "FAILURE", "IGNORED", "STARTED", "WAITING", "QUEUED", "SUCCESS", "PENDING")
     return sorted(links, key=lambda link: order.index(link.state))
 
 
 @dataclass(frozen=True)
 class Advice:
+    """A command, and when to use it."""
+
     when: str
     command: str
 
 
 def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
-    """Each command about a link names its attempt, so that it cannot answer a later question."""
+    """Return the commands that could move a run on. Each names its attempt, so it cannot answer a later question."""
     status = details.status
 
     def advice(when: str, action: str, *words: str, options: str = "") -> Advice:

@@ -1,4 +1,4 @@
-"""Export and import of whole runs. The lines are a stored format."""
+"""Exports and imports whole runs as JSON Lines. The lines are a stored format."""
 
 import base64
 import codecs
@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import InvalidExport, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import Search, WholeRun
@@ -54,9 +55,9 @@ _VALUE = StoredForm(_Value, link="link", kind="kind", data="data")
 
 
 def export_runs(
-    app: Any, ids: Iterable[str] = (), wanted: Filter | None = None, *, complain: Callable[[str], None]
+    app: App, ids: Iterable[str] = (), wanted: Filter | None = None, *, complain: Callable[[str], None]
 ) -> Iterator[str]:
-    """The named runs, or those that match, or else all, with the ids of those that were pruned."""
+    """Yield the lines of the named runs, or of those that match, or else of all, with the ids of pruned ones."""
     engine, runs = engine_of(app), 0
     named = [engine.store.run_record(validate_run_id(run_id)) for run_id in dict.fromkeys(ids)]
     listings = [named or each_run(engine, wanted or Filter())]
@@ -95,8 +96,8 @@ def _run_lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None])
         yield dump_line({"type": kind, "run": whole.record.id, "position": position, **line})
 
 
-def import_runs(app: Any, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
-    """Each run's id, and whether it was "imported", was "already_there", or was "pruned" here and stays so."""
+def import_runs(app: App, file: IO[bytes], *, dry_run: bool = False) -> Iterator[tuple[str, str]]:
+    """Import a file's runs. Yield each id with "imported", "already_there", or "pruned" if it was pruned here."""
     engine = engine_of(app)
 
     def keep_mark(at: float) -> None:
@@ -201,12 +202,13 @@ def _offload(engine: Engine, whole: WholeRun) -> WholeRun:
 
 
 def dump_line(line: Row) -> str:
+    """Encode one line of an export, with its checksum."""
     line = json.loads(json.dumps(line, default=bytes_as_json))
     return json.dumps(line | {"crc": _crc(line)}, separators=(",", ":")) + "\n"
 
 
 def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Row]]:
-    """Each line that is not blank, after its number."""
+    """Yield the number and the fields of each line that is not blank. Raise `InvalidExport` at a damaged one."""
     text = _as_text(file)
     for number in count(1):
         try:
@@ -230,14 +232,14 @@ def _line_error(number: int, what: str) -> InvalidExport:
 
 
 def _as_text(file: IO[bytes]) -> IO[str]:
-    stream: Any = file if hasattr(file, "peek") else io.BufferedReader(file)
+    stream = cast(io.BufferedReader, file) if hasattr(file, "peek") else io.BufferedReader(cast(io.RawIOBase, file))
     if stream.peek(2)[:2] == b"\x1f\x8b":
         return gzip.open(stream, "rt", encoding="utf-8", errors="replace")
     wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
 
 
-def _decode_bytes(value: Any) -> Any:
+def _decode_bytes(value: object) -> object:
     return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value
 
 

@@ -1,4 +1,4 @@
-"""The two lists that a person compares when a replacement's members have parked as unmatched."""
+"""Lists the old and new members that a person compares when a replacement's members park as unmatched."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,12 +14,16 @@ _MAX_CALL = 64 * 1024
 
 @dataclass(frozen=True)
 class MemberCall:
+    """A member's name, and its task and arguments as text."""
+
     name: str
     call: str
 
 
 @dataclass(frozen=True)
 class Unmatched:
+    """The members of one link's replacements that have no match."""
+
     link: str  # whose replacement they are in
     attempt: int
     gone: list[MemberCall]  # spent members of its earlier replacements that have no match
@@ -27,6 +31,7 @@ class Unmatched:
 
 
 def unmatched_in(engine: Engine, snapshot: Snapshot) -> list[Unmatched]:
+    """Return the two lists for each link of a run that has unmatched members."""
     held, links = defaultdict(list), {link.name: link for link in snapshot.links}
     for link in snapshot.links:
         if link.unmatched and link.plan.parent and not link.committed:

@@ -1,4 +1,4 @@
-"""The frozen records that a `Run` hands out."""
+"""Defines the frozen records that a `Run` hands out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from celery_ckpt.model.states import LinkState, RunState
 
 @dataclass(frozen=True)
 class Doubt:
+    """An effect or atomic block that may or may not have happened. Ask its receiver for `key`."""
+
     effect: str
     key: str
     since: datetime
@@ -18,12 +20,16 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Awaited:
+    """The signal that a link waits for."""
+
     signal: str
     subject: Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinkStatus:
+    """One link of a run: its state, attempts, error and times."""
+
     name: str
     task: str
     task_id: str
@@ -51,6 +57,8 @@ class LinkStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class RunStatus:
+    """A run and its links at one moment. `reason` says why it is in its state."""
+
     id: str
     state: RunState
     reason: str | None
@@ -63,6 +71,8 @@ class RunStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
+    """A run in a listing: `committed` of its `links` are done."""
+
     id: str
     state: RunState
     committed: int
@@ -78,6 +88,8 @@ class RunSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryEntry:
+    """One line of a run's history: an attempt's start or end, or an operator's action."""
+
     action: str
     link: str | None
     attempt: int | None
@@ -89,6 +101,8 @@ class HistoryEntry:
 
 @dataclass(frozen=True)
 class ActionResult:
+    """What an action did or would do: whether it `changed` the run, and which links it `reuses` and `runs`."""
+
     changed: bool
     reuses: tuple[str, ...]
     runs: tuple[str, ...]

@@ -1,1 +1,1 @@
-"""Values and errors as the bytes that a store keeps."""
+"""Encodes values and errors as the bytes that a store keeps."""

@@ -1,19 +1,24 @@
-"""The bodies of large values, in any file system that fsspec knows. A blob is written once, under a new name."""
+"""Keeps the bodies of large values in any file system that fsspec knows."""
 
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnreadableValue
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 # A name comes from the store or an import, and must not lead out of the folder.
 _NAME = re.compile(r"[0-9a-f-]{36}/[0-9a-f]{32}")
 
 
 class Blobs:
+    """The folder at `ckpt_blob_url`. A blob is written once, under a new name."""
+
     def __init__(self, url: str) -> None:
         try:
             import fsspec
@@ -32,6 +37,7 @@ class Blobs:
         self._root = root.rstrip("/")
 
     def write(self, folder: str, body: bytes) -> str:
+        """Write a blob durably in a run's folder, and return its name."""
         name = f"{folder}/{uuid.uuid4().hex}"
         with self._system() as system:
             if self._local:
@@ -44,19 +50,21 @@ class Blobs:
         return name
 
     def read(self, name: object) -> bytes:
+        """Return a blob's bytes. Raise `UnreadableValue` if it is missing."""
         with self._system() as system, suppress(FileNotFoundError):
             if isinstance(name, str) and _NAME.fullmatch(name):
                 return bytes(system.cat_file(f"{self._root}/{name}"))
         raise UnreadableValue(f"its blob {name!r} is not at ckpt_blob_url. Restore it, or rewind to its link.")
 
     def delete(self, name: str) -> None:
-        """A blob, or a run's whole folder."""
+        """Delete a blob, or a run's whole folder."""
         with self._system() as system, suppress(FileNotFoundError):
             if _NAME.fullmatch(name) or _NAME.fullmatch(f"{name}/{'0' * 32}"):
                 system.invalidate_cache()
                 system.rm(f"{self._root}/{name}", recursive=True)
 
     def names_in(self, folder: str) -> set[str]:
+        """Return the names of the blobs in a run's folder."""
         with self._system() as system, suppress(FileNotFoundError):
             system.invalidate_cache()
             return {f"{folder}/{path.rpartition('/')[2]}" for path in system.ls(f"{self._root}/{folder}", detail=False)}
@@ -76,7 +84,7 @@ class Blobs:
                 os.close(descriptor)
 
     @contextmanager
-    def _system(self) -> Iterator[Any]:
+    def _system(self) -> Iterator["AbstractFileSystem"]:
         try:
             # fsspec keeps one for each process, and one that crossed a fork would hang.
             yield self._open(self._url)[0]

@@ -1,4 +1,4 @@
-"""AES-256-GCM, under a key of its own for each value, so that no number of writes can repeat a nonce."""
+"""Encrypts with AES-256-GCM, under a new key for each value, so that no nonce is ever repeated."""
 
 import hmac
 import os
@@ -11,6 +11,8 @@ _NONCE = bytes(12)
 
 
 class Cipher:
+    """The app's encryption keys. The first encrypts, and any of them decrypts."""
+
     def __init__(self, secrets: Sequence[bytes]) -> None:
         try:
             from cryptography.exceptions import InvalidTag
@@ -24,10 +26,12 @@ class Cipher:
         self.key_id = next(iter(self._secrets))
 
     def encrypt(self, body: bytes, header: bytes) -> bytes:
+        """Encrypt a body, and authenticate its header with it."""
         salt = os.urandom(_SALT)
         return salt + self._aes(_derive_key(self._secrets[self.key_id], salt)).encrypt(_NONCE, body, header)
 
     def decrypt(self, key_id: str, body: bytes, header: bytes) -> bytes:
+        """Decrypt a body. Raise `UnreadableValue` if its key is missing, or it or its header was altered."""
         if key_id not in self._secrets:
             raise missing_key(key_id)
         try:
@@ -37,6 +41,7 @@ class Cipher:
 
 
 def missing_key(key_id: str) -> UnreadableValue:
+    """Return the error for a value whose key this process lacks."""
     return UnreadableValue(f"it is encrypted with the key {key_id}, which is not in ckpt_encryption_keys. Add it.")
 
 

@@ -1,4 +1,4 @@
-"""From a value to stored bytes and back: serialized, then compressed, then encrypted, then perhaps moved to a blob."""
+"""Turns a value into stored bytes and back: serialized, compressed, encrypted, and perhaps put in a blob."""
 
 import zlib
 from collections.abc import Callable, Collection
@@ -22,6 +22,8 @@ REDACTED = "(withheld: it is in the store)"
 
 @dataclass(frozen=True)
 class Codec:
+    """Encodes and decodes values under an app's settings."""
+
     accept: Collection[str]  # content types, or serializer names
     max_size: int
     cipher: Cipher | None = None
@@ -31,15 +33,16 @@ class Codec:
 
     @cached_property
     def records(self) -> "Codec":
+        """The codec for our own records, which are JSON whatever the app accepts."""
         return replace(RECORDS, cipher=self.cipher)
 
     @cached_property
     def for_display(self) -> "Codec":
-        """It runs none of the app's code, and never unpickles, whatever the app accepts."""
+        """A codec that runs none of the app's code and never unpickles, whatever the app accepts."""
         return replace(self, accept=("json", "application/x-msgpack", "text/plain"), upgrade=None)
 
-    def encode(self, value: Any, serializer: str, **metadata: Any) -> tuple[bytes, Any]:
-        """The bytes to store, and the value as every reader will see it. `marks` go in the header."""
+    def encode(self, value: Any, serializer: str, **metadata: object) -> tuple[bytes, Any]:
+        """Return the bytes to store, and the value as every reader will see it. `metadata` goes in the header."""
         try:
             content_type, encoding, body = serialization.dumps(value, serializer)
             text = isinstance(body, str)
@@ -67,6 +70,7 @@ class Codec:
         return self._pack(header, body), value
 
     def decode(self, stored: bytes) -> Any:
+        """Return a stored value, upgraded to its task's version. Raise `UnreadableValue` with the cause."""
         stored = self.inline(stored)
         header, body = header_of(stored), envelope.body_of(stored)
         envelope.verify(header, body)
@@ -84,16 +88,20 @@ class Codec:
         return self._pack(header, envelope.body_of(stored))
 
     def for_log(self, text: object) -> str:
-        """For a log line that may quote the app's data."""
+        """Return text that may quote the app's data, or a placeholder if the app encrypts."""
         return REDACTED if self.cipher else str(text)
 
     def offload(self, stored: bytes, folder: str) -> bytes:
-        """What to keep in the store: a large value's header alone, once its body is in a blob."""
+        """Move a large value's body to a blob, and return what to keep in the store.
+
+        Others are returned as they are.
+        """
         if self.blobs is None or not is_large(stored) or "blob" in (header := header_of(stored)):
             return stored
         return envelope.join(header | {"blob": self.blobs.write(folder, envelope.body_of(stored))}, b"")
 
     def inline(self, stored: bytes) -> bytes:
+        """Return a stored value with its body, fetched from its blob if it has one."""
         if not stored.endswith(b"\n") or "blob" not in (header := header_of(stored)):
             return stored
         if self.blobs is None:
@@ -127,7 +135,7 @@ def _decompress(body: bytes) -> bytes:
 
 
 def headers_of(result: Result) -> list[Header]:
-    """Of each value in it that has one. Whoever decodes the others will say what is wrong."""
+    """Return the header of each value in a result, skipping damaged ones. Decoding those says what is wrong."""
     if not isinstance(result, bytes):
         return [header for part in result for header in headers_of(part)]
     try:
@@ -137,6 +145,7 @@ def headers_of(result: Result) -> list[Header]:
 
 
 def is_large(result: Result) -> bool:
+    """Return whether a result takes more than 1 MiB before compression."""
     return sum(size for header in headers_of(result) if isinstance(size := header.get("size"), int)) > LARGE
 
 

@@ -1,4 +1,4 @@
-"""Where two decoded values differ. Their bytes cannot say: the order of keys changes those."""
+"""Finds where two decoded values differ. Their bytes cannot say, as the order of keys changes those."""
 
 import pickle
 import reprlib
@@ -10,7 +10,7 @@ _short.maxstring = _short.maxother = 80
 
 
 def difference(stored: Any, given: Any, path: str) -> str | None:
-    """The first difference in words, or None if there is none."""
+    """Describe the first difference between two values, or return None if there is none."""
     pending = [(path, stored, given)]
     while pending:
         where, old, new = pending.pop()

@@ -1,4 +1,4 @@
-"""Digests of arguments. They are stored, so this encoding is a format."""
+"""Hashes arguments. The digests are stored, so this encoding is a format."""
 
 import dataclasses
 import hashlib
@@ -20,7 +20,7 @@ _text = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(value: Any) -> str:
-    """The same for a value and for what JSON gives back for it, whatever the order of its keys."""
+    """Return a value's SHA-256. It is the same after a trip through JSON, and whatever the order of keys."""
     try:
         return hashlib.sha256(_text(canonical(value)).encode()).hexdigest()
     except (TypeError, ValueError, RecursionError) as error:
@@ -30,6 +30,7 @@ def digest(value: Any) -> str:
 
 
 def canonical(value: Any) -> Any:
+    """Reduce a value to JSON's types, in a form that equal values share."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):

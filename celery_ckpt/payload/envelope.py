@@ -1,4 +1,4 @@
-"""A stored value is one line of JSON that says how to read it, then its body. This is a stored format."""
+"""Frames a stored value as one line of JSON that says how to read it, then its body. This is a format."""
 
 import hashlib
 import json
@@ -15,15 +15,17 @@ _parse = json.JSONDecoder().decode
 
 
 def pack(header: Header, body: bytes) -> bytes:
+    """Join a header and a body, with a checksum of both."""
     return join(header | {"sum": _checksum(header, body)}, body)
 
 
 def join(header: Header, body: bytes) -> bytes:
+    """Join a header and a body as they are."""
     return b"%b\n%b" % (_compact(header).encode(), body)
 
 
 def header_of(stored: bytes) -> Header:
-    """Not yet checked against its sum."""
+    """Parse a stored value's header, without verifying its checksum."""
     try:
         header: Header = _parse(stored[: stored.index(b"\n")].decode())
         found = header["format"]
@@ -35,16 +37,18 @@ def header_of(stored: bytes) -> Header:
 
 
 def body_of(stored: bytes) -> bytes:
+    """Return what follows a stored value's header."""
     return stored[stored.index(b"\n") + 1 :]
 
 
 def verify(header: Header, body: bytes) -> None:
+    """Raise `UnreadableValue` if the checksum is wrong."""
     if header.get("sum") != _checksum(header, body):
         raise UnreadableValue("it is damaged: its checksum is wrong. Restore it, or rewind to the link that made it.")
 
 
 def authenticated_bytes(header: Header) -> bytes:
-    """What the checksum and the cipher vouch for. Where the body is kept may change."""
+    """Return the part of a header that the checksum and the cipher cover. The blob's name may change."""
     return _sorted({name: value for name, value in header.items() if name not in ("sum", "blob")}).encode()
 
 

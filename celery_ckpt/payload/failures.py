@@ -1,4 +1,4 @@
-"""A stored error: its type, arguments and traceback as data. Never a pickle."""
+"""Stores an error's type, arguments and traceback as data, never as a pickle."""
 
 import sys
 import traceback
@@ -22,6 +22,8 @@ class RemoteTraceback(Exception):
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception as it is stored."""
+
     module: str
     type: str
     message: str
@@ -32,6 +34,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Describe an exception, with long texts cut short."""
         kind = type(error)
         parts = traceback.format_exception(error) if error.__traceback__ else []
         # Cut part by part, or one long message would push out every frame.
@@ -48,20 +51,26 @@ class Failure:
 
     @classmethod
     def decode(cls, stored: bytes | None, codec: Codec) -> "Failure":
+        """Decode a stored error. One that cannot be read gives a failure that says so."""
         try:
             return _FORM.load(codec.records.decode(stored or b""))
         except (UnreadableValue, TypeError) as error:
             return cls.of(UnreadableValue(f"The stored error cannot be read: {error}"))
 
     def encode(self) -> bytes:
+        """Encode the failure, without encryption."""
         return RECORDS.encode(_FORM.dump(self), "json")[0]
 
     @property
     def summary(self) -> str:
+        """The error's type and message."""
         return f"{self.type}: {self.message}" if self.message else self.type
 
     def to_exception(self, run_id: str, link: str) -> Exception:
-        """The exception again, if its class is already imported. Stored text never imports a module."""
+        """Rebuild the exception if its class is already imported, or else return a `LinkFailed`.
+
+        Stored text never imports a module.
+        """
         error = self._instance() or LinkFailed(
             f"It raised {self.module}.{self.summary}. Fix the cause, then resume the run.",
             run_id=run_id,
@@ -72,7 +81,7 @@ class Failure:
         return error
 
     def _instance(self) -> Exception | None:
-        kind: Any = sys.modules.get(self.module)
+        kind: object = sys.modules.get(self.module)
         for name in self.type.split("."):
             kind = getattr(kind, "__dict__", {}).get(name)
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
@@ -111,7 +120,7 @@ def _message(error: BaseException) -> str | None:
         return None
 
 
-def _arguments(error: BaseException) -> Any:
+def _arguments(error: BaseException) -> object:
     # Some keep more than `args`, as OSError does its file name.
     with suppress(Exception):
         recipe = error.__reduce__()

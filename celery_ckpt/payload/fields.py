@@ -1,22 +1,25 @@
-"""The fields of the pydantic models in a type, written so that a new pydantic or Python does not change them."""
+"""Lists the fields of the pydantic models in a type, in words that a new pydantic or Python keeps."""
 
 import dataclasses
 import re
 import types
+from collections.abc import Mapping
 from enum import Enum
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeGuard, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 # Each field's path, such as "lines.amount", and its type.
 Fields = dict[str, str]
 _MAX_FIELDS = 2000
 
 
-_known: dict[Any, Fields] = {}
+_known: dict[object, Fields] = {}
 
 
-def fields_of(annotation: Any) -> Fields:
+def fields_of(annotation: object) -> Fields:
+    """Return the path and the type of each field of the models in an annotation."""
     fields = _known.get(annotation)
     if fields is None:
         _describe(annotation, "", (), fields := {})
@@ -26,7 +29,7 @@ def fields_of(annotation: Any) -> Fields:
 
 
 def find_mismatch(value: Any, fields: Fields) -> str | None:
-    """For a migrated value, whose fields were never recorded."""
+    """Describe how a migrated value fails to fit its model, or return None. Its own fields were never recorded."""
     spellings = [set(re.split(r"[(,)]", path)) - {""} for path in fields if "." not in path]
     if not (isinstance(value, dict) and spellings):
         return None
@@ -36,7 +39,10 @@ def find_mismatch(value: Any, fields: Fields) -> str | None:
 
 
 def changed_field(stored: Fields, current: Fields) -> str | None:
-    """A field that is only added, or only removed, cannot be misread. One of each is a rename."""
+    """Describe a field that has changed its type or been renamed, or return None.
+
+    A field that is only added, or only removed, cannot be misread. One of each counts as a rename.
+    """
     for path, kind in stored.items():
         if current.get(path, kind) != kind and "?" not in kind + current[path]:
             return f"{path} was {kind} and is now {current[path]}"
@@ -44,7 +50,7 @@ def changed_field(stored: Fields, current: Fields) -> str | None:
     return f"{gone[0]} is gone and {added[0]} is new" if gone and added else None
 
 
-def _describe(kind: Any, path: str, around: tuple[type, ...], fields: Fields) -> str:
+def _describe(kind: object, path: str, around: tuple[object, ...], fields: Fields) -> str:
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return _describe(args[0], path, around, fields)
@@ -70,22 +76,22 @@ def _describe(kind: Any, path: str, around: tuple[type, ...], fields: Fields) ->
     return "model"
 
 
-def _is_model(kind: Any) -> bool:
+def _is_model(kind: object) -> TypeGuard[type[BaseModel]]:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
-def _has_model(kind: Any) -> bool:
+def _has_model(kind: object) -> bool:
     return _is_model(kind) or hasattr(kind, "__value__") or any(map(_has_model, get_args(kind)))
 
 
-def _name_with_aliases(name: str, field: Any) -> str:
+def _name_with_aliases(name: str, field: FieldInfo) -> str:
     aliases = {field.alias, field.serialization_alias, *map(str, getattr(field.validation_alias, "choices", ()))}
     aliases |= {field.validation_alias} if isinstance(field.validation_alias, str) else set()
-    others = sorted(aliases - {None, name})
+    others = sorted(alias for alias in aliases if alias is not None and alias != name)
     return f"{name}({','.join(others)})" if others else name
 
 
-def _members(kind: Any, *, inside_model: bool) -> dict[str, Any] | None:
+def _members(kind: object, *, inside_model: bool) -> Mapping[str, object] | None:
     if _is_model(kind):
         kind.model_rebuild(raise_errors=False)
         return {_name_with_aliases(name, field): field.annotation for name, field in kind.model_fields.items()}

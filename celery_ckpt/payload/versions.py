@@ -15,17 +15,20 @@ Migrations = Mapping[int, Callable[[Any], Any]]
 
 @dataclass(frozen=True)
 class Schema:
-    """A step's or a loop's."""
+    """The version and migrations of a step's value, or of a loop's state."""
 
     version: int
     migrations: Migrations
 
     def upgrade(self, value: Any, stored: bytes, name: str) -> Any:
+        """Migrate a decoded value from the version in its stored header."""
         return migrate(value, header_of(stored).get("version", 1), self.version, self.migrations, repr(name))
 
 
 @dataclass(frozen=True)
 class KnownTask:
+    """What this process's code says about a task."""
+
     options: TaskOptions
     fields: Fields  # of the pydantic models that it returns
 
@@ -35,7 +38,7 @@ Catalog = Callable[[str], KnownTask | None]
 
 
 def result_metadata(catalog: Catalog, task: str, link: Link, now: float) -> Header:
-    """What a reader of a link's result needs to know of the code that made it."""
+    """Return the header fields that tell a result's readers which task, attempt and version made it."""
     known = catalog(task)
     if known is None:
         return {}
@@ -44,6 +47,7 @@ def result_metadata(catalog: Catalog, task: str, link: Link, now: float) -> Head
 
 
 def upgrade_result(catalog: Catalog, value: Any, header: Header) -> Any:
+    """Migrate a link's result to its task's version. Refuse one whose model has changed with no new version."""
     task, known = header["task"], catalog(header["task"])
     if known is None:
         return value
@@ -66,6 +70,10 @@ def upgrade_result(catalog: Catalog, value: Any, header: Header) -> Any:
 
 
 def migrate(value: Any, found: int, wanted: int, migrations: Migrations, owner: str) -> Any:
+    """Apply each migration from the version `found` up to `wanted`.
+
+    Raise `UnreadableValue` if one is missing or fails.
+    """
     if found > wanted:
         raise UnreadableValue(f"it has version {found}, and {owner} here knows only up to {wanted}. Deploy newer code.")
     for version in range(found, wanted):

@@ -1,1 +1,1 @@
-"""From Celery's signatures to a plan. What a run could not honour is refused here, before anything is stored."""
+"""Compiles Celery's signatures to a plan. What a run could not honour is refused before anything is stored."""

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from celery.utils.functional import maybe_list
-
+from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.options import RUN_OPTIONS, LinkOptions
+from celery_ckpt.adapter.protocols import App, Canvas, Options
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.commands import Plan
@@ -18,17 +17,20 @@ MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 _OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name", "fuse")
 
 
-def plan_of(app: Any, engine: Engine, chain: Mapping[str, Any], *, followed: bool) -> Plan:
-    """`followed` if a stock chain goes on after it."""
+def plan_of(app: App, engine: Engine, chain: Canvas, *, followed: bool) -> Plan:
+    """Compile a chain that is being sent. `followed` says that a stock chain goes on after it."""
     options = {name: value for name, value in chain["options"].items() if name not in RUN_OPTIONS}
     builder = PlanBuilder(app, engine, allow_plain=bool(chain["options"].get("allow_plain")))
     return compile_plan(builder, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
 
 
 def compile_plan(
-    builder: PlanBuilder, canvas: Any, *, after: str | None = None, inherited: LinkOptions | None = None
+    builder: PlanBuilder, canvas: Canvas, *, after: str | None = None, inherited: LinkOptions | None = None
 ) -> Plan:
-    """For a replacement, `after` is the link that it replaces, whose callbacks and errbacks it has `inherited`."""
+    """Compile a canvas to a plan.
+
+    For a replacement, `after` is the link that it replaces, and `inherited` has that link's callbacks and errbacks.
+    """
     check_size(canvas)
     parent = inherited or LinkOptions()
     scope = LinkOptions(errbacks=parent.errbacks, shared_errbacks=parent.shared_errbacks, fuse=parent.fuse)
@@ -39,8 +41,11 @@ def compile_plan(
     return builder.build(last)
 
 
-def _add(builder: PlanBuilder, signature: Any, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
-    """Returns the link whose result is the signature's. `scope` has the errbacks of the canvases around it."""
+def _add(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
+    """Add a signature's links, and return the one that has its result.
+
+    `scope` has the errbacks of enclosing canvases.
+    """
     kind, options = kind_of(signature), signature.get("options") or {}
     call = _call(signature, kind, outer)
     own = [errback for errback in _signatures_in(options, "link_error") if errback not in scope.errbacks]
@@ -72,7 +77,7 @@ def _add(builder: PlanBuilder, signature: Any, after: str | None, outer: Call, s
     return last
 
 
-def _call(signature: Any, kind: str | None, outer: Call) -> Call:
+def _call(signature: Canvas, kind: str | None, outer: Call) -> Call:
     options = dict(signature.get("options") or {})
     args, kwargs = tuple(signature.get("args") or ()), dict(signature.get("kwargs") or {})
     if kind is not None and kind not in MAPS:
@@ -87,7 +92,7 @@ def _call(signature: Any, kind: str | None, outer: Call) -> Call:
 
 
 def _sequence(
-    builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions
+    builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions
 ) -> str | None:
     last = after
     for member, following in zip(members, [*members[1:], None], strict=False):
@@ -102,12 +107,12 @@ def _sequence(
     return last
 
 
-def _group(builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions) -> str:
+def _group(builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions) -> str:
     return builder.add_join(_members(builder, members, after, call, scope), after)
 
 
 def _members(
-    builder: PlanBuilder, members: Sequence[Any], after: str | None, call: Call, scope: LinkOptions
+    builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions
 ) -> list[str]:
     lasts: list[str] = []
     for member in members:
@@ -119,7 +124,7 @@ def _members(
     return lasts
 
 
-def _chord(builder: PlanBuilder, chord: Any, after: str | None, call: Call, scope: LinkOptions) -> str | None:
+def _chord(builder: PlanBuilder, chord: Canvas, after: str | None, call: Call, scope: LinkOptions) -> str | None:
     body = chord["kwargs"].get("body")
     if body is None:
         raise InvalidChain("A chord has no body. Write chord(header, body).")
@@ -130,7 +135,7 @@ def _chord(builder: PlanBuilder, chord: Any, after: str | None, call: Call, scop
     return _add(builder, body, join, Call(options=options), scope)
 
 
-def _share_errbacks(scope: LinkOptions, more: list[Any]) -> LinkOptions:
+def _share_errbacks(scope: LinkOptions, more: list[Canvas]) -> LinkOptions:
     return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more, fuse=scope.fuse)
 
 
@@ -139,14 +144,14 @@ def _deduplicate(scope: LinkOptions) -> LinkOptions:
     return replace(scope, shared_errbacks=[errback for n, errback in enumerate(shared) if errback not in shared[:n]])
 
 
-def _first_errbacks(signature: Any) -> list[Any]:
-    """In Celery, the errbacks of what follows a group fire when one of its members fails."""
+def _first_errbacks(signature: Canvas) -> list[Canvas]:
+    """Return the errbacks of a signature's first task. In Celery, these fire when a group before it fails."""
     first = members_of(signature)[:1] if kind_of(signature) in CHAINS else []
     return _signatures_in(signature.get("options") or {}, "link_error") + (_first_errbacks(first[0]) if first else [])
 
 
-def _signatures_in(options: Mapping[str, Any], name: str) -> list[Any]:
-    listed = list(maybe_list(options.get(name)) or ())
+def _signatures_in(options: Options, name: str) -> list[Canvas]:
+    listed = compat.as_signatures(options.get(name))
     for one in listed:
         kind_of(one)
     return listed

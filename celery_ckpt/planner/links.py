@@ -9,6 +9,7 @@ from typing import Any
 
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
+from celery_ckpt.adapter.protocols import App, Canvas, Headers, Kwargs, Options, Task
 from celery_ckpt.engine.core import Engine, encode_call
 from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.commands import Plan
@@ -21,29 +22,32 @@ MAX_BYTES = 256 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Call:
-    """What a signature, or the canvases around it, give to the task or tasks that come first in it."""
+    """The arguments and options that a signature, and the canvases around it, give to its first tasks."""
 
     args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
+    kwargs: Kwargs = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
     immutable: bool = False
 
 
-def is_checkpointed(task: Any) -> bool:
+def is_checkpointed(task: object) -> bool:
+    """Return whether a task is a `CheckpointTask` with checkpoints switched on."""
     return isinstance(task, compat.TracedTask) and bool(task.ckpt_enabled) and not task.name.startswith("celery.")
 
 
 class PlanBuilder:
+    """Collects links in reading order, and checks each against its task."""
+
     def __init__(
         self,
-        app: Any,
+        app: App,
         engine: Engine,
         *,
         allow_plain: bool,
         parent: str | None = None,
-        headers: Mapping[str, Any] | None = None,
+        headers: Headers | None = None,
     ) -> None:
-        """A replacement's links have a `parent`, and get its `headers` under their own."""
+        """Start a plan. A replacement's links have a `parent`, and get its `headers` under their own."""
         self.app = app
         self._headers = dict(headers or {})
         self._engine = engine
@@ -59,6 +63,7 @@ class PlanBuilder:
     def add_task(
         self, task_name: str, call: Call, after: str | None, scope: LinkOptions, *, parks: bool = False
     ) -> str:
+        """Add a link that runs a task after the link `after`, and return its name."""
         name = self._name(task_name, call.options.get("ckpt_name"))
         try:
             return self._add_task(name, task_name, call, after, scope, parks)
@@ -68,6 +73,7 @@ class PlanBuilder:
             raise UnstorableValue(f"Its arguments cannot be stored: {error}", link=name) from error
 
     def add_join(self, members: list[str], after: str | None) -> str:
+        """Add the link that ends a group, and return its name."""
         self._repeats[JOIN_PREFIX] += 1
         name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
         follows = tuple(members) or ((after,) if after else ())
@@ -76,11 +82,13 @@ class PlanBuilder:
         # It may get the callbacks of the link that it replaces.
         return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
 
-    def add_callbacks(self, name: str, callbacks: list[Any], *, followed: bool = False) -> None:
+    def add_callbacks(self, name: str, callbacks: list[Canvas], *, followed: bool = False) -> None:
+        """Add callbacks that fire when a link commits."""
         link, options = self._links[name]
         self._links[name] = (link, replace(options, callbacks=[*options.callbacks, *callbacks], followed=followed))
 
     def build(self, last: str) -> Plan:
+        """Return the plan, whose result is that of the link `last`."""
         links, previous = [], ("", b"")
         for link, options in self._links.values():
             # Most links have the options of the one before.
@@ -107,11 +115,12 @@ class PlanBuilder:
             given["headers"] = self._headers | given.get("headers", {})
         defaults = storable_options(self.app, compat.task_defaults(task)) if task else {}
         serializer = (defaults | given).get("serializer", self.app.conf.task_serializer)
-        args, kwargs = call.args, call.kwargs
         receives = after is not None and not call.immutable
         try:
             args, kwargs = (
-                compat.checked_arguments(task, args, kwargs, receives, serializer) if task else (args, kwargs)
+                compat.checked_arguments(task, call.args, call.kwargs, receives, serializer)
+                if task
+                else (call.args, call.kwargs)
             )
         except TypeError as error:
             hint = " It receives the result before it first; use .si() if it should not." if receives else ""
@@ -135,7 +144,7 @@ class PlanBuilder:
         scope = replace(scope, fuse=False) if call.options.get("task_id") else scope
         return self._add(link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain))
 
-    def _kind(self, task_name: str, task: Any) -> LinkKind:
+    def _kind(self, task_name: str, task: Task | None) -> LinkKind:
         if is_checkpointed(task):
             return "checkpointed"
         if task is None and not is_name(task_name):
@@ -151,7 +160,7 @@ class PlanBuilder:
     def _on_workers(self) -> Mapping[str, bool]:
         return self._engine.store.tasks()
 
-    def _name(self, task_name: str, given: Any) -> str:
+    def _name(self, task_name: str, given: str | None) -> str:
         name = given
         if name is None:
             name = stem = str(task_name).rpartition(".")[2]

@@ -76,7 +76,7 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
 
 
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:
-    """All that the link has had, each with its identity if its arguments are known."""
+    """Return every member that the link has had, each with its identity if its arguments are known."""
     members = read_members(engine, run.id, [parent])[parent]
     # The rewind left this to a worker, which has the app's keys and types.
     if not any(member.identity for member in members.values()):
@@ -97,7 +97,7 @@ def _identify(
     options: Mapping[str, bytes],
     known: Mapping[str, str],
 ) -> Members:
-    """A member's own headers count among its arguments, as they may be all that names its tenant."""
+    """Work out members' identities. Their own headers count as arguments, as those may be all that names a tenant."""
     arguments, queues = digests_of(engine.codec, calls), {}
     for name in arguments:
         stored = LinkOptions.decode(options[name], engine.codec)
@@ -112,7 +112,7 @@ def _identify(
 
 
 def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: Members) -> Members:
-    """The members with attempts that a rewind of format 1 forgot. One that it dropped matches only a `ckpt_name`."""
+    """Return the members whose attempts a rewind of format 1 forgot. A dropped one matches only by name."""
     prefix = member_prefix(parent)
     starts = Counter(event.link or "" for event in engine.store.history(run.id) if event.action == "started")
     return {

@@ -1,10 +1,10 @@
-"""What a canvas is made of, and how large it may be."""
+"""Takes a canvas apart, and limits its size and depth."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
 
 from celery_ckpt.adapter.continuations import CHAIN_TYPE
+from celery_ckpt.adapter.protocols import Canvas
 from celery_ckpt.errors import InvalidChain
 
 MAX_LINKS = 50_000
@@ -12,7 +12,8 @@ MAX_DEPTH = 100
 CHAINS = ("chain", CHAIN_TYPE)
 
 
-def kind_of(signature: Any) -> str | None:
+def kind_of(signature: object) -> str | None:
+    """Return a canvas's kind, such as "chain" or "group", or None for one task. Refuse what is no signature."""
     if not isinstance(signature, Mapping) or "task" not in signature:
         hint = "Write task.s(), not task." if hasattr(signature, "s") else "Use task.s(...) to make one."
         raise InvalidChain(f"A chain is made of signatures, not of {type(signature).__name__}. {hint}")
@@ -21,15 +22,16 @@ def kind_of(signature: Any) -> str | None:
     return signature["task"].removeprefix("celery.") if builtin else signature.get("subtask_type")
 
 
-def members_of(signature: Mapping[str, Any]) -> list[Any]:
-    """A chain's or group's tasks, or a chord's header. No more than can be refused: it may be an endless generator."""
+def members_of(signature: Canvas) -> list[Canvas]:
+    """Return a chain's or group's tasks, or a chord's header. It stops just past the limit, as they may be endless."""
     members = signature["kwargs"]["header" if kind_of(signature) == "chord" else "tasks"]
     if isinstance(members, Mapping):
         return members_of(members) if kind_of(members) == "group" else [members]
     return list(islice(members, MAX_LINKS + 1))
 
 
-def chunks_of(signature: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def chunks_of(signature: Canvas) -> Iterator[Canvas]:
+    """Yield a starmap for each chunk."""
     task, items, size = (signature["kwargs"][name] for name in ("task", "it", "n"))
     if not isinstance(size, int) or size < 1:
         raise InvalidChain(f"The size of a chunk must be 1 or more, not {size!r}.")
@@ -38,15 +40,15 @@ def chunks_of(signature: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"task": "celery.starmap", "kwargs": {"task": task, "it": part}}
 
 
-def check_size(signature: Any) -> None:
-    """Before any argument is encoded, so that a plan which is too large is refused quickly."""
+def check_size(signature: Canvas) -> None:
+    """Refuse a canvas that is too large or too deep, before any time goes into encoding its arguments."""
     count, pending = 0, [(signature, 1)]
     while pending:
         one, depth = pending.pop()
         kind = kind_of(one)
         if depth > MAX_DEPTH:
             raise InvalidChain(f"A canvas may be nested at most {MAX_DEPTH} deep. Make it flatter.")
-        inner: list[Any] = []
+        inner: list[Canvas] = []
         if kind == "chunks":
             inner = list(islice(chunks_of(one), MAX_LINKS + 1))
         elif kind in (*CHAINS, "group", "chord"):

@@ -1,1 +1,1 @@
-"""Where runs are kept. `Store` holds the rules, once; a `Backend` holds the records."""
+"""Keeps runs durably. `Store` holds the rules, once, and a `Backend` holds the records."""

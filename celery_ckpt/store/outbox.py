@@ -1,4 +1,4 @@
-"""What is yet to be told to the broker and to those who watch a run, and what workers say that they hold."""
+"""Keeps the outbox: the messages and notices that are still to be sent, and what workers say that they hold."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +12,14 @@ from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment, add_notices, renew_lease, schedule_send
 from celery_ckpt.store import queries, transactions
-from celery_ckpt.store.backend import Backend, LinkKey, RunView
+from celery_ckpt.store.backend import Backend, LinkKey
 from celery_ckpt.store.quick import Quick
+from celery_ckpt.store.view import RunView
 
 
 class Outbox:
+    """The part of `Store` that heartbeats, sweepers and publishers use."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.quick = Quick(backend)
@@ -24,7 +27,7 @@ class Outbox:
         self._lanes: set[tuple[str, str]] = set()
 
     def heartbeat(self, beat: Heartbeat) -> float:
-        """Renew leases, hold back resends and advance lanes. Returns the store's time before it began."""
+        """Renew leases, hold back resends and advance lanes. Return the store's time from before that."""
         began = self.backend.now()
         waiting = {(ticket.run, ticket.link, ticket.epoch) for ticket in beat.waiting}
 
@@ -51,7 +54,10 @@ class Outbox:
         return began
 
     def take_due(self, limit: int, grace: float) -> list[OutboxMessage]:
-        """Links whose `send_at` has come, woken if they wait. Those of a halted run leave the outbox instead."""
+        """Return the messages whose `send_at` has come, and hide them from other sweepers for `grace` seconds.
+
+        A waiting link is woken first. The links of a halted run leave the outbox instead.
+        """
 
         def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
             due = link.state == "QUEUED" and link.outbox.send_at is not None and link.outbox.send_at <= now
@@ -78,6 +84,7 @@ class Outbox:
         return due
 
     def wake(self, run_id: str, link: str) -> None:
+        """Queue a waiting link if its time has come."""
         with suppress(UnknownRun):
             self._notify_observer(
                 self.backend.on_run(run_id, partial(transactions.wake_link, name=link), write=True, first=[link])
@@ -110,11 +117,11 @@ class Outbox:
         self.backend.update_links([(ticket.run, ticket.link)], noted)
 
     def overdue_lanes(self) -> list[Lane]:
-        """Lanes that hold a link whose `resend_at` has come."""
+        """Return the lanes that hold a link whose `resend_at` has come."""
         return self.backend.overdue_lanes()
 
     def resend_overtaken(self, lane: str, sent_before: float, limit: int) -> int:
-        """Make overdue links that were sent before a time due at once. Returns how many."""
+        """Make overdue links that were sent before a time due at once. Return how many there were."""
         return self._resend(lane, sent_before, limit)
 
     def resend_probe(self, lane: str, next_probe_after: float) -> bool:
@@ -128,7 +135,7 @@ class Outbox:
         return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1))
 
     def take_notices(self, limit: int, grace: float) -> list[tuple[str, list[Notice]]]:
-        """Notices that are due, by run id."""
+        """Return the notices that are due, by run id, and hide them from other sweepers for `grace` seconds."""
 
         def take(run: RunView) -> list[Notice]:
             now, notices = run.now(), run.record.notices

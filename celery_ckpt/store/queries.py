@@ -1,11 +1,11 @@
-"""What a link receives, gathered through joins and replacements, and other reads that span links."""
+"""Reads what spans several links, such as the results that a link receives through joins and replacements."""
 
 from dataclasses import replace
 
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link, LinkPlan, ValueKey
-from celery_ckpt.store.backend import RunView
+from celery_ckpt.store.view import RunView
 
 _SMALLEST_VALUE = 64
 _OUTLINE_FROM = 30
@@ -13,7 +13,7 @@ _COMMITTED = Link(name="", plan=LinkPlan(task=""), state="SUCCESS")
 
 
 def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
-    """None if they come to more than `limit` bytes. One that is missing reads as empty."""
+    """Return the links' results, or None if they come to more than `limit` bytes. A missing one is empty."""
     stored: dict[str, bytes] = {}
     indirect: dict[str, Link] = {}
     wanted = list(names)
@@ -37,7 +37,7 @@ def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tup
 
 
 def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
-    """None if the link's own arguments and the results before them come to more than `limit` bytes."""
+    """Return a link's arguments and the results before them, or None if they come to more than `limit` bytes."""
     call: ValueKey = (link.name, "call")
     retry: ValueKey = (link.name, "retry")
     keywords: ValueKey = (link.name, "retry keywords")
@@ -51,7 +51,7 @@ def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
 
 
 def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
-    """The one link that waits for this one alone, with its call, if that is small."""
+    """Return the one link that waits for this one alone, with its arguments if they are small, for fusing."""
     if len(link.plan.successors) == 1 and link.plan.successors[0][0] != JOIN_PREFIX:
         for following in run.links(link.plan.successors):
             call = run.values([(following.name, "call")], INLINE_LIMIT).get((following.name, "call"))
@@ -61,7 +61,7 @@ def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
 
 
 def precedes(run: RunView, name: str, link: Link) -> bool:
-    """Whether the link waited for the named one, which has then committed whatever the timing."""
+    """Return whether the link waited for the named one, which has then committed whatever the timing."""
     visited: set[str] = set()
     level = set(link.plan.after)
     while level and name not in level:
@@ -80,6 +80,7 @@ def _within(run: RunView, link: Link, name: str) -> bool:
 
 
 def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
+    """Gather what is needed to publish a queued link."""
     return OutboxMessage(
         run_id=run.record.id,
         link=link,
@@ -92,7 +93,10 @@ def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
 
 
 def read_outline(run: RunView) -> tuple[Link, ...]:
-    """The links from the first unfinished one on, after stand-ins for the others. Empty where that will not do."""
+    """Return the links from the first unfinished one on, after stand-ins for the others.
+
+    The answer is empty where the caller must read every link.
+    """
     tally = run.record.tally
     if tally["SUCCESS"] < _OUTLINE_FROM or tally["IGNORED"] or run.record.reshaped:
         return ()

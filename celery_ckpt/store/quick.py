@@ -1,13 +1,18 @@
-"""Makes the common changes in one round trip each. Whatever that cannot do is left to a whole transaction."""
+"""Implements the fast path, which makes a claim, a boundary's write or a commit in one round trip.
+
+It runs the same function from `transactions.py` as a whole transaction does, but on a cached read. The backend applies
+the writes only if the rows are unchanged. A whole transaction decides every refusal, and all that the cache lacks.
+"""
 
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from celery_ckpt.store.backend import Backend, LinkKey, RunView
+from celery_ckpt.store.backend import Backend, LinkKey, Shortcut
 from celery_ckpt.store.draft import Draft, OutOfSight, Sight
+from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
 
@@ -20,31 +25,20 @@ AHEAD = 16
 MAX_SIGHTS = 100
 
 
-class Shortcut(Protocol):
-    """Neither call raises if the store is unavailable: the transaction that comes next will."""
-
-    def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
-        """The run, the link with its inputs, and the links that follow it in single file, each with its call."""
-
-    def apply(self, draft: Draft) -> float | None:
-        """Write it durably, if the run's record and the links that it saves are still as in its sight.
-
-        Returns the store's time, and brings the sight's versions up to date. None if it may not have been written.
-        """
-
-
 class _NotApplied(OutOfSight):
     pass
 
 
 class Quick:
+    """The fast path's cache of runs, and its one way to write."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         # A thread takes a sight out while it works with it.
         self._sights: OrderedDict[LinkKey, Sight] = OrderedDict()
 
     def change(self, run_id: str, link: str, work: Callable[[RunView], T], ahead: int = 1) -> T:
-        """As `Backend.on_run`, for work that can be repeated once it has been written."""
+        """Do `work` on a run, as `Backend.on_run` does. It must be safe to repeat once it has been written."""
         if shortcut := self._backend.shortcut():
             known = self._sights.pop((run_id, link), None)
             if known and time.monotonic() - known.asked_at < MAX_AGE:
@@ -64,6 +58,7 @@ class Quick:
         return self._backend.on_run(run_id, work, write=True, first=[link])
 
     def glance(self, run_id: str, link: str = "", ahead: int = 0) -> Sight | None:
+        """Read a run, a link and those that follow it in one round trip. Return None if the fast path cannot."""
         asked_at, shortcut = time.monotonic(), self._backend.shortcut()
         sight = shortcut.glance(run_id, link, ahead) if shortcut else None
         if sight is None or sight.record.pruned or sight.record.needs_newer_release:
@@ -72,11 +67,12 @@ class Quick:
         return sight
 
     def current(self, run_id: str, link: str) -> Sight | None:
-        """What a write has only just found."""
+        """Return the cached run if it is under 1 ms old."""
         sight = self._sights.get((run_id, link))
         return sight if sight and time.monotonic() - sight.answered_at < CURRENT_FOR else None
 
     def forget(self) -> None:
+        """Empty the cache."""
         self._sights = OrderedDict()
 
     def _drafted(self, shortcut: Shortcut, sight: Sight, work: Callable[[RunView], T]) -> T:

@@ -1,17 +1,17 @@
-"""What every change to a run does: release links, save them, and make the run's next revision."""
+"""Does what every change to a run has in common: release links, save them, and make the next revision."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from celery_ckpt.model import transitions
 from celery_ckpt.model.commands import INLINE_LIMIT, Change, Plan
 from celery_ckpt.model.graph import sources_of
-from celery_ckpt.model.records import Event, Link, ValueKey
+from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import queries, revisits
-from celery_ckpt.store.backend import RunView, batches
+from celery_ckpt.store.backend import batches
+from celery_ckpt.store.view import RunView
 
 # Of a wide fan-out, the caller publishes this many, and sweepers share the rest.
 MAX_MESSAGES = 100
@@ -22,11 +22,17 @@ def save_revision(
     moves: Sequence[Move],
     at: Moment,
     event: Event,
+    *,
+    record: RunRecord | None = None,
     token: str | None = None,
     interrupted: bool = False,
-    **fields: Any,
 ) -> Change:
-    record = replace(run.record, **fields)
+    """Save the moved links, the run's next revision and its event. Return what the caller must publish.
+
+    `record` is the run with the caller's own changes. `token` is that of an attempt which the event ends. `interrupted`
+    says that the run goes on after a break, so that its inputs are checked first.
+    """
+    record = record or run.record
     moves = transitions.merge_moves(
         revisits.add_revisits(run, moves, at, interrupted=interrupted and not record.halted)
     )
@@ -47,6 +53,7 @@ def save_revision(
 
 
 def change_of(run: RunView, candidates: Iterable[Link], now: float) -> Change:
+    """Return the run as it is, with a message for each of these links that is due."""
     due = islice((link for link in candidates if transitions.is_due(link, now)), MAX_MESSAGES)
     return Change(
         run.record, () if run.record.halted else tuple(queries.outbox_message(run, link, now) for link in due)
@@ -54,12 +61,14 @@ def change_of(run: RunView, candidates: Iterable[Link], now: float) -> Change:
 
 
 def add_plan(run: RunView, plan: Plan, at: Moment) -> list[Move]:
+    """Store a plan's links and arguments, and release the links that wait for nothing."""
     run.add_links(plan.links)
     run.add_values({(name, "call"): call for name, call in plan.calls.items()})
     return [*((None, link) for link in plan.links), *release_ready(run, plan.links, at)]
 
 
 def release_ready(run: RunView, links: Iterable[Link], at: Moment) -> list[Move]:
+    """Release the pending links that have no blockers, and what any join among them releases."""
     first = [(link, transitions.release(link, at)) for link in links if link.state == "PENDING" and not link.blockers]
     return [*first, *release_successors(run, [after for _, after in first if after.state == "SUCCESS"], at)]
 
@@ -77,7 +86,10 @@ def release_successors(run: RunView, committed: list[Link], at: Moment) -> list[
 
 
 def drop_used_results(run: RunView, reader: Link) -> tuple[bytes, ...]:
-    """For a link whose commit has been saved. Returns the dropped values that are small, as a blob's header is."""
+    """Drop the `ckpt_keep_result=False` results that a committed link was the last to need.
+
+    Return the dropped values that are small, as a blob's header is, so that the caller can delete the blobs.
+    """
     used: dict[tuple[str, ...], bool] = {}
     keys: list[ValueKey] = []
     pending = {notice.subject for notice in run.record.notices}

@@ -1,4 +1,4 @@
-"""Committed links that are visited again, to check their inputs or renew their result, and the links held meanwhile."""
+"""Queues committed links again to check their inputs or renew their results, and holds others meanwhile."""
 
 import uuid
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from celery_ckpt.model.commands import ExpiredResult
 from celery_ckpt.model.records import CHECKS, Link, Revisit
 from celery_ckpt.model.resolve import clear_boundaries
 from celery_ckpt.model.transitions import Moment, Move, enqueue, move_to
-from celery_ckpt.store.backend import RunView
+from celery_ckpt.store.view import RunView
 
 
 def start_renewal(run: RunView, waiter: Link, need: ExpiredResult, at: Moment) -> list[Move]:
-    """For a link that found a result too old."""
+    """Queue the link whose result `waiter` found expired, or `waiter` itself if that has been renewed since."""
     [source] = run.links([need.link])
     if source.state != "SUCCESS":
         return []
@@ -24,7 +24,10 @@ def start_renewal(run: RunView, waiter: Link, need: ExpiredResult, at: Moment) -
 
 
 def add_revisits(run: RunView, moves: Sequence[Move], at: Moment, *, interrupted: bool) -> list[Move]:
-    """The moves, with those that they bring about. `interrupted` if what they queue goes on after a break."""
+    """Return the moves, with the checks, holds and wake-ups that they bring about.
+
+    `interrupted` says that what they queue goes on after a break.
+    """
     moves = list(moves)
     renewed = {
         b.name

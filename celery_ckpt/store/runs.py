@@ -1,4 +1,4 @@
-"""Whole runs: listing them, taking them out of the store, and putting them in."""
+"""Lists, prunes, reads and imports whole runs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,20 +7,23 @@ from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
 from celery_ckpt.model.commands import Search, WholeRun
 from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
 from celery_ckpt.model.transitions import schedule_send
-from celery_ckpt.store.backend import Backend, RunView
+from celery_ckpt.store.backend import Backend
+from celery_ckpt.store.view import RunView
 
 # A run's place in a listing.
 Cursor = tuple[float, str]
 
 
 class RunQueries:
+    """The part of `Store` that deals in whole runs."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
     def each_run(
         self, listing: Listing | None, search: Search, after: Cursor | None = None, page: int = 200
     ) -> Iterator[RunRecord]:
-        """Newest first. With no listing, all but those that were pruned."""
+        """Yield the runs in a listing, newest first. With no listing, yield all but those that were pruned."""
         while True:
             search = search._replace(created_by=after[0]) if after else search
             found = self.backend.runs(listing, page, search)
@@ -36,13 +39,15 @@ class RunQueries:
             after, page = (_cursor_of(ordered[-1]), page) if ordered else (after, page * 2)
 
     def runs(self, listing: Listing | None, limit: int, *, oldest_first: bool = False) -> list[RunRecord]:
+        """Return the newest runs in a listing, or the oldest."""
         return self.backend.runs(listing, limit, Search(oldest_first=oldest_first))
 
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+        """Return the ids of runs that have been in a retention class for at least `age` seconds."""
         return self.backend.shelved(shelf, age, limit)
 
     def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> list[Boundary] | None:
-        """From here on the run counts as pruned. Returns its atomic blocks, or None if it stays."""
+        """Mark a run as pruned if it is at rest and `may` allows it. Return its atomic blocks, or None if it stays."""
 
         def begin(run: RunView) -> list[Boundary] | None:
             record, now = run.record, run.now()
@@ -54,7 +59,7 @@ class RunQueries:
         return self.backend.on_run(run_id, begin, write=True, pruned=True)
 
     def stored_values(self, run_id: str) -> list[bytes]:
-        """All that its links and boundaries keep, even while it is being pruned."""
+        """Return every value of a run's links and boundaries, even while it is being pruned."""
 
         def read(run: RunView) -> list[bytes]:
             boundaries = run.boundaries([one.key for one in run.list_boundaries(None, ALL_KINDS)])
@@ -65,6 +70,8 @@ class RunQueries:
         return self.backend.on_run(run_id, read, write=False, pruned=True)
 
     def end_pruning(self, run_id: str) -> None:
+        """Erase a run whose pruning has begun. If its id was the caller's own, leave a tombstone."""
+
         def end(run: RunView) -> None:
             if run.record.pruned == "begun":
                 run.erase(_tombstone(run.record) if run.record.named else None)
@@ -72,6 +79,8 @@ class RunQueries:
         self.backend.on_run(run_id, end, write=True, pruned=True)
 
     def read_whole(self, run_id: str) -> WholeRun:
+        """Read everything that is stored of a run, at one revision."""
+
         def read(run: RunView) -> WholeRun:
             if run.record.pruned:
                 return WholeRun(_tombstone(run.record), (), {}, (), ())
@@ -87,11 +96,11 @@ class RunQueries:
                 return found
 
     def run_record(self, run_id: str) -> RunRecord:
-        """Even of a run that was pruned."""
+        """Return a run's record, even if the run was pruned."""
         return self.backend.on_run(run_id, lambda run: run.record, write=False, pruned=True)
 
     def import_run(self, whole: WholeRun) -> bool:
-        """False if its id is taken."""
+        """Store a whole run. Return False if its id is taken."""
 
         def write(run: RunView) -> bool:
             run.add_links([_resend(link, run.now()) for link in whole.links])
@@ -115,5 +124,5 @@ def _cursor_of(run: RunRecord) -> Cursor:
 
 
 def _resend(link: Link, now: float) -> Link:
-    """A message that is in the broker names the store that it came from."""
+    """Put a sent link back in the outbox, since its message in the broker names the store that it came from."""
     return schedule_send(link, now) if link.outbox.resend_at is not None else link

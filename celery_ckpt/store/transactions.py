@@ -1,4 +1,4 @@
-"""The transactions that move a run on, each written against a view of it."""
+"""Holds the transactions that move a run on. Each is written once, against a `RunView` of any backend."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -24,7 +24,6 @@ from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.states import LINK_STATES
 from celery_ckpt.model.transitions import Moment, Move
 from celery_ckpt.store import queries, revision, revisits
-from celery_ckpt.store.backend import RunView
 from celery_ckpt.store.revision import (
     MAX_MESSAGES,
     add_plan,
@@ -33,18 +32,21 @@ from celery_ckpt.store.revision import (
     release_successors,
     save_revision,
 )
+from celery_ckpt.store.view import RunView
 
 # Ends of an attempt after which the world may have changed.
 _BREAKS = ("crashed", "handed over", "stopped")
 
 
 def create_run(run: RunView, submission: Submission, grace: float) -> Change:
+    """Add a new run's links, and queue the first ones."""
     at = Moment(run.record.created_at, grace)
     run.add_values({(name, "continuation"): data for name, data in submission.continuations.items()})
     return save_revision(run, add_plan(run, submission.plan, at), at, submission.event)
 
 
 def attach_continuation(run: RunView, name: str, continuation: bytes, grace: float) -> Change:
+    """Add the stock canvas of a repeated submission. If the run has ended, that hears of it at once."""
     before = run.record
     if not run.values([(name, "continuation")], 0):
         run.add_values({(name, "continuation"): continuation})
@@ -65,6 +67,8 @@ def wake_link(run: RunView, name: str) -> Change | None:
 
 
 class ClaimResult(NamedTuple):
+    """What a claim changed, and the link and inputs that it gave."""
+
     change: Change
     link: Link | None = None  # None if it was held back
     inputs: Inputs | None = None  # None if they are large: those are not read while others wait for the run
@@ -72,6 +76,11 @@ class ClaimResult(NamedTuple):
 
 
 def claim_link(run: RunView, claim: Claim) -> ClaimResult | None:
+    """Start an attempt if the ticket is the link's newest and the link is queued. Otherwise return None.
+
+    Of several copies of a message, only the first finds the link queued. A claim whose reply was lost finds its own
+    token, and succeeds again.
+    """
     for link in run.links([claim.ticket.link]):
         now = run.now()
         if link.is_held_by(claim.token):
@@ -90,7 +99,9 @@ def claim_link(run: RunView, claim: Claim) -> ClaimResult | None:
             action = "checking" if link.revisit == "check" else "started"
             event = Event(action, claim.worker, link=link.name, attempt=mine.attempts)
             fused = run.record.fused if claim.fused_at is None else {**run.record.fused, claim.holder: link.name}
-            change = save_revision(run, [(link, mine)], Moment(now, 0.0), event, fused=fused)
+            change = save_revision(
+                run, [(link, mine)], Moment(now, 0.0), event, record=replace(run.record, fused=fused)
+            )
         next_link = queries.find_next_link(run, mine) if claim.ticket.fuse else None
         return ClaimResult(change, mine, queries.read_inputs(run, mine, INLINE_LIMIT), next_link)
     return None
@@ -107,7 +118,10 @@ def claim_next(run: RunView, ended: Change, next_claim: Claim) -> tuple[Change, 
 
 
 def _came_late(run: RunView, link: Link, claim: Claim) -> bool:
-    """As by a crash before its message was sent. Only once, or in a backlog it would never start."""
+    """Return whether a message is so late that the run's inputs must be checked first.
+
+    That happens only once to a link, or in a backlog it would never start.
+    """
     late = run.record.guarded and run.now() - (link.due_at or 0.0) >= claim.stale_after
     return late and link.asked_at is None and link.revisit is None and not claim.has_run
 
@@ -115,6 +129,10 @@ def _came_late(run: RunView, link: Link, claim: Claim) -> bool:
 def finish_attempt(
     run: RunView, name: str, token: str, outcome: Outcome, grace: float, if_lapsed: bool
 ) -> Change | None:
+    """Commit an outcome: store its result, end the lease, and queue the links that waited for it.
+
+    Return None if `token` no longer holds the link. That is the fence against a stale worker.
+    """
     link = next(iter(run.links([name])), None)
     at = Moment(run.now(), grace)
     if link is None or not link.is_held_by(token):
@@ -156,21 +174,22 @@ def finish_attempt(
         run.count("recoveries" if after.state == "QUEUED" else "unrecovered", 1)
     interrupted = event.action in _BREAKS and link.revisit != "check"
     fused = {holder: held for holder, held in run.record.fused.items() if held != name}
-    fields = {"ended_by": ended_by, "shares_errbacks": shares_errbacks, "fused": fused}
-    change = save_revision(run, moves, at, event, token, interrupted, **fields)
+    record = replace(run.record, ended_by=ended_by, shares_errbacks=shares_errbacks, fused=fused)
+    change = save_revision(run, moves, at, event, record=record, token=token, interrupted=interrupted)
     if run.record.transients and after.state == "SUCCESS":
         return replace(change, dropped=revision.drop_used_results(run, after))
     return change
 
 
 def _has_signal(run: RunView, key: BoundaryKey) -> bool:
-    """A signal may have come since the body looked for it, and found no link to wake."""
+    """Return whether a wait's signal is there. It may have come since the body looked, and woken nothing."""
     return any(
         wait.kind == "wait" and run.boundaries([(SIGNALS, wait.digest)]) for wait in run.boundaries([key]).values()
     )
 
 
 def read_boundaries(run: RunView, name: str, token: str, keys: Collection[BoundaryKey]) -> BoundaryRead | None:
+    """Return boundaries, the time and whether the run has halted, or None if `token` has lost the link."""
     if not any(link.is_held_by(token) for link in run.links([name])):
         return None
     # The time comes first, so that a signal which is not found was not there by then.
@@ -179,6 +198,7 @@ def read_boundaries(run: RunView, name: str, token: str, keys: Collection[Bounda
 
 
 def save_boundary(run: RunView, write: BoundaryWrite) -> BoundaryRead | None:
+    """Store a running attempt's write, or return None if its token has lost the link."""
     for link in run.links([write.link]):
         if link.is_held_by(write.token):
             now = run.now()
@@ -192,11 +212,13 @@ def save_boundary(run: RunView, write: BoundaryWrite) -> BoundaryRead | None:
 
 
 def mark_spent(run: RunView, name: str) -> None:
+    """Record that one of a link's idempotency keys may have been used."""
     for link in run.links([name]):
         run.save_link(link, replace(link, spent=True))
 
 
 def update_run(run: RunView, update: RunUpdate, grace: float) -> Change | None:
+    """Apply an operator's update, or return None if the run is no longer as it expects."""
     if not transitions.may_update(run.record, update, run.links([link.name for link in update.depends_on])):
         return None
     if update.signal:
@@ -215,13 +237,15 @@ def update_run(run: RunView, update: RunUpdate, grace: float) -> Change | None:
     moves += release_successors(
         run, [new for old, new in moves if old and new and new.committed and not old.committed], at
     )
-    continuations = tuple(name for name in run.record.continuations if name not in update.retired)
-    fields = {"cancelled": update.cancelled, "ended_by": update.ended_by, "continuations": continuations}
-    reshaped = run.record.reshaped or bool(update.dropped)
-    trusted_since = update.trusted_since or run.record.trusted_since
-    return save_revision(
-        run, moves, at, update.event, None, True, reshaped=reshaped, trusted_since=trusted_since, **fields
+    record = replace(
+        run.record,
+        cancelled=update.cancelled,
+        ended_by=update.ended_by,
+        continuations=tuple(name for name in run.record.continuations if name not in update.retired),
+        reshaped=run.record.reshaped or bool(update.dropped),
+        trusted_since=update.trusted_since or run.record.trusted_since,
     )
+    return save_revision(run, moves, at, update.event, record=record, interrupted=True)
 
 
 def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:
@@ -234,14 +258,15 @@ def _replan(run: RunView, plan: Plan, event: Event, at: Moment) -> Change:
     run.drop_values([(link.name, "call") for link in old if link.name not in started])
     run.add_values({(name, "call"): call for name, call in plan.calls.items() if name not in started})
     states = Counter(link.state for link in tasks_of(links))
-    fields = {
-        "tally": {state: states[state] for state in LINK_STATES},
-        "size": run.record.size + len(links),
-        "last_link": plan.last,
-        "reshaped": True,
-        "shares_errbacks": run.record.shares_errbacks or plan.shares_errbacks,
-    }
-    return save_revision(run, release_ready(run, links, at), at, event, None, True, **fields)
+    record = replace(
+        run.record,
+        tally={state: states[state] for state in LINK_STATES},
+        size=run.record.size + len(links),
+        last_link=plan.last,
+        reshaped=True,
+        shares_errbacks=run.record.shares_errbacks or plan.shares_errbacks,
+    )
+    return save_revision(run, release_ready(run, links, at), at, event, record=record, interrupted=True)
 
 
 def _add_signal(run: RunView, update: RunUpdate, signal: Boundary, grace: float) -> Change | None:

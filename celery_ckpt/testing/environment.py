@@ -1,16 +1,21 @@
-"""An app cut off from its store and its broker, with a clock that can be moved."""
+"""Cuts an app off from its store and its broker, and gives it a clock that can be moved."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import cast
 from unittest.mock import patch
+
+from celery.result import EagerResult
+from typing_extensions import override
 
 from celery_ckpt.adapter import apps
 from celery_ckpt.adapter.eager import EagerPublisher
+from celery_ckpt.adapter.protocols import App, Args, Kwargs
 from celery_ckpt.engine import outbox, outcomes
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.commands import OutboxMessage
 from celery_ckpt.model.records import RunRecord
+from celery_ckpt.store.sql.backend import SqlBackend
 
 _EVERY_RUN = 100_000
 
@@ -20,11 +25,12 @@ class _SandboxPublisher(EagerPublisher):
     paused = False
     twice = False
 
+    @override
     def run_eagerly(self, run_id: str) -> None:
         if not self.paused:
             super().run_eagerly(run_id)
 
-    def _run(self, message: OutboxMessage) -> Any:
+    def _run(self, message: OutboxMessage) -> EagerResult | None:
         done = super()._run(message)
         if self.twice:
             super()._run(message)
@@ -32,7 +38,9 @@ class _SandboxPublisher(EagerPublisher):
 
 
 class Environment:
-    def __init__(self, app: Any) -> None:
+    """One app in a sandbox: in eager mode, with a store in memory."""
+
+    def __init__(self, app: App) -> None:
         self.app = app
         app.loader.import_default_modules()
         # So that a task which a body sends stays here too. Under Django, the prefixed name comes first.
@@ -43,17 +51,20 @@ class Environment:
         }
         app.conf.update(dict.fromkeys(self._names, True))
         self.engine = apps.replace_engine(app, _SandboxPublisher)
-        self.publisher: Any = self.engine.publisher
+        self.publisher = cast(_SandboxPublisher, self.engine.publisher)
         # Celery sends these to the broker even in eager mode.
         self._restore = ExitStack()
         self._restore.enter_context(patch.object(app, "send_task", self._send_task))
 
-    def _send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+    def _send_task(
+        self, name: str, args: Args | None = None, kwargs: Kwargs | None = None, **options: object
+    ) -> EagerResult:
         if name not in self.app.tasks:
             raise InvalidChain(f"The sandbox has no broker, and its app has no task {name!r}. Define a stand-in.")
         return self.app.tasks[name].apply(args, kwargs, **options)
 
     def close(self) -> None:
+        """Give the app its own settings and store back."""
         self._restore.close()
         apps.restore_engine(self.app)
         self.app.conf.update(dict.fromkeys(self._names, self._eager))
@@ -61,6 +72,7 @@ class Environment:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Queue links inside the block without running them."""
         self.publisher.paused = True
         try:
             yield
@@ -68,14 +80,15 @@ class Environment:
             self.publisher.paused = False
 
     def move_clock(self, seconds: float) -> None:
-        backend: Any = self.engine.store.backend
-        backend.database.skew += max(0.0, seconds)
+        """Move the store's clock forward."""
+        cast(SqlBackend, self.engine.store.backend).database.skew += max(0.0, seconds)
 
     def runs(self) -> list[RunRecord]:
+        """Return every run in the store."""
         return self.engine.store.runs(None, _EVERY_RUN)
 
     def end_leases(self) -> None:
-        """What a sweeper does about a process that has died."""
+        """End each running attempt as a crash, as a heartbeat does when a process has died."""
         store = self.engine.store
         for run in store.runs("STARTED", _EVERY_RUN):
             for link in store.read(run.id).links:
@@ -89,7 +102,7 @@ class Environment:
                     )
 
     def run_until_blocked(self, run_id: str, *, through_sleeps: bool) -> None:
-        """As far as it can without a person. The clock moves past each effect's `settle`."""
+        """Run a run's links as far as they go without a person. The clock moves past each effect's `settle`."""
         store = self.engine.store
         while True:
             self.publisher.run_eagerly(run_id)

@@ -1,4 +1,4 @@
-"""The `ckpt_sandbox` fixture."""
+"""Implements the `ckpt_sandbox` fixture."""
 
 import os
 import uuid
@@ -7,10 +7,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from celery import Signature
+
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.canvas import submit
 from celery_ckpt.canvas.chain import chain_under_test
 from celery_ckpt.engine import faults, outbox
-from celery_ckpt.engine.attempt import Attempt
+from celery_ckpt.engine.attempt import claim, new_claim
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
@@ -41,7 +45,13 @@ class _Crash(BaseException):
 
 
 class Sandbox:
-    def __init__(self, app: Any) -> None:
+    """Runs chains on the real engine in the test's process, and crashes them at every point that a worker could.
+
+    for trial in ckpt_sandbox.crash_points(lambda: chain(fetch.s(), pay.s())):
+        assert trial.get() == "paid"
+    """
+
+    def __init__(self, app: App) -> None:
         self.crash_point: str | None = None
         self._app = app
         self._environments: dict[int, Environment] = {}
@@ -51,23 +61,24 @@ class Sandbox:
         faults.hooks.append(self._on_fault_point)
 
     def close(self) -> None:
+        """Give each app its own settings and store back. The fixture calls this."""
         faults.hooks.remove(self._on_fault_point)
         for environment in self._environments.values():
             environment.close()
 
     def run(
         self,
-        canvas: Any,
+        canvas: Signature,
         *,
         run_id: str | None = None,
         start_at: str | None = None,
         results: Mapping[str, Any] | None = None,
         twice: bool = False,
     ) -> Trial:
-        """Run it until it ends, stops, sleeps or waits for a signal.
+        """Run a chain until it ends, stops, sleeps or waits for a signal, and return its `Trial`.
 
-        With `start_at`, the links before that one count as committed, with the `results` given by name.
-        With `twice`, every message is delivered twice.
+        With `start_at`, the links before that one count as committed, with the `results` given by name. With `twice`,
+        every message is delivered twice.
         """
         if results and start_at is None:
             raise TypeError("`results` are those of the links before `start_at`. Pass that too.")
@@ -80,7 +91,7 @@ class Sandbox:
         return trial
 
     def crash_points(
-        self, make: Callable[[], Any], *, then: Callable[[Trial], object] | None = None
+        self, make: Callable[[], Signature], *, then: Callable[[Trial], object] | None = None
     ) -> Iterator[Trial]:
         """Run `make()` undisturbed, then once for each point where its process could die. Yields each, recovered.
 
@@ -112,7 +123,9 @@ class Sandbox:
         trial._began = trial._revision()
         return trial
 
-    def _trial(self, make: Callable[[], Any], then: Callable[[Trial], object] | None, position: int | None) -> Trial:
+    def _trial(
+        self, make: Callable[[], Signature], then: Callable[[Trial], object] | None, position: int | None
+    ) -> Trial:
         self.crash_point = None
         environment, trial = self._submit(make(), str(uuid.uuid4()))
         self._reached.clear()
@@ -150,20 +163,20 @@ class Sandbox:
             trial._crashed = trial._revision()
             raise _Crash
 
-    def _submit(self, canvas: Any, run_id: str | None) -> tuple[Environment, Trial]:
+    def _submit(self, canvas: Signature, run_id: str | None) -> tuple[Environment, Trial]:
         ours = chain_under_test(canvas)
         environment = self._environment(ours.app)
         with environment.paused():
             run = submit.send(environment.app, ours.clone(run_id=run_id))
         return environment, Trial(environment, run.id)
 
-    def _environment(self, app: Any) -> Environment:
+    def _environment(self, app: App) -> Environment:
         if id(app.conf) not in self._environments:  # the app may be a proxy
-            self._environments[id(app.conf)] = Environment(app.loader.app)
+            self._environments[id(app.conf)] = Environment(compat.app_behind(app))
         return self._environments[id(app.conf)]
 
 
-def _commit_links_before(app: Any, engine: Engine, run_id: str, name: str, results: Mapping[str, Any]) -> None:
+def _commit_links_before(app: App, engine: Engine, run_id: str, name: str, results: Mapping[str, Any]) -> None:
     snapshot = engine.store.read(run_id)
     before = set(actions.find_link(snapshot, name).plan.after)
     for link in reversed(snapshot.links):
@@ -173,7 +186,7 @@ def _commit_links_before(app: Any, engine: Engine, run_id: str, name: str, resul
     for planned in (link for link in snapshot.links if link.name in before and link.plan.kind != "join"):
         [link] = engine.store.read(run_id, [planned.name]).links
         ticket = outbox.ticket_for(engine, run_id, link, snapshot.now)
-        attempt = Attempt.begin(engine, ticket, "test", "test", TaskOptions(), has_run=True)
+        attempt = claim(engine, new_claim(engine, ticket, "test", "test", TaskOptions(), has_run=True))
         assert attempt is not None
         stored = None
         if link.name in results:

@@ -1,4 +1,4 @@
-"""One run in a sandbox, and what can be asserted of it."""
+"""Defines `Trial`: one run in a sandbox, and what a test can assert of it."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ _BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs")
 
 
 class Trial:
+    """One run in a sandbox. `run` is its `Run`, and `crash_point` says where it was crashed, if it was."""
+
     def __init__(self, environment: Environment, run_id: str) -> None:
         self.run = Run(run_id, environment.app)
         self.crash_point: str | None = None
@@ -20,10 +22,11 @@ class Trial:
 
     @property
     def state(self) -> str:
+        """The run's state."""
         return self.run.state
 
     def get(self) -> Any:
-        """Its result, or what `Run.get()` raises. It never waits."""
+        """Return the run's result, or raise what `Run.get()` raises. Fail at once if the run has not ended."""
         __tracebackhide__ = True
         if not self.run.ready():
             raise AssertionError(f"The run is {self.state}: {self.run.status().reason}")
@@ -31,7 +34,7 @@ class Trial:
 
     @property
     def ran(self) -> list[str]:
-        """The link of each attempt, in order."""
+        """The name of each attempt's link, in order."""
         events = self._store.history(self.run.id)[self._began :]
         return [event.link or "" for event in events if event.action == "started"]
 
@@ -50,13 +53,13 @@ class Trial:
         ]
 
     def assert_ran(self, *links: str) -> None:
-        """These links, and no others, had an attempt."""
+        """Assert that these links, and no others, had an attempt."""
         __tracebackhide__ = True
         if set(links) != set(self.ran):
             raise AssertionError(f"The links that ran are {self.ran}, not {list(links)}.")
 
     def assert_reused(self, *links: str) -> None:
-        """These links, and no others, were reused."""
+        """Assert that these links, and no others, were reused."""
         __tracebackhide__ = True
         if set(links) != set(self.reused):
             raise AssertionError(f"The links that were reused are {self.reused}, not {list(links)}.")

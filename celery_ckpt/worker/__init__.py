@@ -1,1 +1,1 @@
-"""What runs inside a Celery worker."""
+"""Runs links inside a Celery worker. `executor.py` has a link's whole life."""

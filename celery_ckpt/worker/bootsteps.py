@@ -1,17 +1,17 @@
-"""The bootsteps that switch recovery on in every worker of an app that has a `CheckpointTask`."""
+"""Adds the bootsteps that switch recovery on in every worker of an app that has a `CheckpointTask`."""
 
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from celery import bootsteps, signals
-from celery.concurrency.prefork import TaskPool as PreforkPool
+from kombu.asynchronous.timer import Entry
 
-from celery_ckpt.adapter import shutdown
+from celery_ckpt.adapter import compat, shutdown
 from celery_ckpt.adapter.apps import engine_of, start_worker_engine
 from celery_ckpt.adapter.catalog import checked_options
-from celery_ckpt.adapter.compat import TracedTask
-from celery_ckpt.adapter.telemetry import label_log_records, report_change
+from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
+from celery_ckpt.adapter.protocols import App
+from celery_ckpt.adapter.telemetry import report_change
 from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
@@ -23,17 +23,18 @@ from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
 from celery_ckpt.planner.links import is_checkpointed
-from celery_ckpt.store.store import open_store
-from celery_ckpt.worker import plain
+from celery_ckpt.store.factory import open_store
 from celery_ckpt.worker.request import in_flight_of, requests
 
 PREFETCH_LEASES = 4
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Checks a worker's settings, and runs its heartbeat, sweeper and pruner."""
+
     requires = ("celery.worker.components:Pool",)
 
-    def __init__(self, worker: Any, **kwargs: Any) -> None:
+    def __init__(self, worker: Worker, **kwargs: object) -> None:
         super().__init__(worker, **kwargs)
         self._engine: Engine
         shutdown.reset()
@@ -53,12 +54,13 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         except CheckpointError as error:
             raise SystemExit(f"celery_ckpt: {error}") from None
 
-    def start(self, worker: Any) -> None:
+    def start(self, worker: Worker) -> None:
+        """Start the three threads."""
         settings, in_flight = self._engine.settings, in_flight_of(worker.app)
         tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
         in_flight.time_limited = bool(worker.time_limit or worker.soft_time_limit)
         # Steps are stopped before the pool has drained, and leases must last until it has.
-        done = worker.blueprint.shutdown_complete
+        done = compat.shutdown_event(worker)
         # The app's receivers may block, so the sweeper calls them for the heartbeat.
         unreported: deque[Change] = deque(maxlen=10_000)
         store_sweep = Sweeper(self._engine, tasks).sweep
@@ -74,7 +76,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         own_store.backend.limit_waiting(settings.heartbeat_interval)
         own_store.observer = unreported.append
         keeper = LeaseKeeper(replace(self._engine, store=own_store), in_flight, sweeper.wake)
-        has_children = isinstance(worker.pool, PreforkPool)
+        has_children = compat.has_children(worker)
 
         def beat() -> bool:
             if has_children:
@@ -87,7 +89,8 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         pruner = Pruner(self._engine, erase_records)
         PeriodicThread("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
 
-    def close(self, worker: Any) -> None:
+    def close(self, worker: Worker) -> None:
+        """Tell the pool's children that the worker is shutting down."""
         shutdown.begin()
 
 
@@ -95,23 +98,19 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
     """Looks after messages that wait in this worker for a slot."""
 
     requires = ("celery.worker.consumer.connection:Connection",)
-    _timer: Any = None
+    _timer: Entry | None = None
 
-    def start(self, consumer: Any) -> None:
+    def start(self, consumer: Consumer) -> None:
+        """Start the timer that gives long-waiting messages back to RabbitMQ."""
         # RabbitMQ closes the channel over a message that waits out `consumer_timeout` behind a long link.
         if consumer.connection.transport.driver_type == "amqp":
             lease = engine_of(consumer.app).settings.lease
             self._timer = consumer.timer.call_repeatedly(
-                lease,
-                _requeue_prefetched,
-                (
-                    consumer,
-                    PREFETCH_LEASES * lease,
-                ),
+                lease, _requeue_prefetched, (consumer, PREFETCH_LEASES * lease)
             )
 
-    def stop(self, consumer: Any) -> None:
-        """The broker was lost, or the worker is shutting down."""
+    def stop(self, consumer: Consumer) -> None:
+        """Let others resend the waiting messages, because the broker was lost or the worker is shutting down."""
         if self._timer is not None:
             self._timer.cancel()
         in_flight_of(consumer.app).forget_waiting()
@@ -119,24 +118,26 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
     shutdown = stop
 
 
-def _begin_shutdown(**_: Any) -> None:
+def _begin_shutdown(**_: object) -> None:
     shutdown.begin()
 
 
-def _requeue_prefetched(consumer: Any, timeout: float) -> None:
-    """The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim."""
+def _requeue_prefetched(consumer: Consumer, timeout: float) -> None:
+    """Give back the messages that have waited too long for a slot.
+
+    The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim.
+    """
     for request in list(requests):
         if request.waited_for() <= timeout:
             continue
-        if consumer.task_buckets.get(request.type) is None:
+        if not compat.is_rate_limited(consumer, request.type):
             request.reject(requeue=True)
         elif not request.lone:
             # Each copy would spend a token of the rate limit. The store resends it if this worker dies.
             request.acknowledge()
 
 
-def install(app: Any) -> None:
-    label_log_records()
-    plain.install()
+def register(app: App) -> None:
+    """Add the bootsteps to every worker of the app."""
     app.steps["worker"].add(Recovery)
     app.steps["consumer"].add(Prefetched)

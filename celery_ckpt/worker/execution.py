@@ -1,4 +1,4 @@
-"""Runs a link's body and turns how it ended, in Celery's terms, into one outcome."""
+"""Calls a link's body, and turns how it ended, in Celery's terms, into one outcome."""
 
 import hashlib
 import time
@@ -6,36 +6,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import Ignore, Reject, Retry
 
 from celery_ckpt.adapter.apps import contexts_of
-from celery_ckpt.adapter.catalog import options_of
 from celery_ckpt.adapter.context import overriding_headers
 from celery_ckpt.adapter.continuations import CANVAS
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
-from celery_ckpt.adapter.telemetry import log_context
-from celery_ckpt.appdb.guard import TransactionGuard, current_guard
+from celery_ckpt.adapter.protocols import Canvas, Options, RequestFields, Task
+from celery_ckpt.appdb.guard import TransactionGuard
 from celery_ckpt.boundaries.effect import park_if_in_doubt
 from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
 from celery_ckpt.boundaries.progress import ProgressReporter
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import Engine, encode_call, log, retry_while_unavailable
-from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome, restore_outcome
-from celery_ckpt.errors import LinkFailed, UnreadableValue, UnstorableValue
-from celery_ckpt.model.commands import Outcome
+from celery_ckpt.engine.core import encode_call, log
+from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome
+from celery_ckpt.errors import LinkFailed, UnstorableValue
+from celery_ckpt.model.commands import Claim, Outcome
 from celery_ckpt.model.graph import JOIN_PREFIX
 from celery_ckpt.model.records import Event
-from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import is_large
+from celery_ckpt.payload.envelope import Header
 from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.planner.compile import MAPS, compile_plan
 from celery_ckpt.planner.links import PlanBuilder
 from celery_ckpt.planner.matching import match_replacement
-from celery_ckpt.worker.current import context_value, current_execution, executions
+from celery_ckpt.worker.fuse import Fuser
 
 _warned_of_size: set[str] = set()
 # The parts of a stock canvas that get a task's result.
@@ -43,90 +42,60 @@ _READERS = ("callbacks", "chain", "chord")
 
 
 class Execution:
-    def __init__(self, task: Any, attempt: Attempt, options: LinkOptions) -> None:
+    """One attempt's call of its task's body, and all that the body can ask for on the way."""
+
+    def __init__(self, task: Task, attempt: Attempt, options: LinkOptions) -> None:
         self.task = task
         self.attempt = attempt
-        self.entered = False
-        self.canvas: dict[str, Any] = {}  # a lone task's, for its body to see
-        self._body_returned = False
         self.options = options
+        self.entered = False  # `call` has begun, so any further call of the task is a plain function call
         self.sender_context = contexts_of(attempt.engine).decode(attempt.run.context)
-        self.redelivered = attempt.link.is_redelivered
+        self.guard = TransactionGuard()
         self._serializer: str = options.given.get("serializer") or task.serializer
-        # A retry or a replacement. It is recorded when the body ends, however it ends.
-        self._asked: tuple[Exception, Outcome] | None = None
-        self._guard = TransactionGuard()
-        self.journal = Journal(attempt, self._serializer, self._guard.open_transaction)
+        self.journal = Journal(attempt, self._serializer, self.guard.open_transaction)
         self.reporter = ProgressReporter(attempt)
         self.redacts = attempt.engine.codec.cipher is not None  # its result is for the store alone
-        self.context: Any = None  # `self.ckpt`, made on first use
+        self.context: object = None  # `self.ckpt`, made on first use
+        # A worker's delivery sets these.
+        self.canvas: RequestFields = {}  # a lone task's, for its body to see
+        self.redelivered = attempt.link.is_redelivered
+        self.fuser: Fuser | None = None
+        self._body_returned = False
+        # A retry or a replacement. It is the outcome when the body ends, however it ends.
+        self._asked: tuple[Exception, Outcome] | None = None
+        # What Celery gets once the outcome is committed.
+        self._value: Any = None
+        self._raised: Exception | None = None
 
-    @classmethod
-    def begin(
-        cls, engine: Engine, task: Any, ticket: Ticket, holder: str, worker: str, *, revoked: bool = False
-    ) -> "Execution | None":
-        attempt = Attempt.begin(engine, ticket, holder, worker, options_of(task), revoked=revoked)
-        return cls._of(task, attempt) if attempt else None
-
-    @classmethod
-    def fused(cls, task: Any, attempt: Attempt) -> "Execution | None":
-        """For an attempt that was claimed by the commit before it."""
-        return cls._of(task, attempt) if attempt.take_over() and attempt.load(options_of(task)) else None
-
-    @classmethod
-    def _of(cls, task: Any, attempt: Attempt) -> "Execution | None":
-        if renewal := freshness.expiry_outcome(attempt, attempt.inputs.results):
-            attempt.finish(renewal)
-            return None
-        if attempt.link.revisit == "check":
-            freshness.recheck_inputs(attempt)
-            return None
-        if _may_have_run(attempt):
-            attempt.finish(restore_outcome(attempt.run_id, attempt.link))
-            return None
-        try:
-            return cls(task, attempt, LinkOptions.of(attempt.link, attempt.engine.codec))
-        except UnreadableValue as error:
-            attempt.park_unreadable(error)
-            return None
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        previous = current_execution.set(self)
-        executions.add(self)
-        try:
-            with context_value(current_guard, self._guard), log_context(self.attempt.run_id, self.attempt.link.name):
-                yield
-        except Exception as error:
-            self.failed_outside_body(error)
-            raise
-        finally:
-            self.reporter.close()
-            executions.discard(self)
-            current_execution.reset(previous)
-
-    def run(self, body: Callable[[], Any]) -> Any:
-        """Returns or raises to the tracer only once the store has the outcome, so hooks never run ahead of it."""
+    def call(self, body: Callable[[], Any]) -> Outcome:
+        """Call the body, and turn however it ends into one outcome. Only an exit of the process gets past this."""
         self.entered = True
-        raised = None
         try:
-            value, outcome = self._commit_of(body)
+            outcome = self._success_of(body)
         except BaseException as error:
             if not (isinstance(error, Exception) or self.journal.ending):
                 raise
             if not (self._body_returned or self.journal.ending):
                 self.attempt.fault_point("after_raise")
-            raised, outcome = self._ending(error)
-            raised.__cause__ = raised.__cause__ if raised is error else error
-        # Out here, so that an errback's own exception is not chained to the task's.
-        self._record(outcome)
+            self._raised, outcome = self._ending(error)
+            if self._raised is not error:
+                self._raised.__cause__ = error
+        return replace(outcome, progress=self.reporter.latest, begun=self.journal.begun)
+
+    def next_claim(self, outcome: Outcome) -> Claim | None:
+        """Return a claim on the next link if it is to be fused to this one."""
+        return self.fuser.next_claim(self.attempt, outcome) if self.fuser else None
+
+    def value_or_raise(self) -> Any:
+        """Give Celery the body's value, or raise what stands for its outcome."""
         if self.attempt.next_attempt and not self.task.track_started:
             self.task.request.ignore_result = True  # the copy in the result backend would cost more than the commit
-        if raised is None:
-            return value
-        raise raised
+        if self._raised is None:
+            return self._value
+        raise self._raised
 
-    def ask_retry(self, signal: Retry, options: dict[str, Any], *, new_args: bool, new_kwargs: bool) -> None:
+    def ask_retry(self, signal: Retry, options: Options, *, new_args: bool, new_kwargs: bool) -> None:
+        """Make a retry the attempt's outcome, with the arguments and options that `retry()` was given."""
         if self.attempt.ended:
             raise self._problem("retry() came from a hook, after the outcome was recorded. Retry from the body.")
         given = storable_options(self.task.app, options)
@@ -139,11 +108,8 @@ class Execution:
                     self.attempt.engine.codec, signal.sig.args[results:], signal.sig.kwargs, self._serializer
                 )
         changed = replace(self.options, given=self.options.given | given)
-        outcome = error_outcome(
-            "QUEUED",
-            "retried",
-            self.attempt.link,
-            signal.exc,
+        outcome = replace(
+            error_outcome("QUEUED", "retried", self.attempt.link, signal.exc),
             retried=True,
             delay=delay,
             not_before=not_before,
@@ -153,8 +119,8 @@ class Execution:
         )
         self._asked = (signal, outcome)
 
-    def ask_replacement(self, canvas: Any) -> Ignore:
-        """Returns what the body should raise."""
+    def ask_replacement(self, canvas: Canvas) -> Ignore:
+        """Make a replacement the attempt's outcome, and return the exception that the body should raise."""
         attempt, name = self.attempt, self.attempt.link.name
         if attempt.ended:
             raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
@@ -187,8 +153,8 @@ class Execution:
                 raise
         return encode(None)[0], value
 
-    def metadata(self, task: Any) -> dict[str, Any]:
-        """For the header of a result of this task. A map's result is a list of its own task's."""
+    def metadata(self, task: Task) -> Header:
+        """Return the version metadata stored with a result. A map uses the mapped task's."""
         attempt = self.attempt
         each = task.name in MAPS.values()
         metadata = result_metadata(
@@ -197,19 +163,20 @@ class Execution:
         return metadata | {"each": True} if each else metadata
 
     def raise_if_asked(self) -> None:
-        """For a body that has returned, though it had asked for a retry or been interrupted."""
+        """Raise again a retry, replacement or interruption that the body has caught and gone past."""
         if self.journal.ending:
             raise Interrupted
         if self._asked:
             raise self._asked[0]
 
-    def failed_outside_body(self, error: Any) -> None:
-        """`before_start` raised, or the result backend did under `track_started`."""
+    def fail_if_not_ended(self, error: object) -> None:
+        """Fail the link if Celery never reached `executor.run`, as when `before_start` raised."""
         if not self.attempt.ended:
             cause = error if isinstance(error, Exception) else self._problem("Celery did not run its body.")
             self.attempt.finish(self._ending(cause)[1])
 
-    def _commit_of(self, body: Callable[[], Any]) -> tuple[Any, Outcome]:
+    def _success_of(self, body: Callable[[], Any]) -> Outcome:
+        """Call the body and encode its result. Every other ending is raised."""
         request, link = self.task.request, self.attempt.link
         # Something for the body to clear, which is how Celery users end a chain early.
         request.update(self.canvas)
@@ -233,14 +200,14 @@ class Execution:
         self.attempt.fault_point("after_body")
         with self._storing("Its body finished, but the result"):
             encode = partial(self.attempt.engine.codec.encode, serializer=self._serializer, **self.metadata(self.task))
-            stored, value = self.encoded_result(encode, value)
+            stored, self._value = self.encoded_result(encode, value)
         if is_large(stored):
             self.redacts = True
             _warn_of_size(self.task.name)
         if self.redacts:
             request.ignore_result = True
         options = self.attempt.options
-        return value, Outcome(
+        return Outcome(
             state="SUCCESS",
             event=Event("committed", link.worker or ""),
             result=stored,
@@ -257,16 +224,20 @@ class Execution:
         self.journal.fingerprint = None if found == freshness.UNAVAILABLE else found
 
     def _fingerprint(self) -> str | None:
-        """From before the body, so that a change while it ran is noticed. Or from now, if the body made the file."""
+        """Return the inputs' fingerprint from before the body, so that a change while it ran is noticed.
+
+        If there was none then, as when the body makes the file, take it now.
+        """
         return self.journal.fingerprint or freshness.fingerprint(self.attempt)
 
     def _refuse_unfinished(self) -> None:
         park_if_in_doubt(self.journal, " So the link may not end.")
         park_if_item_missing(self.journal)
 
-    def _ending(self, error: Any) -> tuple[Exception, Outcome]:
+    def _ending(self, error: BaseException) -> tuple[Exception, Outcome]:
+        """Return what to raise to Celery, and the outcome, for a body that did not give a result."""
         if self.journal.ending is None:
-            raised, outcome = self._asked or self._failure(error)
+            raised, outcome = self._asked or self._failure(cast(Exception, error))
             if outcome.state in ("SUCCESS", "IGNORED"):
                 with suppress(Interrupted):
                     self._refuse_unfinished()
@@ -278,21 +249,12 @@ class Execution:
         if isinstance(error, Ignore):
             return error, error_outcome("IGNORED", "ignored", link, None)
         if isinstance(error, Reject) and error.requeue:
-            return error, error_outcome("QUEUED", "requeued", link, error, requeued=True)
+            return error, replace(error_outcome("QUEUED", "requeued", link, error), requeued=True)
         if self._body_returned:
             return error, no_result_outcome(self.attempt.run_id, link, "failed", error, returned=True)
         if isinstance(error, Retry):
             error = self._problem("It raised Retry without calling its own retry(). Call self.retry() instead.")
         return error, error_outcome("FAILURE", "failed", link, error)
-
-    def _record(self, outcome: Outcome) -> None:
-        # Errbacks may run here, and are no part of this link.
-        with context_value(current_execution, None):
-            outcome = replace(outcome, progress=self.reporter.latest, begun=self.journal.begun)
-            recorded = self.attempt.finish(outcome, in_task=True)
-        if not recorded:
-            # The link is another attempt's now. This one reaches no hook and no result backend.
-            raise Ignore()
 
     def _problem(self, message: str) -> LinkFailed:
         return LinkFailed(message, run_id=self.attempt.run_id, link=self.attempt.link.name)
@@ -304,14 +266,6 @@ class Execution:
         except UnstorableValue as error:
             message = f"{what} cannot be stored: {error} Then resume the run, or skip the link if its work is done."
             raise UnstorableValue(message, run_id=self.attempt.run_id, link=self.attempt.link.name) from error
-
-
-def _may_have_run(attempt: Attempt) -> bool:
-    """Whether a link that may not run twice could have run in the time that a restored store has lost."""
-    if not attempt.link.park_on_crash:
-        return False
-    mark = retry_while_unavailable(attempt.engine, attempt.engine.store.backend.restore_mark)
-    return mark.covers(attempt.run) and (attempt.link.rerun_at or 0.0) <= mark.at
 
 
 def _warn_of_size(task: str) -> None:

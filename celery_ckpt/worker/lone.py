@@ -1,22 +1,19 @@
-"""A `CheckpointTask` that was sent by itself, or in a stock canvas."""
+"""Stores a run for a lone task: a `CheckpointTask` that was sent by itself, or in a stock canvas."""
 
 import hashlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from celery.app.task import Context
-from celery.utils.time import maybe_iso8601
-
-from celery_ckpt.adapter import telemetry
+from celery_ckpt.adapter import compat, telemetry
 from celery_ckpt.adapter.apps import contexts_of
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.continuations import CANVAS, continuation_of
 from celery_ckpt.adapter.messages import lane_of
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import Args, Kwargs, Options, RequestFields, Task
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call, retry_while_unavailable
 from celery_ckpt.errors import UnreadableValue
@@ -26,14 +23,17 @@ from celery_ckpt.model.records import Event, Link, LinkPlan
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
 
-def delivery_of(request: Mapping[str, Any], body: Any) -> str:
-    """With no delivery id, a message is a copy only if its task id, name, parent and arguments all match."""
+def delivery_of(request: RequestFields, body: object) -> str:
+    """Return the id that a send's copies share.
+
+    A message with no delivery id is a copy only if its task id, name, parent and arguments all match.
+    """
     given = request.get(DELIVERY) or (request["id"], request.get("task"), request.get("parent_id"), body)
     return hashlib.sha256(repr(given).encode(errors="replace")).hexdigest()[:32]
 
 
-def tickets_for(task_name: str, request: Mapping[str, Any], delivery: str) -> tuple[Ticket, ...]:
-    """For the run named by the task id, and for the one to use if another send has taken that."""
+def tickets_for(task_name: str, request: RequestFields, delivery: str) -> tuple[Ticket, ...]:
+    """Return tickets for the run named by the task id, and for the one to use if another send has taken that."""
     task_id = request["id"] if is_name(request["id"], MAX_NAME - 17) else str(uuid.uuid5(KEY_NAMESPACE, delivery))
     info = request.get("delivery_info") or {}
     route = dict(info) if info.get("exchange") else {"queue": info.get("routing_key"), "priority": info.get("priority")}
@@ -45,9 +45,12 @@ def tickets_for(task_name: str, request: Mapping[str, Any], delivery: str) -> tu
 
 
 def create_lone_run(
-    engine: Engine, task: Any, args: Any, kwargs: Any, request: Mapping[str, Any], delivery: str
+    engine: Engine, task: Task, args: Args, kwargs: Kwargs, request: RequestFields, delivery: str
 ) -> Ticket:
-    """Raises `UnstorableValue` or `InvalidChain` if the message cannot be kept."""
+    """Store a run for a lone task's message unless it has one, and return its ticket.
+
+    Raise `UnstorableValue` or `InvalidChain` if the message cannot be kept.
+    """
     tickets = tickets_for(task.name, request, delivery)
     ticket, serializer = tickets[0], request.get("ckpt_serializer") or task.serializer
     options = LinkOptions(
@@ -79,8 +82,8 @@ def create_lone_run(
     return _find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))
 
 
-def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
-    """What the first message had of its canvas, for a retry or a recovery."""
+def canvas_of(attempt: Attempt, continuation: str | None) -> RequestFields:
+    """Return the canvas that a lone task's first message had, for a retry or a recovery."""
     if continuation is None:
         return {}
     engine = attempt.engine
@@ -93,20 +96,20 @@ def canvas_of(attempt: Attempt, continuation: str | None) -> dict[str, Any]:
     return {}
 
 
-def _options(request: Mapping[str, Any]) -> dict[str, Any]:
-    """What a retry or a recovery must be sent with, besides its headers."""
-    sent = Context(request).as_execution_options()
+def _options(request: RequestFields) -> Options:
+    """Return the options that a retry or a recovery must be sent with, besides its headers."""
+    sent = compat.execution_options(request)
     sent["ignore_result"] = request.get("ignore_result")
     names = ("shadow", "expires", "time_limit", "soft_time_limit", "reply_to", "ignore_result")
     kept = (*names, "group_id", "group_index", "stamped_headers", *(sent.get("stamped_headers") or ()))
     options = {name: sent[name] for name in kept if sent.get(name) is not None}
     if "expires" in options:
-        options["expires"] = maybe_iso8601(options["expires"])
+        options["expires"] = compat.parse_time(options["expires"])
     return options
 
 
 def _find_or_create_run(engine: Engine, tickets: tuple[Ticket, ...], submission: Callable[[str], Submission]) -> Ticket:
-    """The ticket of the run that this delivery has, or now gets. A task id that another send took is passed over."""
+    """Return the ticket of this delivery's run, passing over a task id that another send has taken."""
 
     def attempt() -> Ticket:
         for ticket in tickets:

@@ -7,15 +7,17 @@ from celery import signals, states
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import worker_engine
 from celery_ckpt.adapter.messages import ticket_text
+from celery_ckpt.adapter.protocols import Task
 from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.model.ticket import Ticket
 
 
-def install() -> None:
+def report_silent_endings() -> None:
+    """Record each plain link that ends in `Ignore` or `Reject`, through Celery's `task_postrun` signal."""
     signals.task_postrun.connect(_report_ending, dispatch_uid=__name__)
 
 
-def _report_ending(task: Any, state: str | None, retval: Any, **_: Any) -> None:
+def _report_ending(task: Task, state: str | None, retval: Any, **_: object) -> None:
     is_ignored = state == states.IGNORED and not compat.is_replacement(retval)
     is_rejected = state == states.REJECTED and not retval.requeue
     # A checkpointed link's request has no callbacks by now.

@@ -3,8 +3,9 @@
 import copy
 import logging
 from functools import partial
-from typing import Any
 
+from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.protocols import Request, ResultBackend, Task
 from celery_ckpt.adapter.result import redact_error
 from celery_ckpt.engine.core import log
 from celery_ckpt.payload.codec import REDACTED
@@ -16,28 +17,35 @@ _QUOTING = ("return_value", "exc", "traceback", "args", "kwargs")
 class RedactedBackend:
     """What `task.backend` is while an encrypted link runs."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: ResultBackend) -> None:
         self._backend = backend
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._backend, name)
 
-    def store_result(self, *args: Any, request: Any = None, **kwargs: Any) -> Any:
+    def store_result(self, *args: object, request: Request | None = None, **kwargs: object) -> object:
+        """Store a state without the task's arguments."""
         return self._backend.store_result(*args, request=_without_arguments(request), **kwargs)
 
-    def mark_as_failure(self, task_id: str, error: Any, *_: Any, request: Any = None, **kwargs: Any) -> Any:
+    def mark_as_failure(
+        self, task_id: str, error: BaseException, *_: object, request: Request | None = None, **kwargs: object
+    ) -> object:
+        """Store a failure without its error's text, its traceback or the task's arguments."""
         return self._backend.mark_as_failure(
             task_id, redact_error(error), request=_without_arguments(request), **kwargs
         )
 
-    def mark_as_retry(self, task_id: str, error: Any, *_: Any, request: Any = None, **kwargs: Any) -> Any:
+    def mark_as_retry(
+        self, task_id: str, error: BaseException, *_: object, request: Request | None = None, **kwargs: object
+    ) -> object:
+        """Store a retry without its error's text, its traceback or the task's arguments."""
         return self._backend.mark_as_retry(task_id, redact_error(error), request=_without_arguments(request), **kwargs)
 
 
-def guard_hooks(task: Any) -> None:
-    """Celery would report what these raise together with the task's own error."""
+def guard_hooks(task: Task) -> None:
+    """Catch what `on_failure` and `on_retry` raise, which Celery would report with the task's own error."""
 
-    def guarded(name: str, *args: Any, **kwargs: Any) -> None:
+    def guarded(name: str, *args: object, **kwargs: object) -> None:
         try:
             getattr(type(task), name)(task, *args, **kwargs)
         except Exception as error:
@@ -47,8 +55,8 @@ def guard_hooks(task: Any) -> None:
         setattr(task, name, partial(guarded, name))
 
 
-def _without_arguments(request: Any) -> Any:
-    """`result_extended` would store them."""
+def _without_arguments(request: Request | None) -> Request | None:
+    """Return a copy of a request without its arguments, which `result_extended` would store."""
     if request is not None:
         request = copy.copy(request)
         request.update(args=(), kwargs={})
@@ -66,5 +74,7 @@ def _redact(record: logging.LogRecord) -> bool:
     return True
 
 
-for _name in ("celery.app.trace", "celery.utils.dispatch.signal"):
-    logging.getLogger(_name).addFilter(_redact)
+def filter_tracer_logs() -> None:
+    """Redact the lines that Celery's tracer logs about a link with an encrypted or large result."""
+    for name in compat.TRACER_LOGGERS:
+        logging.getLogger(name).addFilter(_redact)

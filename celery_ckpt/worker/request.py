@@ -1,17 +1,16 @@
-"""A link's message in the worker's main process, which outlives the child that runs it."""
+"""Follows a link's message in the worker's main process, which outlives the child that runs it."""
 
 import time
 import weakref
 from contextlib import suppress
-from typing import Any
 
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
-from celery.worker.request import Request
 from kombu import serialization
 
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.messages import ticket_text
+from celery_ckpt.adapter.protocols import App, Task
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.maintenance.inflight import InFlight, InFlightMessage, RequestEvent
 from celery_ckpt.model.ticket import Ticket
@@ -21,25 +20,29 @@ from celery_ckpt.worker.fuse import LIMITED
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
 
-_in_flight: "weakref.WeakKeyDictionary[Any, InFlight]" = weakref.WeakKeyDictionary()
+_in_flight: "weakref.WeakKeyDictionary[App, InFlight]" = weakref.WeakKeyDictionary()
 # Only for the consumer's own thread.
 requests: "weakref.WeakSet[LinkRequest]" = weakref.WeakSet()
 
 
-def in_flight_of(app: Any) -> InFlight:
+def in_flight_of(app: App) -> InFlight:
+    """Return the record of the messages that the app's worker holds."""
     return _in_flight.get(app) or _in_flight.setdefault(app, InFlight())
 
 
-def _has_time_limit(task: Any) -> bool:
+def _has_time_limit(task: Task) -> bool:
     return bool(task.time_limit or task.soft_time_limit)
 
 
-class LinkRequest(Request):  # type: ignore[misc]
-    """These methods run on the event loop, so they leave all writing to the heartbeat thread."""
+class LinkRequest(compat.WorkerRequest):
+    """A link's message in the main process. It notes crashes, timeouts and revokes.
+
+    These methods run on the event loop, so they leave all writing to the heartbeat thread.
+    """
 
     _in_flight_message: InFlightMessage | None = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._in_flight = in_flight_of(self.app)
         self._received_at = time.monotonic()
@@ -60,43 +63,37 @@ class LinkRequest(Request):  # type: ignore[misc]
             self.request_dict[LIMITED] = [name for name, task in tasks if task.rate_limit or _has_time_limit(task)]
 
     def _tickets(self) -> tuple[Ticket, ...]:
-        text = ticket_text(self.request_dict, compat.canvas_of(self).get("callbacks"))
+        text = ticket_text(self.request_dict, self._callbacks())
         if text is not None:
-            compat.forget_canvas(self)
+            self._forget_canvas()
             return (Ticket.decode(text),)
         self.lone = True
         delivery = self.request_dict[DELIVERY] = lone.delivery_of(self.request_dict, self.message.body)
         self.request_dict["ckpt_serializer"] = serialization.registry.type_to_name.get(self.message.content_type)
         return lone.tickets_for(self.task.name, self.request_dict, delivery)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # The worker's own subclass replaces `on_success` without calling ours.
-        on_success = cls.on_success
-
-        def released_on_success(self: LinkRequest, ending: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._in_flight_message:
-                self._release()
-            if sent := compat.attachment_of(ending):
-                self._in_flight.sent.append(sent)
-            return on_success(self, ending, *args, **kwargs)
-
-        cls.on_success = released_on_success
+    def _before_success(self, sent: compat.Sent | None) -> None:
+        if self._in_flight_message:
+            self._release()
+        if sent:
+            self._in_flight.sent.append(sent)
 
     def waited_for(self) -> float:
-        """How long it has been waiting for a slot, with the broker waiting for its acknowledgement."""
+        """Return how long the message has waited for a slot, with the broker waiting for its acknowledgement."""
         waiting = self._in_flight_message and self._in_flight_message.waiting and not self.acknowledged and not self.eta
         return time.monotonic() - self._received_at if waiting else 0.0
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        """Note which child has begun the task."""
         if self._in_flight_message:
             self._in_flight_message.waiting = False
             self._in_flight_message.pid = pid
             # From here on the store fires them. A lone task that is revoked before this is left to Celery.
-            compat.forget_canvas(self)
+            self._forget_canvas()
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:
+        """Return whether the task is revoked or expired, and have its run cancelled if so."""
         if self._in_flight_message and not self.lone and compat.is_revoked(self._in_flight_message.tickets[0].run):
             # By `AsyncResult(run.id).revoke()`. No task has that id, so Celery would run them all.
             self.request_dict[RUN_REVOKED] = True
@@ -105,7 +102,8 @@ class LinkRequest(Request):  # type: ignore[misc]
             self._report(self.hostname, revoked=True)
         return revoked
 
-    def terminate(self, pool: Any, signal: Any = None) -> None:
+    def terminate(self, pool: object, signal: int | str | None = None) -> None:
+        """Have the run cancelled, and terminate the task."""
         if self._in_flight_message:
             self._in_flight.events.append(
                 RequestEvent(self._in_flight_message, self.hostname, revoked=True, terminated=True)
@@ -113,11 +111,15 @@ class LinkRequest(Request):  # type: ignore[misc]
         super().terminate(pool, signal)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
+        """Report a hard time limit, which kills the child before it can commit."""
         if not soft:
             self._report("its hard time limit passed", timeout=TimeLimitExceeded(timeout))
         super().on_timeout(soft, timeout)
 
-    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+    def on_failure(
+        self, exc_info: compat.FailureInfo, send_failed_event: bool = True, return_ok: bool = False
+    ) -> object:
+        """Report a child that died or timed out, and keep Celery from failing a link that will be recovered."""
         error = compat.error_of(exc_info)
         if self._in_flight_message and not return_ok:
             if isinstance(error, TimeLimitExceeded):
@@ -132,8 +134,8 @@ class LinkRequest(Request):  # type: ignore[misc]
                 )
         return super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
 
-    def _report(self, cause: str, **details: Any) -> None:
+    def _report(self, cause: str, *, timeout: BaseException | None = None, revoked: bool = False) -> None:
         if self._in_flight_message and self._release.alive:
             self._in_flight_message.waiting = False
-            self._in_flight.events.append(RequestEvent(self._in_flight_message, cause, **details))
+            self._in_flight.events.append(RequestEvent(self._in_flight_message, cause, timeout, revoked))
             self._release()

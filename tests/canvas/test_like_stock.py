@@ -8,7 +8,7 @@ import celery
 from celery_ckpt import chain
 from tests.canvas.shapes import build, shape
 from tests.support.selection import THOROUGH
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT
 
 SEEDS = range(60 if THOROUGH else 20)
 
@@ -31,7 +31,7 @@ def test_the_same_on_workers_in_eager_mode_and_under_crashes_and_copies(make_sit
     site = make_site("postgres", ckpt_max_crashes=10)
     site.worker(concurrency=3)
     sent = [celery.chain(parts(site.tasks, seed, "stock")).delay() for seed in SEEDS]
-    expected = [outcome.get(timeout=PATIENCE) for outcome in sent]
+    expected = [outcome.get(timeout=TIMEOUT) for outcome in sent]
     expected_inputs = inputs(site.out, "stock")
 
     assert [chain(parts(site.tasks, seed, "eager"), app=site.app).apply().get() for seed in SEEDS] == expected

@@ -7,7 +7,7 @@ from django.test import Client
 
 from celery_ckpt import InvalidAction, InvalidBoundary, Run, RunParked, UnknownRun, chain
 from tests.django_project.app import app, out
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
 django.setup()
 
@@ -29,7 +29,7 @@ with transaction.atomic():
         chain(tasks.in_a_block.s()).delay_on_commit()
 
 with pytest.raises(RunParked):
-    Run(run.id, app).get(PATIENCE)
+    Run(run.id, app).get(TIMEOUT)
 with pytest.raises(InvalidAction, match="one again"):
     run.skip("as_a_whole", value=None)
 browser = Client(enforce_csrf_checks=True)
@@ -40,24 +40,24 @@ action = {"id": run.id, "link": "as_a_whole", "action": "rerun", "revision": run
 assert browser.post("/ops/ckpt/act", action).status_code == 403
 assert browser.post("/ops/ckpt/act", action | {"csrf": browser.cookies["ckpt_csrf"].value}).status_code == 303
 assert "ann (dashboard)" in [entry.who for entry in run.history()]
-assert (run.get(PATIENCE), len(out.effects("killed"))) == ("one again", 3)
+assert (run.get(TIMEOUT), len(out.effects("killed"))) == ("one again", 3)
 
 with pytest.raises(InvalidBoundary, match="Django transaction on 'default'"):
-    chain(tasks.step_in_a_transaction.s()).delay().get(PATIENCE)
+    chain(tasks.step_in_a_transaction.s()).delay().get(TIMEOUT)
 with pytest.raises(transaction.TransactionManagementError):
-    chain(tasks.catch_a_database_error.s()).delay().get(PATIENCE)
+    chain(tasks.catch_a_database_error.s()).delay().get(TIMEOUT)
 
 with pytest.raises(InvalidBoundary, match="would not commit on the database 'manual'"):
-    chain(tasks.without_autocommit.s()).delay().get(PATIENCE)
+    chain(tasks.without_autocommit.s()).delay().get(TIMEOUT)
 
 hooked = chain(tasks.with_a_failing_hook.s()).delay()
 with pytest.raises(ZeroDivisionError):
-    hooked.get(PATIENCE)
+    hooked.get(TIMEOUT)
 hooked.resume()
-assert hooked.get(PATIENCE) == "hooked"
+assert hooked.get(TIMEOUT) == "hooked"
 
 out.set("idle")
-assert chain(tasks.idle_once.s()).delay().get(PATIENCE) == "idled"
+assert chain(tasks.idle_once.s()).delay().get(TIMEOUT) == "idled"
 
 with transaction.atomic():  # as in a TestCase
     assert tasks.in_a_block.apply(["in a test"]).get() == "in a test"

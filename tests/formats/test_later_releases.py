@@ -95,7 +95,7 @@ def test_a_run_that_needs_a_newer_release_is_not_touched_and_holds_up_no_other(s
     assert [run_id for run_id, _ in store.lapsed(1)] == ["known lapsed"]
     assert [run_id for run_id, _ in store.take_notices(1, 60)] == ["known done"]
     driving.beat(store, {"holder": driving.ticket(store, "a", "newer lapsed")})
-    token = driving.link(store, "a", "newer lapsed").token
+    token = driving.link(store, "a", "newer lapsed").lease.token
     for write in (
         lambda: driving.start(store, "a", "newer due"),
         lambda: store.finish("newer lapsed", "a", token, driving.outcome(), 0),

@@ -9,9 +9,9 @@ from tests.ops.conftest import NASTY
 from tests.support.process import LocalProcess
 from tests.support.servers.base import free_port, program
 from tests.support.site import ROOT, stopped
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from celery_ckpt.settings import Settings, validate
-from celery_ckpt.store.store import open_store
+from celery_ckpt.store.factory import open_store
 from tests.support.kinds import SQL_STORES, STORES
 
 

@@ -18,11 +18,11 @@ from tests.support.site import ROOT
 WRITER = """
 import json, sys
 import alembic.command
-from celery_ckpt.settings import Settings, validated
-from celery_ckpt.store.opening import open_store
+from celery_ckpt.settings import Settings, validate
+from celery_ckpt.store.factory import open_store
 from tests.store.driving import create, run_link
 
-store = open_store(validated(Settings, json.loads(sys.argv[1]), "the test"))
+store = open_store(validate(Settings, json.loads(sys.argv[1]), "the test"))
 print("ready", flush=True)
 sys.stdin.read()
 for number in range(10):

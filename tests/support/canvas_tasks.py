@@ -53,7 +53,7 @@ def add_canvas_tasks(app, task, tasks, out):
             "stamps": request.stamps,
             "expires": bool(request.expires),
         }
-        out.record("describe", expected=seen)
+        out.record("describe", seen=seen)
         if not out.is_set("fixed"):
             raise ValueError("not yet")
         return seen

@@ -16,7 +16,7 @@ from tests.support.destination import Destination
 from tests.support.forked import ForkedCelery
 from tests.support.process import LocalProcess
 from tests.support.tasks import make_app
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
 ROOT = Path(__file__).parents[2]
 LEASE = 2.0
@@ -140,11 +140,11 @@ def link_of(run, name):
 
 
 def result(run):
-    return run.get(timeout=PATIENCE)
+    return run.get(timeout=TIMEOUT)
 
 
 def stopped(run):
     """The exception that a run stops with."""
-    error = run.get(timeout=PATIENCE, propagate=False)
+    error = run.get(timeout=TIMEOUT, propagate=False)
     assert isinstance(error, Exception), error
     return error

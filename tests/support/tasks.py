@@ -101,7 +101,7 @@ def make_app(conf, out):
         return VALUES[kind]()
 
     def show(self, value):
-        out.record("show", expected=repr(value)[:200])
+        out.record("show", seen=repr(value)[:200])
         return repr(value)[:200]
 
     def count(self, number):

@@ -1,9 +1,9 @@
 import time
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
-def until(condition, timeout=PATIENCE, interval=0.02):
+def until(condition, timeout=TIMEOUT, interval=0.02):
     """Wait for a condition and return its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

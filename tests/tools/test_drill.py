@@ -96,6 +96,6 @@ def test_a_repeat_is_work_after_its_record():
 
 def test_a_resumption_is_timed_from_its_kill_and_from_its_runs_first_checkpoint():
     saved = [(1, "committed", "a"), (2, "committed", "b"), (3, "after_claim", "c"), (4, "killed", "c")]
-    diary = [[at, what, "saved", link, None] for at, what, link in [*saved, (9, "after_claim", "c")]]
-    diary += [[10, "killed", "new", "a", None], [12, "after_claim", "new", "a", None]]
-    assert _resumptions(diary) == ([5, 2], [8])
+    event_log = [[at, what, "saved", link, None] for at, what, link in [*saved, (9, "after_claim", "c")]]
+    event_log += [[10, "killed", "new", "a", None], [12, "after_claim", "new", "a", None]]
+    assert _resumptions(event_log) == ([5, 2], [8])

@@ -1,4 +1,4 @@
-"""The broker restarts, freezes or loses patience while a link runs."""
+"""The broker restarts, freezes or times out a consumer while a link runs."""
 
 import pytest
 

@@ -1,7 +1,11 @@
+"""Creates the table of atomic records."""
+
 from django.db import migrations, models
 
 
 class Migration(migrations.Migration):  # type: ignore[misc]
+    """The first migration."""
+
     initial = True
     operations = (
         migrations.CreateModel(

@@ -1,0 +1,1 @@
+"""Holds the Django app's migrations."""

@@ -1,1 +1,1 @@
-"""The backend on Redis."""
+"""Keeps runs in Redis."""

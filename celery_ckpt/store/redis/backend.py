@@ -1,4 +1,4 @@
-"""The backend on Redis. It holds no lock, so a frozen process is in nobody's way."""
+"""Implements the backend on Redis. It holds no lock, so a frozen process is in nobody's way."""
 
 import random
 import time
@@ -9,13 +9,15 @@ from functools import cache, partial
 from itertools import count
 from typing import TypeVar
 
+from typing_extensions import override
+
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Hazard, LinkKey, LinkUpdate, RunView, Timer, check_usable, unknown_run
+from celery_ckpt.store.backend import Backend, Hazard, LinkKey, LinkUpdate, Timer, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
@@ -23,11 +25,14 @@ from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.shortcut import RedisShortcut
 from celery_ckpt.store.redis.uploads import Uploads
 from celery_ckpt.store.redis.view import RedisRunView
+from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
 
 
-class RedisBackend:
+class RedisBackend(Backend):
+    """A backend whose transactions read, compute, and then write only if what they read is unchanged."""
+
     def __init__(self, settings: Settings) -> None:
         self.server = Server(settings)
         self.keys = Keys(settings.namespace)
@@ -36,10 +41,12 @@ class RedisBackend:
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
 
+    @override
     def identity(self) -> str:
         self._identity = self._identity or self._prepare(migrate=self._migrate)
         return self._identity
 
+    @override
     def upgrade(self) -> str:
         self._prepare(migrate=True)
         return str(FORMAT)
@@ -66,12 +73,15 @@ class RedisBackend:
             log.warning("%s", hazard.text)
         return str(found[meta, "id"].decode())
 
+    @override
     def upgrade_script(self) -> str:
         raise InvalidSetting("A Redis store has no SQL schema. Leave out --sql.")
 
+    @override
     def close(self) -> None:
         self.server.close()
 
+    @override
     def now(self) -> float:
         meta, known = self.keys.meta, self.identity()
         now, found = self.server.read({meta: ["id"]})
@@ -83,6 +93,7 @@ class RedisBackend:
             )
         return now
 
+    @override
     def pulse(self, slot: int, last: float) -> float | None:
         place = (self.keys.pulses, str(slot))
         while True:
@@ -93,22 +104,28 @@ class RedisBackend:
             if all(self.server.write(Write(found, [("HSET", *place, repr(at))]))):
                 return at
 
+    @override
     def pulsed_at(self, slot: int) -> float:
         return float(self._field(self.keys.pulses, str(slot)) or 0)
 
+    @override
     def format_1_pulse(self) -> object:
         return self._field(self.keys.meta, "pulse")
 
+    @override
     def restore_mark(self) -> RestoreMark:
         return layout.load_over(RESTORE_MARK, RestoreMark(), self._field(self.keys.meta, "restored"))
 
+    @override
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
         self.identity()
         return self._change_field(self.keys.meta, "restored", RESTORE_MARK, RestoreMark(), change)
 
+    @override
     def limit_waiting(self, seconds: float) -> None:
-        """Nothing here waits."""
+        """Do nothing: no call here waits for a lock."""
 
+    @override
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         now = self.now()
         new = record(now)
@@ -121,6 +138,7 @@ class RedisBackend:
         result = work(view)
         return result if all(self.server.write(view.write)) else None
 
+    @override
     def on_run(
         self,
         run_id: str,
@@ -143,10 +161,12 @@ class RedisBackend:
                 time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
         raise AssertionError("count() has no end")
 
+    @override
     def shortcut(self) -> RedisShortcut:
         self.identity()
         return self._shortcut
 
+    @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         now, found = self._links(keys)
         touched, writes = [], []
@@ -159,9 +179,11 @@ class RedisBackend:
                 writes.append(write)
         return [pair for pair, applied in zip(touched, self.server.write(*writes), strict=True) if applied]
 
+    @override
     def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
         return self._due_links(self.keys.timer(timer), limit)
 
+    @override
     def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
         if sent_before is None:
             return [key for key, _ in self._due_links(self.keys.timer("resend_at", lane), limit)]
@@ -173,6 +195,7 @@ class RedisBackend:
             lambda members: [key for key, link in self._indexed(index, members) if (link.outbox.resend_at or 0) <= now],
         )
 
+    @override
     def overdue_lanes(self) -> list[Lane]:
         self.identity()
         with self.server.client() as client:
@@ -180,24 +203,30 @@ class RedisBackend:
         due = self.server.due([self.keys.timer("resend_at", lane.name) for lane in lanes], 1)
         return [lane for lane, members in zip(lanes, due, strict=True) if members]
 
+    @override
     def add_lanes(self, names: Iterable[str]) -> None:
         adding = [("HSETNX", self.keys.lanes, name, layout.dump(LANE.dump(Lane(name)))) for name in names]
         self.server.write(Write(commands=[*adding]))
 
+    @override
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         return self._change_field(self.keys.lanes, name, LANE, Lane(name), change)
 
+    @override
     def with_notices(self, limit: int) -> list[str]:
         index = self.keys.notices
         return _first(limit, lambda start: self.server.due([index], limit, start)[0], partial(self._writable, index))
 
+    @override
     def tasks(self) -> dict[str, bool]:
         with self.server.client() as client:
             return {name.decode(): flag == b"1" for name, flag in client.hgetall(self.keys.tasks).items()}
 
+    @override
     def save_tasks(self, named: Mapping[str, bool]) -> None:
         self.server.write(Write(commands=[("HSET", self.keys.tasks, name, int(flag)) for name, flag in named.items()]))
 
+    @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         self.identity()
         index, latest = self.keys.runs(listing), "+inf" if search.created_by is None else repr(search.created_by)
@@ -223,25 +252,30 @@ class RedisBackend:
             view.open(None) and any(link.plan.task == search.task for link in view.links(None))
         )
 
+    @override
     def counts(self) -> dict[str, int]:
         self.identity()
         with self.server.client() as client:
             counted = {name.decode(): int(amount) for name, amount in client.hgetall(self.keys.counts).items()}
             return counted | {state: client.zcard(self.keys.runs(state)) for state in RUN_STATES}
 
+    @override
     def compact(self) -> None:
-        """Nothing piles up."""
+        """Do nothing: no counters pile up here."""
 
+    @override
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
         index, before = self.keys.shelf(shelf), self.now() - age
         return _first(
             limit, lambda start: self._up_to(index, repr(before), start, limit), partial(self._writable, index)
         )
 
+    @override
     def forget_namespace(self) -> None:
         keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts, self.keys.pulses)
         self.server.write(Write(commands=[("UNLINK", key) for key in keys]))
 
+    @override
     def hazards(self) -> list[Hazard]:
         with self.server.client() as client:
             return find_hazards(client, self.keys.meta, self.server.label)
@@ -278,12 +312,13 @@ class RedisBackend:
         self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
         return [run_id for run_id, run in found.items() if not run.needs_newer_release]
 
+    @override
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
         return [layout.load_run(stored) for stored in found.values() if stored is not None]
 
     def _links(self, keys: Collection[LinkKey]) -> tuple[float, dict[LinkKey, tuple[Link, bytes]]]:
-        """The time, and each link that exists and may be written, with its progress as stored."""
+        """Return the time, and each link that exists and may be written, with its state as stored."""
         wanted: dict[str, list[str]] = defaultdict(lambda: [RUN])
         for run_id, name in keys:
             wanted[self.keys.run(run_id)] += [plan_field(name), state_field(name)]

@@ -1,7 +1,7 @@
-"""From a URL to a redis-py client: plain, TLS, Sentinel or Cluster."""
+"""Makes a redis-py client from a URL: plain, TLS, Sentinel or Cluster."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, cast
 from urllib.parse import urlsplit
 
 import redis
@@ -12,6 +12,11 @@ from redis.retry import Retry
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
+
+# Keyword arguments for a client, from the URL and from ckpt_store_options.
+ClientOptions = dict[str, Any]
+# What a script returns: nested lists of bytes, integers and None.
+Reply = list[Any]
 
 # Each scheme's kind of server, and whether it uses TLS.
 _SCHEMES = {
@@ -29,8 +34,26 @@ _FORMS = (
 )
 
 
-def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
-    """A name for the store that holds no secret, and a function that makes a client."""
+class Client(Protocol):
+    """The commands that the store sends. A plain, a Sentinel and a Cluster client all have them, and give bytes."""
+
+    eval: Callable[..., Reply]
+    evalsha: Callable[..., Reply]
+    hgetall: Callable[[str], dict[bytes, bytes]]
+    hkeys: Callable[[str], list[bytes]]
+    hvals: Callable[[str], list[bytes]]
+    hscan_iter: Callable[[str, str, int], Iterator[tuple[bytes, bytes]]]
+    zcard: Callable[[str], int]
+    zscore: Callable[[str, str], float | None]
+    zrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
+    zrevrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
+    config_get: Callable[[str], dict[str, str]]
+    info: Callable[[], dict[str, object]]
+    close: Callable[[], None]
+
+
+def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
+    """Return a name for the store that holds no secret, and a function that makes a client."""
     scheme = settings.store_url.partition("://")[0]
     try:
         kind, tls = _SCHEMES[scheme]
@@ -42,7 +65,7 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
     nodes = [(found.pop("host"), found.pop("port")) for found in parsed]
 
     timeout = max(2.0, settings.lease / 3)
-    options: dict[str, Any] = {"socket_connect_timeout": timeout, "socket_timeout": max(10.0, settings.lease)}
+    options: ClientOptions = {"socket_connect_timeout": timeout, "socket_timeout": max(10.0, settings.lease)}
     for found in (*reversed(parsed), settings.store_options):
         options.update(found)
     if tls:
@@ -53,12 +76,12 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
     sentinel = {name: options.pop(name, None) for name in ("master_name", "sentinel_kwargs", "min_other_sentinels")}
     _check(kind, options, sentinel["master_name"])
 
-    def connect() -> Any:
+    def connect() -> object:
         if kind == "cluster":
             unnumbered = {name: value for name, value in options.items() if name != "db"}
             return redis.RedisCluster(startup_nodes=[ClusterNode(*node) for node in nodes], **unnumbered)
         # The engine does the retrying, and a client should hear of an outage quickly.
-        once: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
+        once: ClientOptions = {"retry": Retry(NoBackoff(), 0)}
         if kind == "plain":
             return redis.Redis(*nodes[0], **once | options)
         asking = {"socket_timeout": timeout, **once, **({"ssl": True} if tls else {})}
@@ -67,20 +90,20 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Any]]:
         )
         return manager.master_for(sentinel["master_name"], **once | options)
 
-    return label, connect
+    return label, cast(Callable[[], Client], connect)
 
 
-def _parse(url: str, default_port: int) -> dict[str, Any]:
+def _parse(url: str, default_port: int) -> ClientOptions:
     url = "redis://" + url.partition("://")[2]
     parts = urlsplit(url)
     # A / ? or # in a password cuts the address short, and redis-py reads a bad database number as 0.
     if "@" in parts.path + parts.query + parts.fragment or not f"0{parts.path.strip('/')}".isdigit():
         raise ValueError
-    found: dict[str, Any] = {"host": "localhost", "port": default_port, **parse_url(url)}
+    found: ClientOptions = {"host": "localhost", "port": default_port, **parse_url(url)}
     return found
 
 
-def _check(kind: str, options: dict[str, Any], master_name: object) -> None:
+def _check(kind: str, options: ClientOptions, master_name: object) -> None:
     if kind == "sentinel" and not master_name:
         raise InvalidSetting("A Sentinel store needs the master's name: ckpt_store_options = {'master_name': ...}.")
     if kind == "cluster" and options.get("db"):

@@ -2,18 +2,20 @@
 
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 import redis
 
 from celery_ckpt.store.backend import Hazard
+from celery_ckpt.store.redis.clients import Client
 
 log = logging.getLogger("celery_ckpt")
 
 
-def find_hazards(client: Any, key: str, label: str) -> list[Hazard]:
+def find_hazards(client: Client, key: str, label: str) -> list[Hazard]:
+    """Return the eviction and persistence settings that can lose runs, on the server that has `key`."""
     if isinstance(client, redis.RedisCluster):
-        client = client.get_redis_connection(client.get_node_from_key(key))
+        client = cast(Client, client.get_redis_connection(client.get_node_from_key(key)))
     settings, found = _settings(client), []
     if not settings:
         log.info("%s allows neither CONFIG nor INFO, so check its persistence and eviction yourself.", label)
@@ -28,13 +30,13 @@ def find_hazards(client: Any, key: str, label: str) -> list[Hazard]:
     return found
 
 
-def _settings(client: Any) -> dict[str, str]:
+def _settings(client: Client) -> dict[str, str]:
     with suppress(redis.ResponseError):
         found: dict[str, str] = client.config_get("maxmemory-policy") | client.config_get("append*")
         return found
     # Hosted services often deny CONFIG. INFO tells all but appendfsync.
     with suppress(redis.ResponseError):
         info = client.info()
-        aof = {0: "no", 1: "yes"}.get(info.get("aof_enabled"), "")
+        aof = {"0": "no", "1": "yes"}.get(str(info.get("aof_enabled")), "")
         return {"maxmemory-policy": str(info.get("maxmemory_policy", "")), "appendonly": aof}
     return {}

@@ -1,4 +1,4 @@
-"""Where each record lives in Redis, and how it is written. This is a stored format.
+"""Says where each record lives in Redis, and how it is encoded. This is a stored format.
 
 A run is one hash, so it is lost whole or not at all. Sorted sets index it. No key has a TTL.
 """
@@ -24,6 +24,8 @@ _BYTES = ("options", "retry_options", "error", "unmatched", "context")
 
 
 class Keys:
+    """The Redis keys of one namespace."""
+
     def __init__(self, namespace: str) -> None:
         # The braces put a namespace in one slot of a cluster, so that a run and its indexes change together.
         self._prefix = f"ckpt:{{{namespace}}}:"
@@ -35,16 +37,19 @@ class Keys:
         self.notices = self._prefix + "notice_at"
 
     def run(self, run_id: str) -> str:
+        """Return the key of a run's hash."""
         return f"{self._prefix}run:{run_id}"
 
     def runs(self, state: str | None) -> str:
+        """Return the key of the index of runs in a listing, or of all runs."""
         return f"{self._prefix}runs:{state or 'all'}"
 
     def timer(self, name: str, lane: str | None = None) -> str:
+        """Return the key of the index of links by one of their times."""
         return self._prefix + name + ("" if lane is None else f":{lane}")
 
     def timers_of(self, link: Link) -> dict[str, float]:
-        """The indexes that hold a link, and its score in each."""
+        """Return the indexes that hold a link, and its score in each."""
         scores = {
             self.timer("lease_until"): link.lease.until,
             self.timer("send_at"): link.outbox.send_at,
@@ -54,9 +59,11 @@ class Keys:
         return {key: score for key, score in scores.items() if score is not None}
 
     def shelf(self, name: str | None) -> str:
+        """Return the key of the index of runs in a retention class."""
         return f"{self._prefix}shelf:{name}"
 
     def indexes_of(self, run: RunRecord) -> dict[str, float]:
+        """Return the indexes that hold a run, and its score in each."""
         scores = {
             self.runs(None): None if run.pruned else run.created_at,
             self.runs(run.listing): run.created_at,
@@ -67,43 +74,53 @@ class Keys:
 
 
 def member(key: LinkKey) -> str:
+    """Return a link's name in an index."""
     return "\0".join(key)
 
 
 def link_key(stored: bytes) -> LinkKey:
+    """Split a member of an index into its run id and link name."""
     run_id, _, name = stored.decode().partition("\0")
     return run_id, name
 
 
 def position_field(position: int) -> str:
+    """Return the hash field that names the link at a position."""
     return f"at:{position}"
 
 
 def plan_field(name: str) -> str:
+    """Return the hash field of a link's plan."""
     return f"plan:{name}"
 
 
 def state_field(name: str) -> str:
+    """Return the hash field of a link's state."""
     return f"link:{name}"
 
 
 def value_field(key: ValueKey) -> str:
+    """Return the hash field of a link's arguments, result or other value."""
     return f"{key[1]}:{key[0]}"
 
 
 def boundary_field(key: BoundaryKey) -> str:
+    """Return the hash field of a boundary's record."""
     return BOUNDARY + member(key)
 
 
 def boundary_data_field(key: BoundaryKey) -> str:
+    """Return the hash field of a boundary's data."""
     return f"kept:{member(key)}"
 
 
 def event_field(revision: int) -> str:
+    """Return the hash field of a revision's event."""
     return f"event:{revision}"
 
 
 def ending_field(token: str) -> str:
+    """Return the hash field that says how the attempt with this fencing token ended."""
     return f"ending:{token}"
 
 
@@ -130,7 +147,7 @@ def dump_state(link: Link) -> bytes:
 
 
 def load_link(name: str, plan: bytes, state: bytes) -> tuple[int, Link]:
-    """Decode a link. Returns its position in the run, and the link."""
+    """Decode a link, and return its position in the run with it."""
     row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name}
     return row.pop("position"), load(LINK, row)
 

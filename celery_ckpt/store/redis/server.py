@@ -1,4 +1,4 @@
-"""The scripts that do all reading and writing, and the errors that come of them."""
+"""Runs the Lua scripts that read and write atomically, and turns Redis's errors into `StoreUnavailable`."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from redis.exceptions import RedisClusterException
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR
-from celery_ckpt.store.redis.clients import connector
+from celery_ckpt.store.redis.clients import Client, Reply, connector
 
 _SCRIPTS = {
     name: files(__package__).joinpath(f"{name}.lua").read_bytes() for name in ("read", "write", "due", "glance")
@@ -37,6 +37,7 @@ class Write:
     commands: list[tuple[Any, ...]] = field(default_factory=list)  # name, key, arguments
 
     def reindex(self, member: str, before: Mapping[str, float], after: Mapping[str, float]) -> None:
+        """Add the commands that move a member from one set of indexes and scores to another."""
         self.commands += [("ZREM", key, member) for key in before if key not in after]
         self.commands += [
             ("ZADD", key, repr(score), member) for key, score in after.items() if before.get(key) != score
@@ -44,13 +45,16 @@ class Write:
 
 
 class Server:
+    """A Redis server or cluster, with one client for each process."""
+
     def __init__(self, settings: Settings) -> None:
         self.label, self._connect = connector(settings)
         # By process: a forked child must share neither sockets nor locks with its parent.
-        self._clients: dict[int, Any] = {}
+        self._clients: dict[int, Client] = {}
 
     @contextmanager
-    def client(self) -> Iterator[Any]:
+    def client(self) -> Iterator[Client]:
+        """Yield this process's client. A Redis error inside the block becomes `StoreUnavailable`."""
         try:
             if os.getpid() not in self._clients:
                 self._clients[os.getpid()] = self._connect()
@@ -62,36 +66,39 @@ class Server:
             raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {advice}") from None
 
     def close(self) -> None:
+        """Close this process's client."""
         if client := self._clients.pop(os.getpid(), None):
             client.close()
 
     def read(
         self, wanted: Mapping[str, Sequence[str]], limit: int | None = None
     ) -> tuple[float, dict[tuple[str, str], Any]]:
-        """The time, and the wanted fields of each hash: bytes, None, or TOO_LARGE."""
-        arguments = [part for names in wanted.values() for part in (len(names), *names)]
+        """Return the time, and the wanted fields of each hash: bytes, None, or TOO_LARGE above `limit` bytes."""
+        arguments = [part for names in wanted.values() for part in (str(len(names)), *names)]
         now, found = self.timed("read", list(wanted), [-1 if limit is None else limit, *arguments])
         places = [(key, name) for key, names in wanted.items() for name in names]
         return now, dict(zip(places, found, strict=True))
 
     def write(self, *writes: Write) -> list[bool]:
+        """Apply each write whose guards hold, and return which were applied."""
         return [bool(applied) for applied in self._write(writes, 0.0, 0.0)[1]] if writes else []
 
     def write_at(self, now: float, write: Write) -> float | None:
-        """Only if `now` is near the server's time, which it returns."""
+        """Apply a write if its guards hold and `now` is near the server's time. Return that time, or None."""
         now, [applied] = self._write([write], now, MAX_CLOCK_ERROR)
         return now if applied else None
 
-    def timed(self, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> tuple[float, list[Any]]:
+    def timed(self, script: str, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> tuple[float, Reply]:
+        """Run a script, and return the server's time and the rest of its reply."""
         seconds, micros, *found = self._run(script, keys, arguments)
         return float(f"{int(seconds)}.{int(micros):06}"), found
 
-    def _write(self, writes: Sequence[Write], now: float, error: float) -> tuple[float, list[Any]]:
+    def _write(self, writes: Sequence[Write], now: float, error: float) -> tuple[float, Reply]:
         # Names go as one JSON text, because the client is slow to send many arguments. Values may be any bytes.
         keys: dict[str, int] = {}
         values: list[bytes] = []
 
-        def place(part: Any) -> str | int:
+        def place(part: object) -> str | int:
             if not isinstance(part, bytes):
                 return str(part)
             values.append(part)
@@ -110,9 +117,10 @@ class Server:
         return self.timed("write", list(keys), [_encode([now, error, orders]).encode(), *values])
 
     def due(self, keys: Sequence[str], limit: int, start: int = 0) -> list[list[bytes]]:
+        """Return, for each index, up to `limit` members whose time has come."""
         return list(self._run("due", keys, [limit, start])) if keys else []
 
-    def _run(self, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
+    def _run(self, script: str, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> Reply:
         with self.client() as client:
             try:
                 return client.evalsha(_DIGESTS[script], len(keys), *keys, *arguments)

@@ -1,9 +1,12 @@
-"""One script call for each read or write. A version is the field as it is stored."""
+"""Implements the fast path on Redis, with one script call for each read or write."""
 
 from contextlib import suppress
 
+from typing_extensions import override
+
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.commands import INLINE_LIMIT
+from celery_ckpt.store.backend import Shortcut
 from celery_ckpt.store.draft import RUN, Draft, Sight
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.layout import Keys
@@ -11,11 +14,14 @@ from celery_ckpt.store.redis.server import Server
 from celery_ckpt.store.redis.view import RedisRunView
 
 
-class RedisShortcut:
+class RedisShortcut(Shortcut):
+    """The fast path's calls on Redis. A record's version is its field as it is stored."""
+
     def __init__(self, server: Server, keys: Keys) -> None:
         self._server = server
         self._keys = keys
 
+    @override
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
         try:
             now, (record, *links) = self._server.timed("glance", [self._keys.run(run_id)], [link, ahead, INLINE_LIMIT])
@@ -33,6 +39,7 @@ class RedisShortcut:
                 sight.values[sight.links[name].plan.after[0], "result"] = result or None
         return sight
 
+    @override
     def apply(self, draft: Draft) -> float | None:
         sight, key = draft.sight, self._keys.run(draft.record.id)
         view = RedisRunView(self._server, self._keys, draft.record.id, write=False)

@@ -12,12 +12,15 @@ LARGE = 256 * 1024
 
 
 class Uploads:
+    """The large values of one transaction, kept in spare fields of its run's hash until it ends."""
+
     def __init__(self, server: Server, key: str) -> None:
         self._server = server
         self._key = key
         self._staged: dict[bytes, str] = {}
 
     def upload_large_values(self, write: Write) -> Write:
+        """Upload a write's large values, and return a write that copies them into place."""
         return Write(write.guards, [self._upload_if_large(command) for command in write.commands])
 
     def _upload_if_large(self, command: tuple[Any, ...]) -> tuple[Any, ...]:

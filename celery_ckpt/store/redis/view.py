@@ -1,8 +1,10 @@
-"""One run's hash, in an optimistic transaction: writes are kept back, and apply only if what was read still holds."""
+"""Reads and writes one run's hash in an optimistic transaction."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
+
+from typing_extensions import override
 
 from celery_ckpt.model import formats
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
@@ -10,9 +12,12 @@ from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey, ValueKin
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.server import TOO_LARGE, Server, Write
+from celery_ckpt.store.view import RunView
 
 
-class RedisRunView:
+class RedisRunView(RunView):
+    """A view that collects its writes in `write`, guarded by the fields that it has read."""
+
     record: RunRecord
 
     def __init__(self, server: Server, keys: Keys, run_id: str, *, write: bool) -> None:
@@ -26,7 +31,7 @@ class RedisRunView:
         self._now = 0.0
 
     def open(self, first: Collection[str] | None) -> bool:
-        """Read the record and the first links at one instant. False if there is no such run."""
+        """Read the record and the first links at one instant. Return False if there is no such run."""
         while True:
             self._fields.clear()
             self._fetch([RUN, *_link_fields(first or ())])
@@ -44,14 +49,17 @@ class RedisRunView:
                 return True
 
     def create(self, record: RunRecord, now: float) -> None:
+        """Start a new run. The write applies only if its id is still free."""
         self.record, self._now, self._strict = record, now, False
         self.write.guards[self._key, RUN] = None
         self._set(RUN, layout.dump(formats.RUN.dump(record)))
         self.write.reindex(self._id, {}, self._keys.indexes_of(record))
 
+    @override
     def now(self) -> float:
         return self._now
 
+    @override
     def links(self, names: Collection[str] | None) -> list[Link]:
         names = self.names() if names is None else names
         self._fetch(_link_fields(names))
@@ -59,6 +67,7 @@ class RedisRunView:
         found = [layout.load_link(*parts) for parts in stored if parts[1] is not None]
         return [link for _, link in sorted(found, key=lambda pair: pair[0])]
 
+    @override
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         self._fetch(map(layout.value_field, keys), limit)
         found = {key: self._fields[layout.value_field(key)] for key in keys}
@@ -68,12 +77,14 @@ class RedisRunView:
             if data is not None
         }
 
+    @override
     def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
         places = {key: (layout.boundary_field(key), layout.boundary_data_field(key)) for key in keys}
         self._fetch(name for pair in places.values() for name in pair)
         stored = {key: [self._fields[name] for name in pair] for key, pair in places.items()}
         return {key: layout.load_boundary(*pair) for key, pair in stored.items() if pair[0] is not None}
 
+    @override
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
         wanted = None if links is None else set(links)
         with self._server.client() as client:
@@ -82,6 +93,7 @@ class RedisRunView:
             once = {one.key: one for one in found if one.kind in kinds and (wanted is None or one.link in wanted)}
         return list(once.values())
 
+    @override
     def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
         for key, boundary in changed.items():
             if boundary is None:
@@ -93,20 +105,24 @@ class RedisRunView:
             else:
                 self._set(layout.boundary_data_field(key), boundary.data)
 
+    @override
     def task_id(self, link: str) -> str:
         self._fetch([state_field(link)])
         return str(json.loads(self._fields[state_field(link)] or "{}").get("task_id", ""))
 
+    @override
     def events(self, revisions: range) -> list[Event]:
         names = [layout.event_field(revision) for revision in revisions]
         self._fetch(names)
         return [layout.load_event(self._fields[name]) for name in names if self._fields[name] is not None]
 
+    @override
     def ending_of(self, token: str) -> str | None:
         self._fetch([layout.ending_field(token)])
         action = self._fields[layout.ending_field(token)]
         return None if action is None else action.decode()
 
+    @override
     def unblock(self, names: Sequence[str]) -> list[Link]:
         self._fetch(map(state_field, names))
         ready = []
@@ -119,6 +135,7 @@ class RedisRunView:
                 ready.append(name)
         return self.links(ready)
 
+    @override
     def add_links(self, added: Sequence[Link]) -> None:
         for position, link in enumerate(added, self.record.size):
             self._set(layout.position_field(position), link.name.encode())
@@ -126,6 +143,7 @@ class RedisRunView:
             self._set(state_field(link.name), layout.dump_state(link))
             self.write.reindex(layout.member((self._id, link.name)), {}, self._keys.timers_of(link))
 
+    @override
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
             for name in _link_fields([before.name]):
@@ -135,36 +153,44 @@ class RedisRunView:
         timers = {} if after is None else self._keys.timers_of(after)
         self.write.reindex(layout.member((self._id, before.name)), self._keys.timers_of(before), timers)
 
+    @override
     def value_keys(self) -> list[ValueKey]:
         with self._server.client() as client:
             fields = [name.decode().partition(":") for name in client.hkeys(self._key)]
-        return [(link, kind) for kind, _, link in fields if kind in get_args(ValueKind)]
+        return [(link, cast(ValueKind, kind)) for kind, _, link in fields if kind in get_args(ValueKind)]
 
+    @override
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
         for key, data in added.items():
             self._set(layout.value_field(key), data)
 
+    @override
     def drop_values(self, keys: Collection[ValueKey]) -> None:
         for name in map(layout.value_field, keys):
             self._drop(name)
 
+    @override
     def save_run(self, after: RunRecord) -> None:
         self._set(RUN, layout.dump(formats.RUN.dump(after)))
         self.write.reindex(self._id, self._keys.indexes_of(self.record), self._keys.indexes_of(after))
         self.record = after
 
+    @override
     def log(self, event: Event, token: str | None = None, revision: int | None = None) -> None:
         self._set(layout.event_field(revision or self.record.revision), layout.dump(formats.EVENT.dump(event)))
         if token is not None:
             self._set(layout.ending_field(token), event.action.encode())
 
+    @override
     def count(self, name: str, amount: int) -> None:
         self.write.commands.append(("HINCRBY", self._keys.counts, name, amount))
 
+    @override
     def log_all(self, history: Sequence[Event]) -> None:
         for revision, event in enumerate(history, 1):
             self._set(layout.event_field(revision), layout.dump(formats.EVENT.dump(event)))
 
+    @override
     def erase(self, tombstone: RunRecord | None) -> None:
         for link in self.links(None):
             self.write.reindex(layout.member((self._id, link.name)), self._keys.timers_of(link), {})
@@ -175,9 +201,10 @@ class RedisRunView:
             self.save_run(tombstone)
 
     def stored(self, name: str) -> Any:
-        """A field as this view has read or written it."""
+        """Return a field as this view has read or written it."""
         return self._fields.get(name)
 
+    @override
     def names(self) -> list[str]:
         positions = [layout.position_field(position) for position in range(self.record.size)]
         self._fetch(positions)

@@ -1,1 +1,1 @@
-"""The store on SQLAlchemy Core, for SQLite and PostgreSQL."""
+"""Keeps runs in SQLite, PostgreSQL or MySQL, through SQLAlchemy Core."""

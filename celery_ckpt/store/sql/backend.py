@@ -1,10 +1,11 @@
-"""The backend on SQL."""
+"""Implements the backend on SQL."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.formats import LANE, LINK, RESTORE_MARK, state_changes
@@ -12,21 +13,22 @@ from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecor
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
     PULSE_SLOTS,
+    Backend,
     Hazard,
     LinkKey,
     LinkUpdate,
-    RunView,
+    Shortcut,
     Timer,
     batches,
     check_usable,
     unknown_run,
 )
-from celery_ckpt.store.quick import Shortcut
 from celery_ckpt.store.sql import listings, rows, schema
 from celery_ckpt.store.sql.dialects.base import RolledBack
 from celery_ckpt.store.sql.dialects.urls import database_of
 from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, restores, runs, tasks
 from celery_ckpt.store.sql.view import SqlRunView
+from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
 
@@ -49,31 +51,39 @@ _PULSE = sa.select(pulses.c.at).where(pulses.c.slot == sa.bindparam("own_slot") 
 _MARK = sa.select(restores.c.at, restores.c.who, restores.c.is_set).where(restores.c.namespace == sa.bindparam("ns"))
 
 
-class SqlBackend:
+class SqlBackend(Backend):
+    """A backend whose write transactions lock the run's row."""
+
     def __init__(self, settings: Settings) -> None:
         self.database = database_of(settings)
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
 
+    @override
     def identity(self) -> str:
         self._identity = self._identity or schema.prepare(self.database, migrate=self._migrate)
         return self._identity
 
+    @override
     def upgrade(self) -> str:
         schema.prepare(self.database, migrate=True)
         return schema.HEAD
 
+    @override
     def upgrade_script(self) -> str:
         return schema.script(self.database)
 
+    @override
     def close(self) -> None:
         self.database.close()
 
+    @override
     def now(self) -> float:
         with self._transaction(write=False) as connection:
             return self.database.now(connection)
 
+    @override
     def pulse(self, slot: int, last: float) -> float | None:
         self.database.free_frozen_locks()
         with self._transaction(write=True) as connection:
@@ -85,18 +95,22 @@ class SqlBackend:
             connection.execute(pulses.update().filter_by(slot=slot + PULSE_SLOTS), {"at": at})
             return at
 
+    @override
     def pulsed_at(self, slot: int) -> float:
         with self._transaction(write=False) as connection:
             return connection.scalar(_PULSE, {"own_slot": slot}) or 0.0
 
+    @override
     def format_1_pulse(self) -> object:
         with self._transaction(write=False) as connection:
             return connection.scalar(sa.select(sa.func.max(pulses.c.at)).where(pulses.c.slot < PULSE_SLOTS))
 
+    @override
     def restore_mark(self) -> RestoreMark:
         with self._transaction(write=False) as connection:
             return RESTORE_MARK.load(connection.execute(_MARK, {"ns": self._namespace}).mappings().first() or {})
 
+    @override
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
         with self._transaction(write=True) as connection:
             unset = RESTORE_MARK.dump(RestoreMark()) | {"namespace": self._namespace}
@@ -106,9 +120,11 @@ class SqlBackend:
                 connection.execute(restores.update().filter_by(namespace=self._namespace), RESTORE_MARK.dump(changed))
             return changed is not None
 
+    @override
     def limit_waiting(self, seconds: float) -> None:
         self.database.lock_timeout = seconds
 
+    @override
     def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
         def create(connection: sa.Connection) -> T | None:
             new = record(self.database.now(connection))
@@ -119,6 +135,7 @@ class SqlBackend:
 
         return self._retry_if_rolled_back(create, write=True)
 
+    @override
     def on_run(
         self,
         run_id: str,
@@ -132,10 +149,12 @@ class SqlBackend:
             lambda connection: work(self._view(connection, run_id, write, pruned)), write=write
         )
 
+    @override
     def shortcut(self) -> Shortcut | None:
         self.identity()
         return self.database.shortcut
 
+    @override
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         found: list[RunRecord] = []
         for some in batches(ids):
@@ -144,6 +163,7 @@ class SqlBackend:
                 found += map(rows.run_of, connection.execute(query, {"ns": self._namespace}).mappings())
         return found
 
+    @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
         for some in batches(keys):
@@ -151,6 +171,7 @@ class SqlBackend:
                 touched |= self._update_links(connection, set(some), change)
         return [(key, touched[key]) for key in keys if key in touched]
 
+    @override
     def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
         with self._transaction(write=False) as connection:
             run_out = links.c[timer] <= self.database.now(connection)
@@ -158,6 +179,7 @@ class SqlBackend:
             found = connection.execute(query.limit(limit)).mappings()
             return [((row["id"], row["name"]), LINK.load(row)) for row in found]
 
+    @override
     def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
         with self._transaction(write=False) as connection:
             query = _WITH_RUN_ID.with_only_columns(runs.c.id, links.c.name).where(*self._overdue(connection, lane))
@@ -165,18 +187,21 @@ class SqlBackend:
                 query = query.where(links.c.sent_at < sent_before)
             return [(row.id, row.name) for row in connection.execute(query.order_by(links.c.resend_at).limit(limit))]
 
+    @override
     def overdue_lanes(self) -> list[Lane]:
         with self._transaction(write=False) as connection:
             one = sa.select(links.c.pk).where(*self._overdue(connection, lanes.c.name)).limit(1).scalar_subquery()
             query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
             return [LANE.load(row) for row in connection.execute(query).mappings()]
 
+    @override
     def add_lanes(self, names: Iterable[str]) -> None:
         for name in names:
             with self._transaction(write=True) as connection:
                 row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
                 connection.execute(self.database.insert_if_absent(lanes), row)
 
+    @override
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         which = (lanes.c.namespace == self._namespace, lanes.c.name == name)
         with self._transaction(write=True) as connection:
@@ -186,17 +211,20 @@ class SqlBackend:
                 connection.execute(lanes.update().where(*which).values(LANE.dump(changed)))
             return changed is not None
 
+    @override
     def with_notices(self, limit: int) -> list[str]:
         with self._transaction(write=False) as connection:
             due = runs.c.notice_at <= self.database.now(connection)
             query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due, listings.WRITABLE)
             return list(connection.scalars(query.order_by(runs.c.notice_at).limit(limit)))
 
+    @override
     def tasks(self) -> dict[str, bool]:
         with self._transaction(write=False) as connection:
             found = connection.execute(sa.select(tasks).where(tasks.c.namespace == self._namespace))
             return {row.name: row.checkpointed for row in found}
 
+    @override
     def save_tasks(self, named: Mapping[str, bool]) -> None:
         with self._transaction(write=True) as connection:
             for name, checkpointed in sorted(named.items()):
@@ -204,27 +232,33 @@ class SqlBackend:
                 connection.execute(self.database.insert_if_absent(tasks), row)
                 connection.execute(tasks.update().filter_by(namespace=self._namespace, name=name).values(row))
 
+    @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         with self._transaction(write=False) as connection:
             return listings.list_runs(connection, self._namespace, listing, limit, search)
 
+    @override
     def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
         with self._transaction(write=False) as connection:
             return listings.list_shelved(connection, self._namespace, shelf, self.database.now(connection) - age, limit)
 
+    @override
     def counts(self) -> dict[str, int]:
         with self._transaction(write=False) as connection:
             return listings.read_counts(connection, self._namespace)
 
+    @override
     def compact(self) -> None:
         with self._transaction(write=True) as connection:
             listings.fold_counts(connection, self._namespace)
 
+    @override
     def forget_namespace(self) -> None:
         with self._transaction(write=True) as connection:
             for table in (lanes, tasks, counts, restores):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
+    @override
     def hazards(self) -> list[Hazard]:
         with self._transaction(write=False) as connection:
             lax = [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
@@ -259,7 +293,7 @@ class SqlBackend:
             if (key := (row["id"], row["name"])) in keys and change(key, LINK.load(row), now)
         }
         touched = {}
-        alike: dict[tuple[tuple[str, Any], ...], list[int]] = {}
+        alike: dict[tuple[tuple[str, object], ...], list[int]] = {}
         for row in connection.execute(_LOCK_FREE_LINKS, {"pks": list(wanted)}).mappings() if wanted else ():
             before = LINK.load(row)
             if after := change(wanted[row["pk"]], before, now):
@@ -270,6 +304,8 @@ class SqlBackend:
                 connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})
         return touched
 
-    def _overdue(self, connection: sa.Connection, lane: Any) -> tuple[sa.ColumnElement[bool], ...]:
+    def _overdue(
+        self, connection: sa.Connection, lane: str | sa.ColumnElement[str]
+    ) -> tuple[sa.ColumnElement[bool], ...]:
         now = self.database.now(connection)
         return links.c.namespace == self._namespace, links.c.lane == lane, links.c.resend_at <= now

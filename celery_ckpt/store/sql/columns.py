@@ -1,13 +1,15 @@
-"""Column types that mean the same on every database."""
+"""Defines column types that mean the same on every database."""
 
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
+from typing_extensions import override
 
 _MYSQL = ("mysql", "mariadb")
 
-# Any other engine has no transactions.
+
+# MySQL's other engines have no transactions.
 TABLE_OPTIONS: dict[str, Any] = {"mysql_engine": "InnoDB", "mariadb_engine": "InnoDB"}
 
 
@@ -17,10 +19,12 @@ class Utf8Bytes(sa.TypeDecorator[str]):
     impl = mysql.VARBINARY
     cache_ok = True
 
+    @override
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> bytes | None:
         return None if value is None else value.encode()
 
-    def process_result_value(self, value: Any, dialect: sa.Dialect) -> str | None:
+    @override
+    def process_result_value(self, value: bytes | None, dialect: sa.Dialect) -> str | None:
         return None if value is None else bytes(value).decode()
 
 

@@ -1,4 +1,4 @@
-"""Queries over many runs."""
+"""Runs the SQL queries that span many runs."""
 
 from collections import Counter
 
@@ -18,6 +18,7 @@ WRITABLE = runs.c.format <= FORMAT
 def list_runs(
     connection: sa.Connection, namespace: str, listing: Listing | None, limit: int, search: Search
 ) -> list[RunRecord]:
+    """Return the runs in a listing that match a search."""
     wanted = [runs.c.namespace == namespace, runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing]
     if search.prefix:
         wanted.append(runs.c.id.startswith(search.prefix, autoescape=True))
@@ -32,11 +33,13 @@ def list_runs(
 
 
 def list_shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
+    """Return the ids of a retention class's runs whose `shelved_at` is no later than `before`."""
     query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(WRITABLE)
     return list(connection.scalars(query.where(runs.c.shelved_at <= before).order_by(runs.c.shelved_at).limit(limit)))
 
 
 def read_counts(connection: sa.Connection, namespace: str) -> dict[str, int]:
+    """Count the runs in each state, and sum the counters."""
     others = runs.c.listing.in_([state for state in RUN_STATES if state != "SUCCESS"])
     queries = (
         sa.select(runs.c.listing, sa.func.count())
@@ -48,6 +51,7 @@ def read_counts(connection: sa.Connection, namespace: str) -> dict[str, int]:
 
 
 def fold_counts(connection: sa.Connection, namespace: str) -> None:
+    """Merge each counter's rows into one. Writers only add rows, so that none waits for another."""
     query = sa.select(counts).filter_by(namespace=namespace).limit(_FOLD_AT_MOST).with_for_update(skip_locked=True)
     found = connection.execute(query).all()
     if len(found) >= _FOLD_FROM:

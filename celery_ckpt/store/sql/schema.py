@@ -5,13 +5,16 @@ import os
 import threading
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable
 from celery_ckpt.store.sql import tables
 from celery_ckpt.store.sql.dialects.base import Database
+
+if TYPE_CHECKING:
+    from alembic.config import Config
 
 HEAD = "0002"
 VERSION_TABLE = "ckpt_schema_version"
@@ -40,6 +43,7 @@ def prepare(database: Database, *, migrate: bool) -> str:
 
 
 def upgrade(database: Database) -> None:
+    """Run the migrations that are missing, under a lock."""
     # Alembic is slow to import, and most processes find the schema current.
     from alembic import command
 
@@ -52,7 +56,7 @@ def upgrade(database: Database) -> None:
 
 
 def script(database: Database) -> str:
-    """The SQL that takes the store from its version to the current one."""
+    """Return the SQL that takes the store from its version to the current one."""
     from alembic import command
 
     note, missing = "", database.schema is not None
@@ -72,7 +76,7 @@ def script(database: Database) -> str:
     return note + output.getvalue()
 
 
-def _config(database: Database, **attributes: Any) -> Any:
+def _config(database: Database, **attributes: object) -> "Config":
     from alembic.config import Config
 
     config = Config()
@@ -87,7 +91,7 @@ def _slot(connection: sa.Connection, name: str) -> str | None:
 
 
 def _version(connection: sa.Connection, database: Database) -> str | None:
-    """A later schema that this code can use counts as its own."""
+    """Return the schema's version, or None. A later schema that this code can use counts as its own."""
     if not sa.inspect(connection).has_table(VERSION_TABLE, database.schema):
         return None
     table = sa.table(VERSION_TABLE, sa.column("version_num"), schema=database.schema)

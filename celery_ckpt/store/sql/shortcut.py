@@ -1,4 +1,4 @@
-"""What the shortcuts of PostgreSQL and SQLite share: rows to a sight, and a draft to rows."""
+"""Converts rows to a cached read, and a draft to rows, for the fast paths of PostgreSQL and SQLite."""
 
 import json
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from celery_ckpt.store.sql import rows, tables
 
 
 class Update(NamedTuple):
+    """A change to a row, which applies only if the row still has this version."""
+
     table: sa.Table
     pk: int
     version: int
@@ -20,21 +22,28 @@ class Update(NamedTuple):
 
 
 class Insert(NamedTuple):
+    """A new row."""
+
     table: sa.Table
     row: Row
 
 
 @cache
 def columns_of(table: sa.Table, kind: type) -> list[str]:
+    """Return the names of a table's columns that have a type."""
     return [column.name for column in table.c if isinstance(column.type, kind)]
 
 
 def sight_of(row: Row, now: float) -> Sight:
+    """Start a cached read from a run's row."""
     return Sight(rows.run_of(row), {}, {}, {RUN: (row["pk"], row["version"])}, now)
 
 
 def add_link(sight: Sight, row: Row, call: bytes | None, result: bytes | None) -> None:
-    """`result` is that of the one link before it. A value is None if it is missing, and empty if it is large."""
+    """Add a link's row to a cached read. `result` is that of the one link before it.
+
+    A value is None if it is missing, and empty if it is large.
+    """
     name = row["name"]
     sight.versions[name] = (row["pk"], row["version"])
     sight.links[name] = LINK.load(row)
@@ -45,7 +54,7 @@ def add_link(sight: Sight, row: Row, call: bytes | None, result: bytes | None) -
 
 
 def updates_of(draft: Draft) -> list[Update]:
-    """The run's comes first, as its lock does. It has no changes if the run is only to be checked."""
+    """Return a draft's updates. The run's comes first, as its lock does, and is empty if it is only a check."""
     sight, changes = draft.sight, {}
     if draft.record is not sight.record:
         changes = differences(rows.run_row(sight.record), rows.run_row(draft.record))
@@ -66,7 +75,7 @@ def _update(table: sa.Table, version: tuple[int, int], changes: Row) -> Update:
 
 
 def inserts_of(draft: Draft, namespace: str) -> list[Insert]:
-    """A boundary's row takes the place of all parts of an earlier one."""
+    """Return a draft's new rows. A boundary's row takes the place of all parts of an earlier one."""
     run = {"run_pk": draft.sight.versions[RUN][0]}
     counted = [*draft.counted, *rows.count_changes(draft.sight.record, draft.record)]
     return [
@@ -84,6 +93,7 @@ def inserts_of(draft: Draft, namespace: str) -> list[Insert]:
 
 
 def note_versions(draft: Draft, updates: Sequence[Update]) -> None:
+    """Bring the cached versions up to date after a write."""
     for name, update in zip((RUN, *draft.saved), updates, strict=True):
         if update.changes or name != RUN:
             draft.sight.versions[name] = (update.pk, update.version + 1)

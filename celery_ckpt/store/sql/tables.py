@@ -1,34 +1,38 @@
-"""The schema as the code sees it. A change here needs a migration; a test compares the two."""
+"""Defines the schema as the code sees it. A change here needs a migration; a test compares the two."""
 
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.schema import SchemaItem
+from sqlalchemy.types import TypeEngine
 
 from celery_ckpt.model.states import LINK_STATES
 from celery_ckpt.store.sql.columns import BYTES, KEY, LANE, NAME, TABLE_OPTIONS, TEXT, WORD
 
+ColumnType = TypeEngine[Any] | type[TypeEngine[Any]]
+
 metadata = sa.MetaData()
 
 
-def _table(name: str, *parts: Any) -> sa.Table:
+def _table(name: str, *parts: SchemaItem) -> sa.Table:
     return sa.Table(name, metadata, *parts, **TABLE_OPTIONS)
 
 
-def _required(**types: Any) -> list[sa.Column[Any]]:
+def _required(**types: ColumnType) -> list[SchemaItem]:
     return [sa.Column(name, type_, nullable=False) for name, type_ in types.items()]
 
 
-def _optional(**types: Any) -> list[sa.Column[Any]]:
+def _optional(**types: ColumnType) -> list[SchemaItem]:
     return [sa.Column(name, type_) for name, type_ in types.items()]
 
 
 def _version() -> sa.Column[int]:
-    """Grows with every update, so that a write can tell that the row is as it was read."""
+    """Return a column that grows with every update, so that a write can tell that the row is as it was read."""
     return sa.Column("version", sa.BigInteger, nullable=False, server_default="0", onupdate=sa.text("version + 1"))
 
 
 def _sweep_index(name: str, *columns: str) -> sa.Index:
-    """Holds only rows that a sweep may want, so that its cost does not grow with history."""
+    """Return an index of only the rows that a sweep may want, so that a sweep's cost does not grow with history."""
     unfinished = sa.text(f"{columns[-1]} IS NOT NULL")
     return sa.Index(name, "namespace", *columns, postgresql_where=unfinished, sqlite_where=unfinished)
 

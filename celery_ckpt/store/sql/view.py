@@ -1,23 +1,24 @@
-"""One run's rows, inside a transaction."""
+"""Reads and writes one run's rows inside a transaction."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, differences, state_changes
+from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, Row, differences, state_changes
 from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
 from celery_ckpt.store.backend import batches
 from celery_ckpt.store.sql import rows, tables
 from celery_ckpt.store.sql.dialects.base import Database
 from celery_ckpt.store.sql.tables import events, links, runs, values
+from celery_ckpt.store.view import RunView
 
 # Built once: making a statement costs more than running it.
-_RUN: Any = sa.bindparam("run")
-_NAMES: Any = sa.bindparam("names", expanding=True)
+_RUN: sa.BindParameter[int] = sa.bindparam("run")
+_NAMES: sa.BindParameter[list[str]] = sa.bindparam("names", expanding=True)
 _SAVE_RUN = runs.update().where(runs.c.pk == _RUN)
 _ALL_LINKS = sa.select(links).where(links.c.run_pk == _RUN)
 _ORDER = sa.select(links.c.name).where(links.c.run_pk == _RUN).order_by(links.c.position)
@@ -56,8 +57,8 @@ _DROP_BOUNDARIES = tables.boundaries.delete().where(*_NAMED_BOUNDARIES)
 _ADD_BOUNDARY = tables.boundaries.insert()
 
 
-class SqlRunView:
-    """For a write, the run's row is locked. That puts all changes to its links' states in one order."""
+class SqlRunView(RunView):
+    """A view on SQL. For a write, the run's row is locked, which puts all changes to its links in one order."""
 
     def __init__(self, database: Database, connection: sa.Connection, row: sa.RowMapping, *, write: bool) -> None:
         self.record = rows.run_of(row)
@@ -68,9 +69,11 @@ class SqlRunView:
         self._write = write
         self._task_ids: dict[str, str] = {}
 
+    @override
     def now(self) -> float:
         return self._database.now(self._connection)
 
+    @override
     def links(self, names: Collection[str] | None) -> list[Link]:
         if names is None:
             found = self._rows(_ALL_LINKS)
@@ -80,11 +83,13 @@ class SqlRunView:
         self._task_ids.update((row["name"], row["task_id"]) for row in found)
         return [LINK.load(row) for row in sorted(found, key=lambda row: row["position"])]
 
+    @override
     def names(self) -> list[str]:
         return list(self._connection.execute(_ORDER, {"run": self._pk}).scalars().all())
 
+    @override
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
-        parts: dict[ValueKey, list[Any]] = defaultdict(list)
+        parts: dict[ValueKey, list[bytes]] = defaultdict(list)
         for some in map(set, batches(dict.fromkeys(keys))):
             which = {
                 "run": self._pk,
@@ -98,26 +103,33 @@ class SqlRunView:
                     parts[row[0], row[1]].append(row[2])
         return {key: None if found[0] is None else b"".join(found) for key, found in parts.items()}
 
+    @override
     def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
         return _read_boundaries(self._connection, self._pk, keys)
 
+    @override
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
         return _list_boundaries(self._connection, self._pk, links, kinds)
 
+    @override
     def save_boundaries(self, changed: Mapping[BoundaryKey, Boundary | None]) -> None:
         _save_boundaries(self._connection, self._pk, changed)
 
+    @override
     def task_id(self, link: str) -> str:
         if link not in self._task_ids:
             self._task_ids[link] = next((row["task_id"] for row in self._rows(_TASK_ID, link=link)), "")
         return self._task_ids[link]
 
+    @override
     def events(self, revisions: range) -> list[Event]:
         return [EVENT.load(row) for row in self._rows(_EVENTS, first=revisions.start, last=revisions.stop - 1)]
 
+    @override
     def ending_of(self, token: str) -> str | None:
         return next((row["action"] for row in self._rows(_ENDING, its_token=token)), None)
 
+    @override
     def unblock(self, names: Sequence[str]) -> list[Link]:
         ready: list[Link] = []
         for some in batches(names):
@@ -125,12 +137,14 @@ class SqlRunView:
             ready += map(LINK.load, self._rows(_UNBLOCKED, names=some))
         return ready
 
+    @override
     def add_links(self, added: Sequence[Link]) -> None:
         owner = {"run_pk": self._pk, "namespace": self._namespace}
         for some in batches(enumerate(added, self.record.size)):
             new = [LINK.dump(link) | owner | {"position": position} for position, link in some]
             self._database.insert_many(self._connection, links, new)
 
+    @override
     def save_link(self, before: Link, after: Link | None) -> None:
         if after is None:
             self._execute(_DROP_LINK, link=before.name)
@@ -138,10 +152,12 @@ class SqlRunView:
             self._task_ids[after.name] = after.task_id
             self._execute(_SAVE_LINK, link=before.name, **changed)
 
+    @override
     def value_keys(self) -> list[ValueKey]:
         query = sa.select(values.c.link, values.c.kind).filter_by(run_pk=self._pk, part=0)
         return [(row.link, row.kind) for row in self._connection.execute(query)]
 
+    @override
     def add_values(self, added: Mapping[ValueKey, bytes]) -> None:
         small = []
         for (link, kind), data in added.items():
@@ -154,11 +170,13 @@ class SqlRunView:
         for some in batches(small):
             self._database.insert_many(self._connection, values, some)
 
+    @override
     def drop_values(self, keys: Collection[ValueKey]) -> None:
         for kind in {kind for _, kind in keys}:
             for some in batches(link for link, its_kind in keys if its_kind == kind):
                 self._execute(_DROP_VALUES, names=some, its_kind=kind)
 
+    @override
     def save_run(self, after: RunRecord) -> None:
         if changed := differences(rows.run_row(self.record), rows.run_row(after)):
             self._execute(_SAVE_RUN, **changed)
@@ -166,18 +184,22 @@ class SqlRunView:
             self.count(name, amount)
         self.record = after
 
+    @override
     def count(self, name: str, amount: int) -> None:
         self._connection.execute(_COUNT, {"namespace": self._namespace, "name": name, "amount": amount})
 
+    @override
     def log(self, event: Event, token: str | None = None) -> None:
         key = {"run_pk": self._pk, "revision": self.record.revision, "token": token}
         self._connection.execute(events.insert(), EVENT.dump(event) | key)
 
+    @override
     def log_all(self, history: Sequence[Event]) -> None:
         for some in batches(enumerate(history, 1)):
             added = [EVENT.dump(event) | {"run_pk": self._pk, "revision": revision} for revision, event in some]
             self._connection.execute(events.insert(), added)
 
+    @override
     def erase(self, tombstone: RunRecord | None) -> None:
         for table in (links, values, tables.boundaries, events):
             self._connection.execute(table.delete().filter_by(run_pk=self._pk))
@@ -186,10 +208,10 @@ class SqlRunView:
         else:
             self.save_run(tombstone)
 
-    def _execute(self, statement: sa.Executable, **parameters: Any) -> None:
+    def _execute(self, statement: sa.Executable, **parameters: object) -> None:
         self._connection.execute(statement, {"run": self._pk, **parameters})
 
-    def _rows(self, query: sa.Executable, **parameters: Any) -> list[sa.RowMapping]:
+    def _rows(self, query: sa.Executable, **parameters: object) -> list[sa.RowMapping]:
         return list(self._connection.execute(query, {"run": self._pk, **parameters}).mappings())
 
 
@@ -221,7 +243,7 @@ def _save_boundaries(connection: sa.Connection, run: int, changed: Mapping[Bound
             connection.execute(_ADD_BOUNDARY, row | part)
 
 
-def _batches_by_link(run: int, keys: Collection[BoundaryKey]) -> Iterator[dict[str, Any]]:
+def _batches_by_link(run: int, keys: Collection[BoundaryKey]) -> Iterator[Row]:
     names = defaultdict(list)
     for link, name in keys:
         names[link].append(name)

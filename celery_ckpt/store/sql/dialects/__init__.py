@@ -1,1 +1,1 @@
-"""What is particular to each SQL database."""
+"""Holds what is particular to each SQL database."""

@@ -1,4 +1,4 @@
-"""Connections and transactions. A subclass holds all that is particular to one database."""
+"""Manages connections and transactions. A subclass holds what is particular to one database."""
 
 import os
 import re
@@ -11,8 +11,9 @@ from weakref import WeakSet
 import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
+from celery_ckpt.model.formats import Row
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.quick import Shortcut
+from celery_ckpt.store.backend import Shortcut
 
 _databases: "WeakSet[Database]" = WeakSet()
 
@@ -22,6 +23,8 @@ class RolledBack(StoreUnavailable):
 
 
 class Database(ABC):
+    """A SQLAlchemy engine, set up for the store."""
+
     clock: ClassVar[sa.TextClause]
     install_hint: ClassVar[str]
     skew = 0.0  # a test's, in seconds
@@ -73,27 +76,33 @@ class Database(ABC):
         """Keep other migrations out until this transaction ends."""
 
     @abstractmethod
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        """Return an INSERT that does nothing if the row's key is taken."""
 
-    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
+        """Insert rows that all have the same columns."""
         connection.execute(table.insert(), rows)
 
     def now(self, connection: sa.Connection) -> float:
+        """Return the server's time, in seconds since 1970."""
         return float(connection.execute(self.clock).scalar_one()) + self.skew
 
     def end(self, connection: sa.Connection, *, write: bool) -> None:
+        """Commit the transaction."""
         connection.commit()
 
     def free_frozen_locks(self) -> None:  # noqa: B027
         """End what a frozen process holds, where the server's own timeouts can miss it."""
 
     def advice(self, error: str) -> str:
+        """Say what to do about a driver's error."""
         if "permission denied" in error or "command denied" in error:
             return "Run `celery ckpt db upgrade` as a role that may create tables, and grant this one their use."
         return "Check that the database is up and that ckpt_store_url is right."
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
+        """Yield a connection in a transaction, and commit it. A driver's error becomes `StoreUnavailable`."""
         working = False
         try:
             with self._connect(write) as connection:
@@ -134,6 +143,7 @@ class Database(ABC):
         return connection
 
     def close(self) -> None:
+        """Close this process's connections."""
         self.release_connection()
         self.engine.dispose()
 

@@ -1,39 +1,43 @@
 """Runs one statement, in a transaction of its own, on psycopg's libpq layer. Its cursors cost as much as a flush."""
 
-import math
 import os
 import select
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import psycopg
 import sqlalchemy as sa
 from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGconn, PGresult
+
+from celery_ckpt.model.formats import Row
 
 _MAX_PREPARED = 100
 _SPARE_FOR = 0.1  # after this, the pool gets to check and recycle it
 
 
 class StatementRunner:
+    """Runs the fast path's statements on a connection from the engine's pool."""
+
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         # By process, the connection that it used last, and when. A trip through the pool costs a tenth of a step.
-        self._spares: dict[int, tuple[Any, float]] = {}
+        self._spares: dict[int, tuple[sa.PoolProxiedConnection, float]] = {}
 
-    def select_one(self, statement: bytes, values: Sequence[Any]) -> str | None:
-        """The one value that it selects. None if there is none, or if anything went wrong."""
+    def select_one(self, statement: bytes, values: Sequence[object]) -> str | None:
+        """Run a statement, and return the one value that it selects. Return None for no row, or for any error."""
         pid = os.getpid()
-        pooled, used_at = self._spares.pop(pid, (None, -math.inf))
+        pooled, used_at = self._spares.pop(pid, (None, 0.0))
         try:
-            if time.monotonic() - used_at > _SPARE_FOR:
+            if pooled is None or time.monotonic() - used_at > _SPARE_FOR:
                 if pooled:
                     pooled.close()
                 pooled = self._engine.raw_connection()
         except (psycopg.Error, sa.exc.SQLAlchemyError, TypeError):
             return None
         try:
-            found = _run(pooled.dbapi_connection, pooled.info, statement, values)
+            found = _run(cast("psycopg.Connection[object]", pooled.dbapi_connection), pooled.info, statement, values)
         except BaseException as error:
             pooled.invalidate()
             if isinstance(error, psycopg.Error | UnicodeError):
@@ -46,12 +50,12 @@ class StatementRunner:
         return found
 
     def release_connection(self) -> None:
-        """So that a transaction need not open another connection."""
+        """Give the spare connection back to the pool, so that a transaction need not open another."""
         if spare := self._spares.pop(os.getpid(), None):
             spare[0].close()
 
 
-def _run(connection: Any, memory: dict[Any, Any], statement: bytes, values: Sequence[Any]) -> str | None:
+def _run(connection: psycopg.Connection[object], memory: Row, statement: bytes, values: Sequence[object]) -> str | None:
     # An app's listener on all pools may have begun a transaction, which nobody would commit.
     if connection.pgconn.transaction_status != TransactionStatus.IDLE:
         connection.commit()
@@ -69,10 +73,10 @@ def _run(connection: Any, memory: dict[Any, Any], statement: bytes, values: Sequ
     else:
         pq.send_query_params(statement, encoded, None, formats)
     result = _result(pq)
-    return str(result.get_value(0, 0), encoding) if result.ntuples else None
+    return str(result.get_value(0, 0) or b"", encoding) if result.ntuples else None
 
 
-def _result(pq: Any) -> Any:
+def _result(pq: PGconn) -> PGresult:
     """Read to the end, which comes only after the commit. It waits in Python, for gevent and for signals."""
     while pq.flush():
         _wait(pq.socket, writing=True)

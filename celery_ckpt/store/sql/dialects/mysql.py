@@ -1,10 +1,11 @@
-"""MySQL and MariaDB."""
+"""Adapts the store to MySQL and MariaDB."""
 
 import math
 from collections.abc import Mapping
 from typing import ClassVar
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
@@ -14,6 +15,8 @@ _TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE())
 
 
 class MySql(Database):
+    """A MySQL or MariaDB database."""
+
     # NOW() and UNIX_TIMESTAMP() go through the session's time zone, in which one hour a year happens twice.
     clock = sa.text("SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
     lax_settings: ClassVar[Mapping[str, str]] = {
@@ -36,6 +39,7 @@ class MySql(Database):
         connect_args = {name: value for name, value in defaults.items() if name not in url.query}
         super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
 
+    @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
             # MySQL has no timeout for an idle transaction, so the connection's own is lent to it.
@@ -43,11 +47,13 @@ class MySql(Database):
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
+    @override
     def end(self, connection: sa.Connection, *, write: bool) -> None:
         connection.commit()
         if write:
             _set_timeouts(connection, "DEFAULT")
 
+    @override
     def lock_schema(self, connection: sa.Connection) -> None:
         _set_timeouts(connection, self._idle + 10)
         # Each DDL statement commits, so this lock is the session's. It goes when the connection is closed.
@@ -55,6 +61,7 @@ class MySql(Database):
         while not connection.scalar(_TAKE_MIGRATION_LOCK):
             pass
 
+    @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return table.insert().prefix_with("IGNORE")
 

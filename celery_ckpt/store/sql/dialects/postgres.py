@@ -1,14 +1,19 @@
-"""PostgreSQL."""
+"""Adapts the store to PostgreSQL."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
+from typing_extensions import override
 
+from celery_ckpt.model.formats import Row
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.sql.dialects.base import Database
+
+if TYPE_CHECKING:
+    import psycopg
 
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
 _WRITER = "celery_ckpt write "
@@ -32,6 +37,8 @@ _END_FROZEN = sa.text(
 
 
 class Postgres(Database):
+    """A PostgreSQL database, which may be behind PgBouncer."""
+
     clock = sa.text("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)")
     has_schemas = True
     lax_settings: ClassVar[Mapping[str, str]] = {
@@ -66,6 +73,7 @@ class Postgres(Database):
             self.release_connection = runner.release_connection
             self.shortcut = PostgresShortcut(runner, self._prefix, settings.namespace)
 
+    @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
             connection.execute(
@@ -79,16 +87,19 @@ class Postgres(Database):
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
+    @override
     def lock_schema(self, connection: sa.Connection) -> None:
         # Alembic loads its scripts inside the transaction, which a short lease would not allow for.
         connection.execute(_LIMIT, {"ms": str(self._idle_ms + 10_000), "name": "celery_ckpt migration", "lock_ms": "0"})
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
+    @override
     def free_frozen_locks(self) -> None:
         with self.transaction(write=False) as connection:
             connection.execute(_END_FROZEN)
 
-    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    @override
+    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
         # As one parameter: drivers take far longer over thousands.
         names = ", ".join(f'"{name}"' for name in rows[0])
         found = f"json_populate_recordset(NULL::{self._prefix}{table.name}, CAST(:rows AS json))"
@@ -96,14 +107,15 @@ class Postgres(Database):
         given = [{name: value for name, value in row.items() if value is not None} for row in rows]
         connection.execute(statement, {"rows": json.dumps(given, default=lambda data: f"\\x{data.hex()}")})
 
+    @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()
 
 
-def _prepare_unless_pooled(connection: Any, _record: object) -> None:
-    """PgBouncer would run a prepared statement on a connection that lacks it. A pooler gives a made-up process id."""
+def _prepare_unless_pooled(connection: "psycopg.Connection[tuple[int]]", _record: object) -> None:
+    """Turn prepared statements off behind a pooler, which shows itself by a made-up process id."""
     threshold, connection.prepare_threshold = connection.prepare_threshold, None
-    [pid] = connection.execute("SELECT pg_backend_pid()").fetchone()
+    [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
     connection.commit()
     if pid == connection.info.backend_pid:
         connection.prepare_threshold = threshold

@@ -1,14 +1,16 @@
-"""One statement for each read or write, so that no lock is held between round trips."""
+"""Implements the fast path on PostgreSQL, with one statement for each read or write."""
 
 import json
 from functools import cache, partial
 from itertools import count
-from typing import Any
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.model.commands import INLINE_LIMIT
+from celery_ckpt.model.formats import Row
 from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.store.backend import Shortcut
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
 from celery_ckpt.store.sql.dialects.libpq import StatementRunner
@@ -26,14 +28,17 @@ _TYPES: dict[type, str] = {
 _Shape = tuple[sa.Table, tuple[str, ...]]
 
 
-class PostgresShortcut:
+class PostgresShortcut(Shortcut):
+    """The fast path's calls on PostgreSQL. No lock is held between round trips."""
+
     def __init__(self, runner: StatementRunner, prefix: str, namespace: str) -> None:
-        """`prefix` goes before each table's name."""
+        """Build the statements. `prefix` goes before each table's name."""
         self._runner = runner
         self._namespace = namespace
         self._glance = _glance(prefix)
         self._write = cache(partial(_write, prefix))
 
+    @override
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
         found = self._runner.select_one(self._glance, [self._namespace, run_id, link, ahead])
         if found is None:
@@ -46,13 +51,14 @@ class PostgresShortcut:
             shortcut.add_link(sight, _typed(tables.links, row), _bytes(row["call"]), _bytes(row["result"]))
         return sight
 
+    @override
     def apply(self, draft: Draft) -> float | None:
         updates, inserts = shortcut.updates_of(draft), shortcut.inserts_of(draft, self._namespace)
         statement = self._write(
             tuple([(update.table, tuple(update.changes)) for update in updates]),
             tuple([(insert.table, tuple(insert.row)) for insert in inserts]),
         )
-        values: list[Any] = [draft.now()]
+        values: list[object] = [draft.now()]
         for update in updates:
             values += (update.pk, update.version, *update.changes.values())
         for insert in inserts:
@@ -67,8 +73,8 @@ def _bytes(text: str | None) -> bytes | None:
     return None if text is None else bytes.fromhex(text[2:])
 
 
-def _typed(table: sa.Table, row: dict[str, Any]) -> dict[str, Any]:
-    """JSON writes bytes as text, and a whole float as an integer."""
+def _typed(table: sa.Table, row: Row) -> Row:
+    """Convert a row from JSON, which writes bytes as text and a whole float as an integer."""
     row.update((name, _bytes(row[name])) for name in shortcut.columns_of(table, sa.LargeBinary))
     for name in shortcut.columns_of(table, sa.Double):
         if type(row[name]) is int:
@@ -104,7 +110,10 @@ def _glance(prefix: str) -> bytes:
 
 
 def _write(prefix: str, updates: tuple[_Shape, ...], inserts: tuple[_Shape, ...]) -> bytes:
-    """Each row but the last is locked if it has its version and the one before was. Updating the last decides."""
+    """Build the statement that applies a draft if every row still has its version.
+
+    Each row but the last is locked if it has its version and the one before was locked. Updating the last decides.
+    """
     numbers = count(2)
 
     def parameter(table: sa.Table, column: str) -> str:

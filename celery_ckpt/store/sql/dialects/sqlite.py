@@ -1,4 +1,4 @@
-"""SQLite: one file, shared by the processes of one machine."""
+"""Adapts the store to SQLite."""
 
 import os
 import sqlite3
@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite import insert
+from typing_extensions import override
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import IN_MEMORY, Settings
@@ -25,6 +26,8 @@ _files: "WeakSet[Sqlite]" = WeakSet()
 
 
 class Sqlite(Database):
+    """One SQLite file, shared by the processes of one machine, or eager mode's database in memory."""
+
     clock = sa.text("SELECT (julianday('now') - 2440587.5) * 86400.0")
     install_hint = "Use a plain sqlite:/// URL."
 
@@ -53,21 +56,26 @@ class Sqlite(Database):
         with _gate:
             _files.add(self)
 
+    @override
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
         with _gate, super().transaction(write=write) as connection:
             yield connection
 
+    @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         # A transaction that reads first cannot wait for the write lock later.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
 
+    @override
     def lock_schema(self, connection: sa.Connection) -> None:
-        """A write transaction already excludes all others."""
+        """Do nothing: a write transaction already excludes all others."""
 
+    @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()
 
+    @override
     def advice(self, error: str) -> str:
         if "locked" in error:
             return "Another process holds SQLite's one write lock. If it is frozen, continue it or end it."

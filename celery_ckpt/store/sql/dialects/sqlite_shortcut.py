@@ -1,16 +1,19 @@
-"""The common reads and writes on sqlite3's own connection. Through SQLAlchemy they cost more than their flush."""
+"""Implements the fast path on sqlite3's own connection. SQLAlchemy would cost more than the flush."""
 
 import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import sqlalchemy as sa
+from typing_extensions import override
 
 from celery_ckpt.model.commands import INLINE_LIMIT
+from celery_ckpt.model.formats import Row
 from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.store.backend import Shortcut
 from celery_ckpt.store.draft import MAX_CLOCK_ERROR, RUN, Draft, Sight
 from celery_ckpt.store.sql import shortcut, tables
 from celery_ckpt.store.sql.dialects.base import Database
@@ -18,7 +21,7 @@ from celery_ckpt.store.sql.dialects.base import Database
 T = TypeVar("T")
 
 
-def _quoted(names: Any) -> str:
+def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
@@ -33,15 +36,19 @@ _UNCHANGED = "SELECT 1 FROM ckpt_runs WHERE pk = ? AND version = ? AND id = ? AN
 _DROP_BOUNDARY = "DELETE FROM ckpt_boundaries WHERE run_pk = :run_pk AND link = :link AND name = :name"
 
 
-class SqliteShortcut:
-    def __init__(self, database: Database, namespace: str, gate: Callable[[], AbstractContextManager[Any]]) -> None:
+class SqliteShortcut(Shortcut):
+    """The fast path's calls on SQLite, each in one short transaction."""
+
+    def __init__(self, database: Database, namespace: str, gate: Callable[[], AbstractContextManager[object]]) -> None:
         self._database = database
         self._namespace = namespace
         self._gate = gate
 
+    @override
     def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
         return self._within("BEGIN", partial(self._glance, run_id, link, ahead))
 
+    @override
     def apply(self, draft: Draft) -> float | None:
         return self._within("BEGIN IMMEDIATE", partial(self._apply, draft))
 
@@ -93,7 +100,7 @@ class SqliteShortcut:
             except (sqlite3.Error, sa.exc.SQLAlchemyError, TypeError):
                 return None
             try:
-                connection: Any = pooled.driver_connection
+                connection = cast(sqlite3.Connection, pooled.driver_connection)
                 connection.execute(begin)
                 return work(connection)
             except sqlite3.Error:
@@ -102,7 +109,7 @@ class SqliteShortcut:
                 pooled.close()  # which rolls back
 
 
-def _row(table: sa.Table, cursor: sqlite3.Cursor) -> dict[str, Any] | None:
+def _row(table: sa.Table, cursor: sqlite3.Cursor) -> Row | None:
     for values in cursor.fetchall():
         row = dict(zip(shortcut.columns_of(table, object), values, strict=True))
         for kind, read in ((sa.Boolean, bool), (sa.JSON, json.loads)):

@@ -1,4 +1,4 @@
-"""From `ckpt_store_url` to a database."""
+"""Picks the SQL database that `ckpt_store_url` names."""
 
 import re
 from collections.abc import Callable
@@ -21,6 +21,7 @@ _DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
 
 
 def database_of(settings: Settings) -> Database:
+    """Return the database for these settings, or raise `InvalidSetting` without quoting the URL."""
     try:
         # Celery's result backends put db+ in front, and some hosts hand out postgres://.
         url = sa.make_url(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
@@ -36,5 +37,5 @@ def database_of(settings: Settings) -> Database:
 
 
 def _has_stray_at(url: str) -> bool:
-    """An unescaped @ in a password leaves the rest of it where errors would show it."""
+    """Return whether a password has an unescaped @, which would leave the rest of it where errors show it."""
     return url.partition("://")[2].partition(":")[2].count("@") > 1

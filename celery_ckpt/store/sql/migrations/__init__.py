@@ -1,0 +1,1 @@
+"""Holds the Alembic migrations of the store's tables."""

@@ -1,4 +1,4 @@
-"""Alembic's entry point. The `schema` module supplies the connection, the transaction and the lock."""
+"""Runs the migrations for Alembic. The `schema` module supplies the connection and the lock."""
 
 from alembic import context
 from sqlalchemy.schema import CreateSchema

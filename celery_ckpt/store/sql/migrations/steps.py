@@ -1,18 +1,19 @@
-"""Migration steps that are safe to repeat. MySQL commits each one, so a crash can leave a migration half done."""
+"""Provides migration steps that are safe to repeat, since MySQL can leave a migration half done."""
 
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
+from sqlalchemy.schema import SchemaItem
 
-from celery_ckpt.store.sql.columns import TABLE_OPTIONS
 
-
-def create_table(name: str, *parts: Any) -> None:
-    op.create_table(name, *parts, schema=_schema(), if_not_exists=True, **TABLE_OPTIONS)
+def create_table(name: str, *parts: SchemaItem) -> None:
+    """Create a table unless it exists."""
+    op.create_table(name, *parts, schema=_schema(), if_not_exists=True, mysql_engine="InnoDB", mariadb_engine="InnoDB")
 
 
 def add_columns(table: str, *columns: sa.Column[Any]) -> None:
+    """Add the columns that a table lacks."""
     present = [] if context.is_offline_mode() else sa.inspect(op.get_bind()).get_columns(table, _schema())
     for column in columns:
         if all(found["name"] != column.name for found in present):
@@ -20,11 +21,13 @@ def add_columns(table: str, *columns: sa.Column[Any]) -> None:
 
 
 def create_index(name: str, table: str, columns: list[str], **options: Any) -> None:
+    """Create an index unless it exists."""
     if context.is_offline_mode() or not sa.inspect(op.get_bind()).has_index(table, name, _schema()):
         op.create_index(name, table, columns, schema=_schema(), **options)
 
 
 def sweep_index(name: str, table: str, *columns: str) -> None:
+    """Create an index for a sweep, over only the rows whose last column is set where the database can do that."""
     where = sa.text(f"{columns[-1]} IS NOT NULL")
     create_index(name, table, ["namespace", *columns], postgresql_where=where, sqlite_where=where)
 

@@ -1,8 +1,8 @@
-"""Runs, links, values, boundaries, history, lanes, task names and counts."""
+"""Creates the tables of runs, links, values, boundaries, history, lanes, task names and counts."""
 
 import sqlalchemy as sa
 
-from celery_ckpt.store.sql.columns import BYTES, KEY, LANE, NAME, TEXT, WORD
+from celery_ckpt.store.sql.migrations.column_types import BYTES, KEY, LANE, NAME, TEXT, WORD
 from celery_ckpt.store.sql.migrations.steps import create_index, create_table, sweep_index
 
 revision = "0001"
@@ -10,6 +10,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    """Create the schema of format 1."""
     create_table("ckpt_identity", sa.Column("slot", WORD, primary_key=True), sa.Column("id", WORD, nullable=False))
 
     create_table(

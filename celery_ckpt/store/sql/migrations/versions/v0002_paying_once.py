@@ -1,8 +1,8 @@
-"""What fan-outs, loops, senders' contexts and restored stores need, and room for later releases' fields."""
+"""Adds what fan-outs, loops, contexts and restored stores need, and room for later releases' fields."""
 
 import sqlalchemy as sa
 
-from celery_ckpt.store.sql.columns import BYTES, TEXT, WORD
+from celery_ckpt.store.sql.migrations.column_types import BYTES, TEXT, WORD
 from celery_ckpt.store.sql.migrations.steps import add_columns, create_table
 
 revision = "0002"
@@ -10,6 +10,7 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    """Take the schema from format 1 to format 2."""
     add_columns(
         "ckpt_runs",
         sa.Column("format", sa.Integer, nullable=False, server_default="1"),
