@@ -17,7 +17,7 @@ from example_project.bank_server import Bank
 from example_project.statement import Statement
 from example_project.workers import Worker
 
-PATIENCE = 300.0
+TIMEOUT = 300.0
 Say = Callable[[str], None]
 
 
@@ -123,8 +123,8 @@ def _report(run: Run, kills: int) -> Report:
 
 
 def _wait(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError(f"The run made no progress in {PATIENCE:.0f} s.")
+            raise TimeoutError(f"The run made no progress in {TIMEOUT:.0f} s.")
         time.sleep(0.05)

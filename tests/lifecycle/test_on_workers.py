@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from celery_ckpt import RunParked, RunPruned, chain
-from tests.support.changing_tasks import MARKER
 from tests.support.lab import cli
+from tests.support.lifecycle_tasks import MARKER
 from tests.support.site import result, stopped
 from tests.support.tasks import make_app
 from tests.support.waiting import until

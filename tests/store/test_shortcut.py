@@ -25,7 +25,7 @@ def store_conf(request, new_store, monkeypatch):
     return new_store(request.param)
 
 
-def entry(token, state="done", data=b"value"):
+def boundary_write(token, state="done", data=b"value"):
     return BoundaryWrite(
         "a", token, LONG, Boundary(link="a", name="pay", kind="effect", state=state, data=data), False, None
     )
@@ -48,7 +48,7 @@ def test_a_claim_a_boundary_and_a_commit_each_apply_in_one_write(store):
     create(store)
     claim = claim_for(ticket(store, "a"))
     assert arrives(store, drafted(store, lambda run: transactions.claim_link(run, claim)))
-    assert arrives(store, drafted(store, lambda run: transactions.save_boundary(run, entry(claim.token))))
+    assert arrives(store, drafted(store, lambda run: transactions.save_boundary(run, boundary_write(claim.token))))
     assert arrives(
         store, drafted(store, lambda run: transactions.finish_attempt(run, "a", claim.token, outcome(), LONG, False))
     )
@@ -66,7 +66,7 @@ def test_the_store_needs_no_transaction_for_a_claim_a_boundary_or_a_commit(store
     with monkeypatch.context() as patch:
         patch.setattr(store.backend, "on_run", lambda *_, **__: pytest.fail("It fell back to a transaction."))
         assert store.claim(claim)
-        assert store.save_boundary("run", entry(claim.token))
+        assert store.save_boundary("run", boundary_write(claim.token))
         assert all(store.finish_and_claim("run", "a", claim.token, outcome(), LONG, next_claim))
         assert store.finish("run", "b", next_claim.token, outcome(), LONG)
     assert states(store) == {"a": "SUCCESS", "b": "SUCCESS", "c": "QUEUED"}
@@ -77,7 +77,7 @@ def test_what_another_process_has_done_since_is_not_written_over(store, make_sto
     create(store)
     token = start(store, "a").link.lease.token
     act(other, actions.cancel)
-    assert store.save_boundary("run", entry(token)).halted
+    assert store.save_boundary("run", boundary_write(token)).halted
     assert store.finish("run", "a", token, outcome(), LONG).messages == ()
     assert store.read("run").run.state == "REVOKED"
 
@@ -85,7 +85,7 @@ def test_what_another_process_has_done_since_is_not_written_over(store, make_sto
 def test_an_attempt_that_remembers_its_lease_has_still_lost_it(store, make_store):
     other = make_store()
     for run_id, write in (
-        ("one", lambda token: store.save_boundary("one", entry(token))),
+        ("one", lambda token: store.save_boundary("one", boundary_write(token))),
         ("two", lambda token: store.finish("two", "a", token, outcome(), LONG)),
     ):
         create(store, run_id)
@@ -110,9 +110,9 @@ def test_a_renewal_in_between_voids_the_draft_and_costs_no_commit(store, make_st
 def test_an_intent_that_arrives_late_does_not_undo_its_result(store):
     create(store)
     token = start(store, "a").link.lease.token
-    late = drafted(store, lambda run: transactions.save_boundary(run, entry(token, "open", None)))
-    store.save_boundary("run", entry(token, "open", None))
-    store.save_boundary("run", entry(token))
+    late = drafted(store, lambda run: transactions.save_boundary(run, boundary_write(token, "open", None)))
+    store.save_boundary("run", boundary_write(token, "open", None))
+    store.save_boundary("run", boundary_write(token))
     assert not arrives(store, late)
     assert store.boundaries("run", [("a", "pay")])["a", "pay"].state == "done"
 

@@ -27,7 +27,7 @@ _EDGE = (
     r"/(unit|canvas)/",
     r"test_(resume|retries|stopping|fusing)\.py",
     r"\[sqlite\]$",
-    r"test_blocks\.py.*sqlite",
+    r"test_atomic\.py.*sqlite",
     r"test_shortcut.*\[postgres",
     r"fault_point\[sqlite-redis",
 )

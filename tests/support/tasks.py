@@ -21,7 +21,7 @@ from kombu.utils.encoding import bytes_to_str
 
 from celery_ckpt import CheckpointTask, chain
 from tests.support.canvas_tasks import add_canvas_tasks
-from tests.support.changing_tasks import add_changing_tasks
+from tests.support.lifecycle_tasks import add_lifecycle_tasks
 from tests.support.money_tasks import add_money_tasks
 from tests.support.tenant_tasks import add_tenant_tasks
 
@@ -177,7 +177,7 @@ def make_app(conf, out):
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
     add_canvas_tasks(app, task, tasks, out)
-    add_changing_tasks(app, task, out)
+    add_lifecycle_tasks(app, task, out)
     add_money_tasks(app, task, out)
     add_tenant_tasks(app, task, tasks, out)
     return app, tasks

@@ -10,7 +10,7 @@ MARKER = "IBAN-" + "DE89370400440532013000"
 MIGRATIONS = {1: lambda old: {"amount": old["total"]}, 2: lambda old: {"cents": old["amount"] * 100}}
 
 
-def add_changing_tasks(app, task, out):
+def add_lifecycle_tasks(app, task, out):
     release = app.conf.get("test_release", 1)
 
     def invoice(self):
