@@ -6,8 +6,8 @@ Ruff refuses imports of Celery's internal modules anywhere else.
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast
@@ -337,9 +337,8 @@ def wrap_publishing(app: Celery, around: Callable[..., object]) -> None:
         vars(app.amqp)["send_task_message"] = partial(around, app.amqp.send_task_message)
 
 
-@contextmanager
-def redirect_tasks(app: Celery, queue: Queue) -> Iterator[None]:
-    """Add the queue to the app, and send every task of every app in this process to it until the block ends."""
+def redirect_tasks(app: Celery, queue: Queue) -> Callable[[], None]:
+    """Add the queue to the app, and send every task of every app in this process to it. Return what undoes that."""
     to_queue = {"queue": app.amqp.queues.add(queue), "exchange": None, "routing_key": None, "exchange_type": None}
     original = vars(AMQP)["send_task_message"]
 
@@ -347,12 +346,12 @@ def redirect_tasks(app: Celery, queue: Queue) -> Iterator[None]:
         send = original.__get__(amqp, AMQP)
         return lambda *args, **options: send(*args, **options | to_queue)
 
-    AMQP.send_task_message = property(redirected)
-    try:
-        yield
-    finally:
+    def undo() -> None:
         AMQP.send_task_message = original
         to_queue.clear()  # `wrap_publishing` may have kept a redirected function
+
+    AMQP.send_task_message = property(redirected)
+    return undo
 
 
 # Apps and signatures.

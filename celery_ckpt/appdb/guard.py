@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
@@ -59,20 +60,16 @@ def _django_depths() -> dict[str, int]:
     }
 
 
-def watch_statements() -> None:
-    """Listen to every SQLAlchemy engine, to learn which transactions have written."""
-    sa.event.listen(sa.Engine, "after_cursor_execute", _on_execute)
-
-
-def watch_sessions() -> None:
-    """Listen to every SQLAlchemy session, if the app has imported the ORM, which is slow to import."""
+def watch_sqlalchemy() -> None:
+    """Listen to every engine, and to every session if the app has imported the ORM, which is slow to import."""
+    _listen_once(sa.Engine, "after_cursor_execute", _on_execute)
     if orm := sys.modules.get("sqlalchemy.orm"):
-        _listen_to_sessions(orm.Session)
+        _listen_once(orm.Session, "after_transaction_create", _on_session_begin)
 
 
 @cache
-def _listen_to_sessions(session_class: type) -> None:
-    sa.event.listen(session_class, "after_transaction_create", _on_session_begin)
+def _listen_once(target: type, event: str, listener: Callable[..., None]) -> None:
+    sa.event.listen(target, event, listener)
 
 
 def _on_execute(

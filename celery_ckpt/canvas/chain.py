@@ -79,13 +79,14 @@ class chain(Signature):  # type: ignore[misc]
     def apply_async(
         self, args: Args | None = None, kwargs: Kwargs | None = None, route_name: str | None = None, **options: Any
     ) -> Run:
-        """Store the run, send its first link, and return the `Run`.
+        """Store the run, send its first link, and return the `Run`. Besides Celery's options, it takes:
 
-        `run_id` makes sending twice safe. The same chain under the same id gives the same run, and resumes it if it has
-        failed, unless `resume=False`. Another chain under that id raises `RunConflict`.
-
-        `fuse=True` lets a worker go straight on to the next link, with no message. `allow_plain=True` admits tasks that
-        are not checkpointed. `retention` says how long the run is kept once it has finished.
+        run_id       makes sending twice safe. The same chain under the same id gives the same run,
+                     and another chain under that id raises `RunConflict`
+        resume       False leaves a failed run as it is when it is sent again
+        fuse         True lets a worker go straight on to the next link, with no message
+        allow_plain  True admits tasks that are not checkpointed
+        retention    how long the run is kept once it has finished, in seconds or as a timedelta
         """
         self._refuse_misplaced_run_id(kwargs, options)
         if self.app.conf.task_always_eager:
@@ -143,6 +144,7 @@ class chain(Signature):  # type: ignore[misc]
         return run_id
 
     def __or__(self, other: Signature) -> Signature:
+        """Return a longer `celery_ckpt.chain`, with `other` after this one's tasks."""
         if not isinstance(other, Signature):
             return NotImplemented
         if compat.celery_is_joining():

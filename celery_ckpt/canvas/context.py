@@ -51,7 +51,10 @@ class LinkContext:
 
     @cached_property
     def key(self) -> str:
-        """This link's idempotency key, the same for every attempt. Pass it to a system that ignores repeats."""
+        """This link's idempotency key, the same for every attempt. Pass it to a system that ignores repeats.
+
+        In a task that is called as a function, it is random.
+        """
         key = self._execution.attempt.read_key() if self._execution else str(uuid.uuid4())
         return key if self._item is None else f"{key}:{self._item}"
 
@@ -106,9 +109,12 @@ class LinkContext:
 
             receipt = self.ckpt.effect("pay", bank.pay, (iban, amount), lookup=bank.find)
 
-        After a crash, or an exception that is not in `not_applied`, the effect is in doubt. The next attempt asks
-        `lookup(key)` for its result. It calls again, with the same key, if the receiver is `idempotent` or `lookup`
-        still gives None after `settle` seconds. With neither, the run parks for a person.
+        `key` is an idempotency key, the same for every attempt. After a crash or an exception, the effect is in doubt.
+        The next attempt asks `lookup(key)` for its result. It calls again if the receiver is `idempotent`, or if
+        `lookup` still gives None after `settle` seconds. With neither, the run parks for a person.
+
+        `settle` must be longer than a call can be in flight. `not_applied` lists the exceptions which prove that
+        nothing happened, and so leave no doubt. Never list a timeout: the call would be made twice.
         """
         call = Call(name, fn, args, kwargs)
         if lookup is not None and not callable(lookup):

@@ -38,7 +38,7 @@ class CheckpointTask(compat.TracedTask):
 
         @app.task(base=CheckpointTask, bind=True)
         def pay(self, invoice):
-            return self.ckpt.effect("pay", bank.pay, (invoice,), lookup=bank.find)
+            return self.ckpt.effect("pay", bank.pay, (invoice,), lookup=bank.find)  # calls bank.pay(key, invoice)
 
     It runs as a link of a `celery_ckpt.chain`, or as a run of its own when it is sent alone. Set the `ckpt_` attributes
     in the task's decorator or on a subclass:
@@ -118,7 +118,10 @@ class CheckpointTask(compat.TracedTask):
         return super().apply_async(args, kwargs, *positional, **options)
 
     def apply(self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any) -> Any:
-        """Run the task in this process, with a store in memory. With `run_id`, a `Run` is returned."""
+        """Run the task in this process, as a run. With `run_id`, a `Run` is returned.
+
+        The run is kept in memory, unless `task_always_eager` and `ckpt_store_url` are both set.
+        """
         if not is_checkpointed(self):
             return super().apply(args, kwargs, *positional, **options)
         options.update(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False))

@@ -52,11 +52,11 @@ def drill(
         lease=lease,
         timeout=timeout,
     )
-    with wanted.run() as report:
-        try:
-            report.duplicate_effects = int(count()) if count else None
-        except Exception as error:
-            problem = f"{duplicates} gave no number: {error!r}"
+    report = wanted.run()
+    try:
+        report.duplicate_effects = int(count()) if count else None
+    except Exception as error:
+        problem = f"{duplicates} gave no number: {error!r}"
     if report.kills < kills:
         click.echo(f"Warning: it made {report.kills} of {kills} kills. Only CheckpointTasks are killed.", err=True)
     if as_json:

@@ -1,7 +1,6 @@
 """Keeps a drill apart from the app's live runs, and removes what it leaves."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from kombu.entity import Exchange, Queue
@@ -13,20 +12,19 @@ from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.maintenance.pruner import Pruner
 
 
-@contextmanager
-def isolated(app: App, name: str, lease: float) -> Iterator[Engine]:
-    """Have every app in this process use the namespace `name`, and send every task to the queue `name`."""
+def isolate(app: App, name: str, lease: float) -> Engine:
+    """Have every app in this process use the namespace `name`, and send every task to the queue `name`.
+
+    This is never undone: the app's threads and exit handlers may send tasks until the process is gone.
+    """
     timings = {"ckpt_lease": lease, "ckpt_resend_after": lease, "ckpt_sweep_interval": lease / 8}
+    # A kill also takes the links that run beside its victim, which should not use up their budgets.
+    apps.overrides_for_all.update(ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
     app.conf.worker_enable_remote_control = False
     # Or live workers would later put back what the killed ones had held.
     app.conf.broker_transport_options.update(_unacked_keys(app, name))
-    # A kill also takes the links that run beside its victim, which should not use up their budgets.
-    apps.overrides_for_all.update(ckpt_namespace=name, ckpt_max_crashes=1000, **timings)
-    try:
-        with compat.redirect_tasks(app, _queue(name)):
-            yield apps.engine_of(app)
-    finally:
-        apps.overrides_for_all.clear()
+    compat.redirect_tasks(app, _queue(name))
+    return apps.engine_of(app)
 
 
 def _unacked_keys(app: App, name: str) -> dict[str, str]:

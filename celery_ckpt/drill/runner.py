@@ -8,8 +8,8 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,17 +41,13 @@ class Drill:
     lease: float
     timeout: float
 
-    @contextmanager
-    def run(self) -> Iterator[Report]:
-        """Run the drill and yield its report. Until the block ends, no task that this process sends can go live."""
+    def run(self) -> Report:
+        """Run the drill, and return its report. From here on, nothing that this process sends reaches a live queue."""
         if self.app.conf.task_always_eager:
             raise InvalidSetting("A drill needs workers, and task_always_eager is set. Turn it off.")
         self.app.loader.import_default_modules()
         name = f"drill-{uuid.uuid4().hex[:12]}"
-        with isolation.isolated(self.app, name, self.lease) as engine:
-            yield self._run_isolated(engine, name)
-
-    def _run_isolated(self, engine: Engine, name: str) -> Report:
+        engine = isolation.isolate(self.app, name, self.lease)
         engine.store.identity()
         with TemporaryDirectory(prefix="celery_ckpt_drill_") as temporary, ExitStack() as cleanup:
             folder, workers = Path(temporary), list[subprocess.Popen[bytes]]()

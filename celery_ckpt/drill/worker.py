@@ -13,7 +13,7 @@ from celery.signals import worker_ready
 
 from celery_ckpt import signals
 from celery_ckpt.adapter import compat
-from celery_ckpt.drill.isolation import isolated
+from celery_ckpt.drill.isolation import isolate
 from celery_ckpt.engine import faults
 from celery_ckpt.model.names import run_key
 
@@ -101,13 +101,13 @@ def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None
     """Run a worker on the drill's own queue and namespace, until it is killed."""
     threading.Thread(target=_say_when_busy, args=(Path(folder, "busy"),), daemon=True).start()
     app, injector = compat.find_app(app_name), FaultInjector(Path(folder))
-    with isolated(app, name, float(lease)):
-        app.loader.import_from_cwd(module)  # it may define tasks
-        faults.hooks.append(injector.fault_point)
-        signals.link_finished.connect(injector.finished, weak=False)
-        threading.Thread(target=_die_with_the_drill, daemon=True).start()
-        alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-        app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])
+    isolate(app, name, float(lease))
+    app.loader.import_from_cwd(module)  # it may define tasks
+    faults.hooks.append(injector.fault_point)
+    signals.link_finished.connect(injector.finished, weak=False)
+    threading.Thread(target=_die_with_the_drill, daemon=True).start()
+    alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])
 
 
 if __name__ == "__main__":

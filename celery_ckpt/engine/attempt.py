@@ -26,7 +26,10 @@ FRESH_CLAIM = 0.02
 def new_claim(
     engine: Engine, ticket: Ticket, holder: str, worker: str, options: TaskOptions, *, has_run: bool = False
 ) -> Claim:
-    """Build a claim on the ticket's link, with a new fencing token and the task's crash policy."""
+    """Build a claim on the ticket's link, with a new fencing token and the task's crash policy.
+
+    `has_run` is for a plain task, which claims only when it has ended, and may do so even in a cancelled run.
+    """
     return Claim(
         ticket=ticket,
         # Not the holder: a pool may hand one request to a second child when the first dies.
@@ -65,7 +68,7 @@ def claim(engine: Engine, wanted: Claim, *, revoked: bool = False) -> "Attempt |
 
 
 class Attempt:
-    """A claimed link. Each of its writes carries its fencing `token`, and is refused once that has lost the link."""
+    """A claimed link. Its commit and its boundary writes are refused once its fencing `token` has lost the link."""
 
     def __init__(self, engine: Engine, claim: Claim, claimed: Claimed, claim_seconds: float) -> None:
         self.engine = engine
@@ -76,14 +79,14 @@ class Attempt:
         self.run = claimed.run
         self.link = claimed.link
         self.inputs = claimed.inputs
-        self.next_link = claimed.next_link
+        self.next_link = claimed.next_link  # one that could be fused to this, with its arguments
         # `load` sets these.
         self.options: TaskOptions
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         self.ended = False  # it has committed, or has found that it lost its lease
         self.outcome: Outcome | None = None  # once it is stored
-        self.next_attempt: Attempt | None = None  # at the link that its commit has claimed
+        self.next_attempt: Attempt | None = None  # at that link, once the commit has claimed it
         self.work_seconds = 0.0
         self.stored_bytes = 0
         # If this is a list, `publish` leaves its confirms here for the caller to store, and saves a write.
@@ -111,13 +114,13 @@ class Attempt:
     def commit(self, outcome: Outcome, next_claim: Claim | None = None) -> Change | None:
         """Store the outcome and queue what follows, in one write. Return None if the lease was lost.
 
-        `next_claim` claims the next link in the same write, where that is possible. `take_next` then gives it.
+        `next_claim` claims the next link in the same write, where that is possible. See `take_next_attempt`.
         """
         engine = self.engine
         result = outcome.result and self.offload(outcome.result)
         committing = time.monotonic()
-        spent = committing - self._began - self.work_seconds + self._claim_seconds
-        cost = Cost(self.stored_bytes, self.work_seconds, spent)
+        overhead = committing - self._began - self.work_seconds + self._claim_seconds
+        cost = Cost(self.stored_bytes, self.work_seconds, overhead)
         event = encrypt_event(engine, outcome.event)
         outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
         try:
@@ -163,12 +166,12 @@ class Attempt:
         if change := self.commit(outcome):
             self.publish(change, in_task=in_task)
 
-    def take_next(self) -> "Attempt | None":
+    def take_next_attempt(self) -> "Attempt | None":
         """Return the attempt that the commit has claimed, and forget it, so that a long chain is not kept in memory."""
         claimed, self.next_attempt = self.next_attempt, None
         return claimed
 
-    def confirm_claim(self) -> bool:
+    def may_start_fused(self) -> bool:
         """Return whether a fused link may start, now that the hooks of the link before it have returned."""
         claimed_at, self._began = self._began, time.monotonic()
         if self._began - claimed_at >= FRESH_CLAIM and not self._may_go_on():

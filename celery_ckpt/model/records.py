@@ -179,7 +179,7 @@ class Link:
     extra: str | None = None  # a later release's fields
 
     def is_held_by(self, token: str) -> bool:
-        """Return whether the attempt with this fencing token still has the link. Each of its writes checks this."""
+        """Return whether the attempt with this fencing token still has the link. This is the fence."""
         return self.lease.token == token
 
     @property

@@ -72,9 +72,10 @@ class RunHandle:
     ) -> Any:
         """Wait for the run to end or stop, and return its last link's result.
 
-        A failed run raises its link's exception, a parked one `RunParked`, and a cancelled one Celery's
-        `TaskRevokedError`. With `propagate=False` the exception is returned. After `timeout` seconds this raises
-        Celery's `TimeoutError`, and the run goes on. `interval` is the longest pause between polls.
+        A failed run raises its link's exception, a parked one `RunParked`, one whose link raised `Ignore` `RunStopped`,
+        and a cancelled one Celery's `TaskRevokedError`. With `propagate=False` the exception is returned. After
+        `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the longest pause
+        between polls.
         """
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout

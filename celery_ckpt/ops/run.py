@@ -39,13 +39,17 @@ class Run(RunHandle):
     def resume(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
     ) -> ActionResult:
-        """Continue a failed, cancelled or parked run, with fresh retry and crash budgets."""
+        """Continue a failed, cancelled or parked run, with fresh retry and crash budgets.
+
+        A link that parked after a crash, or as an unmatched member, needs `rerun` or `skip`. An effect that is in doubt
+        and cannot be looked up needs `resolve`.
+        """
         return self._act("resume", None, actions.resume, reason, dry_run, if_revision)
 
     def cancel(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
     ) -> ActionResult:
-        """Start no further link. One that is running commits if it finishes."""
+        """Start no further link. A running one stops at its next boundary, or commits if it finishes first."""
         return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
 
     def revoke(self) -> ActionResult:
@@ -116,7 +120,10 @@ class Run(RunHandle):
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> ActionResult:
-        """Settle an effect that is in doubt, and go on. If it happened, `value` stands for its result."""
+        """Settle an effect that is in doubt, and go on.
+
+        Pass `happened=True` with the effect's result as `value`, or `happened=False` and no `value`.
+        """
         decide = partial(self._planner(dry_run).resolve, link, effect, happened, value)
         detail = f"{effect!r} {'happened' if happened else 'did not happen'}"
         return self._act("resolve", link, decide, reason, dry_run, if_revision, detail, attempt)

@@ -98,10 +98,10 @@ def claim_link(run: RunView, claim: Claim) -> ClaimResult | None:
             mine = transitions.start_attempt(link, claim, now)
             action = "checking" if link.revisit == "check" else "started"
             event = Event(action, claim.worker, link=link.name, attempt=mine.attempts)
-            fused = run.record.fused if claim.fused_at is None else {**run.record.fused, claim.holder: link.name}
-            change = save_revision(
-                run, [(link, mine)], Moment(now, 0.0), event, record=replace(run.record, fused=fused)
-            )
+            record = run.record
+            if claim.fused_at is not None:
+                record = replace(record, fused={**record.fused, claim.holder: link.name})
+            change = save_revision(run, [(link, mine)], Moment(now, 0.0), event, record=record)
         next_link = queries.find_next_link(run, mine) if claim.ticket.fuse else None
         return ClaimResult(change, mine, queries.read_inputs(run, mine, INLINE_LIMIT), next_link)
     return None

@@ -100,7 +100,7 @@ class BrokerDelivery(Delivery[Trace]):
             try:
                 trace = tracer(request["id"], attempt.args, attempt.kwargs, request)
             except Exception:
-                if fused := attempt.take_next():
+                if fused := attempt.take_next_attempt():
                     fused.hand_back("handed over", "a hook of the link before it raised")
                 raise
             error = compat.error_of_trace(trace)

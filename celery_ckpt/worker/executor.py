@@ -2,6 +2,8 @@
 
 Workers, fused links, eager mode and the sandbox all come through `execute`. There are two halves because Celery's
 tracer calls the task's body: the claim must come before every hook, and the commit before `on_success`.
+
+    tracer.py -> execute -> delivery.trace -> Celery's tracer -> CheckpointTask.__call__ -> run
 """
 
 from collections.abc import Callable
@@ -11,7 +13,6 @@ from celery.exceptions import Ignore
 
 from celery_ckpt.adapter.protocols import Task
 from celery_ckpt.engine.attempt import claim
-from celery_ckpt.worker import patches
 from celery_ckpt.worker.current import outside_link
 from celery_ckpt.worker.delivery import Delivery
 from celery_ckpt.worker.execution import Execution
@@ -22,7 +23,6 @@ T = TypeVar("T")
 
 def execute(task: Task, delivery: Delivery[T]) -> T | None:
     """Claim the delivered link and have Celery run it. Return Celery's report, or None if no body ran."""
-    patches.install()
     # Write 1: take the lease, under a new fencing token.
     attempt = claim(delivery.engine, delivery.claim_for(task), revoked=delivery.revoked)
     if attempt is None:  # the message is a copy or is stale, or its run is cancelled
@@ -33,9 +33,10 @@ def execute(task: Task, delivery: Delivery[T]) -> T | None:
     report = delivery.trace(execution)  # Celery calls `before_start`, then `run` below, then the other hooks
 
     # With fuse=True, each commit may have claimed the next link too.
-    while fused := attempt.take_next():
+    while fused := attempt.take_next_attempt():
         attempt = fused
-        if attempt.confirm_claim() and (execution := prepare(task.app.tasks[attempt.link.plan.task], attempt)):
+        task = task.app.tasks[attempt.link.plan.task]
+        if attempt.may_start_fused() and (execution := prepare(task, attempt)):
             delivery.trace(execution)
     return delivery.confirm_sent(attempt, report)
 

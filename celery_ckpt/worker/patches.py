@@ -7,15 +7,18 @@ from celery_ckpt.appdb import guard
 from celery_ckpt.worker import plain, redaction
 
 
-def install() -> None:
-    """Install each hook once. This is called when a task is bound to an app, and again before each link."""
-    _install_once()
-    guard.watch_sessions()  # the app may have imported SQLAlchemy's ORM since the last call
-
-
 @cache
-def _install_once() -> None:
+def install() -> None:
+    """Install the hooks in logging and in Celery's signals, once. This is called when a task is bound to an app."""
     telemetry.label_log_records()
     redaction.filter_tracer_logs()
     plain.report_silent_endings()
-    guard.watch_statements()
+
+
+def install_for_link() -> None:
+    """Install those hooks, and the ones in SQLAlchemy, which a process that runs no link is spared.
+
+    This must come before every link, fused or not: the link before it may have been the first to import the ORM.
+    """
+    install()
+    guard.watch_sqlalchemy()

@@ -8,6 +8,7 @@ from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import retry_while_unavailable
 from celery_ckpt.engine.outcomes import restore_outcome
 from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.worker import patches
 from celery_ckpt.worker.execution import Execution
 
 
@@ -24,6 +25,7 @@ def prepare(task: Task, attempt: Attempt) -> Execution | None:
     if _may_have_run(attempt):
         attempt.finish(restore_outcome(attempt.run_id, attempt.link))
         return None
+    patches.install_for_link()
     try:
         return Execution(task, attempt, LinkOptions.of(attempt.link, attempt.engine.codec))
     except UnreadableValue as error:

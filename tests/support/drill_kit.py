@@ -1,5 +1,6 @@
 """What a user gives to a drill."""
 
+import atexit
 import json
 import os
 import time
@@ -39,3 +40,8 @@ def slow(self):
 
 def late_payment(index):
     return chain(slow.s())
+
+
+def sends_at_exit(index):
+    atexit.register(lambda: (other_tasks.plain.delay(0), careless("at exit").delay(), out.record("sent at exit")))
+    return careless(index)

@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import importlib
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -53,6 +55,17 @@ def add_money_tasks(app, task, out):
             return post(connection, "one")
 
         return self.ckpt.atomic("post", work, using=books_at(books))
+
+    def import_orm(self):
+        out.record("importing", first="sqlalchemy.orm" not in sys.modules)
+        importlib.import_module("sqlalchemy.orm")
+
+    def book_without_commit(self):
+        orm = sys.modules["sqlalchemy.orm"]
+        row = type("Row", (), {})
+        orm.registry().map_imperatively(row, journals, primary_key=[journals.c.entry])
+        with orm.Session() as session:
+            self.ckpt.effect("book", lambda key: session.add(row()))
 
     def book_slowly(self, books, idle):
         def work(connection):
@@ -109,5 +122,7 @@ def add_money_tasks(app, task, out):
 
     for function in (pay, pay_one, pay_listed, book, book_slowly, book_and_pay, add_up, many_effects, count_tracebacks):
         task(function.__name__, function)
+    task("import_orm", import_orm)
+    task("book_without_commit", book_without_commit)
     task("careful_book", book, ckpt_on_crash="park")
     task("approve", approve, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from celery import Celery
+from kombu import Exchange, Queue
 
+from celery_ckpt.adapter import compat
 from celery_ckpt.drill.report import _repeats, _resumptions
 from example_project.bank_server import Bank
 from tests.support.site import ROOT, result
@@ -64,7 +68,26 @@ def test_other_apps_and_tasks_that_a_body_sends_stay_off_live_queues_and_finish(
     done = drill("late_payment", "--kills", "0", "--json")
     assert (done.returncode, json.loads(done.stdout)["committed_repeated"]) == (0, 0), done.stderr
     assert site.out.names() == ["paid", "mailed"]
+    assert drill("sends_at_exit", "--kills", "0").returncode == 0
+    assert site.out.names()[-1] == "sent at exit"
     assert (site.broker.waiting(), site.store.runs(None, 10)) == (0, [])
+
+
+def test_the_redirect_covers_apps_that_have_sent_before_and_can_be_undone():
+    first, second = (Celery(broker="memory://", set_as_current=False) for _ in range(2))
+    second.send_task("before", queue="live")
+    undo = compat.redirect_tasks(first, Queue("scratch", Exchange("scratch"), "scratch"))
+    try:
+        first.send_task("first", queue="live")
+        second.send_task("second", queue="live")
+    finally:
+        undo()
+    second.send_task("after", queue="live")
+
+    with first.connection_for_read() as connection:
+        for queue, expected in (("live", ["before", "after"]), ("scratch", ["first", "second"])):
+            messages = iter(partial(connection.default_channel.basic_get, queue, no_ack=True), None)
+            assert [message.headers["task"] for message in messages] == expected
 
 
 def test_the_example_passes_with_no_server_but_its_bank(tmp_path):

@@ -185,3 +185,13 @@ def test_a_fused_link_still_checks_the_plan_that_it_was_chosen_from(site):
     site.out.set("go")
     stopped(run)
     assert (run.state, bodies(site)) == ("IGNORED", "ab")
+
+
+@pytest.mark.no_resends
+def test_an_uncommitted_session_is_noticed_though_the_link_before_was_the_first_to_import_the_orm(site):
+    site.store.identity()  # or the worker would migrate the store, and Alembic imports the ORM
+    site.worker(pool="gevent")  # the only kind that starts with nothing imported
+    run = chain(site.tasks.import_orm.s(), site.tasks.book_without_commit.si(), fuse=True).delay()
+
+    assert "session with changes" in str(stopped(run))
+    assert (site.out.effects("importing")[0]["first"], site.received()) == (True, 1)
