@@ -50,13 +50,15 @@ class StoredForm(Generic[R]):
     def __init__(self, kind: type[R], /, **attributes: "str | Field | StoredForm[Any]") -> None:
         self.kind = kind
         self._parts = {key: part for key, part in attributes.items() if isinstance(part, StoredForm)}
-        self._fields = {
+        fields = {
             key: Field(field) if isinstance(field, str) else field
             for key, field in attributes.items()
             if not isinstance(field, StoredForm)
         }
-        self.paths: dict[str, str] = {field.name: key for key, field in self._fields.items()}
-        self.defaults: Row = {field.name: field.default for field in self._fields.values() if field.default is not ...}
+        self._keys = {field.name: key for key, field in fields.items()}
+        self._loads = {key: field.load for key, field in fields.items() if field.load}
+        self.paths = dict(self._keys)
+        self.defaults: Row = {field.name: field.default for field in fields.values() if field.default is not ...}
         for key, part in self._parts.items():
             self.paths |= {name: f"{key}.{path}" for name, path in part.paths.items()}
             self.defaults |= part.defaults
@@ -74,14 +76,19 @@ class StoredForm(Generic[R]):
     def nest(self, row: Row) -> Row:
         """Arrange a row by attribute, with nothing converted, for a validator to build the record from."""
         row = self.defaults | row
-        own = {key: row[field.name] for key, field in self._fields.items() if field.name in row}
-        return own | {key: part.nest(row) for key, part in self._parts.items()}
+        return self._own(row) | {key: part.nest(row) for key, part in self._parts.items()}
+
+    def _own(self, row: Row) -> Row:
+        return {key: row[name] for name, key in self._keys.items() if name in row}
 
     def _build(self, row: Row) -> R:
-        values = {
-            key: load(row[name]) if load else row[name] for key, (name, _, load) in self._fields.items() if name in row
-        }
-        return self.kind(**values, **{key: part._build(row) for key, part in self._parts.items()})
+        values = self._own(row)
+        for key, load in self._loads.items():
+            if key in values:
+                values[key] = load(values[key])
+        for key, part in self._parts.items():
+            values[key] = part._build(row)
+        return self.kind(**values)
 
 
 def _names(stored: Iterable[str] | None) -> tuple[str, ...]:

@@ -1,7 +1,5 @@
 """Reads what spans several links, such as the results that a link receives through joins and replacements."""
 
-from dataclasses import replace
-
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link, LinkPlan, ValueKey
@@ -9,7 +7,7 @@ from celery_ckpt.store.view import RunView
 
 _SMALLEST_VALUE = 64
 _OUTLINE_FROM = 30
-_COMMITTED = Link(name="", plan=LinkPlan(task=""), state="SUCCESS")
+_UNREAD_PLAN = LinkPlan(task="")
 
 
 def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:
@@ -108,4 +106,5 @@ def read_outline(run: RunView) -> tuple[Link, ...]:
     while names and sum(link.state != "SUCCESS" for link in tasks_of(found)) < unfinished:
         more = unfinished + len(found)
         names, found = names[:-more], run.links(names[-more:]) + found
-    return (*(replace(_COMMITTED, name=name) for name in names if name[0] != JOIN_PREFIX), *found)
+    committed = (Link(name=name, plan=_UNREAD_PLAN, state="SUCCESS") for name in names if name[0] != JOIN_PREFIX)
+    return (*committed, *found)
