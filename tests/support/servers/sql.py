@@ -95,7 +95,8 @@ class MariaDb(Server):
     def command(self):
         server, install, options = self.programs()
         data = self.folder / "data"
-        common = [f"--datadir={data}", *(["--user=root"] if os.geteuid() == 0 else [])]
+        # A server that starts deletes the temporary tables in its tmpdir, even those of another.
+        common = [f"--datadir={data}", f"--tmpdir={self.folder}", *(["--user=root"] if os.geteuid() == 0 else [])]
         if not data.exists():
             subprocess.run([*install, *common], check=True, capture_output=True)
         return [
