@@ -4,7 +4,7 @@ VENV ?= .venv
 # The tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo lint soak test
+.PHONY: bench demo lint simulate soak test
 
 demo: $(VENV)/.example
 	$(VENV)/bin/python -m example_project
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+simulate: $(VENV)/.dev
+	@$(VENV)/bin/python -m simulator $(ARGS)
 
 soak: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)

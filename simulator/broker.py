@@ -1,0 +1,73 @@
+"""Simulates a broker with one queue, which loses, repeats and reorders messages."""
+
+from collections import deque
+from contextlib import nullcontext
+from copy import deepcopy
+from types import SimpleNamespace
+
+from kombu import Message, serialization
+from kombu.exceptions import OperationalError
+
+from simulator.faults import ROUND_TRIP
+from simulator.scheduler import Flag
+from simulator.world import World
+
+_KINDS = (*ROUND_TRIP, "lost message", "repeated message", "late message", "broker wiped")
+
+
+class Broker:
+    """It also stands in for kombu's producer, which Celery gives a finished message."""
+
+    connection = SimpleNamespace(_reraise_as_library_errors=nullcontext)
+
+    def __init__(self, world: World) -> None:
+        self.queue: deque[dict] = deque()
+        self.delayed = 0
+        self.consumers: list[Flag] = []
+        self._world = world
+        world.faults.handlers["broker wiped"] = self._wipe
+
+    def publish(self, body: object, *, serializer: str, headers: dict, routing_key: str, **options: object) -> None:
+        content_type, content_encoding, data = serialization.dumps(body, serializer)
+        message = {
+            "body": data,
+            "content_type": content_type,
+            "content_encoding": content_encoding,
+            "headers": deepcopy(headers),
+            "properties": {name: options.get(name) for name in ("correlation_id", "reply_to", "priority")},
+            "delivery_info": {"exchange": "", "routing_key": routing_key},
+        }
+        faults = self._world.faults
+        fault, latency = faults.draw("publish", _KINDS)
+        with faults.round_trip(fault, latency, lambda: OperationalError("The simulated broker did not answer.")):
+            if fault.kind == "lost message":
+                self._lose(message)
+            elif fault.kind != "late message":
+                self._put(message)
+            if fault.kind in ("late message", "repeated message"):
+                self.delayed += 1
+                self._world.scheduler.call_later(fault.seconds, lambda: self._put(message, was_delayed=True))
+
+    def take(self) -> tuple[dict, Message]:
+        """Return the first message: as it is to be given back, and as a consumer gets it."""
+        message = self.queue.popleft()
+        return message, Message(**deepcopy(message))
+
+    def give_back(self, message: dict) -> None:
+        self._put(message | {"delivery_info": message["delivery_info"] | {"redelivered": True}})
+
+    def _put(self, message: dict, *, was_delayed: bool = False) -> None:
+        self.delayed -= was_delayed
+        self.queue.append(message)
+        # Another worker is first each time.
+        self.consumers[:] = self.consumers[1:] + self.consumers[:1]
+        for consumer in self.consumers:
+            consumer.set()
+
+    def _wipe(self, _seconds: float) -> None:
+        while self.queue:
+            self._lose(self.queue.popleft())
+
+    def _lose(self, message: dict) -> None:
+        if "ckpt_delivery" in message["headers"]:
+            self._world.record("lost errback", "")

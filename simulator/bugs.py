@@ -1,0 +1,85 @@
+"""Puts known bugs into the product, one at a time, to show that the simulator finds them."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from unittest.mock import patch
+
+from celery_ckpt.adapter import callbacks
+from celery_ckpt.boundaries import effect, journal
+from celery_ckpt.model import actions
+from celery_ckpt.store import transactions
+from celery_ckpt.store.store import Store
+from celery_ckpt.worker import execution
+
+
+def _members_by_position() -> AbstractContextManager:
+    """After a rewind, a fan-out's members get their names, and so their keys, from their places in the new list."""
+    return patch.object(execution, "match_replacement", lambda _engine, _run, _parent, plan: (plan, None))
+
+
+def _errback_on_every_stop() -> AbstractContextManager:
+    """A group's failure fires its errback again each time that a sibling sleeps or ends."""
+    find = callbacks._find_failures
+
+    def find_all(store, run_id, notice):
+        return find(store, run_id, notice._replace(subject="") if notice.kind == "shared errbacks" else notice)
+
+    return patch.object(callbacks, "_find_failures", find_all)
+
+
+def _doubt_of_the_attempt() -> AbstractContextManager:
+    """A new attempt knows of a doubt only when it meets that effect, so a retry can pay another way."""
+    start = journal.Journal.__init__
+
+    def start_without_doubt(self, *arguments):
+        start(self, *arguments)
+        self.doubt = None
+
+    return patch.object(journal.Journal, "__init__", start_without_doubt)
+
+
+def _answer_to_any_attempt() -> AbstractContextManager:
+    """A command that was meant for one doubt also settles a later one."""
+    return patch.object(actions, "check_attempt", lambda *_: None)
+
+
+def _restore_unmarked() -> AbstractContextManager:
+    """A store that went back is believed."""
+    return patch.object(Store, "mark_restored", lambda *_: True)
+
+
+def _call_after_a_late_reply() -> AbstractContextManager:
+    """A worker calls the receiver however late the reply to its intent has come."""
+    return patch.object(effect, "_write_intent", lambda journal, intent, settle: journal.write(intent, duration=settle))
+
+
+def _no_fence() -> AbstractContextManager:
+    """The store takes a running link's writes and its commit from any attempt."""
+    finish, save, read = transactions.finish_attempt, transactions.save_boundary, transactions.read_boundaries
+
+    def current(run, name, token):
+        return next((link.lease.token for link in run.links([name]) if link.lease.token), token)
+
+    return patch.multiple(
+        transactions,
+        finish_attempt=lambda run, name, token, *rest, **more: finish(
+            run, name, current(run, name, token), *rest, **more
+        ),
+        save_boundary=lambda run, write: save(run, replace(write, token=current(run, write.link, write.token))),
+        read_boundaries=lambda run, name, token, keys: read(run, name, current(run, name, token), keys),
+    )
+
+
+BUGS: dict[str, Callable[[], AbstractContextManager]] = {
+    bug.__name__.strip("_").replace("_", "-"): bug
+    for bug in (
+        _members_by_position,
+        _errback_on_every_stop,
+        _doubt_of_the_attempt,
+        _answer_to_any_attempt,
+        _restore_unmarked,
+        _call_after_a_late_reply,
+        _no_fence,
+    )
+}

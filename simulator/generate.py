@@ -1,0 +1,124 @@
+"""Makes a random scenario from a seed.
+
+Each scenario uses only some of the features and some of the faults, so that a few meet often.
+"""
+
+from random import Random
+
+from simulator.faults import WEIGHTS
+from simulator.scenario import (
+    CHANGES,
+    Chain,
+    Chord,
+    Compute,
+    Event,
+    Fail,
+    FanOut,
+    Group,
+    Job,
+    Loop,
+    Node,
+    Pay,
+    PayUnguarded,
+    Scenario,
+    Sleep,
+    Statement,
+    Wait,
+    Work,
+    list_names,
+)
+
+_EFFECTS = ("idempotent", "lookup", "bare")
+
+
+def generate(seed: int) -> Scenario:
+    random = Random(seed)
+    canvases = _Canvases(random)
+    jobs = {
+        f"r{n}": Job(canvases.chain(2), random.choice(("acme", "globex", "initech")), attended=random.random() < 0.85)
+        for n in range(1, random.randint(2, 4) + 1)
+    }
+    return Scenario(
+        seed,
+        jobs,
+        events=tuple(sorted(event for run, job in jobs.items() for event in _events(random, run, job))),
+        rate=random.choice((0.04, 0.1, 0.2, 0.3)),
+        kinds=tuple(_some(random, list(WEIGHTS))),
+        workers=random.choice((2, 2, 2, 3)),
+        concurrency=random.choice((1, 2, 3)),
+        lease=random.choice((8.0, 16.0)),
+        settle=random.choice((1.0, 3.0, 10.0)),
+        calm_at=random.choice((60.0, 120.0, 180.0)),
+    )
+
+
+def _some(random: Random, choices: list) -> list:
+    return [one for one in choices if random.random() < 0.65] or choices
+
+
+def _events(random: Random, run: str, job: Job) -> list[Event]:
+    kinds = ["rewind", "rewind", "cancel", "forget", "send again"] if job.attended else []
+    if any(list_names(job.canvas, run)):
+        kinds += [*CHANGES, *CHANGES]
+    return [
+        Event(
+            round(random.uniform(0, random.choice((1, 15, 50))), 3), random.choice(kinds), run, random.randrange(9999)
+        )
+        for _ in range(random.choice((0, 1, 2, 4, 6)) if kinds else 0)
+    ]
+
+
+class _Canvases:
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._shapes = _some(random, [self.chain, self.group, self.chord, self.fan_out, self.fan_out])
+        self._receivers = _some(random, [*_EFFECTS, "block"])
+        self._statements = _some(random, ["pay", "pay", "pay", "fallback", "compute", "sleep", "wait", "fail", "loop"])
+
+    def node(self, depth: int) -> Node:
+        if depth == 0 or self._random.random() < (0.4 if depth == 2 else 0.75):
+            return self.work()
+        return self._random.choice(self._shapes)(depth - 1)
+
+    def chain(self, depth: int) -> Chain:
+        parts = {str(n + 1): self.node(depth) for n in range(self._random.randint(1, 3))}
+        return Chain(parts, fuse=self._random.random() < 0.35)
+
+    def group(self, depth: int) -> Group:
+        return Group({label: self.node(depth) for label in "abc"[: self._random.randint(2, 3)]})
+
+    def chord(self, depth: int) -> Chord:
+        return Chord(self.group(depth), self.work())
+
+    def fan_out(self, depth: int) -> FanOut:
+        shape = self._random.choice(("group", "group", "group", "named", "chord", "chunks"))
+        member = self.work() if shape in ("named", "chunks") else self.node(depth)
+        return FanOut(member, shape, checked=self._random.random() < 0.25)
+
+    def work(self) -> Work:
+        random, errback = self._random, self._random.random() < 0.3
+        if random.random() < 0.08:
+            return Work({"pay": PayUnguarded()}, parks=True, errback=errback)
+        if random.random() < 0.1:
+            # Alone, since any other retry would take the voucher's branch after the transfer was made.
+            return Work({"pay": Pay(random.choice(_EFFECTS), "on retry")}, errback=errback)
+        kinds = random.choices(self._statements, k=random.randint(1, 3))
+        body = {f"{kind}{n + 1}": self._statement(kind) for n, kind in enumerate(kinds)}
+        return Work(body, parks=random.random() < 0.05, errback=errback)
+
+    def _statement(self, kind: str) -> Statement:
+        random = self._random
+        match kind:
+            case "pay":
+                return Pay(random.choice(self._receivers))
+            case "fallback":
+                return Pay(random.choice(_EFFECTS), "when caught")
+            case "compute":
+                return Compute(random.choice((0.1, 2.0, 10.0)))
+            case "sleep":
+                return Sleep(random.choice((0.5, 3.0, 10.0)))
+            case "wait":
+                return Wait(random.choice((None, 3.0)))
+            case "fail":
+                return Fail(random.choice(("raise", "raise", "retry", "ignore", "reject")), random.randint(1, 2))
+        return Loop(Pay(random.choice(self._receivers)), every=random.choice((1, 1, 2)))

@@ -1,0 +1,233 @@
+"""Simulates the people who send and steer runs.
+
+An operator looks at a run, asks the receivers for the truth, and then takes a while to act. By then another may have
+acted. Some commands are pasted a second time, long after.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from celery_ckpt import InvalidAction, Run, StoreUnavailable, UnknownRun
+from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.ops.views import LinkStatus, RunStatus
+from simulator import tasks
+from simulator.receivers import Ledger
+from simulator.scenario import Event, FanOut, Work, is_under, lineage, list_name, node_at
+from simulator.scheduler import Process
+from simulator.workers import fresh_app
+from simulator.world import World
+
+SKIPPED = "skipped"
+
+
+class Command(NamedTuple):
+    """A call of one of `Run`'s actions. `paths` are those of its link, or else the run's id."""
+
+    action: str
+    paths: tuple[str, ...]
+    arguments: tuple = ()
+    options: dict = {}  # noqa: RUF012
+
+
+class View(NamedTuple):
+    """A run as an operator has read it, with the paths of each link's tasks."""
+
+    status: RunStatus
+    paths: dict[str, tuple[str, ...]]
+
+
+def look_at(run: Run) -> View:
+    """Read a run's status, and its links' arguments, which say what business each does."""
+    engine, status = engine_of(run.app), run.status()
+    calls = engine.store.values(run.id, "call", [link.name for link in status.links])
+    paths = {}
+    for link in status.links:
+        if link.name not in calls:
+            raise UnknownRun("The store has gone back between the two reads.")
+        arguments = engine.codec.decode(calls[link.name])[0]
+        is_chunk = link.task == "celery_ckpt.starmap"
+        paths[link.name] = tuple(path for path, _ in arguments[1]) if is_chunk else (arguments[-2],)
+    return View(status, paths)
+
+
+class Operator:
+    def __init__(self, world: World, ledger: Ledger, name: str, is_running: Callable[[str], bool]) -> None:
+        """`is_running` says whether any process, even a frozen one, is still in the body at a path."""
+        self.process = Process(name, fresh_app(world, name))
+        self.abandoned: set[str] = set()
+        self._world = world
+        self._ledger = ledger
+        self._is_running = is_running
+        self._looking: dict[str, object] = {}
+
+    def send(self, run: str, after: float = 0.0) -> None:
+        """Send a run, in its tenant's context."""
+        job = self._world.scenario.jobs[run]
+
+        def send() -> None:
+            tasks.tenant.set(job.tenant)
+            canvas = tasks.canvas_of(self.process.app, job.canvas, run)
+            canvas.on_error(self.process.app.tasks["errback"].s(run))
+            self._world.record("sent", run)
+            canvas.apply_async(run_id=run)
+
+        self._spawn(send, after)
+
+    def attend(self, run: str) -> None:
+        """Look at a run, and answer what it asks, unless this operator is doing so already."""
+        if run not in self._looking or self._looking[run] not in self.process.threads:
+            delay = 2 * self._chance("look", run)
+            self._looking[run] = self._spawn(partial(self._attend, run), delay)
+
+    def act(self, event: Event) -> None:
+        """Do something that the run has not asked for."""
+        if event.kind == "send again":
+            self.send(event.run)
+        else:
+            self._spawn(partial(self._act, event), 0.0)
+
+    def reread(self, run: str, name: str) -> None:
+        """Rewind to a link that has read a list which has changed since. Try a few times, as it may be refused."""
+
+        def reread() -> None:
+            for _ in range(3):
+                view = self._look(run)
+                readers = [
+                    link for link in view.status.links if list_name(view.paths[link.name][0]) in (name, f"{name}.1")
+                ]
+                if not readers or self._issue(run, self._about(view, readers[0], "rewind")):
+                    return
+                self._world.scheduler.sleep(5)
+
+        self._spawn(reread, 3 * self._chance("reread", run))
+
+    def resume_errback(self, run: str) -> None:
+        """Resume an errback's own run, which has crashed too often."""
+        self._spawn(Run(run, self.process.app).resume, 0.0)
+
+    def _spawn(self, work: Callable[[], object], after: float) -> object:
+        def run() -> None:
+            tasks.tenant.set("operations")
+            with suppress(StoreUnavailable, UnknownRun):
+                work()
+
+        return self._world.scheduler.spawn(self.process, self.process.name, run, after)
+
+    def _chance(self, *about: str) -> float:
+        return self._world.faults.chances(self.process.name, *about)[0]
+
+    def _look(self, run: str) -> View:
+        return look_at(Run(run, self.process.app))
+
+    def _attend(self, run: str) -> None:
+        for command in self._answers(self._look(run)):
+            self._issue_later(run, command)
+        self._world.scheduler.sleep(3)
+
+    def _act(self, event: Event) -> None:
+        if event.kind == "cancel":
+            self._issue(event.run, Command("cancel", (event.run,)))
+            return
+        view = self._look(event.run)
+        links = [link for link in view.status.links if link.state != "PENDING"]
+        link = links[event.pick % len(links)]
+        paid = [one for one in self._world.recorded("receipt") if is_under(one.about, view.paths[link.name][0])]
+        if event.kind == "forget" and paid and link.task != "celery_ckpt.starmap":
+            forget = [(link.name, paid[-1].facts["effect"])]
+            self._issue_later(event.run, self._about(view, link, "rewind", forget=forget))
+        else:
+            self._issue_later(event.run, self._about(view, link, "rewind"))
+
+    def _issue_later(self, run: str, command: Command) -> None:
+        slow, delay, repeats, later = self._world.faults.chances(self.process.name, command.action, command.paths)
+        is_stormy = self._world.scheduler.now < self._world.scenario.calm_at
+        delay *= 15 if is_stormy and slow < 0.25 else 1
+        self._spawn(partial(self._issue, run, command), delay)
+        if is_stormy and repeats < 0.3:
+            self._spawn(partial(self._issue, run, command), delay + 20 * later)
+
+    def _issue(self, run: str, command: Command) -> bool:
+        """Give a command, and return whether it was accepted."""
+        action, paths, arguments, options = command
+        entry = self._world.record("command", paths[0], **command._asdict())
+        try:
+            result = getattr(Run(run, self.process.app), action)(*arguments, **options)
+            entry.facts["answer"] = "done" if result.changed else "no change"
+        except InvalidAction:
+            entry.facts["answer"] = "refused"
+        finally:
+            entry.facts["until"] = self._world.scheduler.now
+        return entry.facts["answer"] != "refused"
+
+    def _about(self, view: View, link: LinkStatus, action: str, *arguments: object, **options: object) -> Command:
+        return Command(action, view.paths[link.name], (link.name, *arguments), options | {"attempt": link.attempts})
+
+    def _answers(self, view: View) -> Iterator[Command]:
+        status = view.status
+        for link in status.links:
+            paths = view.paths[link.name]
+            if link.state in ("PARKED", "FAILURE"):
+                self._world.record("stopped", paths[0], paths=paths, cause=link.parked_by, error=link.error)
+            if link.awaits:
+                yield Command("signal", paths, (link.awaits.signal, True), {"subject": link.awaits.subject})
+            elif self._world.scenario.jobs[status.id].attended and status.id not in self.abandoned:
+                if answer := self._answer(view, link):
+                    yield answer
+        if status.cancelled and status.state != "STARTED" and status.id not in self.abandoned:
+            yield Command("resume", (status.id,))
+
+    def _answer(self, view: View, link: LinkStatus) -> Command | None:
+        """Return a true answer to a link's question. Return None if it has none, or if the truth is not yet known."""
+        world, paths, run = self._world, view.paths[link.name], view.status.id
+        about, chance = partial(self._about, view, link), self._chance("answer", paths[0])
+        skip = about("skip", value=paths[0] if link.task in ("work", "careful") else SKIPPED)
+        if link.doubt and (link.state in ("PARKED", "FAILURE") or chance < 0.3):
+            if any(payment.key == link.doubt.key for payment in self._ledger.in_flight):
+                return None
+            if link.state == "FAILURE" and chance < 0.5:
+                return Command("resume", (run,))
+            if receipt := self._ledger.receipts.get(link.doubt.key):
+                return about("resolve", link.doubt.effect, happened=True, value=receipt)
+            return about("resolve", link.doubt.effect, happened=False)
+        if link.state == "IGNORED":
+            return about("rewind")
+        if link.state == "FAILURE":
+            return skip if chance < 0.1 and link.task in ("work", "careful") else Command("resume", (run,))
+        match link.parked_by if link.state == "PARKED" else None:
+            case "crash":
+                if any(map(self._is_running, paths)) or self._any_under(paths, self._ledger.in_flight):
+                    return None
+                return skip if any(f"{path}:pay" in self._ledger.receipts for path in paths) else about("rerun")
+            case "unmatched":
+                # A reader pays nothing. A fan-out's own task stands for its members.
+                paths = (f"{paths[0][:-1]}3",) if link.task == "fan" else paths
+                begun = [
+                    one for one in world.recorded("started") if isinstance(node_at(world.scenario, one.about), Work)
+                ]
+                return skip if any(is_under(one.about, path) for one in begun for path in paths) else about("rerun")
+            case "restored":
+                if self._lists_are_unchanged(paths[0]):
+                    return about("rerun")
+                self.abandoned.add(run)
+                world.record("abandoned", run)
+            case "inputs":
+                return about("rewind" if chance < 0.6 else "accept_inputs")
+            case "changed":
+                return skip if "has already happened" in link.error else about("rewind")
+            case "missing":
+                return about("rerun")
+        return None
+
+    @staticmethod
+    def _any_under(paths: tuple[str, ...], payments: list) -> bool:
+        return any(is_under(payment.business, path) for payment in payments for path in paths)
+
+    def _lists_are_unchanged(self, path: str) -> bool:
+        """Return whether each fan-out around a path has only ever been given one list."""
+        fans = [f"{at}.2" for at, node in lineage(self._world.scenario, path) if isinstance(node, FanOut)]
+        given = {(one.about, tuple(one.facts["items"])) for one in self._world.recorded("started") if one.about in fans}
+        return len(given) == len(dict(given))

@@ -1,0 +1,77 @@
+"""Writes a scenario and its history for a person to read."""
+
+from collections.abc import Iterator
+
+from simulator.history import Entry, History
+from simulator.model import Violation
+from simulator.scenario import Chain, Chord, FanOut, Group, Node, Scenario
+
+_MAX_LINES = 60
+
+
+def describe(scenario: Scenario, history: History, violation: Violation) -> str:
+    """Return the canvases, and what happened up to a violation."""
+    entries = (entry for entry in history.entries if entry.at <= violation.at)
+    lines = [line(entry) for entry in entries if _words(entry)]
+    if len(lines) > _MAX_LINES:
+        half = _MAX_LINES // 2
+        lines[half:-half] = [f"{'':9} ... {len(lines) - _MAX_LINES} lines. --history prints them all"]
+    canvases = [text for run, job in scenario.jobs.items() for text in _outline(job.canvas, run)]
+    settings = f"lease {scenario.lease:g} s, settle {scenario.settle:g} s"
+    return "\n".join([*canvases, settings, "", *lines, "", f"Violated: {violation.invariant}. {violation.text}"])
+
+
+def line(entry: Entry) -> str:
+    return f"{entry.at:9.3f} {entry.who:18} {_words(entry) or f'{entry.about} {entry.kind}'}"
+
+
+def _outline(node: Node, path: str) -> Iterator[str]:
+    match node:
+        case Chain() | Group():
+            yield f"{path:14} {'fused ' * getattr(node, 'fuse', False)}{type(node).__name__.lower()}"
+            for label, part in node.parts.items():
+                yield from _outline(part, f"{path}.{label}")
+        case Chord():
+            yield f"{path:14} chord"
+            yield from _outline(node.header, f"{path}.1")
+            yield from _outline(node.body, f"{path}.2")
+        case FanOut():
+            yield f"{path:14} fan-out ({node.shape}{', with ckpt_inputs' * node.checked})"
+            yield from _outline(node.member, f"{path}.3.*")
+        case _:
+            body = ", ".join(f"{name}={statement}" for name, statement in node.body.items()) or "nothing"
+            yield f"{path:14} {body}{', parks on a crash' * node.parks}{', with an errback' * node.errback}"
+
+
+def _words(entry: Entry) -> str | None:
+    """Say what happened, or return None for an entry that only the model needs."""
+    about, facts = entry.about, entry.facts
+    match entry.kind:
+        case "fault":
+            kind, after, seconds = facts["fault"]
+            side = "at" if " " in kind and kind != "child crash" else "after" if after else "before"
+            lasts = kind.startswith(("late", "store", "freeze", "repeated"))
+            return f"FAULT {kind}{f' ({seconds:g} s)' * lasts} {side} {facts['call']}{facts['link'] and ' of '}{facts['link']}"
+        case "command":
+            options = (f"{name}={value!r}" for name, value in facts["options"].items())
+            call = ", ".join([*map(repr, facts["arguments"]), *options])
+            return f"{entry.run}.{facts['action']}({call}): {facts.get('answer', 'no reply')}"
+        case "started":
+            return f"{about} starts" + (f" with {' '.join(facts['items'])}" if "items" in facts else "")
+        case "paid":
+            return f"PAID {about}, key {facts['key'][:8]}"
+        case "failed":
+            return f"{about} fails: {facts['error']}"
+        case "errback":
+            return f"the errback of {about} runs, for the task {facts['failed'][:8]}"
+        case "stopped":
+            return f"sees {about} " + (f"parked: {facts['cause']}" if facts["cause"] else "failed")
+        case "list changed":
+            return f"the list of {about} becomes {' '.join(facts['items']) or 'empty'}"
+        case "went back":
+            return f"the store goes back to {facts['to']:.3f}, and is marked"
+        case "fallback":
+            return f"{about} turns to a voucher"
+        case "committed" | "declined" | "sent" | "abandoned":
+            return f"{about} is {entry.kind}"
+    return None

@@ -1,0 +1,215 @@
+"""Describes, as plain data, all that one simulation does: its canvases, events and faults.
+
+Each task has a *path* that names its place in its canvas, such as `r1.2.b`: run `r1`, its second part, and that
+group's member `b`. A part of a chain has a number, a member of a group a small letter, and an item of a list a capital.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Receiver = Literal["idempotent", "lookup", "bare", "block"]
+
+
+@dataclass(frozen=True)
+class Pay:
+    """Pay once, in an effect or an atomic block. With a `fallback`, an error turns the body to a voucher."""
+
+    receiver: Receiver
+    fallback: Literal["when caught", "on retry"] | None = None
+
+
+@dataclass(frozen=True)
+class PayUnguarded:
+    """Pay outside any boundary, in a task that parks after a crash."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Work for some seconds in a step."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Sleep:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Wait for an operator's signal, and go on without it after `timeout`."""
+
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Fail:
+    """End the attempt in this way, the first few `times` that a body gets here."""
+
+    how: Literal["raise", "retry", "ignore", "reject"]
+    times: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Pay each item of a list that may change."""
+
+    pay: Pay
+    every: int
+
+
+Statement = Pay | PayUnguarded | Compute | Sleep | Wait | Fail | Loop
+
+
+@dataclass(frozen=True)
+class Work:
+    """One task, with the statements of its body by name."""
+
+    body: dict[str, Statement]
+    parks: bool = False
+    errback: bool = False
+
+
+@dataclass(frozen=True)
+class Chain:
+    parts: dict[str, Node]
+    fuse: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    parts: dict[str, Node]
+
+
+@dataclass(frozen=True)
+class Chord:
+    """Its header has the path `1`, and its body `2`."""
+
+    header: Group
+    body: Work
+
+
+@dataclass(frozen=True)
+class FanOut:
+    """A task that reads a list (path `1`), and one that replaces itself (`2`) with a member for each item (`3.A`).
+
+    A chord's body has the path `4`. `checked` gives the reader `ckpt_inputs`.
+    """
+
+    member: Node
+    shape: Literal["group", "named", "chord", "chunks"]
+    checked: bool = False
+
+
+Node = Work | Chain | Group | Chord | FanOut
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. If it is not `attended`, operators only send its signals."""
+
+    canvas: Chain
+    tenant: str
+    attended: bool
+
+
+class Event(NamedTuple):
+    """Something that happens to a run at a set time. `pick` chooses the list, the item or the link."""
+
+    at: float
+    kind: Literal["add", "remove", "correct", "revert", "reorder", "rewind", "cancel", "forget", "send again"]
+    run: str
+    pick: int
+
+
+CHANGES = ("add", "remove", "correct", "revert", "reorder")
+
+
+class Point(NamedTuple):
+    """The nth time that a link, a background thread or an operator makes a call."""
+
+    who: str
+    call: str
+    nth: int
+
+
+class Fault(NamedTuple):
+    """What goes wrong at a point: before the call has had its effect, or `after`."""
+
+    kind: str
+    after: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Faults of its `kinds` are drawn as it plays, for a `rate` of the calls. Those in `faults` are sure to strike."""
+
+    seed: int
+    jobs: dict[str, Job]
+    events: tuple[Event, ...] = ()
+    faults: dict[Point, Fault] = field(default_factory=dict)
+    rate: float = 0.0
+    kinds: tuple[str, ...] = ()
+    workers: int = 2
+    concurrency: int = 2
+    lease: float = 8.0
+    settle: float = 5.0
+    calm_at: float = 60.0  # no fault is drawn after this
+
+
+TOTAL = Work({})
+
+
+def lineage(scenario: Scenario, path: str) -> list[tuple[str, Node]]:
+    """Return the nodes from a run's canvas down to a path, each with its own. A fan-out stands for its two tasks."""
+    run, *labels = path.split(".")
+    found: list[tuple[str, Node]] = [(run, scenario.jobs[run].canvas)]
+    while labels:
+        (at, node), label = found[-1], labels.pop(0)
+        if isinstance(node, Chain | Group):
+            found.append((f"{at}.{label}", node.parts[label]))
+        elif isinstance(node, Chord):
+            found.append((f"{at}.{label}", node.header if label == "1" else node.body))
+        elif label == "3":
+            found.append((f"{at}.3.{labels.pop(0)}", node.member))
+        elif label == "4":
+            found.append((f"{at}.4", TOTAL))
+    return found
+
+
+def node_at(scenario: Scenario, path: str) -> Node:
+    return lineage(scenario, path)[-1][1]
+
+
+def list_name(path: str) -> str:
+    """Return the name of the list that a fan-out or a loop reads. All the members of an outer fan-out share it."""
+    return ".".join("*" if label.isupper() else label for label in path.split("."))
+
+
+def list_names(node: Node, path: str) -> Iterator[str]:
+    """Yield the name of each list in a canvas."""
+    if isinstance(node, Chain | Group):
+        for label, part in node.parts.items():
+            yield from list_names(part, f"{path}.{label}")
+    elif isinstance(node, Chord):
+        yield from list_names(node.header, f"{path}.1")
+        yield from list_names(node.body, f"{path}.2")
+    elif isinstance(node, FanOut):
+        yield path
+        yield from list_names(node.member, f"{path}.3.*")
+    elif any(isinstance(statement, Loop) for statement in node.body.values()):
+        yield path
+
+
+def letter(item: str) -> str:
+    """Return the business that an item stands for. `B'` is `B` with a corrected account."""
+    return item[0]
+
+
+def is_under(name: str, path: str) -> bool:
+    """Return whether a path, or a piece of business such as `r1.2:pay1`, lies at or below another path."""
+    return name == path or name.startswith((f"{path}.", f"{path}:"))

@@ -1,0 +1,165 @@
+"""Plays one scenario on a store, and returns its history."""
+
+from dataclasses import replace
+from functools import partial
+
+from celery_ckpt import Run
+from celery_ckpt.model.records import RunRecord
+from celery_ckpt.ops import restores
+from celery_ckpt.store.store import Store
+from simulator import patches, tasks
+from simulator.broker import Broker
+from simulator.history import FinalLink, FinalRun, History
+from simulator.operators import Operator, look_at
+from simulator.receivers import Bank, Books, Ledger
+from simulator.scenario import CHANGES, Event, Scenario
+from simulator.stores import SimulatedStore
+from simulator.workers import Worker
+from simulator.world import World
+
+TICK = 4.0
+# A run that has not come to rest this long after the last fault could be drawn has hung.
+PATIENCE = 1200.0
+
+
+def simulate(scenario: Scenario, store: SimulatedStore) -> tuple[Scenario, History]:
+    """Return the scenario with the faults that struck written out, so that it can be replayed, and its history."""
+    world = World(scenario)
+    ledger = Ledger(world)
+    services = tasks.Services(world, Broker(world), Bank(world, ledger), Books(world, ledger))
+    store.reset(world.scheduler, world.faults)
+    with patches.connected(services, store):
+        _Simulation(world, store, services.broker, ledger).play()
+    return replace(scenario, faults=world.faults.struck, rate=0.0), world.history
+
+
+class _Simulation:
+    def __init__(self, world: World, store: SimulatedStore, broker: Broker, ledger: Ledger) -> None:
+        self._world, self._store, self._broker, self._ledger = world, store, broker, ledger
+        self._workers = [Worker(world, broker, f"worker{n + 1}") for n in range(world.scenario.workers)]
+        self._operators = [Operator(world, ledger, f"operator{n}", self._is_running) for n in (1, 2)]
+        self._is_going_back = self._is_over = False
+        world.faults.handlers |= {
+            "shutdown": self._shut_down,
+            "store outage": self._outage,
+            "store goes back": self._copy,
+        }
+
+    def play(self) -> None:
+        world, scheduler = self._world, self._world.scheduler
+        for run in world.scenario.jobs:
+            self._operators[0].send(run)
+        for event in world.scenario.events:
+            scheduler.call_later(event.at, partial(self._happen, event))
+        scheduler.call_later(TICK, self._tick)
+        try:
+            scheduler.run(lambda: self._is_over)
+        finally:
+            for worker in self._workers:
+                worker.close()
+
+    def _happen(self, event: Event) -> None:
+        operator = self._operators[event.pick % 2]
+        if event.kind not in CHANGES:
+            operator.act(event)
+        elif (name := self._world.change_list(event)) and self._world.scenario.jobs[event.run].attended:
+            operator.reread(event.run, name)
+
+    def _tick(self) -> None:
+        """Page the operators for each run that needs them, and end the simulation once all is at rest."""
+        world = self._world
+        runs = {run.id: run for run in Store(self._store.backend).runs(None, 1000)}
+        unfinished = [name for name in (*runs, *world.scenario.jobs) if not self._is_settled(runs.get(name))]
+        is_over = not unfinished and self._is_quiet()
+        if is_over or world.scheduler.now > world.scenario.calm_at + PATIENCE or world.recorded("error"):
+            self._end(runs, unfinished)
+            return
+        for name in dict.fromkeys(unfinished):
+            self._page(name, runs.get(name))
+        world.scheduler.call_later(TICK, self._tick)
+
+    def _page(self, name: str, run: RunRecord | None) -> None:
+        if run is None:
+            self._operators[0].send(name)
+        elif name not in self._world.scenario.jobs:
+            if run.state == "FAILURE":
+                self._operators[0].resume_errback(name)
+        elif run.cancelled or run.doubts or any(map(run.tally.get, ("PARKED", "FAILURE", "IGNORED", "WAITING"))):
+            for operator in self._operators:
+                operator.attend(name)
+
+    def _is_settled(self, run: RunRecord | None) -> bool:
+        if run is None or run.notices:
+            return False
+        job = self._world.scenario.jobs.get(run.id)
+        if job is None or (job.attended and not any(run.id in operator.abandoned for operator in self._operators)):
+            return run.state == "SUCCESS"
+        return run.state not in ("STARTED", "WAITING") and (
+            run.cancelled or bool(run.checks) or not run.tally["WAITING"]
+        )
+
+    def _is_quiet(self) -> bool:
+        """Return whether nothing is left that could still change a run or make a payment."""
+        world = self._world
+        return (
+            all(event.at < world.scheduler.now for event in world.scenario.events)
+            and all(worker.is_idle for worker in self._workers)
+            and not any(operator.process.threads for operator in self._operators)
+            and not (self._broker.queue or self._broker.delayed or self._ledger.in_flight or self._is_going_back)
+        )
+
+    def _end(self, runs: dict[str, RunRecord], unfinished: list[str]) -> None:
+        history, app = self._world.history, self._operators[0].process.app
+        for name in self._world.scenario.jobs.keys() & runs.keys():
+            status, paths = look_at(Run(name, app))
+            links = (
+                FinalLink(one.name, paths[one.name], one.task_id, one.state, one.skipped, one.parked_by, one.error)
+                for one in status.links
+            )
+            events = ((event.action, event.link, event.attempt) for event in Run(name, app).history())
+            history.runs[name] = FinalRun(status.state, status.reason, tuple(links), tuple(events))
+        for name in unfinished:
+            status = Run(name, app).status() if name in runs else None
+            history.unfinished[name] = f"{status.state}: {status.reason}" if status else "not stored"
+        self._is_over = True
+
+    def _is_running(self, path: str) -> bool:
+        children = (thread for worker in self._workers for thread in worker.process.threads)
+        return any(path in child.gr_context[tasks.attempt].paths for child in children if _in_task(child))
+
+    def _shut_down(self, _seconds: float) -> None:
+        process = self._world.scheduler.current.process
+        next(worker for worker in self._workers if worker.process is process).shut_down()
+
+    def _outage(self, seconds: float) -> None:
+        self._store.down_until = max(self._store.down_until, self._world.scheduler.now + seconds)
+
+    def _copy(self, seconds: float) -> None:
+        """Take the copy that the store will go back to, as a replica that falls behind from now on."""
+        if not self._is_going_back:
+            self._is_going_back, scheduler = True, self._world.scheduler
+            scheduler.call_later(0.0, lambda: scheduler.call_later(seconds, partial(self._go_back, *self._backup())))
+
+    def _backup(self) -> tuple[object, float, set[str]]:
+        stored = {run.id for run in Store(self._store.backend).runs(None, 1000)}
+        return self._store.copy(), self._world.scheduler.now, stored
+
+    def _go_back(self, copy: object, to: float, stored: set[str]) -> None:
+        """Take the store down, and a second later bring up the copy, marked as the runbook says."""
+
+        def come_up() -> None:
+            self._store.restore(copy)
+            self._store.restores += 1
+            restores.set_mark(self._operators[0].process.app)
+            self._world.record("went back", "", to=to, lost=sorted(self._world.scenario.jobs.keys() - stored))
+            # The runbook says to look again: attempt numbers have gone back with the store.
+            for operator in self._operators:
+                self._world.scheduler.kill(*operator.process.threads)
+            self._is_going_back = False
+
+        self._outage(1.001)
+        self._world.scheduler.call_later(1.0, come_up)
+
+
+def _in_task(thread: object) -> bool:
+    return not thread.is_killed and thread.gr_context is not None and tasks.attempt in thread.gr_context

@@ -1,0 +1,263 @@
+"""Defines the simulated app: tasks whose bodies follow a scenario, written as a careful user would write them."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+
+from celery import Celery, Signature, Task, chord, group, signals
+from celery.exceptions import Ignore, Reject
+
+from celery_ckpt import CheckpointTask, chain
+from celery_ckpt.errors import WaitTimeout
+from simulator.broker import Broker
+from simulator.receivers import Bank, Books, Declined, Timeout, Transaction
+from simulator.scenario import (
+    Chain,
+    Chord,
+    Compute,
+    Fail,
+    FanOut,
+    Group,
+    Loop,
+    Node,
+    Pay,
+    PayUnguarded,
+    Sleep,
+    Wait,
+    Work,
+    letter,
+    list_name,
+    node_at,
+)
+from simulator.world import World
+
+
+class Planned(Exception):
+    """A failure that the scenario asks for."""
+
+
+@dataclass
+class Attempt:
+    """What a pool's child knows of the link that it runs. It cannot have claimed that before `since`."""
+
+    since: float
+    paths: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Services:
+    """What the apps of the running simulation are connected to."""
+
+    world: World
+    broker: Broker
+    bank: Bank
+    books: Books
+
+
+services: Services
+attempt: ContextVar[Attempt] = ContextVar("attempt")
+# As an add-on keeps it: set for each task, and added to all that its thread publishes.
+tenant: ContextVar[str | None] = ContextVar("tenant", default="public")
+
+
+class _App(Celery):
+    def producer_or_acquire(self, producer: object = None) -> nullcontext:
+        return nullcontext(producer or services.broker)
+
+
+@cache
+def app_of(process: str) -> Celery:
+    """Return a process's app. Each has its own, as the product keeps its engine there."""
+    app = _App(process, broker="memory://", set_as_current=False)
+    app.conf.update(ckpt_store_url="simulated", ckpt_sweep_interval=4, task_ignore_result=True)
+
+    def add(name: str, function: object, **options: object) -> None:
+        app.task(name=name, base=CheckpointTask, bind=True, shared=False, lazy=False, **options)(function)
+
+    add("work", _work)
+    add("careful", _work, ckpt_on_crash="park")
+    add("read", _read)
+    add("checked", _read, ckpt_inputs=lambda *arguments: _items(arguments[-2].removesuffix(".1")))
+    add("fan", _fan)
+    add("errback", _errback, acks_late=True, reject_on_worker_lost=True)
+    app.finalize()
+    return app
+
+
+def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
+    """Build a node's signature. Each task's last arguments are its path, and the items of the fan-outs around it."""
+    match node:
+        case Work():
+            signature = app.tasks["careful" if node.parks else "work"].s(path, payee)
+            return signature.on_error(app.tasks["errback"].s(path)) if node.errback else signature
+        case Chain():
+            parts = chain(*(canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()))
+            return parts.set(fuse=True) if node.fuse else parts
+        case Group():
+            return group(
+                [canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()], app=app
+            )
+        case Chord():
+            header, body = (
+                canvas_of(app, node.header, f"{path}.1", payee),
+                canvas_of(app, node.body, f"{path}.2", payee),
+            )
+            return chord(header, body, app=app)
+    reader = app.tasks["checked" if node.checked else "read"]
+    return chain(reader.s(f"{path}.1", payee), app.tasks["fan"].s(f"{path}.2", payee))
+
+
+def _items(path: str) -> list[str]:
+    return services.world.lists[list_name(path)][-1]
+
+
+def _start(path: str, **facts: object) -> None:
+    attempt.get().paths.append(path)
+    services.world.record("started", path, since=attempt.get().since, tenant=tenant.get(), **facts)
+
+
+def _read(task: Task, *arguments: object) -> list[str]:
+    *received, path, _ = arguments
+    _start(path, received=received)
+    return _items(path.removesuffix(".1"))
+
+
+def _fan(task: Task, items: list[str], path: str, payee: str) -> None:
+    _start(path, items=items)
+    app, path = task.app, path.removesuffix(".2")
+    node: FanOut = node_at(services.world.scenario, path)
+    calls = {letter(item): (f"{path}.3.{letter(item)}", payee + item) for item in items}
+    if node.shape == "chunks":
+        return task.replace(app.tasks["careful" if node.member.parks else "work"].chunks(list(calls.values()), 2))
+    members = {name: canvas_of(app, node.member, *call) for name, call in calls.items()}
+    if node.shape == "named":
+        members = {name: member.set(ckpt_name=name) for name, member in members.items()}
+    members = group(list(members.values()), app=app)
+    total = app.tasks["work"].s(f"{path}.4", payee)
+    return task.replace(chord(members, total, app=app) if node.shape == "chord" else members)
+
+
+def _errback(task: Task, failed: str, path: str) -> None:
+    services.world.record("errback", path, failed=failed, id=task.request.id, tenant=tenant.get())
+
+
+def _work(task: Task, *arguments: object) -> str:
+    *received, path, payee = arguments
+    _start(path, received=received)
+    world, ckpt = services.world, task.ckpt
+    for name, statement in node_at(world.scenario, path).body.items():
+        match statement:
+            case Pay():
+                _pay(task, statement, path, name, payee)
+            case PayUnguarded():
+                services.bank.pay(f"{path}:{name}", f"{path}:{name}", "unguarded")
+            case Compute():
+                ckpt.step(name, world.scheduler.sleep, (statement.seconds,))
+            case Sleep():
+                ckpt.sleep(name, statement.seconds)
+            case Wait():
+                with suppress(WaitTimeout):
+                    ckpt.wait_for(name, timeout=statement.timeout, subject=path)
+            case Fail():
+                world.visits[f"{path}:{name}"] += 1
+                if world.visits[f"{path}:{name}"] <= statement.times:
+                    _fail(task, statement)
+            case Loop():
+                world.record("looping", f"{path}:{name}", items=(items := _items(path)))
+                for item in ckpt.iterate(name, items, key=letter, every=statement.every):
+                    _pay(task, statement.pay, path, f"{name}@{letter(item)}", payee + item)
+    return path
+
+
+def _fail(task: Task, fail: Fail) -> None:
+    if fail.how == "retry":
+        raise task.retry(exc=Planned(), countdown=1)
+    raise {"raise": Planned(), "ignore": Ignore(), "reject": Reject(requeue=True)}[fail.how]
+
+
+def _pay(task: Task, pay: Pay, path: str, name: str, payee: str) -> None:
+    business = f"{path}:{name}"
+
+    def voucher() -> None:
+        services.world.record("fallback", business)
+        _write(task, Pay("lookup"), f"{name} voucher", business, payee)
+
+    try:
+        if pay.fallback == "on retry" and task.request.retries:
+            voucher()
+        elif pay.fallback == "when caught":
+            try:
+                _write(task, pay, name, business, payee)
+            except (Timeout, Declined):
+                voucher()
+        else:
+            _write(task, pay, name, business, payee)
+    except (Timeout, Declined) as error:
+        raise task.retry(exc=error, countdown=1) from None
+
+
+def _write(task: Task, pay: Pay, name: str, business: str, payee: str) -> None:
+    world, bank = services.world, services.bank
+
+    def transfer(key: str, business: str, _payee: str) -> str:
+        # A body that goes by its retries forgets a refusal on a rewind, so the bank must not.
+        return bank.pay(key, business, pay.receiver, closes=pay.fallback == "on retry")
+
+    def post(transaction: Transaction, business: str, _payee: str) -> str:
+        transaction.business = business
+        return business
+
+    world.record("paying", business)
+    if pay.receiver == "block":
+        receipt = task.ckpt.atomic(name, post, (business, payee), using=services.books)
+    else:
+        receipt = task.ckpt.effect(
+            name,
+            transfer,
+            (business, payee),
+            lookup=bank.find if pay.receiver == "lookup" else None,
+            idempotent=pay.receiver == "idempotent",
+            settle=world.scenario.settle,
+            not_applied=Declined,
+        )
+    world.record("receipt", business, receipt=receipt, effect=name)
+
+
+def _add_tenant(headers: dict, **_: object) -> None:
+    headers["tenant"] = tenant.get()
+
+
+def _enter_tenant(task: Task, **_: object) -> None:
+    tenant.set(task.request.get("tenant"))
+
+
+def _on_success(**_: object) -> None:
+    for path in attempt.get().paths:
+        services.world.record("committed", path, since=attempt.get().since)
+
+
+def _on_failure(task_id: str, exception: Exception, **_: object) -> None:
+    for path in attempt.get().paths[-1:]:
+        services.world.record("failed", path, id=task_id, error=f"{type(exception).__name__}: {exception}")
+
+
+def _on_internal_error(exception: Exception, **_: object) -> None:
+    if not services.world.scheduler.current.is_killed:
+        services.world.record_error(exception)
+
+
+def _on_return(**_: object) -> None:
+    attempt.get().paths = []
+
+
+HANDLERS = {
+    signals.before_task_publish: _add_tenant,
+    signals.task_prerun: _enter_tenant,
+    signals.task_success: _on_success,
+    signals.task_failure: _on_failure,
+    signals.task_internal_error: _on_internal_error,
+    signals.task_postrun: _on_return,
+}
