@@ -109,7 +109,19 @@ class Attempt:
         except UnreadableValue as error:
             self.park_unreadable(error)
             return False
-        return self._holds_lease()
+        return self.holds_lease()
+
+    def holds_lease(self) -> bool:
+        """Return whether the body may begin. A lease that is no longer new may have lapsed, so it is renewed first."""
+        engine, write = self.engine, BoundaryWrite(self.link.name, self.token, self.engine.settings.lease)
+        while time.monotonic() - self._held_since > write.lease / 2:
+            self._held_since, read = time.monotonic(), None
+            with suppress(UnknownRun):
+                read = retry_while_unavailable(engine, lambda: engine.store.save_boundary(self.run_id, write))
+            if read is None:
+                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, write.link)
+                return False
+        return True
 
     def commit(self, outcome: Outcome, next_claim: Claim | None = None) -> Change | None:
         """Store the outcome and queue what follows, in one write. Return None if the lease was lost.
@@ -214,18 +226,6 @@ class Attempt:
         )
         log.error("Run %r, link %r is parked: %s", self.run_id, self.link.name, self.engine.codec.for_log(error))
         self.finish(error_outcome("PARKED", "parked", self.link, parked, parked_by="unreadable"))
-
-    def _holds_lease(self) -> bool:
-        """Renew a lease whose claim was answered late. It may have lapsed, and a person may have acted since."""
-        engine, write = self.engine, BoundaryWrite(self.link.name, self.token, self.engine.settings.lease)
-        while time.monotonic() - self._held_since > write.lease / 2:
-            self._held_since, read = time.monotonic(), None
-            with suppress(UnknownRun):
-                read = retry_while_unavailable(engine, lambda: engine.store.save_boundary(self.run_id, write))
-            if read is None:
-                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, write.link)
-                return False
-        return True
 
     def _may_go_on(self) -> bool:
         """Ask the store whether the attempt still has its link, and hand the link back if its run has halted."""

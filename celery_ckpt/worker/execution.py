@@ -188,6 +188,9 @@ class Execution:
         began = time.monotonic()
         try:
             self._guard_inputs()
+            # Last of all, since a read or a hook may have stalled for so long that a person has acted.
+            if not self.attempt.holds_lease():
+                self.journal.requeue("stopped", "it lost its lease")
             self.journal.in_body = True
             value = body()
             ends_run = followed and not request.chain

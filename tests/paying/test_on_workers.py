@@ -54,10 +54,11 @@ def test_one_that_is_late_and_still_holds_the_link_calls_once_and_settle_counts_
     assert (bank.paid(), link_of(run, "pay").attempts) == ({"one": 1}, 1)
 
 
-def test_a_worker_that_thaws_after_its_claim_does_not_start_the_body(make_site):
+@pytest.mark.parametrize("place", ["after_claim a", "task_prerun"])
+def test_a_worker_that_thaws_after_its_claim_does_not_start_the_body(make_site, place):
     site = make_site("redis")
     late = site.worker()
-    site.out.set("freeze after_claim a")
+    site.out.set(f"freeze {place}")
     run = site.chain("a", task="careful").delay()
     until(lambda: site.out.effects("frozen"))
     site.worker()

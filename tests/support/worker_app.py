@@ -25,6 +25,12 @@ if skew := app.conf.get("test_clock_skew"):
     time_machine.travel(time.time() + skew, tick=True).start()
 
 
+def freeze_if_asked(place):
+    if out.take(f"freeze {place}"):
+        out.record("frozen")
+        os.kill(-os.getpgrp(), signal.SIGSTOP)
+
+
 def strike(point, run_id, link, boundary):
     link = (link if boundary is None else f"{link} {boundary}").replace("/", "_")
     place = f"{point} {run_id} {link}"
@@ -32,9 +38,7 @@ def strike(point, run_id, link, boundary):
         out.set(place)
         out.record("killed", point=point, run=run_id)
         os.kill(os.getpid(), signal.SIGKILL)
-    if out.take(f"freeze {point} {link}"):
-        out.record("frozen")
-        os.kill(-os.getpgrp(), signal.SIGSTOP)
+    freeze_if_asked(f"{point} {link}")
     for victim in ("child", "worker"):
         if out.take(f"kill {victim} {point} {link}"):
             out.record("killed", point=point)
@@ -81,6 +85,7 @@ def lose_our_header(headers, **_):
 @signals.task_prerun.connect
 @signals.task_postrun.connect
 def note_signal(signal, task, task_id, args, **_):
+    freeze_if_asked(signal.name)
     if out.is_set("note signals"):
         request = task.request
         out.record(signal.name, id=task_id, args=args, parent=request.parent_id, tenant=request.get("tenant"))
