@@ -103,7 +103,8 @@ def _try_transaction(
         try:
             found = database.find(key)
         except Exception:
-            if inherited or committing:
+            # A store that went back may have lost the attempt that took the key.
+            if inherited or committing or (not entered and journal.restore_mark().covers(journal.attempt.run)):
                 journal.write(intent, atomic_in_doubt=True)
             raise error from None
         if found is None:

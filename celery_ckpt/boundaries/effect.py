@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.engine.core import log
-from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary
 from celery_ckpt.model.commands import BoundaryRead, Outcome
 from celery_ckpt.model.members import as_member, has_own_name
 from celery_ckpt.payload.failures import Failure
@@ -41,6 +41,7 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
         if stored is None or stored.state != "done":
             park_if_in_doubt(journal, f" So {name!r} may not start.", but=name)
             park_if_list_lost(journal)
+            _park_if_passed_over(journal, stored)
             save_refusals(journal)
             stored = _check_after_restore(
                 journal,
@@ -54,6 +55,25 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
         if stored.digest != digest:
             park_changed(journal, name)
         return journal.decode(name, stored.data)
+
+
+def _park_if_passed_over(journal: Journal, stored: Boundary | None) -> None:
+    """Park before calling an effect again if a later attempt went another way, and made a write that this one has not.
+
+    A resume or a rewind starts the count of retries again, so a body that retried into a fallback comes back here.
+    """
+    if stored is None or (stored.kind, stored.state) != ("effect", "void") or journal.loops:
+        return
+    writes = partial(journal.engine.store.list_boundaries, journal.attempt.run_id, [journal.link], KEPT_ON_REWIND)
+    for other in journal.retrying(writes):
+        may_be_done = other.state in ("done", "open")
+        if may_be_done and other.at > stored.at and other.place is None and other.name not in journal.used:
+            journal.park(
+                "changed",
+                f"{stored.name!r} did not happen, and a later attempt went on to {other.name!r}, which may be its "
+                f"fallback. If so, call skip({journal.link!r}, value=...). If not, call rewind({journal.link!r}, "
+                f"forget=[({journal.link!r}, {stored.name!r})]).",
+            )
 
 
 def _not_happened(journal: Journal, name: str, digest: str, stored: Boundary | None) -> Boundary:
@@ -169,9 +189,18 @@ def _repeat_refusal(journal: Journal, refused: Boundary, digest: str, receiver: 
 
 
 def park_if_in_doubt(journal: Journal, consequence: str, *, but: str | None = None) -> None:
-    """Park if the link has a write whose outcome is not known, other than the one named `but`."""
+    """Park if the link has a write whose outcome is not known, other than the one named `but`.
+
+    One that a person has resolved as done is not known to the body until that comes back to it.
+    """
     if journal.doubt not in (None, but):
         journal.end(doubt_outcome(journal, consequence))
+    if journal.resolved is not None:
+        journal.park(
+            "changed",
+            f"{journal.resolved!r} was resolved as done, and with the arguments that retry() gave it, the body has "
+            f"gone another way.{consequence} To run it with its first arguments, call rewind({journal.link!r}).",
+        )
 
 
 def park_if_list_lost(journal: Journal) -> None:

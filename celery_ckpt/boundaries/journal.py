@@ -72,6 +72,7 @@ class Journal:
         self.engine = attempt.engine
         self.link = attempt.link.name
         self.doubt = attempt.link.doubt
+        self.resolved = attempt.link.resolved
         self.used = UsedNames()
         self.loops: list[LoopPosition] = []
         # The items that this attempt is in, and those that earlier ones were in and this one has yet to meet.
@@ -119,6 +120,9 @@ class Journal:
                 raise self._used_twice(name)
             if stored and stored.extra:
                 self._extras[name] = stored.extra
+            if stored and name == self.resolved:
+                self.write(stored)  # which tells the store that the body has come back to it
+                self.resolved = None
             yield stored, read.now
 
     @contextmanager

@@ -40,7 +40,7 @@ def resume(snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str
 
 def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
     """Stop the run from starting further links."""
-    if snapshot.run.state in ("SUCCESS", "IGNORED"):
+    if snapshot.run.has_ended:
         raise InvalidAction(
             f"It has ended in {snapshot.run.state}, so nothing is left to cancel.", run_id=snapshot.run.id
         )
@@ -172,7 +172,7 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
 
 def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
     """Store a signal, and wake the links that wait for it."""
-    if snapshot.run.state in ("SUCCESS", "IGNORED"):
+    if snapshot.run.has_ended:
         raise InvalidAction(
             f"It has ended in {snapshot.run.state}, so nothing waits for a signal.", run_id=snapshot.run.id
         )
@@ -300,6 +300,7 @@ def _clear_outcome(link: Link) -> Link:
         revisit=None,
         asked_at=None,
         redelivered=False,
+        resolved=None,
         begun=without_positions(link.begun),
     )
 

@@ -179,6 +179,7 @@ LINK = StoredForm(
     redelivered=Field("redelivered", None),
     unmatched=Field("unmatched", None),
     rerun_at=Field("rerun_at", None),
+    resolved=Field("resolved", None),
     extra=Field("extra", None),
 )
 

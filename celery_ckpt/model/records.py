@@ -166,6 +166,7 @@ class Link:
     # Its boundaries.
     writes: int = 0  # each boundary write changes the link, so that one which arrives late finds it changed
     doubt: str | None = None  # the effect with an intent and no result, or the atomic block whose commit had no reply
+    resolved: str | None = None  # one that a person says has happened, which the body must come back to
     begun: str | None = None  # the items that its loops have begun and not saved
     done: float | None = None  # the last progress report
     total: float | None = None
@@ -257,6 +258,11 @@ class RunRecord:
         return "PRUNED" if self.pruned else self.state
 
     @property
+    def has_ended(self) -> bool:
+        """Whether only a rewind can make the run go on. The siblings of a link that raised `Ignore` may still wait."""
+        return self.state == "SUCCESS" or (self.state == "IGNORED" and not self.tally["WAITING"])
+
+    @property
     def is_at_rest(self) -> bool:
         """Whether nothing runs, is in doubt or is still to be sent, so that the run can be pruned."""
         return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or self.notices)
@@ -266,7 +272,7 @@ class RunRecord:
         """The run's retention class, or None if it is not to be pruned automatically."""
         if self.pruned:
             return "own" if self.pruned == "begun" else None
-        if self.state not in ("SUCCESS", "IGNORED") or not self.is_at_rest:
+        if not (self.has_ended and self.is_at_rest):
             return None
         return "own" if self.retention is not None else "run" if self.delivery is None else "task"
 

@@ -96,6 +96,7 @@ def apply_boundary_write(link: Link, write: BoundaryWrite, now: float) -> Link:
         link,
         writes=link.writes + 1,
         doubt=write.doubt_after(link.doubt),
+        resolved=None if write.boundary and write.boundary.name == link.resolved else link.resolved,
         spent=True if write.boundary and write.boundary.kind in KEPT_ON_REWIND else link.spent,
         crashes=0 if write.is_progress else link.crashes,
         begun=link.begun if write.begun is None else write.begun or None,

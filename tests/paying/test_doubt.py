@@ -128,3 +128,95 @@ def test_a_block_whose_database_cannot_say_whether_it_committed_stops_a_fallback
     run.resume() if answer is None else run.resolve("settle", "post", happened=commits, value=answer)
     assert (run.get(), books.entries(), writes()) == ("posted journal", ["journal"], [])
     assert lab.engine.store.run_record("run").doubts == 0
+
+
+@pytest.fixture
+def branching(lab, payroll):
+    """A transfer that raises `errors` in turn, and retries into a voucher. Each call that is not declined pays."""
+
+    class Branching:
+        errors, by_arguments, countdown = (), False, None
+
+    def transfer(key):
+        error, Branching.errors = Branching.errors[:1], Branching.errors[1:]
+        if error != (PermissionError,):
+            payroll.transfer(key, "T")
+        for one in error:
+            raise one
+
+    @lab.task
+    def settle(self, by_voucher=False):
+        if by_voucher or (self.request.retries and not Branching.by_arguments):
+            return self.ckpt.effect("voucher", payroll.transfer, ("V",))
+        try:
+            return self.ckpt.effect("transfer", transfer, not_applied=PermissionError)
+        except OSError:
+            raise self.retry(kwargs={"by_voucher": True} if Branching.by_arguments else None) from None
+
+    Branching.task = settle
+    return Branching
+
+
+@on_each_store
+def test_an_answer_to_a_doubt_whose_retry_is_queued_takes_the_body_back_to_the_effect(lab, payroll, branching):
+    branching.errors = (TimeoutError,)
+    lab.crash_at("after_commit")
+    lab.abandon(branching.task.s(), run_id="run")
+    assert (lab.link().state, lab.link().retries, lab.link().doubt.effect) == ("QUEUED", 1, "transfer")
+    lab.run.resolve("settle", "transfer", happened=True, value="T", attempt=1)
+    assert (lab.run.get(), payroll.paid) == ("T", "T")
+
+
+@on_each_store
+def test_arguments_from_a_retry_do_not_lead_past_an_effect_that_was_resolved_as_done(lab, payroll, branching):
+    branching.errors, branching.by_arguments = (TimeoutError,), True
+    run = lab.start(branching.task.s())
+    run.resolve("settle", "transfer", happened=True, value="T", attempt=2)
+    run.resume()
+    assert (run.state, lab.link().parked_by, payroll.paid) == ("PARKED", "changed", "T")
+    assert "rewind('settle')" in lab.link().error
+    run.rewind("settle")
+    assert (run.get(), payroll.paid) == ("T", "T")
+
+
+def test_a_body_with_new_arguments_that_comes_back_to_the_resolved_effect_goes_on(lab, payroll):
+    @lab.task
+    def pages(self, page, tries=0):
+        try:
+            self.ckpt.effect(f"page {page}", lambda key: payroll.transfer(key, page) and page == "A" and 1 / 0)
+        except ZeroDivisionError:
+            raise self.retry(kwargs={"tries": tries + 1}) from None
+        if page == "A":
+            raise self.retry(args=("B",))
+
+    run = lab.start(pages.s("A"))
+    run.resolve("pages", "page A", happened=True, value=None, attempt=2)
+    assert (run.state, payroll.paid) == ("SUCCESS", "AB")
+
+
+@on_each_store
+@pytest.mark.parametrize("by_arguments", [False, True])
+def test_a_declined_effect_is_not_called_again_after_a_retry_has_paid_its_fallback(
+    lab, payroll, branching, by_arguments
+):
+    branching.errors, branching.by_arguments = (PermissionError,), by_arguments
+    run = lab.start(branching.task.s())
+    assert run.get() == "V"
+    run.rewind("settle")
+    assert (run.state, lab.link().parked_by, payroll.paid) == ("PARKED", "changed", "V")
+    run.rewind("settle", forget=[("settle", "transfer")])
+    assert (run.state, payroll.paid) == ("SUCCESS", "TV")
+
+
+def test_a_declined_effect_is_called_again_after_a_write_that_the_same_attempt_has_made(lab, payroll):
+    @lab.task(autoretry_for=(PermissionError,))
+    def settle(self):
+        def transfer(key):
+            if self.request.retries < 2:
+                raise PermissionError
+            payroll.transfer(key, "T")
+
+        self.ckpt.effect(f"notice {self.request.retries}", payroll.transfer, ("N",))
+        self.ckpt.effect("transfer", transfer, not_applied=PermissionError)
+
+    assert (lab.start(settle.s()).state, payroll.paid) == ("SUCCESS", "NNNT")

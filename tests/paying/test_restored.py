@@ -1,9 +1,13 @@
 """The mark of a store that has gone back, and what runs do under it."""
 
+from contextlib import suppress
+
 import pytest
+import sqlalchemy as sa
 from celery import group
 
 from celery_ckpt import Run, RunParked
+from celery_ckpt.appdb.alchemy import AlchemyDatabase
 from tests.ops.test_dashboard import client_of, get
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab
@@ -220,3 +224,27 @@ def test_a_list_that_the_store_may_have_lost_hands_out_no_keys_by_position(lab, 
         assert "before the store went back" in lab.cli("show", "run")
         run.rerun("fan/pay", attempt=1), run.rerun(all=True)
     assert (run.get(), bank.paid) == (list("BC"), "ABC" if named else "BC")
+
+
+def test_a_block_whose_key_was_taken_in_the_lost_time_is_in_doubt_if_its_database_cannot_be_asked(
+    lab, bank, make_books, monkeypatch
+):
+    books = make_books("sqlite")
+
+    @lab.task
+    def settle(self):
+        with suppress(sa.exc.DBAPIError):
+            return self.ckpt.atomic("post", post, ("journal",), using=books.engine)
+        return self.ckpt.effect("voucher", bank.transfer, ("V",), idempotent=True)
+
+    run = lab.start(bank.gate.si(), settle.si())
+    exported = lab.cli("export", "run")
+    run.signal("go")
+    go_back(lab, exported)
+    mark(lab)
+    monkeypatch.setattr(AlchemyDatabase, "find", lambda *_: 1 / 0)
+    run.signal("go")
+    assert (run.state, lab.link("settle").doubt.effect, bank.paid) == ("PARKED", "post", "")
+    monkeypatch.undo()
+    run.resume()
+    assert (run.get(), books.entries(), bank.paid) == ("posted journal", ["journal"], "")
