@@ -39,6 +39,7 @@ WEIGHTS = {
 PROCESS = ("crash", "child crash", "freeze", "shutdown")
 ROUND_TRIP = (*PROCESS, "lost request", "lost reply", "late reply")
 NO_FAULT = Fault("", after=False, seconds=0.0)
+_MAX_RATE = 0.6
 _IN_A_LINK = ("child crash", "shutdown")
 
 
@@ -76,7 +77,9 @@ class Faults:
 
     def _new_fault(self, call: str, kinds: tuple[str, ...], whether: float, when: float, length: float) -> Fault:
         scenario, thread = self._scenario, self._scheduler.current
-        rate = scenario.rate * _share_of(call, thread.name)
+        rate = min(
+            _MAX_RATE, scenario.rate * _share_of(call, thread.name) * (3 if call.startswith(scenario.focus) else 1)
+        )
         if whether >= rate or self._scheduler.now >= scenario.calm_at:
             return NO_FAULT
         kinds = [kind for kind in kinds if kind in scenario.kinds and (thread.link or kind not in _IN_A_LINK)]

@@ -29,6 +29,14 @@ from simulator.scenario import (
 )
 
 _EFFECTS = ("idempotent", "lookup", "bare")
+_FOCUSES = (
+    (),
+    ("bank", "books"),
+    ("store.save_boundary", "after_intent", "after_work", "in_transaction"),
+    ("store.claim", "store.finish", "after_claim", "after_body", "after_commit"),
+    ("publish", "store.confirm", "store.take", "store.heartbeat"),
+    ("store.update_run", "store.read", "store.values"),
+)
 
 
 def generate(seed: int) -> Scenario:
@@ -44,6 +52,7 @@ def generate(seed: int) -> Scenario:
         events=tuple(sorted(event for run, job in jobs.items() for event in _events(random, run, job))),
         rate=random.choice((0.04, 0.1, 0.2, 0.3)),
         kinds=tuple(_some(random, list(WEIGHTS))),
+        focus=random.choice(_FOCUSES),
         workers=random.choice((2, 2, 2, 3)),
         concurrency=random.choice((1, 2, 3)),
         lease=random.choice((8.0, 16.0)),
@@ -101,7 +110,9 @@ class _Canvases:
             return Work({"pay": PayUnguarded()}, parks=True, errback=errback)
         if random.random() < 0.1:
             # Alone, since any other retry would take the voucher's branch after the transfer was made.
-            return Work({"pay": Pay(random.choice(_EFFECTS), "on retry")}, errback=errback)
+            return Work(
+                {"pay": Pay(random.choice(_EFFECTS), random.choice(("on retry", "by arguments")))}, errback=errback
+            )
         kinds = random.choices(self._statements, k=random.randint(1, 3))
         body = {f"{kind}{n + 1}": self._statement(kind) for n, kind in enumerate(kinds)}
         return Work(body, parks=random.random() < 0.05, errback=errback)

@@ -29,7 +29,7 @@ from simulator.scenario import (
 )
 
 # Errors that a scenario brings about. A link that fails with any other has met a bug.
-_EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "It crashed")
+_EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "KeyTaken", "It crashed")
 _STALLS = ("crash", "child crash", "freeze", "late reply", "lost request", "lost reply", "late call", "store outage")
 
 
@@ -316,6 +316,8 @@ class Model:
                 )
             case "inputs":
                 return isinstance(node, FanOut) and node.checked and bool(own)
+            case "changed" if any(getattr(one, "fallback", None) for one in node.body.values()):
+                return bool(own or around) or any(one.about.startswith(f"{path}:") for one in self._seen["fallback"])
             case "changed" | "missing":
                 return bool(own or around)
             case "restored":

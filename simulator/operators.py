@@ -1,11 +1,12 @@
 """Simulates the people who send and steer runs.
 
 An operator looks at a run, asks the receivers for the truth, and then takes a while to act. By then another may have
-acted. Some commands are pasted a second time, long after.
+acted. Some commands are pasted a second time, long after, or when the run next stops.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -63,6 +64,7 @@ class Operator:
         self._ledger = ledger
         self._is_running = is_running
         self._looking: dict[str, object] = {}
+        self._given: defaultdict[str, list[Command]] = defaultdict(list)
 
     def send(self, run: str, after: float = 0.0) -> None:
         """Send a run, in its tenant's context."""
@@ -117,6 +119,10 @@ class Operator:
 
         return self._world.scheduler.spawn(self.process, self.process.name, run, after)
 
+    @property
+    def _is_stormy(self) -> bool:
+        return self._world.scheduler.now < self._world.scenario.calm_at
+
     def _chance(self, *about: str) -> float:
         return self._world.faults.chances(self.process.name, *about)[0]
 
@@ -124,6 +130,9 @@ class Operator:
         return look_at(Run(run, self.process.app))
 
     def _attend(self, run: str) -> None:
+        pastes, which, *_ = self._world.faults.chances(self.process.name, "paste", run)
+        if pastes < 0.3 and self._is_stormy and (given := self._given[run][-2:]):
+            self._issue(run, given[int(which * len(given))])
         for command in self._answers(self._look(run)):
             self._issue_later(run, command)
         self._world.scheduler.sleep(3)
@@ -144,10 +153,9 @@ class Operator:
 
     def _issue_later(self, run: str, command: Command) -> None:
         slow, delay, repeats, later = self._world.faults.chances(self.process.name, command.action, command.paths)
-        is_stormy = self._world.scheduler.now < self._world.scenario.calm_at
-        delay *= 15 if is_stormy and slow < 0.25 else 1
+        delay *= 15 if self._is_stormy and slow < 0.25 else 1
         self._spawn(partial(self._issue, run, command), delay)
-        if is_stormy and repeats < 0.3:
+        if self._is_stormy and repeats < 0.15:
             self._spawn(partial(self._issue, run, command), delay + 20 * later)
 
     def _issue(self, run: str, command: Command) -> bool:
@@ -161,6 +169,8 @@ class Operator:
             entry.facts["answer"] = "refused"
         finally:
             entry.facts["until"] = self._world.scheduler.now
+        if entry.facts["answer"] == "done" and "attempt" in options:
+            self._given[run].append(command)
         return entry.facts["answer"] != "refused"
 
     def _about(self, view: View, link: LinkStatus, action: str, *arguments: object, **options: object) -> Command:
@@ -217,7 +227,7 @@ class Operator:
             case "inputs":
                 return about("rewind" if chance < 0.6 else "accept_inputs")
             case "changed":
-                return skip if "has already happened" in link.error else about("rewind")
+                return skip if "has already happened" in link.error or "its fallback" in link.error else about("rewind")
             case "missing":
                 return about("rerun")
         return None

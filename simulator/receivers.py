@@ -47,10 +47,9 @@ class Bank:
     def __init__(self, world: World, ledger: Ledger) -> None:
         self._world = world
         self._ledger = ledger
-        self._closed: set[str] = set()
 
-    def pay(self, key: str, business: str, receiver: str, *, closes: bool = False) -> str:
-        """Pay, unless the receiver is idempotent and has seen the key. With `closes`, a refusal is for good."""
+    def pay(self, key: str, business: str, receiver: str) -> str:
+        """Pay, unless the receiver is idempotent and has seen the key."""
         world, ledger, payment = self._world, self._ledger, Payment(key, business)
         kinds = (*PROCESS, "late reply") if receiver == "unguarded" else (*ROUND_TRIP, "late call", "refusal")
         fault, latency = world.faults.draw("bank.pay", kinds)
@@ -63,8 +62,7 @@ class Bank:
             ledger.in_flight.remove(payment)
             if receiver == "idempotent" and key in ledger.receipts:
                 answer.append(ledger.receipts[key])
-            elif fault.kind == "refusal" or (closes and business in self._closed):
-                self._closed.update([business] if closes else [])
+            elif fault.kind == "refusal":
                 world.record("declined", business)
             else:
                 ledger.book(payment)

@@ -1,5 +1,6 @@
 """Writes a scenario and its history for a person to read."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from simulator.history import Entry, History
@@ -7,12 +8,17 @@ from simulator.model import Violation
 from simulator.scenario import Chain, Chord, FanOut, Group, Node, Scenario
 
 _MAX_LINES = 60
+_MAX_REPEATS = 6
 
 
 def describe(scenario: Scenario, history: History, violation: Violation) -> str:
     """Return the canvases, and what happened up to a violation."""
-    entries = (entry for entry in history.entries if entry.at <= violation.at)
-    lines = [line(entry) for entry in entries if _words(entry)]
+    lines, said = [], Counter()
+    for entry in history.entries:
+        if entry.at <= violation.at and (words := _words(entry)):
+            said[words] += 1
+            if said[words] <= _MAX_REPEATS:  # as in a run that hangs
+                lines.append(line(entry))
     if len(lines) > _MAX_LINES:
         half = _MAX_LINES // 2
         lines[half:-half] = [f"{'':9} ... {len(lines) - _MAX_LINES} lines. --history prints them all"]

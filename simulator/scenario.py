@@ -18,7 +18,7 @@ class Pay:
     """Pay once, in an effect or an atomic block. With a `fallback`, an error turns the body to a voucher."""
 
     receiver: Receiver
-    fallback: Literal["when caught", "on retry"] | None = None
+    fallback: Literal["when caught", "on retry", "by arguments"] | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,7 @@ class Scenario:
     faults: dict[Point, Fault] = field(default_factory=dict)
     rate: float = 0.0
     kinds: tuple[str, ...] = ()
+    focus: tuple[str, ...] = ()  # calls that start so fail three times as often
     workers: int = 2
     concurrency: int = 2
     lease: float = 8.0

@@ -144,14 +144,14 @@ def _errback(task: Task, failed: str, path: str) -> None:
     services.world.record("errback", path, failed=failed, id=task.request.id, tenant=tenant.get())
 
 
-def _work(task: Task, *arguments: object) -> str:
+def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:
     *received, path, payee = arguments
     _start(path, received=received)
     world, ckpt = services.world, task.ckpt
     for name, statement in node_at(world.scenario, path).body.items():
         match statement:
             case Pay():
-                _pay(task, statement, path, name, payee)
+                _pay(task, statement, path, name, payee, by_voucher)
             case PayUnguarded():
                 services.bank.pay(f"{path}:{name}", f"{path}:{name}", "unguarded")
             case Compute():
@@ -178,7 +178,7 @@ def _fail(task: Task, fail: Fail) -> None:
     raise {"raise": Planned(), "ignore": Ignore(), "reject": Reject(requeue=True)}[fail.how]
 
 
-def _pay(task: Task, pay: Pay, path: str, name: str, payee: str) -> None:
+def _pay(task: Task, pay: Pay, path: str, name: str, payee: str, by_voucher: bool = False) -> None:
     business = f"{path}:{name}"
 
     def voucher() -> None:
@@ -186,7 +186,7 @@ def _pay(task: Task, pay: Pay, path: str, name: str, payee: str) -> None:
         _write(task, Pay("lookup"), f"{name} voucher", business, payee)
 
     try:
-        if pay.fallback == "on retry" and task.request.retries:
+        if by_voucher or (pay.fallback == "on retry" and task.request.retries):
             voucher()
         elif pay.fallback == "when caught":
             try:
@@ -196,15 +196,15 @@ def _pay(task: Task, pay: Pay, path: str, name: str, payee: str) -> None:
         else:
             _write(task, pay, name, business, payee)
     except (Timeout, Declined) as error:
-        raise task.retry(exc=error, countdown=1) from None
+        changed = {"by_voucher": True} if pay.fallback == "by arguments" else None
+        raise task.retry(kwargs=changed, exc=error, countdown=1) from None
 
 
 def _write(task: Task, pay: Pay, name: str, business: str, payee: str) -> None:
     world, bank = services.world, services.bank
 
     def transfer(key: str, business: str, _payee: str) -> str:
-        # A body that goes by its retries forgets a refusal on a rewind, so the bank must not.
-        return bank.pay(key, business, pay.receiver, closes=pay.fallback == "on retry")
+        return bank.pay(key, business, pay.receiver)
 
     def post(transaction: Transaction, business: str, _payee: str) -> str:
         transaction.business = business
