@@ -27,6 +27,8 @@ _FORM = StoredForm(
     spent="spent",
     unmatched="unmatched",
     begun="begun",
+    first="first",
+    last="last",
     extra="extra",
 )
 # It holds names, counts, digests and options as they were stored, so a rewind needs no key.

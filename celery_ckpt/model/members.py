@@ -33,6 +33,9 @@ class Member:
     spent: bool = False
     unmatched: bool = False
     begun: str | None = None
+    # The first and the last of the link's replacements that it was in, counted from 0.
+    first: int = 0
+    last: int = 0
     extra: str | None = None  # a later release's fields
 
     @property

@@ -50,9 +50,10 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
     reserved = {member.name for member in earlier.values() if member.is_reserved or gone}
     names = found | {name: name for name in plan.named}
     names |= fresh_names([name for name in new if name not in names], reserved | set(names.values()))
-    held = {names[name] for name in new if (earlier[found[name]].unmatched if name in found else gone)}
+    latest_gone = max((member.first for member in gone), default=0)
+    held = {names[name] for name in new if (_is_suspect(earlier[found[name]], latest_gone) if name in found else gone)}
 
-    members = dict(earlier)
+    members, number = dict(earlier), 1 + max(member.last for member in earlier.values())
     for name, member in new.items():
         before = earlier.get(names[name], member)
         members[names[name]] = replace(
@@ -63,7 +64,9 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
             lineage=member.lineage,
             begun=before.begun if name in found else None,
             # It parks over other lists than before, and the last answer's number must not fit.
-            attempts=before.attempts + (name in found and before.unmatched),
+            attempts=before.attempts + (name in found and names[name] in held),
+            first=before.first if name in found else number,
+            last=number,
         )
     plan = rename_links(plan, names)
     links = [inherit_counts(link, members.get(link.name)) for link in plan.links]
@@ -73,6 +76,14 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
         )
         links = [_mark_unmatched(engine, run.id, link, lists) if link.name in held else link for link in links]
     return replace(plan, links=tuple(links)), dump_members(members)
+
+
+def _is_suspect(match: Member, latest_gone: int) -> bool:
+    """Return whether a member parks although it has a match.
+
+    If it had left the list before a spent member came, and is back now that this is gone, that may have corrected it.
+    """
+    return match.unmatched or (not match.spent and match.last < latest_gone)
 
 
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:

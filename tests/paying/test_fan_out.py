@@ -321,3 +321,24 @@ def test_a_member_that_was_done_by_hand_and_skipped_is_spent(lab, payroll):
     payroll.closed = {"C"}
     payroll.start("BC").skip("fan/pay#2", value="paid by hand")
     assert (payroll.edit("BX").state, payroll.paid) == ("PARKED", "B")
+
+
+@on_each_store
+def test_an_item_that_never_began_parks_if_it_comes_back_in_place_of_its_paid_correction(lab, payroll):
+    payroll.closed = {"b"}
+    payroll.start("bC")
+    assert payroll.edit("CB").get() == ["C", "B"]
+    payroll.closed = set()
+    payroll.edit("bC")
+    assert (payroll.parked(), payroll.paid) == (["fan/pay"], "BC")
+    assert "Gone: pay('B'). New: pay('b')" in lab.link("fan/pay").error
+    lab.run.rerun("fan/pay")
+    assert (lab.run.get(), payroll.paid) == (["b", "C"], "BCb")
+
+
+def test_an_item_that_never_began_does_not_park_over_one_that_was_in_a_list_with_it(lab, payroll):
+    payroll.closed = {"B"}
+    payroll.start("AB")
+    payroll.edit("A")
+    payroll.closed = set()
+    assert (payroll.edit("B").get(), payroll.paid) == (["B"], "AB")
