@@ -1,6 +1,7 @@
 """`make simulate`. It exits with 1 on a violation, and its last line gives the runs, faults and violations."""
 
 import argparse
+import signal
 import sys
 import time
 
@@ -13,6 +14,7 @@ _PROGRESS_EVERY = 60.0
 
 def main() -> int:
     given = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     totals, failed, report_at = Totals(), None, time.monotonic() + _PROGRESS_EVERY
     with processes(given.store, given.bug, given.jobs) as pool:
         for played in search(pool, given.seed, given.jobs, with_lines=given.history):

@@ -5,17 +5,17 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from unittest.mock import patch
 
-from celery_ckpt.adapter import callbacks
+from celery_ckpt.adapter import callbacks, context
 from celery_ckpt.boundaries import effect, journal
-from celery_ckpt.model import actions
+from celery_ckpt.model import actions, records
+from celery_ckpt.planner import matching
 from celery_ckpt.store import transactions
 from celery_ckpt.store.store import Store
-from celery_ckpt.worker import execution
 
 
 def _members_by_position() -> AbstractContextManager:
     """After a rewind, a fan-out's members get their names, and so their keys, from their places in the new list."""
-    return patch.object(execution, "match_replacement", lambda _engine, _run, _parent, plan: (plan, None))
+    return patch.object(matching, "match_members", lambda earlier, new, _: {one: one for one in new if one in earlier})
 
 
 def _errback_on_every_stop() -> AbstractContextManager:
@@ -71,6 +71,34 @@ def _no_fence() -> AbstractContextManager:
     )
 
 
+# The rest show that the invariants which those leave alone can fail too.
+
+
+def _context_lost() -> AbstractContextManager:
+    """A link runs with the headers of whoever published it."""
+    return patch.object(context.Contexts, "decode", lambda *_: None)
+
+
+def _no_resend() -> AbstractContextManager:
+    """A message that the broker has lost is never sent again."""
+    return patch.object(Store, "overdue_lanes", lambda _: [])
+
+
+def _cancel_ignored() -> AbstractContextManager:
+    """Links of a cancelled run go on starting."""
+    return patch.object(records.RunRecord, "halted", False)
+
+
+def _errback_dropped() -> AbstractContextManager:
+    """An errback that its worker did not send is never sent."""
+    return patch.object(callbacks.Notifier, "_delegate", lambda *_: None)
+
+
+def _needless_park() -> AbstractContextManager:
+    """A doubt parks its link although the receiver can be asked."""
+    return patch.object(effect, "_resolve_doubt", lambda journal, *_: journal.end(effect.doubt_outcome(journal, "")))
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -81,5 +109,10 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _restore_unmarked,
         _call_after_a_late_reply,
         _no_fence,
+        _context_lost,
+        _no_resend,
+        _cancel_ignored,
+        _errback_dropped,
+        _needless_park,
     )
 }

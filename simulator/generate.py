@@ -69,12 +69,13 @@ def _events(random: Random, run: str, job: Job) -> list[Event]:
     kinds = ["rewind", "rewind", "cancel", "forget", "send again"] if job.attended else []
     if any(list_names(job.canvas, run)):
         kinds += [*CHANGES, *CHANGES]
-    return [
-        Event(
-            round(random.uniform(0, random.choice((1, 15, 50))), 3), random.choice(kinds), run, random.randrange(9999)
-        )
-        for _ in range(random.choice((0, 1, 2, 4, 6)) if kinds else 0)
-    ]
+    events = []
+    for _ in range(random.choice((0, 1, 2, 4, 6)) if kinds else 0):
+        at = round(random.uniform(0, random.choice((1, 15, 50))), 3)
+        events.append(event := Event(at, random.choice(kinds), run, random.randrange(9999)))
+        if event.kind in CHANGES and random.random() < 0.3:  # someone takes the edit back
+            events.append(event._replace(at=round(at + random.uniform(5, 40), 3), kind="revert"))
+    return events
 
 
 class _Canvases:

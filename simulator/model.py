@@ -30,6 +30,7 @@ from simulator.scenario import (
 
 # Errors that a scenario brings about. A link that fails with any other has met a bug.
 _EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "KeyTaken", "It crashed")
+_LIFT_A_CANCEL = ("resume", "rewind", "skip", "rerun", "accept_inputs")
 _STALLS = ("crash", "child crash", "freeze", "late reply", "lost request", "lost reply", "late call", "store outage")
 
 
@@ -71,6 +72,7 @@ class Model:
         yield from self._paid_at_most_once()
         yield from self._keys_are_not_shared()
         yield from self._committed_links_stay_so()
+        yield from self._cancels_hold()
         yield from self._inputs_are_the_results_before()
         yield from self._errbacks_fire_at_most_once()
         yield from self._context_is_kept()
@@ -88,10 +90,12 @@ class Model:
     # Payments.
 
     def _has_lost_the_unknowable(self, run: str) -> bool:
-        """Return whether a store that went back lost all of a run, or a rewind. The runbook promises nothing then."""
-        return any(
-            (run in loss.facts["lost"] and any(one.run == run and one.at < loss.at for one in self._seen["started"]))
-            or any(one.run == run and _overlaps(one, loss.facts["to"], loss.at) for one in self._rewinds)
+        """Return whether a store that went back may have lost what gave a run its keys. Nothing is promised then."""
+        rewinds = [one for one in self._rewinds if one.run == run]
+        has_new_keys = any(one.run == run for one in self._seen["list changed"])
+        has_new_keys |= any("forget" in one.facts["options"] for one in rewinds)
+        return has_new_keys and any(
+            run in loss.facts["lost"] or any(_overlaps(one, loss.facts["to"], loss.at) for one in rewinds)
             for loss in self._seen["went back"]
         )
 
@@ -108,11 +112,16 @@ class Model:
         if payment.run in self.excused:
             return math.inf
         rewinds = [one for one in self._rewinds if one.at < payment.at and _covers(one, path)]
-        if isinstance(node_at(self._scenario, path).body.get(name), PayUnguarded):
-            return len(rewinds)
+        statement = node_at(self._scenario, path).body[name.partition("@")[0]]
+        pay = statement.pay if isinstance(statement, Loop) else statement
+        # A run that a store lost whole is new to it, and only a receiver that knows the key can tell.
+        lost = sum(payment.run in loss.facts["lost"] for loss in self._seen["went back"])
+        if isinstance(pay, PayUnguarded):
+            return len(rewinds) + lost
+        lost *= pay.receiver == "bare"
         # Nor can a store that went back know that a body had turned to a fallback.
         turns = [one.at for one in self._seen["fallback"] if one.about == payment.about]
-        lost = sum(any(loss.facts["to"] - 1 <= at <= loss.at for at in turns) for loss in self._seen["went back"])
+        lost += sum(any(loss.facts["to"] <= at <= loss.at for at in turns) for loss in self._seen["went back"])
         # Pasting the same command again is not a second order.
         forgotten = {
             repr(one.facts["options"])
@@ -206,6 +215,21 @@ class Model:
             committed = set() if action == "rewind" else committed
             if action in ("committed", "replaced", "skip"):
                 committed.add(link)
+
+    def _cancels_hold(self) -> Iterator[Violation]:
+        lifts = [one for one in self._commands if one.facts["action"] in _LIFT_A_CANCEL]
+        for cancel in self._commands:
+            if (cancel.facts["action"], cancel.facts.get("answer")) != ("cancel", "done"):
+                continue
+            for start in self._seen["started"]:
+                if (
+                    start.run == cancel.run
+                    and start.facts["since"] > cancel.facts["until"]
+                    and not any(one.run == cancel.run and _overlaps(one, cancel.at, start.at) for one in lifts)
+                    and not any(cancel.at <= loss.at <= start.at for loss in self._seen["went back"])
+                ):
+                    text = f"{start.about} started after the cancel at {cancel.at:.3f}"
+                    yield Violation("a cancel holds", start.run, text, start.at)
 
     def _inputs_are_the_results_before(self) -> Iterator[Violation]:
         for start in self._seen["started"]:

@@ -71,6 +71,9 @@ class Operator:
         job = self._world.scenario.jobs[run]
 
         def send() -> None:
+            # The runbook says to let calls from the lost time settle before a run is sent again.
+            for loss in self._world.recorded("went back"):
+                self._world.scheduler.sleep(max(0.0, loss.at + self._world.scenario.settle - self._world.scheduler.now))
             tasks.tenant.set(job.tenant)
             canvas = tasks.canvas_of(self.process.app, job.canvas, run)
             canvas.on_error(self.process.app.tasks["errback"].s(run))

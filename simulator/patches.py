@@ -14,6 +14,8 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from kombu.common import get_node_id
+
 from celery_ckpt.adapter import apps, shutdown
 from celery_ckpt.boundaries import progress
 from celery_ckpt.canvas import context
@@ -31,6 +33,7 @@ from simulator.world import World
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Make every uuid and random number follow from a seed."""
+    get_node_id()  # kombu draws this once in a process's life, which would shift the ids of whichever seed came first
     source, state = random.Random(seed).randbytes, random.getstate()
     random.seed(seed)
     with patch.object(os, "urandom", source), patch.object(random, "_urandom", source):

@@ -50,9 +50,10 @@ class World:
         elif event.kind == "remove" and items:
             del items[pick % len(items)]
         elif event.kind == "correct" and items:
-            items[pick % len(items)] += "'"
+            corrected = items.pop(pick % len(items)) + "'"
+            items.insert(pick // 7 % (len(items) + 1), corrected)
         elif event.kind == "revert":
-            items = versions[pick % len(versions)]
+            items = versions[max(0, len(versions) - 2)]
         elif event.kind == "reorder":
             items = items[1:] + items[:1]
         if items == versions[-1]:

@@ -35,7 +35,7 @@ _EDGE = (
 _NOT_EDGE = (
     r"test_(like_stock|state_machine|broker|django|connections)",
     r"\b(classic|quorum|mariadb)\b",
-    r"than_one_batch",
+    r"than_one_batch|/simulator/",
 )
 
 
