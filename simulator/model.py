@@ -7,6 +7,7 @@ shares no code with the product, and import-linter holds it to that.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from simulator.history import Entry, FinalRun, History
@@ -242,7 +243,7 @@ class Model:
     def _before(self, path: str) -> tuple[str, Node] | None:
         """Return the node whose result the task at a path receives."""
         nodes = lineage(self._scenario, path)
-        for (outer, node), (inner, _) in reversed(list(zip(nodes, nodes[1:], strict=False))):
+        for (outer, node), (inner, _) in reversed(list(pairwise(nodes))):
             label = inner[len(outer) + 1]
             if isinstance(node, FanOut):
                 return (outer, FanOut(node.member, "group")) if label == "4" else None

@@ -181,16 +181,16 @@ class Operator:
 
     def _answers(self, view: View) -> Iterator[Command]:
         status = view.status
+        is_attended = self._world.scenario.jobs[status.id].attended and status.id not in self.abandoned
         for link in status.links:
             paths = view.paths[link.name]
             if link.state in ("PARKED", "FAILURE"):
                 self._world.record("stopped", paths[0], paths=paths, cause=link.parked_by, error=link.error)
             if link.awaits:
                 yield Command("signal", paths, (link.awaits.signal, True), {"subject": link.awaits.subject})
-            elif self._world.scenario.jobs[status.id].attended and status.id not in self.abandoned:
-                if answer := self._answer(view, link):
-                    yield answer
-        if status.cancelled and status.state != "STARTED" and status.id not in self.abandoned:
+            elif is_attended and (answer := self._answer(view, link)):
+                yield answer
+        if status.cancelled and status.state != "STARTED" and is_attended:
             yield Command("resume", (status.id,))
 
     def _answer(self, view: View, link: LinkStatus) -> Command | None:

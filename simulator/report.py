@@ -57,7 +57,8 @@ def _words(entry: Entry) -> str | None:
             kind, after, seconds = facts["fault"]
             side = "at" if " " in kind and kind != "child crash" else "after" if after else "before"
             lasts = kind.startswith(("late", "store", "freeze", "repeated"))
-            return f"FAULT {kind}{f' ({seconds:g} s)' * lasts} {side} {facts['call']}{facts['link'] and ' of '}{facts['link']}"
+            link = f" of {facts['link']}" if facts["link"] else ""
+            return f"FAULT {kind}{f' ({seconds:g} s)' * lasts} {side} {facts['call']}{link}"
         case "command":
             options = (f"{name}={value!r}" for name, value in facts["options"].items())
             call = ", ".join([*map(repr, facts["arguments"]), *options])

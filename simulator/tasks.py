@@ -57,7 +57,7 @@ class Services:
     books: Books
 
 
-services: Services
+services: Services = None  # each simulation puts its own here
 attempt: ContextVar[Attempt] = ContextVar("attempt")
 # As an add-on keeps it: set for each task, and added to all that its thread publishes.
 tenant: ContextVar[str | None] = ContextVar("tenant", default="public")

@@ -64,6 +64,8 @@ def _park_if_passed_over(journal: Journal, stored: Boundary | None) -> None:
     """
     if stored is None or (stored.kind, stored.state) != ("effect", "void") or journal.loops:
         return
+    if journal.attempt.link.last_write == stored.name:  # as on any plain retry, which is spared the listing
+        return
     writes = partial(journal.engine.store.list_boundaries, journal.attempt.run_id, [journal.link], KEPT_ON_REWIND)
     for other in journal.retrying(writes):
         may_be_done = other.state in ("done", "open")

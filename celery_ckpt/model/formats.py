@@ -180,6 +180,7 @@ LINK = StoredForm(
     unmatched=Field("unmatched", None),
     rerun_at=Field("rerun_at", None),
     resolved=Field("resolved", None),
+    last_write=Field("last_write", None),
     extra=Field("extra", None),
 )
 

@@ -167,6 +167,7 @@ class Link:
     writes: int = 0  # each boundary write changes the link, so that one which arrives late finds it changed
     doubt: str | None = None  # the effect with an intent and no result, or the atomic block whose commit had no reply
     resolved: str | None = None  # one that a person says has happened, which the body must come back to
+    last_write: str | None = None  # the effect or atomic block that an attempt last recorded
     begun: str | None = None  # the items that its loops have begun and not saved
     done: float | None = None  # the last progress report
     total: float | None = None

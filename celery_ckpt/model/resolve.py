@@ -16,7 +16,8 @@ def resolve_effect(
 ) -> RunUpdate:
     """Settle a doubt, and queue the link again. `result` is None if the effect did not happen.
 
-    `has_new_arguments` says that `retry()` has changed the link's. A cancel stands: settling a doubt is no order to go on.
+    `has_new_arguments` says that `retry()` has changed the link's arguments. A cancel stands: settling a doubt is no
+    order to go on.
     """
     link = asked = actions.find_link(snapshot, effect.link)
     if link.state == "STARTED":

@@ -92,12 +92,14 @@ def apply_boundary_write(link: Link, write: BoundaryWrite, now: float) -> Link:
     if (link.lease.until or 0.0) < now + write.lease * 0.75:
         link = renew_lease(link, now + write.lease)
     done, total = write.progress or (link.done, link.total)
+    written = write.boundary.name if write.boundary and write.boundary.kind in KEPT_ON_REWIND else None
     return replace(
         link,
         writes=link.writes + 1,
         doubt=write.doubt_after(link.doubt),
-        resolved=None if write.boundary and write.boundary.name == link.resolved else link.resolved,
-        spent=True if write.boundary and write.boundary.kind in KEPT_ON_REWIND else link.spent,
+        resolved=None if written == link.resolved else link.resolved,
+        last_write=written or link.last_write,
+        spent=True if written else link.spent,
         crashes=0 if write.is_progress else link.crashes,
         begun=link.begun if write.begun is None else write.begun or None,
         result=replace(link.result, fingerprint=write.fingerprint) if write.fingerprint else link.result,

@@ -110,7 +110,8 @@ def _doubt(engine: Engine, snapshot: Snapshot, link: Link) -> Doubt | None:
 
 def _awaited(engine: Engine, snapshot: Snapshot, link: Link) -> Awaited | None:
     wait = snapshot.boundaries.get((link.name, link.awaits or ""))
-    if wait is None or wait.kind != "wait":
+    # Redis reads it after the link, by when it may have ended and hold the signal's value.
+    if wait is None or (wait.kind, wait.state) != ("wait", "open"):
         return None
     with suppress(UnreadableValue):
         return Awaited(*engine.codec.for_display.decode(wait.data or b""))

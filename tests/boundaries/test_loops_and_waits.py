@@ -6,6 +6,7 @@ import pytest
 from celery import group
 
 from celery_ckpt import InvalidAction, UnstorableValue, WaitTimeout
+from celery_ckpt.store.redis.view import RedisRunView
 from tests.support.kinds import on_each_store
 from tests.support.waiting import until
 
@@ -195,3 +196,19 @@ def test_a_rewind_drops_an_approval_that_an_earlier_subject_used(lab):
     run.resume()
     run.rewind("pay")
     assert (run.state, lab.link().awaits.subject) == ("WAITING", 10)
+
+
+@pytest.mark.parametrize("lab", ["redis"], indirect=True)
+@pytest.mark.parametrize("value", [True, ["not", "a subject"]])
+def test_a_status_that_is_read_while_the_signal_comes_does_not_take_its_value_for_the_wait(lab, monkeypatch, value):
+    run = lab.start(lab.task(lambda self: self.ckpt.wait_for("go"), name="gate").s())
+    boundaries = RedisRunView.boundaries
+
+    def signal_first(view, keys):
+        monkeypatch.undo()
+        run.signal("go", value)
+        return boundaries(view, keys)
+
+    monkeypatch.setattr(RedisRunView, "boundaries", signal_first)
+    [link] = run.status().links
+    assert (link.state, link.awaits, run.get()) == ("WAITING", None, value)

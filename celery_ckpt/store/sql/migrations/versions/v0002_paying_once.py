@@ -28,6 +28,7 @@ def upgrade() -> None:
         sa.Column("begun", TEXT),
         sa.Column("rerun_at", sa.Double),
         sa.Column("resolved", TEXT),
+        sa.Column("last_write", TEXT),
         sa.Column("result_attempt", sa.Integer),
         sa.Column("extra", TEXT),
     )
