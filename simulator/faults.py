@@ -22,7 +22,7 @@ T = TypeVar("T")
 WEIGHTS = {
     "crash": 0.5,
     "child crash": 1.5,
-    "freeze": 0.7,
+    "freeze": 1.0,
     "shutdown": 0.1,
     "lost request": 2.0,
     "lost reply": 3.0,
@@ -34,7 +34,7 @@ WEIGHTS = {
     "late message": 4.0,
     "broker wiped": 0.5,
     "store outage": 0.05,
-    "store goes back": 0.05,
+    "store goes back": 0.15,
 }
 PROCESS = ("crash", "child crash", "freeze", "shutdown")
 ROUND_TRIP = (*PROCESS, "lost request", "lost reply", "late reply")

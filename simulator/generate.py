@@ -68,10 +68,10 @@ def _some(random: Random, choices: list) -> list:
 def _events(random: Random, run: str, job: Job) -> list[Event]:
     kinds = ["rewind", "rewind", "cancel", "forget", "send again"] if job.attended else []
     if any(list_names(job.canvas, run)):
-        kinds += [*CHANGES, *CHANGES]
+        kinds += [*CHANGES, "add", "add", "correct"]
     events = []
-    for _ in range(random.choice((0, 1, 2, 4, 6)) if kinds else 0):
-        at = round(random.uniform(0, random.choice((1, 15, 50))), 3)
+    for _ in range(random.choice((0, 2, 3, 4, 6)) if kinds else 0):
+        at = round(random.uniform(0, random.choice((1, 15, 50, 90))), 3)
         events.append(event := Event(at, random.choice(kinds), run, random.randrange(9999)))
         if event.kind in CHANGES and random.random() < 0.3:  # someone takes the edit back
             events.append(event._replace(at=round(at + random.uniform(5, 40), 3), kind="revert"))
@@ -83,7 +83,8 @@ class _Canvases:
         self._random = random
         self._shapes = _some(random, [self.chain, self.group, self.chord, self.fan_out, self.fan_out])
         self._receivers = _some(random, [*_EFFECTS, "block"])
-        self._statements = _some(random, ["pay", "pay", "pay", "fallback", "compute", "sleep", "wait", "fail", "loop"])
+        self._statements = _some(random, ["pay", "fallback", "compute", "sleep", "wait", "fail", "loop"])
+        self._statements += ["pay"] * (len(self._statements) // 2)
 
     def node(self, depth: int) -> Node:
         if depth == 0 or self._random.random() < (0.4 if depth == 2 else 0.75):

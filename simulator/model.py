@@ -322,12 +322,14 @@ class Model:
         changes = [one for one in self._seen["list changed"] if one.at < at]
         own = [one for one in changes if one.about == list_name(nodes[-1][0])]
         around = [(one, outer) for name, outer in nodes[:-1] for one in changes if one.about == list_name(name)]
+        # Other arguments reach a link's effects only under a name of the user's, or through its own loop.
+        is_corrected = any(outer.shape == "named" and _drops_an_item(one) for one, outer in around)
         match cause:
             case "doubt":
                 pays = [one.pay if isinstance(one, Loop) else one for one in node.body.values()]
                 # One that can ask or repeat settles itself, unless the body goes another way.
                 needs_a_person = any(isinstance(one, Pay) and (one.receiver == "bare" or one.fallback) for one in pays)
-                return (needs_a_person or bool(own or around)) and (
+                return (needs_a_person or bool(own) or is_corrected) and (
                     went_back or self._has_cut_a_payment_short(path, at)
                 )
             case "crash":
@@ -335,16 +337,13 @@ class Model:
                 return isinstance(node, Work) and node.parks and (went_back or has_stalled)
             case "unmatched":
                 # An item that is only added leaves every other its match, unless they share a link.
-                return any(
-                    outer.shape in ("chord", "chunks") or not {*one.facts["before"]} <= {*one.facts["items"]}
-                    for one, outer in around
-                )
+                return any(outer.shape in ("chord", "chunks") or _drops_an_item(one) for one, outer in around)
             case "inputs":
                 return isinstance(node, FanOut) and node.checked and bool(own)
-            case "changed" if any(getattr(one, "fallback", None) for one in node.body.values()):
-                return bool(own or around) or any(one.about.startswith(f"{path}:") for one in self._seen["fallback"])
-            case "changed" | "missing":
-                return bool(own or around)
+            case "changed":
+                return is_corrected or bool(own) or any(is_under(one.about, path) for one in self._seen["fallback"])
+            case "missing":
+                return bool(own)
             case "restored":
                 return went_back
         return False
@@ -358,6 +357,10 @@ class Model:
 
 def _parts(node: Chain | Group | Chord) -> dict[str, Node]:
     return {"1": node.header, "2": node.body} if isinstance(node, Chord) else node.parts
+
+
+def _drops_an_item(change: Entry) -> bool:
+    return not {*change.facts["before"]} <= {*change.facts["items"]}
 
 
 def _covers(rewind: Entry, path: str) -> bool:

@@ -99,13 +99,12 @@ class Operator:
         """Rewind to a link that has read a list which has changed since. Try a few times, as it may be refused."""
 
         def reread() -> None:
-            for _ in range(3):
-                view = self._look(run)
-                readers = [
-                    link for link in view.status.links if list_name(view.paths[link.name][0]) in (name, f"{name}.1")
-                ]
-                if not readers or self._issue(run, self._about(view, readers[0], "rewind")):
-                    return
+            for _ in range(8):
+                with suppress(StoreUnavailable):
+                    view = self._look(run)
+                    readers = [link for link in view.status.links if _reads(view.paths[link.name][0], name)]
+                    if not readers or self._issue(run, self._about(view, readers[0], "rewind")):
+                        return
                 self._world.scheduler.sleep(5)
 
         self._spawn(reread, 3 * self._chance("reread", run))
@@ -244,3 +243,8 @@ class Operator:
         fans = [f"{at}.2" for at, node in lineage(self._world.scenario, path) if isinstance(node, FanOut)]
         given = {(one.about, tuple(one.facts["items"])) for one in self._world.recorded("started") if one.about in fans}
         return len(given) == len(dict(given))
+
+
+def _reads(path: str, name: str) -> bool:
+    """Return whether the task at a path reads a list: in its loop, or for its fan-out."""
+    return list_name(path) in (name, f"{name}.1")
