@@ -25,6 +25,7 @@ _FORM = StoredForm(
     attempts="attempts",
     epoch="epoch",
     spent="spent",
+    done="done",
     unmatched="unmatched",
     begun="begun",
     first="first",

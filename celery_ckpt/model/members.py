@@ -31,6 +31,7 @@ class Member:
     attempts: int = 0
     epoch: int = 0
     spent: bool = False
+    done: bool = False  # it has once run to its end, with all its own members, so it has nothing left to pay
     unmatched: bool = False
     begun: str | None = None
     # The first and the last of the link's replacements that it was in, counted from 0.
@@ -61,7 +62,18 @@ def spent_among(links: Sequence[Link]) -> set[str]:
     return spent
 
 
-def record_progress(members: Members, links: Iterable[Link], spent: Collection[str]) -> Members:
+def unfinished_among(links: Sequence[Link]) -> set[str]:
+    """Return the names of the links that have not run to their end, or have such a member. Parents must come first."""
+    unfinished: set[str] = set()
+    for link in reversed(links):
+        if link.skipped or not link.committed or link.name in unfinished:
+            unfinished.update((link.name, link.plan.parent or link.name))
+    return unfinished
+
+
+def record_progress(
+    members: Members, links: Iterable[Link], spent: Collection[str], unfinished: Collection[str]
+) -> Members:
     """Return the members, with what these links have done."""
     # A join is needed only to work out the first identities.
     needs_joins = not any(member.identity for member in members.values())
@@ -73,6 +85,7 @@ def record_progress(members: Members, links: Iterable[Link], spent: Collection[s
                 attempts=link.attempts,
                 epoch=link.epoch,
                 spent=link.name in spent,
+                done=link.name not in unfinished or (link.name in members and members[link.name].done),
                 unmatched=link.unmatched is not None,
                 begun=link.begun,
             )

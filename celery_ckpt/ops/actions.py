@@ -35,6 +35,7 @@ from celery_ckpt.model.members import (
     record_progress,
     spent_among,
     stem_of,
+    unfinished_among,
 )
 from celery_ckpt.model.names import idempotency_key, is_name, member_prefix, run_key
 from celery_ckpt.model.records import Event, Link, Snapshot
@@ -149,11 +150,11 @@ class ActionPlanner:
         """Return the new list of members of each link whose replacement is dropped."""
         # As they were planned, not as replacements have spliced them.
         links = self.engine.store.read(self.run_id, dropped).links if dropped else ()
-        spent, by_parent = spent_among(links), defaultdict(list)
+        spent, unfinished, by_parent = spent_among(links), unfinished_among(links), defaultdict(list)
         for link in links:
             by_parent[link.plan.parent or ""].append(link)
         return {
-            (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent))
+            (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent, unfinished))
             for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
         }
 
@@ -278,7 +279,8 @@ def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Memb
     known = _identities(engine, run_id, planned, calls)
     tried = [link for link in planned if link.attempts]
     members = {link.name: known[link.name] for link in tried}
-    return read_members(engine, run_id, [PLAN])[PLAN] | record_progress(members, tried, spent_among(links))
+    progress = record_progress(members, tried, spent_among(links), unfinished_among(links))
+    return read_members(engine, run_id, [PLAN])[PLAN] | progress
 
 
 def _identities(engine: Engine, run_id: str, links: Sequence[Link], calls: Mapping[str, bytes]) -> Members:

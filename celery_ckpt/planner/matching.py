@@ -65,6 +65,7 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
             begun=before.begun if name in found else None,
             # It parks over other lists than before, and the last answer's number must not fit.
             attempts=before.attempts + (name in found and names[name] in held),
+            done=before.done and name in found,
             first=before.first if name in found else number,
             last=number,
         )
@@ -81,9 +82,9 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
 def _is_suspect(match: Member, latest_gone: int) -> bool:
     """Return whether a member parks although it has a match.
 
-    If it had left the list before a spent member came, and is back now that this is gone, that may have corrected it.
+    One that left the list unfinished may have been corrected by a spent member that came later, and is now gone.
     """
-    return match.unmatched or (not match.spent and match.last < latest_gone)
+    return match.unmatched or (not match.done and match.last < latest_gone)
 
 
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:

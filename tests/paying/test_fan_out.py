@@ -342,3 +342,20 @@ def test_an_item_that_never_began_does_not_park_over_one_that_was_in_a_list_with
     payroll.edit("A")
     payroll.closed = set()
     assert (payroll.edit("B").get(), payroll.paid) == (["B"], "AB")
+
+
+@pytest.mark.parametrize("shape", ["group", "nested"])
+def test_an_item_that_was_spent_and_unpaid_parks_if_it_comes_back_in_place_of_its_paid_correction(lab, payroll, shape):
+    def pay(task, payee):
+        task.ckpt.key  # noqa: B018
+        assert payee not in payroll.closed
+        return task.ckpt.effect("transfer", payroll.transfer, (payee,))
+
+    payroll.pay, payroll.closed = lab.task(pay), {"b"}
+    payroll.shape = lambda payees: SHAPES[shape](payroll, payees)
+    payroll.start("bC")
+    payroll.edit("BC").rerun(all=True)
+    payroll.closed = set()
+    payroll.edit("bC")
+    assert (len(payroll.parked()), payroll.paid) == (1, "BC")
+    assert payroll.edit("BC").get() == ["B", "C"]
