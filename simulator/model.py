@@ -73,6 +73,7 @@ class Model:
         yield from self._paid_at_most_once()
         yield from self._keys_are_not_shared()
         yield from self._committed_links_stay_so()
+        yield from self._stale_attempts_commit_nothing()
         yield from self._cancels_hold()
         yield from self._inputs_are_the_results_before()
         yield from self._errbacks_fire_at_most_once()
@@ -194,14 +195,33 @@ class Model:
         for entry in self._history.entries:
             commit = commits.get(entry.about)
             # An attempt that was claimed before the commit may still be running, and can record nothing.
-            if commit and (entry.kind == "committed" or (entry.kind == "started" and entry.facts["since"] > commit.at)):
-                since = min(commit.facts["since"], entry.facts["since"])
-                asked = any(_covers(one, entry.about) and _overlaps(one, since, entry.at) for one in self._rewinds)
-                if not asked and not any(since <= loss.at <= entry.at for loss in self._seen["went back"]):
-                    text = f"{entry.about} {entry.kind} again, after its commit at {commit.at:.3f}"
-                    yield Violation("a committed link stays so", entry.run, text, entry.at)
+            is_again = commit and (
+                entry.kind == "committed" or (entry.kind == "started" and entry.facts["since"] > commit.at)
+            )
+            if is_again and not self._may_be_undone(
+                entry.about, min(commit.facts["since"], entry.facts["since"]), entry.at
+            ):
+                text = f"{entry.about} {entry.kind} again, after its commit at {commit.at:.3f}"
+                yield Violation("a committed link stays so", entry.run, text, entry.at)
             if entry.kind == "committed":
                 commits[entry.about] = entry
+
+    def _stale_attempts_commit_nothing(self) -> Iterator[Violation]:
+        """An attempt has lost its lease once another has claimed its link."""
+        starts = defaultdict(list)
+        for start in self._seen["started"]:
+            starts[start.about].append(start)
+        for commit in self._seen["committed"]:
+            began = commit.facts["started"]
+            is_stale = any(began < one.facts["since"] and one.at < commit.at for one in starts[commit.about])
+            if is_stale and not self._may_be_undone(commit.about, commit.facts["since"], commit.at):
+                text = f"the attempt at {commit.about} from {began:.3f} committed after a later one had started"
+                yield Violation("a stale attempt commits nothing", commit.run, text, commit.at)
+
+    def _may_be_undone(self, path: str, start: float, end: float) -> bool:
+        """Return whether a rewind, or a store that went back, may have undone a path's commit between two times."""
+        is_asked = any(_covers(one, path) and _overlaps(one, start, end) for one in self._rewinds)
+        return is_asked or any(start <= loss.at <= end for loss in self._seen["went back"])
 
     def _history_shows_no_repeat(self, run: str, final: FinalRun) -> Iterator[Violation]:
         """Go by the store's own history, which also has the commits that a crash hid from the tasks."""

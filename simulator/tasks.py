@@ -44,7 +44,7 @@ class Attempt:
     """What a pool's child knows of the link that it runs. It cannot have claimed that before `since`."""
 
     since: float
-    paths: list[str] = field(default_factory=list)
+    paths: dict[str, float] = field(default_factory=dict)  # its tasks that have started, and when
 
 
 @dataclass
@@ -115,7 +115,7 @@ def _items(path: str) -> list[str]:
 
 
 def _start(path: str, **facts: object) -> None:
-    attempt.get().paths.append(path)
+    attempt.get().paths[path] = services.world.scheduler.now
     services.world.record("started", path, since=attempt.get().since, tenant=tenant.get(), **facts)
 
 
@@ -235,12 +235,12 @@ def _enter_tenant(task: Task, **_: object) -> None:
 
 
 def _on_success(**_: object) -> None:
-    for path in attempt.get().paths:
-        services.world.record("committed", path, since=attempt.get().since)
+    for path, started in attempt.get().paths.items():
+        services.world.record("committed", path, since=attempt.get().since, started=started)
 
 
 def _on_failure(task_id: str, exception: Exception, **_: object) -> None:
-    for path in attempt.get().paths[-1:]:
+    for path in list(attempt.get().paths)[-1:]:
         services.world.record("failed", path, id=task_id, error=f"{type(exception).__name__}: {exception}")
 
 
@@ -250,7 +250,7 @@ def _on_internal_error(exception: Exception, **_: object) -> None:
 
 
 def _on_return(**_: object) -> None:
-    attempt.get().paths = []
+    attempt.get().paths.clear()
 
 
 HANDLERS = {

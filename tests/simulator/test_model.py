@@ -43,7 +43,7 @@ SCENARIO = Scenario(0, {"r1": Job(Chain({"1": Work({"pay": Pay("bare")}), "2": W
 LINKS = tuple(FinalLink(path, (path,), "id", "SUCCESS", False, None, None) for path in ("r1.1", "r1.2"))
 START = ("started", "r1.1", {"tenant": "acme", "received": []})
 PAID = ("paid", "r1.1:pay", {"key": "k"})
-COMMIT = ("committed", "r1.1", {})
+COMMIT = ("committed", "r1.1", {"started": 0})
 SECOND = ("started", "r1.2", {"tenant": "acme", "received": ["r1.1"]})
 
 
@@ -66,6 +66,7 @@ HISTORIES = {
         [START, PAID, COMMIT, rewind("r1.2"), START],
         "a committed link stays so",
     ),
+    "a stale commit": ([START, PAID, START, COMMIT], "a stale attempt commits nothing"),
     "wrong input": ([PAID, ("started", "r1.2", {"tenant": "acme", "received": ["r1.2"]})], "inputs are right"),
     "a bug's error": ([PAID, ("failed", "r1.2", {"id": "id", "error": "KeyError: 1"})], "stops are true"),
     "a thread's error": ([("error", "", {"text": "KeyError: 1"})], "no unexpected error"),
