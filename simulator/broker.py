@@ -1,5 +1,6 @@
 """Simulates a broker with one queue, which loses, repeats and reorders messages."""
 
+import re
 from collections import deque
 from contextlib import nullcontext
 from copy import deepcopy
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 from kombu import Message, serialization
 from kombu.exceptions import OperationalError
 
+from celery_ckpt.adapter.context import DELIVERY
 from simulator.faults import ROUND_TRIP
 from simulator.scheduler import Flag
 from simulator.world import World
@@ -69,5 +71,6 @@ class Broker:
             self._lose(self.queue.popleft())
 
     def _lose(self, message: dict) -> None:
-        if "ckpt_delivery" in message["headers"]:
-            self._world.record("lost errback", "")
+        if DELIVERY in message["headers"]:  # a lone task's first message
+            run = re.search(r"'(r\d+)", message["headers"]["argsrepr"])[1]
+            self._world.record("lost errback", run)

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from simulator.scenario import Fault, Point, Scenario
-from simulator.scheduler import Killed, Scheduler
+from simulator.scheduler import Killed, Process, Scheduler
 
 T = TypeVar("T")
 
@@ -22,7 +22,8 @@ T = TypeVar("T")
 WEIGHTS = {
     "crash": 0.5,
     "child crash": 1.5,
-    "freeze": 1.0,
+    "freeze": 0.7,
+    "freeze until taken over": 0.5,
     "shutdown": 0.1,
     "lost request": 2.0,
     "lost reply": 3.0,
@@ -36,11 +37,11 @@ WEIGHTS = {
     "store outage": 0.05,
     "store goes back": 0.15,
 }
-PROCESS = ("crash", "child crash", "freeze", "shutdown")
+PROCESS = ("crash", "child crash", "freeze", "freeze until taken over", "shutdown")
 ROUND_TRIP = (*PROCESS, "lost request", "lost reply", "late reply")
 NO_FAULT = Fault("", after=False, seconds=0.0)
 _MAX_RATE = 0.6
-_IN_A_LINK = ("child crash", "shutdown")
+_IN_A_LINK = ("child crash", "freeze until taken over", "shutdown")
 
 
 class Faults:
@@ -51,6 +52,8 @@ class Faults:
         self._scenario = scenario
         self._scheduler = scheduler
         self._record = record
+        # By link, a frozen process, and how many calls its successor makes before it wakes.
+        self._to_thaw: dict[str, tuple[Process, int]] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
 
     def chances(self, *about: object) -> list[float]:
@@ -65,6 +68,8 @@ class Faults:
         if thread.is_killed:
             raise Killed
         who = thread.link or thread.name
+        if who in self._to_thaw:
+            self._count_down(who)
         whether, when, length, latency = self.chances(who, call)
         point = Point(who, call, self._calls[who, call])
         fault = self._scenario.faults.get(point) or self._new_fault(call, kinds, whether, when, length)
@@ -74,6 +79,13 @@ class Faults:
                 "fault", (thread.link or "").partition(" ")[0], fault=fault, call=call, link=(thread.link or "").strip()
             )
         return fault, 0.0002 * 25**latency if latency < 0.98 else 0.05
+
+    def _count_down(self, link: str) -> None:
+        process, calls = self._to_thaw.pop(link)
+        if calls:
+            self._to_thaw[link] = (process, calls - 1)
+        else:
+            self._scheduler.thaw(process)
 
     def _new_fault(self, call: str, kinds: tuple[str, ...], whether: float, when: float, length: float) -> Fault:
         scenario, thread = self._scenario, self._scheduler.current
@@ -104,8 +116,10 @@ class Faults:
             thread.on_death()
             scheduler.kill(thread, *thread.helpers)
         elif fault.kind == "freeze":
-            process.frozen_until = scheduler.now + fault.seconds
-            scheduler.sleep(fault.seconds)
+            scheduler.freeze(fault.seconds)
+        elif fault.kind == "freeze until taken over":
+            self._to_thaw[thread.link] = (process, int(fault.seconds * 1000) % 12)
+            scheduler.freeze(4 * self._scenario.lease)
         elif fault.kind == "late reply":
             scheduler.sleep(fault.seconds)
         elif fault.kind in self.handlers:

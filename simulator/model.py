@@ -32,7 +32,17 @@ from simulator.scenario import (
 # Errors that a scenario brings about. A link that fails with any other has met a bug.
 _EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "KeyTaken", "It crashed")
 _LIFT_A_CANCEL = ("resume", "rewind", "skip", "rerun", "accept_inputs")
-_STALLS = ("crash", "child crash", "freeze", "late reply", "lost request", "lost reply", "late call", "store outage")
+_STALLS = (
+    "crash",
+    "child crash",
+    "freeze",
+    "freeze until taken over",
+    "late reply",
+    "lost request",
+    "lost reply",
+    "late call",
+    "store outage",
+)
 
 
 class Violation(NamedTuple):
@@ -300,7 +310,7 @@ class Model:
                 yield Violation("one errback for each failure", errback.run, text, errback.at)
 
     def _errbacks_fire(self, run: str, final: FinalRun) -> Iterator[Violation]:
-        if self._seen["lost errback"] or self._seen["went back"]:
+        if any(lost.run == run for lost in self._seen["lost errback"]) or self._seen["went back"]:
             return  # an errback is a lone task, which is protected only once a worker has taken it
         fired = {(errback.about, errback.facts["failed"]) for errback in self._seen["errback"]}
         failures = {(one.about, one.facts["id"]) for one in self._seen["failed"] if one.run == run}

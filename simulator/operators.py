@@ -6,7 +6,6 @@ acted. Some commands are pasted a second time, long after, or when the run next 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -64,7 +63,6 @@ class Operator:
         self._ledger = ledger
         self._is_running = is_running
         self._looking: dict[str, object] = {}
-        self._given: defaultdict[str, list[Command]] = defaultdict(list)
 
     def send(self, run: str, after: float = 0.0) -> None:
         """Send a run, in its tenant's context."""
@@ -132,12 +130,18 @@ class Operator:
         return look_at(Run(run, self.process.app))
 
     def _attend(self, run: str) -> None:
-        pastes, which, *_ = self._world.faults.chances(self.process.name, "paste", run)
-        if pastes < 0.3 and self._is_stormy and (given := self._given[run][-2:]):
-            self._issue(run, given[int(which * len(given))])
         for command in self._answers(self._look(run)):
+            if self._is_stormy and self._chance("paste", *command.paths) < 0.5:
+                self._paste_last(run, command.paths)
             self._issue_later(run, command)
         self._world.scheduler.sleep(3)
+
+    def _paste_last(self, run: str, paths: tuple[str, ...]) -> None:
+        """Give again the command that moved a link on the last time, whoever gave it then."""
+        for entry in reversed(self._world.recorded("command")):
+            if entry.facts["paths"] == paths and entry.facts.get("answer") == "done":
+                self._spawn(partial(self._issue, run, Command(*map(entry.facts.get, Command._fields))), 0.0)
+                return
 
     def _act(self, event: Event) -> None:
         if event.kind == "cancel":
@@ -171,8 +175,6 @@ class Operator:
             entry.facts["answer"] = "refused"
         finally:
             entry.facts["until"] = self._world.scheduler.now
-        if entry.facts["answer"] == "done" and "attempt" in options:
-            self._given[run].append(command)
         return entry.facts["answer"] != "refused"
 
     def _about(self, view: View, link: LinkStatus, action: str, *arguments: object, **options: object) -> Command:

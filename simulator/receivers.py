@@ -54,7 +54,7 @@ class Bank:
         kinds = (*PROCESS, "late reply") if receiver == "unguarded" else (*ROUND_TRIP, "late call", "refusal")
         fault, latency = world.faults.draw("bank.pay", kinds)
         # Nothing can protect a process that freezes just before it sends, so here a freeze comes just after.
-        fault = fault._replace(after=True) if fault.kind == "freeze" else fault
+        fault = fault._replace(after=True) if fault.kind.startswith("freeze") else fault
         world.faults.interrupt(fault, after=False)
         answer: list[str] = []
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from simulator.faults import PROCESS
 from simulator.history import Entry, History
 from simulator.model import Violation
 from simulator.scenario import Chain, Chord, FanOut, Group, Node, Scenario
@@ -55,8 +56,8 @@ def _words(entry: Entry) -> str | None:
     match entry.kind:
         case "fault":
             kind, after, seconds = facts["fault"]
-            side = "at" if " " in kind and kind != "child crash" else "after" if after else "before"
-            lasts = kind.startswith(("late", "store", "freeze", "repeated"))
+            side = ("after" if after else "before") if kind in PROCESS else "at"
+            lasts = kind == "freeze" or kind.startswith(("late", "store", "repeated"))
             link = f" of {facts['link']}" if facts["link"] else ""
             return f"FAULT {kind}{f' ({seconds:g} s)' * lasts} {side} {facts['call']}{link}"
         case "command":

@@ -28,6 +28,7 @@ class Process:
     on_death: Callable[[float], None] = lambda _: None
     threads: list[Thread] = field(default_factory=list)
     frozen_until: float = 0.0
+    on_thaw: list[Callable[[], None]] = field(default_factory=list)
     is_stopping: bool = False
 
 
@@ -111,13 +112,23 @@ class Scheduler:
         if self.current in threads:
             raise Killed
 
+    def freeze(self, seconds: float) -> None:
+        """Stop the running thread's process, as SIGSTOP would, and return when it has thawed."""
+        process = self.current.process
+        process.frozen_until = until = self.now + seconds
+        self.call_later(seconds, lambda: process.frozen_until == until and self.thaw(process))
+        self.sleep(0.0)
+
+    def thaw(self, process: Process) -> None:
+        process.frozen_until = 0.0
+        while process.on_thaw:
+            self.call_later(0.0, process.on_thaw.pop(0))
+
     def _wake(self, thread: Thread, nap: int) -> None:
         if thread.is_killed or thread.dead or thread.naps != nap:
             return
-        if thread.process.frozen_until > self.now:
-            heapq.heappush(
-                self._due, (thread.process.frozen_until, next(self._order), partial(self._wake, thread, nap))
-            )
+        if thread.process.frozen_until:
+            thread.process.on_thaw.append(partial(self._wake, thread, nap))
             return
         thread.process.app.set_current()
         thread.switch()

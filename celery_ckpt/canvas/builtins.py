@@ -110,6 +110,9 @@ def register(app: App, checkpoint_task: type) -> None:
         errbacks,
         checkpointed=True,
         ignore_result=True,
+        # Until a child has stored its run, the message is all that is left of the notice.
+        acks_late=True,
+        reject_on_worker_lost=True,
         autoretry_for=(Exception,),
         retry_backoff=5,
         max_retries=10,

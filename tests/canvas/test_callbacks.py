@@ -38,6 +38,16 @@ def test_an_errback_fires_for_a_crash_cap_that_a_sweeper_finds(site, n):
     assert until(lambda: site.out.effects("lone by id"))[0]["inputs"] == [effect["id"]]
 
 
+def test_an_errback_from_a_sweeper_outlasts_a_child_that_dies_as_it_takes_the_message(site):
+    site.worker()
+    site.out.set("kill child after_claim a")
+    site.out.set("kill child before storing celery_ckpt.errbacks")
+    site.chain("a", task="fragile").on_error(site.tasks.errback.s()).delay()
+    [effect] = until(lambda: site.out.effects("errback"))
+    assert "crashed 1 time" in effect["error"]
+    assert [kill["point"] for kill in site.out.effects("killed")] == ["after_claim", "before storing"]
+
+
 def test_errbacks_around_a_group_fire_once_and_a_members_own_for_each(site, n):
     site.worker()
 

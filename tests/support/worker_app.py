@@ -9,6 +9,7 @@ import time
 from celery import signals
 
 from celery_ckpt.engine import faults
+from celery_ckpt.worker import lone
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
 from tests.support.tenant_tasks import add_tenants
@@ -45,7 +46,15 @@ def strike(point, run_id, link, boundary):
             os.kill(os.getpid() if victim == "child" else -os.getpgrp(), signal.SIGKILL)
 
 
+def create_lone_run(engine, task, *rest, create=lone.create_lone_run):
+    if out.take(f"kill child before storing {task.name}"):
+        out.record("killed", point="before storing")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return create(engine, task, *rest)
+
+
 faults.hooks.append(strike)
+lone.create_lone_run = create_lone_run
 
 
 @signals.worker_ready.connect
