@@ -1,5 +1,7 @@
 """Keeps the outbox: the messages and notices that are still to be sent, and what workers say that they hold."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -16,6 +18,9 @@ from celery_ckpt.store.backend import Backend, LinkKey
 from celery_ckpt.store.quick import Quick
 from celery_ckpt.store.view import RunView
 
+# A store that goes back may lose a lane, and takes longer than this to come back.
+_LANE_AGE = 0.1
+
 
 class Outbox:
     """The part of `Store` that heartbeats, sweepers and publishers use."""
@@ -24,7 +29,7 @@ class Outbox:
         self.backend = backend
         self.quick = Quick(backend)
         self.observer: Callable[[Change], None] | None = None  # hears of each revision that this process makes
-        self._lanes: set[tuple[str, str]] = set()
+        self._lanes: dict[str, float] = {}  # when each was last known to exist
 
     def heartbeat(self, beat: Heartbeat) -> float:
         """Renew leases, hold back resends and advance lanes. Return the store's time from before that."""
@@ -104,8 +109,10 @@ class Outbox:
                 return replace(link, outbox=OutboxEntry(sends))
             return replace(link, outbox=OutboxEntry(sends, sent_at=sent_at, resend_at=resend_at), lane=ticket.lane)
 
-        self._add_lanes(confirm.ticket.lane for confirm in confirms)
+        lanes = {confirm.ticket.lane for confirm in confirms}
+        self._add_lanes(lanes)
         self.backend.update_links(by_link, in_broker)
+        self._add_lanes(lanes)  # in case this process stalled in between
 
     def record_send_failure(self, ticket: Ticket, error: bytes) -> None:
         """Note why a publish failed."""
@@ -193,10 +200,11 @@ class Outbox:
         self.backend.update_links(epochs, withdrawn)
 
     def _add_lanes(self, names: Iterable[str]) -> None:
-        store = self.backend.identity()
-        if new := {(store, name) for name in names} - self._lanes:
-            self.backend.add_lanes(name for _, name in new)
-            self._lanes |= new
+        """See that these lanes exist, since nothing is resent on one that does not."""
+        now = time.monotonic()
+        if unsure := {name for name in names if now - self._lanes.get(name, -math.inf) > _LANE_AGE}:
+            self.backend.add_lanes(unsure)
+            self._lanes.update(dict.fromkeys(unsure, now))
 
 
 def _is_unsent(link: Link, ticket: Ticket) -> bool:

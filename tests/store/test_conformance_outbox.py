@@ -48,6 +48,21 @@ def test_sweepers_share_what_is_due(make_store):
     assert sorted(ids) == sorted(map(str, range(30)))
 
 
+def test_a_lane_that_the_store_has_lost_is_added_again_by_a_process_that_knew_it(store):
+    create(store, "before")
+    mark_sent(store, "a", "before", LONG)
+    if hasattr(backend := store.backend, "server"):
+        with backend.server.client() as client:
+            client.delete(backend.keys.lanes)
+    else:
+        backend.forget_namespace()  # which on SQL leaves the runs
+    lost_at = backend.now()
+    until(lambda: backend.now() > lost_at + 0.2)  # a store takes that long to come back
+    create(store, "after")
+    mark_sent(store, "a", "after")
+    assert [lane.name for lane in store.overdue_lanes()] == ["lane"]
+
+
 def test_a_late_publish_confirm_changes_nothing(store):
     create(store)
     old = PublishConfirm(ticket(store, "a"), 0)

@@ -48,6 +48,7 @@ _LOCK_FREE_LINKS = sa.select(links).where(_BY_PK).with_for_update(skip_locked=Tr
 _SAVE_LINKS = links.update().where(_BY_PK)
 # Format 1 has the slots below PULSE_SLOTS, and they tell its workers apart.
 _PULSE = sa.select(pulses.c.at).where(pulses.c.slot == sa.bindparam("own_slot") + PULSE_SLOTS)
+_LANE_NAMES = sa.select(lanes.c.name).where(lanes.c.namespace == sa.bindparam("ns"))
 _MARK = sa.select(restores.c.at, restores.c.who, restores.c.is_set).where(restores.c.namespace == sa.bindparam("ns"))
 
 
@@ -196,7 +197,10 @@ class SqlBackend(Backend):
 
     @override
     def add_lanes(self, names: Iterable[str]) -> None:
-        for name in names:
+        # Read first, because an insert would wait for whoever is changing a lane that exists.
+        with self._transaction(write=False) as connection:
+            known = set(connection.scalars(_LANE_NAMES, {"ns": self._namespace}))
+        for name in set(names) - known:
             with self._transaction(write=True) as connection:
                 row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
                 connection.execute(self.database.insert_if_absent(lanes), row)
