@@ -41,6 +41,7 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
         if stored is None or stored.state != "done":
             park_if_in_doubt(journal, f" So {name!r} may not start.", but=name)
             park_if_list_lost(journal)
+            park_if_suspect(journal, name)
             _park_if_passed_over(journal, stored)
             save_refusals(journal)
             stored = _check_after_restore(
@@ -200,8 +201,9 @@ def park_if_in_doubt(journal: Journal, consequence: str, *, but: str | None = No
     if journal.resolved is not None:
         journal.park(
             "changed",
-            f"{journal.resolved!r} was resolved as done, and with the arguments that retry() gave it, the body has "
-            f"gone another way.{consequence} To run it with its first arguments, call rewind({journal.link!r}).",
+            f"{journal.resolved!r} was resolved as done, and the body has gone another way, as it may after a retry."
+            f"{consequence} If its work is done, call skip({journal.link!r}, value=...). To run it with its first "
+            f"arguments, call rewind({journal.link!r}). To let it go this way too, call rerun({journal.link!r}).",
         )
 
 
@@ -220,6 +222,17 @@ def park_if_list_lost(journal: Journal) -> None:
                 f"rerun({journal.link!r}), or rerun(all=True). If not, cancel, and send the rest as a new run.",
             )
         link = parent
+
+
+def park_if_suspect(journal: Journal, name: str) -> None:
+    """Park a member that has come back in place of its correction, before it makes a write that it never made."""
+    if journal.attempt.link.suspect:
+        journal.park(
+            "changed",
+            f"It has come back to its list in place of a member that has begun its work, and may be another form of "
+            f"that. So {name!r} may not start. If it is other business, call rerun({journal.link!r}). If not, call "
+            f"skip({journal.link!r}, value=...).",
+        )
 
 
 def doubt_outcome(journal: Journal, consequence: str) -> Outcome:

@@ -182,7 +182,8 @@ class Journal:
 
     def write_begun(self) -> None:
         """Record the items that this attempt is in. Every boundary's write does so too."""
-        self._record(BoundaryWrite(self.link, self.attempt.token, self.engine.settings.lease, begun=self.begun))
+        attempt, lease = self.attempt, self.engine.settings.lease
+        self._record(BoundaryWrite(self.link, attempt.token, lease, begun=self.begun, writes=attempt.writes))
 
     def write(
         self,
@@ -203,7 +204,9 @@ class Journal:
         write = BoundaryWrite(
             self.link, self.attempt.token, lease, boundary, is_progress, duration, atomic_in_doubt=atomic_in_doubt
         )
-        read = self._record(replace(write, fingerprint=self.fingerprint, since=since, begun=self.begun))
+        read = self._record(
+            replace(write, fingerprint=self.fingerprint, since=since, begun=self.begun, writes=self.attempt.writes)
+        )
         if boundary.kind == "effect":
             self.engine.restore_watch.remember(self.attempt.run, read.found[boundary.key])
         self.doubt = write.doubt_after(self.doubt)
@@ -308,7 +311,9 @@ class Journal:
         return self.usage_error(f"The name {name!r} was used twice. In a loop, add the item's id.")
 
     def _record(self, write: BoundaryWrite) -> BoundaryRead:
-        return self._fenced(lambda: self.engine.store.save_boundary(self.attempt.run_id, write))
+        read = self._fenced(lambda: self.engine.store.save_boundary(self.attempt.run_id, write))
+        self.attempt.writes = read.writes
+        return read
 
     def _fenced(self, operation: Callable[[], BoundaryRead | None]) -> BoundaryRead:
         """Call the store with the fencing token. If that has lost the link, interrupt the body."""

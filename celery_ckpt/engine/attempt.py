@@ -87,6 +87,7 @@ class Attempt:
         self.ended = False  # it has committed, or has found that it lost its lease
         self.outcome: Outcome | None = None  # once it is stored
         self.next_attempt: Attempt | None = None  # at that link, once the commit has claimed it
+        self.writes = 0  # the link's count, once the store has acknowledged a boundary's
         self.work_seconds = 0.0
         self.stored_bytes = 0
         # If this is a list, `publish` leaves its confirms here for the caller to store, and saves a write.
@@ -134,7 +135,9 @@ class Attempt:
         overhead = committing - self._began - self.work_seconds + self._claim_seconds
         cost = Cost(self.stored_bytes, self.work_seconds, overhead)
         event = encrypt_event(engine, outcome.event)
-        outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
+        outcome = replace(
+            outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key, writes=self.writes
+        )
         try:
             change = retry_while_unavailable(engine, lambda: self._store_outcome(outcome, next_claim))
         except UnknownRun as error:

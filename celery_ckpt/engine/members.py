@@ -27,8 +27,10 @@ _FORM = StoredForm(
     spent="spent",
     done="done",
     unmatched="unmatched",
+    suspect="suspect",
+    resolved="resolved",
     begun="begun",
-    first="first",
+    since="since",
     last="last",
     extra="extra",
 )

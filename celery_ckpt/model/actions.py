@@ -65,6 +65,10 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
         changed = requeue(replace(link, rerun_at=at.now, redelivered=False), at)
     elif link.parked_by == "missing":
         changed = requeue(replace(link, begun=None), at)
+    elif link.parked_by == "changed" and link.resolved:
+        changed = requeue(replace(link, resolved=None), at)
+    elif link.parked_by == "changed" and link.suspect:
+        changed = requeue(replace(link, suspect=None), at)
     else:
         advice = "Use resume for a stopped run, or rewind to repeat a committed link."
         raise refusal(snapshot, link, f"It is {link.state}, not parked after a crash or over a changed list. {advice}")
@@ -86,7 +90,9 @@ def _is_unmatched(link: Link) -> bool:
 
 
 def _run_as_new(link: Link, at: Moment) -> Link:
-    link = replace(link, unmatched=None, rerun_at=at.now if link.parked_by == "restored" else link.rerun_at)
+    link = replace(
+        link, unmatched=None, suspect=None, rerun_at=at.now if link.parked_by == "restored" else link.rerun_at
+    )
     return enqueue(_reset_budgets(link), at, link.plan.delay, link.plan.not_before) if link.state == "PARKED" else link
 
 
@@ -107,6 +113,7 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
         result=replace(link.result, fingerprint=None, dropped=False, attempt=None),
         revisit=None,
         begun=None,
+        resolved=None,
         error=None,
         parked_by=None,
         finished_at=at.now,
@@ -300,7 +307,6 @@ def _clear_outcome(link: Link) -> Link:
         revisit=None,
         asked_at=None,
         redelivered=False,
-        resolved=None,
         begun=without_positions(link.begun),
     )
 

@@ -96,6 +96,7 @@ class BoundaryWrite:
     since: float | None = None  # the boundary's `at`, if that is not now
     begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
     atomic_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
+    writes: int = 0  # the link's, as the store last told the attempt
 
     def doubt_after(self, doubt: str | None) -> str | None:
         """Return what the link has in doubt once this is recorded, given what it had."""
@@ -116,6 +117,7 @@ class BoundaryRead:
     halted: bool
     now: float
     found: Mapping[BoundaryKey, Boundary]
+    writes: int = 0  # the link's, after a write
 
 
 class Search(NamedTuple):
@@ -167,6 +169,7 @@ class Outcome:
     retry_call: bytes | None = None
     retry_kind: ValueKind = "retry"
     retry_options: bytes | None = None
+    writes: int = 0  # the link's, as the store last told the attempt
 
 
 @dataclass(frozen=True, kw_only=True)

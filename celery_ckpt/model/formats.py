@@ -179,6 +179,7 @@ LINK = StoredForm(
     redelivered=Field("redelivered", None),
     unmatched=Field("unmatched", None),
     rerun_at=Field("rerun_at", None),
+    suspect=Field("suspect", None),
     resolved=Field("resolved", None),
     last_write=Field("last_write", None),
     extra=Field("extra", None),

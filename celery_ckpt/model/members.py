@@ -31,11 +31,13 @@ class Member:
     attempts: int = 0
     epoch: int = 0
     spent: bool = False
-    done: bool = False  # it has once run to its end, with all its own members, so it has nothing left to pay
+    done: bool = False  # it has once run to its end, with all its own members
     unmatched: bool = False
+    suspect: bool = False
+    resolved: str | None = None
     begun: str | None = None
-    # The first and the last of the link's replacements that it was in, counted from 0.
-    first: int = 0
+    # Of the link's replacements, counted from 0: the one with which it last came in, and the last that it was in.
+    since: int = 0
     last: int = 0
     extra: str | None = None  # a later release's fields
 
@@ -87,6 +89,8 @@ def record_progress(
                 spent=link.name in spent,
                 done=link.name not in unfinished or (link.name in members and members[link.name].done),
                 unmatched=link.unmatched is not None,
+                suspect=bool(link.suspect),
+                resolved=link.resolved,
                 begun=link.begun,
             )
     return members
@@ -174,7 +178,8 @@ def inherit_counts(link: Link, member: Member | None) -> Link:
     """Give a new link the counts of the one that had its name, so that no attempt's number or epoch repeats."""
     if member is None:
         return link
-    return replace(link, attempts=member.attempts, epoch=member.epoch, spent=member.spent, begun=member.begun)
+    link = replace(link, attempts=member.attempts, epoch=member.epoch, spent=member.spent, begun=member.begun)
+    return replace(link, suspect=member.suspect or None, resolved=member.resolved)
 
 
 def _group_by(members: Iterable[Member], kind_of: Callable[[Member], str | None]) -> dict[str | None, list[Member]]:

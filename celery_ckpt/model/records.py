@@ -176,6 +176,7 @@ class Link:
     spent: bool | None = None  # an attempt may have used one of its idempotency keys
     redelivered: bool | None = None  # its body runs again after a crash or a requeue
     unmatched: bytes | None = None  # the error that it parks with, until a person says that it is new
+    suspect: bool | None = None  # it is back in place of a spent member, so it parks before a new effect or block
     rerun_at: float | None = None  # when a person last let it run, though it may have run before
 
     extra: str | None = None  # a later release's fields
@@ -183,6 +184,13 @@ class Link:
     def is_held_by(self, token: str) -> bool:
         """Return whether the attempt with this fencing token still has the link. This is the fence."""
         return self.lease.token == token
+
+    def has_lost(self, writes: int) -> bool:
+        """Return whether the link lacks writes that an attempt has made, because the store has gone back.
+
+        Such an attempt is fenced too: it would go on from boundaries that no later one can find.
+        """
+        return self.writes < writes
 
     @property
     def committed(self) -> bool:

@@ -12,12 +12,11 @@ from celery_ckpt.model.transitions import Moment
 
 
 def resolve_effect(
-    effect: Boundary, result: bytes | None, snapshot: Snapshot, at: Moment, event: Event, *, has_new_arguments: bool
+    effect: Boundary, result: bytes | None, snapshot: Snapshot, at: Moment, event: Event, *, has_retried: bool
 ) -> RunUpdate:
     """Settle a doubt, and queue the link again. `result` is None if the effect did not happen.
 
-    `has_new_arguments` says that `retry()` has changed the link's arguments. A cancel stands: settling a doubt is no
-    order to go on.
+    `has_retried` says that the link has ever had a retry. A cancel stands: settling a doubt is no order to go on.
     """
     link = asked = actions.find_link(snapshot, effect.link)
     if link.state == "STARTED":
@@ -28,7 +27,7 @@ def resolve_effect(
         )
     settled = replace(effect, state="void" if result is None else "done", until=None, data=result, at=at.now)
     link = replace(link, doubt=None if link.doubt == effect.name else link.doubt, writes=link.writes + 1)
-    if result is not None and has_new_arguments:  # they may lead the body to a fallback
+    if result is not None and has_retried:  # the body may pick its branch by its retries, or by their arguments
         link = replace(link, resolved=effect.name)
     # A retry that is queued already starts afresh too, or the body might take its fallback.
     if link.state in ("PARKED", "FAILURE", "WAITING", "QUEUED") and snapshot.run.ended_by is None:

@@ -117,8 +117,9 @@ class ActionPlanner:
                 raise actions.refusal(
                     snapshot, link, f"The block {effect!r} has not committed. Rerun the link, or skip it."
                 )
-            retried = self.engine.store.small_values(self.run_id, [(name, "retry"), (name, "retry keywords")], 0)
-            return resolve_effect(found, stored, snapshot, at, event, has_new_arguments=bool(retried))
+            # From history, because a resume starts the count again.
+            retried = any((one.link, one.action) == (name, "retried") for one in self.engine.store.history(self.run_id))
+            return resolve_effect(found, stored, snapshot, at, event, has_retried=retried)
         if (found.state == "done") == happened and (not happened or self._equals(found.data, value)):
             return None
         known = "has its result" if found.state == "done" else "did not happen"

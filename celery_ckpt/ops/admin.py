@@ -43,6 +43,8 @@ class Pruning:
             yield run_id, self._pruner.prune(run_id, self._is_old if self._states else self._pruner.is_due)
 
     def _is_old(self, run: RunRecord, now: float) -> bool:
+        if run.state == "IGNORED" and not run.has_ended:
+            return False
         return run.state in self._states and run.updated_at <= now - self._older_than
 
 

@@ -50,8 +50,13 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
     reserved = {member.name for member in earlier.values() if member.is_reserved or gone}
     names = found | {name: name for name in plan.named}
     names |= fresh_names([name for name in new if name not in names], reserved | set(names.values()))
-    latest_gone = max((member.first for member in gone), default=0)
-    held = {names[name] for name in new if (_is_suspect(earlier[found[name]], latest_gone) if name in found else gone)}
+    # One that left the list may have been corrected by a spent member that came later, and is now gone.
+    latest_gone = max((member.since for member in gone), default=0)
+    back = {name for name in found if earlier[found[name]].last < latest_gone}
+    held = {names[name] for name in new if name not in found and gone}
+    held |= {
+        match for name, match in found.items() if earlier[match].unmatched or (name in back and not earlier[match].done)
+    }
 
     members, number = dict(earlier), 1 + max(member.last for member in earlier.values())
     for name, member in new.items():
@@ -66,7 +71,8 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
             # It parks over other lists than before, and the last answer's number must not fit.
             attempts=before.attempts + (name in found and names[name] in held),
             done=before.done and name in found,
-            first=before.first if name in found else number,
+            suspect=name in back or (name in found and before.suspect),
+            since=before.since if name in found and before.last == number - 1 else number,
             last=number,
         )
     plan = rename_links(plan, names)
@@ -77,14 +83,6 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
         )
         links = [_mark_unmatched(engine, run.id, link, lists) if link.name in held else link for link in links]
     return replace(plan, links=tuple(links)), dump_members(members)
-
-
-def _is_suspect(match: Member, latest_gone: int) -> bool:
-    """Return whether a member parks although it has a match.
-
-    One that left the list unfinished may have been corrected by a spent member that came later, and is now gone.
-    """
-    return match.unmatched or (not match.done and match.last < latest_gone)
 
 
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:

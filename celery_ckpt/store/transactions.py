@@ -140,7 +140,7 @@ def finish_attempt(
         if run.ending_of(token) != outcome.event.action:
             return None
         return change_of(run, run.links([name, *link.plan.successors[:MAX_MESSAGES]]) if link else [], at.now)
-    if if_lapsed and (link.lease.until or 0.0) > at.now:
+    if (if_lapsed and (link.lease.until or 0.0) > at.now) or link.has_lost(outcome.writes):
         return None
 
     after = transitions.end_attempt(link, outcome, at)
@@ -200,14 +200,14 @@ def read_boundaries(run: RunView, name: str, token: str, keys: Collection[Bounda
 def save_boundary(run: RunView, write: BoundaryWrite) -> BoundaryRead | None:
     """Store a running attempt's write, or return None if its token has lost the link."""
     for link in run.links([write.link]):
-        if link.is_held_by(write.token):
+        if link.is_held_by(write.token) and not link.has_lost(write.writes):
             now = run.now()
-            run.save_link(link, transitions.apply_boundary_write(link, write, now))
+            run.save_link(link, after := transitions.apply_boundary_write(link, write, now))
             if boundary := write.boundary:
                 until = boundary.until if write.duration is None else now + write.duration
                 boundary = replace(boundary, at=write.since or now, until=until)
                 run.save_boundaries({boundary.key: boundary})
-            return BoundaryRead(run.record.halted, now, {boundary.key: boundary} if boundary else {})
+            return BoundaryRead(run.record.halted, now, {boundary.key: boundary} if boundary else {}, after.writes)
     return None
 
 

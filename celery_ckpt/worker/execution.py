@@ -138,6 +138,8 @@ class Execution:
         plan = compile_plan(links, canvas, after=name, inherited=self.options)
         with self.journal.parking_if_unreadable("an earlier member"):
             plan, members = self.journal.retrying(partial(match_replacement, attempt.engine, attempt.run, name, plan))
+        if attempt.link.suspect:
+            plan = replace(plan, links=tuple(replace(link, suspect=True) for link in plan.links))
         event, signal = Event("replaced", attempt.link.worker or ""), Ignore("Replaced by new task")
         outcome = Outcome(state="SUCCESS", event=event, replacement=plan, members=members)
         self._asked = (signal, replace(outcome, fingerprint=self._fingerprint()))

@@ -10,6 +10,7 @@ from celery_ckpt import InvalidAction
 from celery_ckpt.appdb.alchemy import AlchemyDatabase
 from celery_ckpt.engine import faults
 from tests.support.kinds import on_each_store
+from tests.support.lab import Crash
 from tests.support.money_tasks import post
 
 WAYS = [
@@ -220,3 +221,34 @@ def test_a_declined_effect_is_called_again_after_a_write_that_the_same_attempt_h
         self.ckpt.effect("transfer", transfer, not_applied=PermissionError)
 
     assert (lab.start(settle.s()).state, payroll.paid) == ("SUCCESS", "NNNT")
+
+
+@pytest.mark.parametrize("before", ["queued", "parked", "resumed"])
+def test_a_fallback_that_was_resolved_as_done_keeps_the_first_branch_from_paying(lab, payroll, before):
+    def times_out(key):
+        payroll.transfer(key, "V")
+        raise TimeoutError
+
+    @lab.task(autoretry_for=(OSError,))
+    def settle(self):
+        if self.request.retries:
+            return self.ckpt.effect("voucher", times_out)
+        if not payroll.calls:
+            raise ConnectionError
+        return self.ckpt.effect("transfer", payroll.transfer, ("T",))
+
+    if before == "queued":
+        lab.crash_at("after_commit")
+        lab.crash_at("after_commit")
+        lab.abandon(settle.s(), run_id="run")
+        with suppress(Crash):
+            lab.engine.publisher.run_eagerly("run")
+    else:
+        lab.start(settle.s())
+    assert (lab.link().state, lab.link().doubt.effect) == ("QUEUED" if before == "queued" else "PARKED", "voucher")
+    if before == "resumed":
+        lab.run.resume()
+    lab.run.resolve("settle", "voucher", happened=True, value="V")
+    lab.run.rewind("settle")
+    assert (lab.link().parked_by, payroll.paid) == ("changed", "V")
+    assert (lab.run.rerun("settle").changed, lab.run.get(), payroll.paid) == (True, "T", "TV")

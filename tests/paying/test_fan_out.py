@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 import shlex
+from contextlib import suppress
 from fractions import Fraction
 
 import pytest
@@ -359,3 +360,47 @@ def test_an_item_that_was_spent_and_unpaid_parks_if_it_comes_back_in_place_of_it
     payroll.edit("bC")
     assert (len(payroll.parked()), payroll.paid) == (1, "BC")
     assert payroll.edit("BC").get() == ["B", "C"]
+
+
+@pytest.fixture
+def declining(lab, payroll):
+    """Members whose closed payees are declined. With `gives_up`, such a member ends with nothing paid."""
+
+    def transfer(key, payee):
+        if payee in payroll.closed:
+            raise PermissionError
+        return payroll.transfer(key, payee)
+
+    def pay(task, payee):
+        with suppress(PermissionError if payroll.gives_up else ()):
+            return task.ckpt.effect("transfer", transfer, (payee,), not_applied=PermissionError)
+
+    payroll.pay = lab.task(pay)
+    return payroll
+
+
+@pytest.mark.parametrize("shape", ["group", "nested"])
+def test_an_item_that_ended_unpaid_parks_at_its_effect_if_it_comes_back_in_place_of_its_correction(
+    lab, declining, shape
+):
+    declining.gives_up, declining.closed = True, {"b"}
+    declining.shape = lambda payees: SHAPES[shape](declining, payees)
+    declining.start("bC")
+    declining.edit("BC").rerun(all=True)
+    declining.closed = set()
+    for _ in range(2):
+        declining.edit("bC")
+        assert (len(declining.parked()), declining.paid) == (1, "BC")
+    lab.run.rerun(*declining.parked())
+    assert (lab.run.get(), declining.paid) == (["b", "C"], "BCb")
+
+
+def test_a_correction_that_goes_back_and_forth_parks_each_time(lab, declining):
+    declining.gives_up, declining.closed = False, {"b", "B"}
+    declining.start("b")
+    declining.edit("B").rerun(all=True)
+    declining.closed = set()
+    declining.edit("b").rerun(all=True)
+    declining.edit("B")
+    assert (len(declining.parked()), declining.paid) == (1, "b")
+    assert declining.edit("b").get() == ["b"]

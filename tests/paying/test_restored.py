@@ -8,6 +8,7 @@ from celery import group
 
 from celery_ckpt import Run, RunParked
 from celery_ckpt.appdb.alchemy import AlchemyDatabase
+from celery_ckpt.engine import faults
 from tests.ops.test_dashboard import client_of, get
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab
@@ -248,3 +249,36 @@ def test_a_block_whose_key_was_taken_in_the_lost_time_is_in_doubt_if_its_databas
     monkeypatch.undo()
     run.resume()
     assert (run.get(), books.entries(), bank.paid) == ("posted journal", ["journal"], "")
+
+
+@on_each_store
+@pytest.mark.parametrize("then", ["wait", "end", "step"])
+def test_an_attempt_whose_writes_were_lost_records_no_more(lab, bank, then):
+    copies = []
+
+    def lose_writes(point, *_):
+        if point == "after_claim" and not copies:
+            copies.append(lab.cli("export", "run"))
+        elif point == ("after_intent" if then == "wait" else "after_record") and len(copies) == 1:
+            go_back(lab, copies[0])
+            copies.append(mark(lab))
+
+    @lab.task
+    def settle(self):
+        if then == "wait":
+            return self.ckpt.wait_for("go")
+        receipt = self.ckpt.effect("transfer", bank.transfer, ("A",), lookup=bank.find)
+        return self.ckpt.step("note", str, (receipt,)) if then == "step" else receipt
+
+    faults.hooks.append(lose_writes)
+    try:
+        run = lab.start(settle.s())
+    finally:
+        faults.hooks.remove(lose_writes)
+    assert lab.link().state == "STARTED"
+    lab.crash()
+    run.signal("go", "A")
+    assert (run.get(), lab.link().attempts) == ("A", 2)
+    if then != "wait":
+        run.rewind("settle")
+        assert (run.get(), bank.paid) == ("A", "A")

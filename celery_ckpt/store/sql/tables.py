@@ -84,7 +84,9 @@ links = _table(
     *_optional(send_at=sa.Double, sent_at=sa.Double, resend_at=sa.Double, lane=LANE),
     *_required(options=BYTES, successors=sa.JSON, after=sa.JSON),
     *_optional(spent=sa.Boolean, redelivered=sa.Boolean, result_lost=sa.Boolean, unmatched=BYTES, begun=TEXT),
-    *_optional(rerun_at=sa.Double, resolved=TEXT, last_write=TEXT, result_attempt=sa.Integer, extra=TEXT),
+    *_optional(
+        rerun_at=sa.Double, suspect=sa.Boolean, resolved=TEXT, last_write=TEXT, result_attempt=sa.Integer, extra=TEXT
+    ),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),

@@ -27,6 +27,7 @@ def upgrade() -> None:
         sa.Column("unmatched", BYTES),
         sa.Column("begun", TEXT),
         sa.Column("rerun_at", sa.Double),
+        sa.Column("suspect", sa.Boolean),
         sa.Column("resolved", TEXT),
         sa.Column("last_write", TEXT),
         sa.Column("result_attempt", sa.Integer),
