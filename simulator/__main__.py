@@ -1,42 +1,57 @@
 """`make simulate`. It exits with 1 on a violation, and its last line gives the runs, faults and violations."""
 
 import argparse
-import signal
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 from simulator.bugs import BUGS
-from simulator.search import SHRINK_TRIES, Totals, explain, processes, search
+from simulator.search import SHRINK_TRIES, Totals, explain, processes, search, stop_on_signals
 from simulator.stores import STORES
 
 _PROGRESS_EVERY = 60.0
+_INTERRUPTED = 130
 
 
 def main() -> int:
-    given = _arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
-    totals, failed, report_at = Totals(), None, time.monotonic() + _PROGRESS_EVERY
-    with processes(given.store, given.bug, given.jobs) as pool:
-        for played in search(pool, given.seed, given.jobs, with_lines=given.history):
-            totals.add(played)
-            if given.history:
-                print(f"Seed {played.seed}:", *played.lines, sep="\n")
-            failed = played if played.violated else None
-            if failed or totals.faults >= given.faults:
-                break
-            if time.monotonic() > report_at:
-                report_at += _PROGRESS_EVERY
-                print(f"... seed {played.seed}, {totals.faults} faults", file=sys.stderr, flush=True)
-        for what in ("work", "runs", "faults", "commands", "parks seen"):
-            counts = [f"{kind} {number}" for (its, kind), number in totals.seen.most_common() if its == what]
-            print(f"{what.capitalize()}: {', '.join(counts) or 'none'}")
-        if failed:
-            again = f"--store {given.store} --seed {failed.seed} --faults 1" + f" --bug {given.bug}" * bool(given.bug)
-            print(f'\nSeed {failed.seed} fails. To repeat it: make simulate ARGS="{again}"', flush=True)
-            print(pool.submit(explain, failed.seed, given.shrink).result(), end="\n\n")
-    print(f"Seeds {given.seed} to {played.seed} on {given.store}, with the history {totals.digest}")
+    given, totals = _arguments(), Totals()
+    stop_on_signals()
+    try:
+        with processes(given.store, given.bug, given.jobs) as pool:
+            _search(pool, given, totals)
+            _summarize(totals)
+            if totals.violations:
+                seed = given.seed + totals.simulations - 1
+                again = f"--store {given.store} --seed {seed} --faults 1" + f" --bug {given.bug}" * bool(given.bug)
+                print(f'\nSeed {seed} fails. To repeat it: make simulate ARGS="{again}"', flush=True)
+                print(pool.submit(explain, seed, given.shrink).result(), end="\n\n")
+        print(f"Seeds {given.seed} to {given.seed + totals.simulations - 1} on {given.store}, history {totals.digest}")
+        status = totals.violations
+    except KeyboardInterrupt:
+        print(f"Interrupted. To go on, pass --seed {given.seed + totals.simulations}")
+        status = _INTERRUPTED
     print(f"{totals.runs} runs, {totals.faults} faults, {totals.violations} violations")
-    return totals.violations
+    return status
+
+
+def _search(pool: ProcessPoolExecutor, given: argparse.Namespace, totals: Totals) -> None:
+    report_at = time.monotonic() + _PROGRESS_EVERY
+    for played in search(pool, given.seed, given.jobs, with_lines=given.history):
+        totals.add(played)
+        if given.history:
+            print(f"Seed {played.seed}:", *played.lines, sep="\n")
+        if played.violated or totals.faults >= given.faults:
+            return
+        if time.monotonic() > report_at:
+            report_at += _PROGRESS_EVERY
+            print(f"... seed {played.seed}, {totals.faults} faults", file=sys.stderr, flush=True)
+
+
+def _summarize(totals: Totals) -> None:
+    for what in ("work", "runs", "faults", "faults in", "commands", "parks seen"):
+        counts = [f"{kind} {number}" for (its, kind), number in totals.seen.most_common() if its == what]
+        print(f"{what.capitalize()}: {', '.join(counts) or 'none'}")
 
 
 def _arguments() -> argparse.Namespace:
@@ -53,7 +68,7 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _at_least(least: int):
+def _at_least(least: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be {least} or more")

@@ -28,6 +28,7 @@ class Broker:
         self.consumers: list[Flag] = []
         self._world = world
         world.faults.handlers["broker wiped"] = self._wipe
+        world.faults.can_strike["broker wiped"] = lambda: self.queue
 
     def publish(self, body: object, *, serializer: str, headers: dict, routing_key: str, **options: object) -> None:
         content_type, content_encoding, data = serialization.dumps(body, serializer)

@@ -29,7 +29,7 @@ WEIGHTS = {
     "lost reply": 3.0,
     "late reply": 3.0,
     "late call": 3.0,
-    "refusal": 3.0,
+    "refusal": 8.0,
     "lost message": 4.0,
     "repeated message": 4.0,
     "late message": 4.0,
@@ -49,6 +49,8 @@ class Faults:
         self.struck: dict[Point, Fault] = {}
         # For the faults that strike a server or a whole worker, and not only the call.
         self.handlers: dict[str, Callable[[float], None]] = {}
+        # For those that would change nothing at some moments, and are not drawn then.
+        self.can_strike: dict[str, Callable[[], object]] = {}
         self._scenario = scenario
         self._scheduler = scheduler
         self._record = record
@@ -95,6 +97,7 @@ class Faults:
         if whether >= rate or self._scheduler.now >= scenario.calm_at:
             return NO_FAULT
         kinds = [kind for kind in kinds if kind in scenario.kinds and (thread.link or kind not in _IN_A_LINK)]
+        kinds = [kind for kind in kinds if kind not in self.can_strike or self.can_strike[kind]()]
         if not kinds:
             return NO_FAULT
         bounds = list(accumulate(WEIGHTS[kind] for kind in kinds))

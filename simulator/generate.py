@@ -125,7 +125,7 @@ class _Canvases:
             case "pay":
                 return Pay(random.choice(self._receivers))
             case "fallback":
-                return Pay(random.choice(_EFFECTS), "when caught")
+                return Pay(random.choice(_EFFECTS), random.choice(("when caught", "when caught", "give up")))
             case "compute":
                 return Compute(random.choice((0.1, 2.0, 10.0)))
             case "sleep":

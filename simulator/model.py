@@ -30,7 +30,7 @@ from simulator.scenario import (
 )
 
 # Errors that a scenario brings about. A link that fails with any other has met a bug.
-_EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "KeyTaken", "It crashed")
+_EXPECTED_ERRORS = ("Planned", "Timeout", "Declined", "LookupFailed", "KeyTaken")
 _LIFT_A_CANCEL = ("resume", "rewind", "skip", "rerun", "accept_inputs")
 _STALLS = (
     "crash",
@@ -42,6 +42,7 @@ _STALLS = (
     "lost reply",
     "late call",
     "store outage",
+    "store goes back",
 )
 
 
@@ -75,7 +76,6 @@ class Model:
         # A command whose reply was lost may have been carried out.
         self._commands = [one for one in self._seen["command"] if one.facts.get("answer", "done") == "done"]
         self._rewinds = [one for one in self._commands if one.facts["action"] == "rewind"]
-        self.excused = {run for run in scenario.jobs if self._has_lost_the_unknowable(run)}
 
     def violations(self) -> Iterator[Violation]:
         for error in self._seen["error"]:
@@ -96,17 +96,19 @@ class Model:
                 yield from self._history_shows_no_repeat(run, final)
                 if run not in self._history.unfinished:
                     yield from self._errbacks_fire(run, final)
-                if final.state == "SUCCESS" and run not in self.excused:
+                if final.state == "SUCCESS":
                     yield from self._all_is_paid(run, final)
 
     # Payments.
 
-    def _has_lost_the_unknowable(self, run: str) -> bool:
-        """Return whether a store that went back may have lost what gave a run its keys. Nothing is promised then."""
-        rewinds = [one for one in self._rewinds if one.run == run]
-        has_new_keys = any(one.run == run for one in self._seen["list changed"])
-        has_new_keys |= any("forget" in one.facts["options"] for one in rewinds)
-        return has_new_keys and any(
+    def is_excused(self, business: str) -> bool:
+        """Return whether a store that went back may have lost what gave some business its key, which it cannot know."""
+        path, run = business.partition(":")[0], business.partition(".")[0]
+        rewinds = [one for one in self._rewinds if one.run == run and _covers(one, path)]
+        lists = {list_name(at) for at, node in lineage(self._scenario, path) if isinstance(node, FanOut)}
+        had_other_keys = any(one.about in lists for one in self._seen["list changed"])
+        had_other_keys |= any("forget" in one.facts["options"] and one.about == path for one in rewinds)
+        return had_other_keys and any(
             run in loss.facts["lost"] or any(_overlaps(one, loss.facts["to"], loss.at) for one in rewinds)
             for loss in self._seen["went back"]
         )
@@ -121,7 +123,7 @@ class Model:
 
     def _repeats_allowed(self, payment: Entry) -> float:
         path, _, name = payment.about.partition(":")
-        if payment.run in self.excused:
+        if self.is_excused(payment.about):
             return math.inf
         rewinds = [one for one in self._rewinds if one.at < payment.at and _covers(one, path)]
         statement = node_at(self._scenario, path).body[name.partition("@")[0]]
@@ -146,18 +148,19 @@ class Model:
         owners: dict[str, str] = {}
         for payment in self._seen["paid"]:
             owner = owners.setdefault(payment.facts["key"], payment.about)
-            if owner != payment.about and payment.run not in self.excused:
+            if owner != payment.about and not self.is_excused(payment.about):
                 text = f"{payment.about} was paid under the key of {owner}"
                 yield Violation("no key is shared", payment.run, text, payment.at)
         paid_at = {payment.about: payment.at for payment in reversed(self._seen["paid"])}
         for one in self._seen["receipt"]:
-            if one.run in self.excused:
+            is_right = one.facts["receipt"] == one.about and paid_at.get(one.about, math.inf) <= one.at
+            if is_right or self.is_excused(one.about):
                 continue
             if one.facts["receipt"] != one.about:
                 yield Violation(
                     "no key is shared", one.run, f"{one.about} got {one.facts['receipt']}'s receipt", one.at
                 )
-            elif paid_at.get(one.about, math.inf) > one.at:
+            else:
                 yield Violation("paid in a run that succeeded", one.run, f"{one.about} got a receipt unpaid", one.at)
 
     def _all_is_paid(self, run: str, final: FinalRun) -> Iterator[Violation]:
@@ -181,7 +184,9 @@ class Model:
                     yield from unmet(node.member, f"{path}.3.{member}")
             else:
                 for name, statement in node.body.items():
-                    if not any(due <= paid for due in self._due(f"{path}:{name}", statement)):
+                    if not any(due <= paid for due in self._due(f"{path}:{name}", statement)) and not self.is_excused(
+                        path
+                    ):
                         yield f"{path}:{name} was not paid"
 
         for text in unmet(self._scenario.jobs[run].canvas, run):
@@ -192,6 +197,10 @@ class Model:
         if isinstance(statement, Loop):
             lists = (one.facts["items"] for one in self._seen["looping"] if one.about == business)
             return [{f"{business}@{letter(item)}" for item in items} for items in lists]
+        if getattr(statement, "fallback", None) == "give up" and any(
+            one.about == business for one in self._seen["declined"]
+        ):
+            return [set()]
         return [{business} if isinstance(statement, Pay | PayUnguarded) else set()]
 
     def _lists_given(self, fan_out: str) -> list[list[str]]:
@@ -310,17 +319,22 @@ class Model:
                 yield Violation("one errback for each failure", errback.run, text, errback.at)
 
     def _errbacks_fire(self, run: str, final: FinalRun) -> Iterator[Violation]:
-        if any(lost.run == run for lost in self._seen["lost errback"]) or self._seen["went back"]:
+        if any(lost.run == run for lost in self._seen["lost errback"]):
             return  # an errback is a lone task, which is protected only once a worker has taken it
+        since = max((loss.at for loss in self._seen["went back"]), default=-1)  # which may have lost an errback's run
         fired = {(errback.about, errback.facts["failed"]) for errback in self._seen["errback"]}
-        failures = {(one.about, one.facts["id"]) for one in self._seen["failed"] if one.run == run}
-        failures |= {(link.paths[0], link.task_id) for link in final.links if link.state == "FAILURE"}
+        failures = {
+            (one.about, one.facts["id"])
+            for one in self._seen["failed"]
+            if one.run == run and one.facts["started"] > since
+        }
+        failures |= {(link.paths[0], link.task_id) for link in final.links if link.state == "FAILURE" and since < 0}
         for path, task_id in sorted(failures):
             *outer, (_, node) = lineage(self._scenario, path)
             is_chunk = isinstance(outer[-1][1], FanOut) and outer[-1][1].shape == "chunks"
             if isinstance(node, Work) and node.errback and not is_chunk and (path, task_id) not in fired:
                 yield Violation("one errback for each failure", run, f"{path} failed, and its errback did not fire")
-        if final.state == "FAILURE" and not any(scope == run for scope, _ in fired):
+        if final.state == "FAILURE" and since < 0 and not any(scope == run for scope, _ in fired):
             yield Violation("one errback for each failure", run, f"{run} failed, and its errback did not fire")
 
     def _context_is_kept(self) -> Iterator[Violation]:
@@ -339,14 +353,16 @@ class Model:
         stops += [((one.about,), None, one.facts["error"], one.at) for one in self._seen["failed"]]
         for paths, cause, error, at in stops:
             if cause is None:
-                is_true = any(expected in error for expected in _EXPECTED_ERRORS)
+                is_true = (
+                    self._has_stalled(at) if "It crashed" in error else any(map(error.startswith, _EXPECTED_ERRORS))
+                )
             else:
-                is_true = any(self._has_reason_to_park(path, cause, at) for path in paths)
+                is_true = any(self._has_reason_to_park(path, cause, error, at) for path in paths)
             if not is_true:
                 text = f"{paths[0]} {'parked' if cause else 'failed'} for no true reason: {error}"
                 yield Violation("stops are true", paths[0].partition(".")[0], text, at)
 
-    def _has_reason_to_park(self, path: str, cause: str, at: float) -> bool:
+    def _has_reason_to_park(self, path: str, cause: str, error: str, at: float) -> bool:
         nodes = lineage(self._scenario, path)
         node, went_back = nodes[-1][1], any(loss.at < at for loss in self._seen["went back"])
         changes = [one for one in self._seen["list changed"] if one.at < at]
@@ -363,20 +379,29 @@ class Model:
                     went_back or self._has_cut_a_payment_short(path, at)
                 )
             case "crash":
-                has_stalled = any(one.facts["fault"].kind in _STALLS and one.at < at for one in self._seen["fault"])
-                return isinstance(node, Work) and node.parks and (went_back or has_stalled)
+                return isinstance(node, Work) and node.parks and self._has_stalled(at)
             case "unmatched":
                 # An item that is only added leaves every other its match, unless they share a link.
                 return any(outer.shape in ("chord", "chunks") or _drops_an_item(one) for one, outer in around)
             case "inputs":
                 return isinstance(node, FanOut) and node.checked and bool(own)
             case "changed":
-                return is_corrected or bool(own) or any(is_under(one.about, path) for one in self._seen["fallback"])
+                has_turned = any(is_under(one.about, path) and one.at < at for one in self._seen["fallback"])
+                is_back = any(outer.shape in ("chord", "chunks") or _drops_an_item(one) for one, outer in around)
+                return (
+                    is_back
+                    if "has come back" in error
+                    else is_corrected or bool(own) or has_turned or self.is_excused(path)
+                )
             case "missing":
                 return bool(own)
             case "restored":
                 return went_back
         return False
+
+    def _has_stalled(self, at: float) -> bool:
+        """Return whether a lease may have lapsed. Runs share their workers, so a fault in any of them will do."""
+        return any(one.facts["fault"].kind in _STALLS and one.at < at for one in self._seen["fault"])
 
     def _has_cut_a_payment_short(self, path: str, at: float) -> bool:
         def count(kind: str) -> int:

@@ -16,7 +16,7 @@ from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.ops.views import LinkStatus, RunStatus
 from simulator import tasks
 from simulator.receivers import Ledger
-from simulator.scenario import Event, FanOut, Work, is_under, lineage, list_name, node_at
+from simulator.scenario import Event, FanOut, is_under, lineage, list_name
 from simulator.scheduler import Process
 from simulator.workers import fresh_app
 from simulator.world import World
@@ -56,7 +56,7 @@ def look_at(run: Run) -> View:
 
 class Operator:
     def __init__(self, world: World, ledger: Ledger, name: str, is_running: Callable[[str], bool]) -> None:
-        """`is_running` says whether any process, even a frozen one, is still in the body at a path."""
+        """`is_running` says whether any process, even a frozen one, is still in a body at or under a path."""
         self.process = Process(name, fresh_app(world, name))
         self.abandoned: set[str] = set()
         self._world = world
@@ -138,8 +138,10 @@ class Operator:
 
     def _paste_last(self, run: str, paths: tuple[str, ...]) -> None:
         """Give again the command that moved a link on the last time, whoever gave it then."""
-        for entry in reversed(self._world.recorded("command")):
-            if entry.facts["paths"] == paths and entry.facts.get("answer") == "done":
+        for entry in reversed(self._world.history.entries):
+            if entry.kind == "went back":  # the runbook says to look again
+                return
+            if entry.kind == "command" and entry.facts["paths"] == paths and entry.facts.get("answer") == "done":
                 self._spawn(partial(self._issue, run, Command(*map(entry.facts.get, Command._fields))), 0.0)
                 return
 
@@ -213,16 +215,12 @@ class Operator:
             return skip if chance < 0.1 and link.task in ("work", "careful") else Command("resume", (run,))
         match link.parked_by if link.state == "PARKED" else None:
             case "crash":
-                if any(map(self._is_running, paths)) or self._any_under(paths, self._ledger.in_flight):
+                if self._may_still_pay(paths):
                     return None
                 return skip if any(f"{path}:pay" in self._ledger.receipts for path in paths) else about("rerun")
             case "unmatched":
-                # A reader pays nothing. A fan-out's own task stands for its members.
-                paths = (f"{paths[0][:-1]}3",) if link.task == "fan" else paths
-                begun = [
-                    one for one in world.recorded("started") if isinstance(node_at(world.scenario, one.about), Work)
-                ]
-                return skip if any(is_under(one.about, path) for one in begun for path in paths) else about("rerun")
+                # A fan-out's own task stands for its members.
+                return self._if_new((f"{paths[0][:-1]}3",) if link.task == "fan" else paths, about("rerun"), skip)
             case "restored":
                 if self._lists_are_unchanged(paths[0]):
                     return about("rerun")
@@ -230,15 +228,25 @@ class Operator:
                 world.record("abandoned", run)
             case "inputs":
                 return about("rewind" if chance < 0.6 else "accept_inputs")
+            case "changed" if "has come back" in link.error:
+                return self._if_new(paths, about("rerun"), skip)
+            case "changed" if "gone another way" in link.error:
+                return skip if chance < 0.4 else about("rewind")
             case "changed":
-                return skip if "has already happened" in link.error or "its fallback" in link.error else about("rewind")
+                return about("rewind") if "start the loop again" in link.error else skip
             case "missing":
                 return about("rerun")
         return None
 
-    @staticmethod
-    def _any_under(paths: tuple[str, ...], payments: list) -> bool:
-        return any(is_under(payment.business, path) for payment in payments for path in paths)
+    def _if_new(self, paths: tuple[str, ...], rerun: Command, skip: Command) -> Command | None:
+        """Let a member run if none of its business has been paid, in any form."""
+        if any(is_under(business, path) for business in self._ledger.receipts.values() for path in paths):
+            return skip
+        return None if self._may_still_pay(paths) else rerun
+
+    def _may_still_pay(self, paths: tuple[str, ...]) -> bool:
+        in_flight = any(is_under(payment.business, path) for payment in self._ledger.in_flight for path in paths)
+        return in_flight or any(map(self._is_running, paths))
 
     def _lists_are_unchanged(self, path: str) -> bool:
         """Return whether each fan-out around a path has only ever been given one list."""

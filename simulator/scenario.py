@@ -15,10 +15,10 @@ Receiver = Literal["idempotent", "lookup", "bare", "block"]
 
 @dataclass(frozen=True)
 class Pay:
-    """Pay once, in an effect or an atomic block. With a `fallback`, an error turns the body to a voucher."""
+    """Pay once, in an effect or an atomic block. `fallback` is what the body does after an error."""
 
     receiver: Receiver
-    fallback: Literal["when caught", "on retry", "by arguments"] | None = None
+    fallback: Literal["when caught", "on retry", "by arguments", "give up"] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -82,7 +83,8 @@ def search(pool: ProcessPoolExecutor, first: int, jobs: int, *, with_lines: bool
 def play(seed: int, with_lines: bool) -> Played:
     scenario, history = simulate(generate(seed), _store)
     seen = _count(history)
-    seen["runs", "not judged on payments"] = len(Model(scenario, history).excused)
+    is_excused = Model(scenario, history).is_excused
+    seen["work", "excused payments"] = sum(is_excused(one.about) for one in history.entries if one.kind == "paid")
     violations = judge(scenario, history)
     return Played(
         seed=seed,
@@ -113,11 +115,18 @@ def explain(seed: int, tries: int) -> str:
     return f"{heading}\n\n{report.describe(smallest, histories[0], violation)}"
 
 
+def stop_on_signals() -> None:
+    """Treat a kill or a closed terminal as Ctrl-C, so that the servers are stopped."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
 def _count(history: History) -> Counter[tuple[str, str]]:
     seen: Counter[tuple[str, str]] = Counter(("runs", run.state) for run in history.runs.values())
     for entry in history.entries:
         if entry.kind == "fault":
             seen["faults", entry.facts["fault"].kind] += 1
+            seen["faults in", "links" if entry.facts["link"] else entry.who.split()[-1].rstrip("12")] += 1
         elif entry.kind == "list changed":
             seen["faults", entry.kind] += 1
         elif entry.kind == "command":
@@ -134,6 +143,7 @@ def _prepare(store: str, bug: str | None) -> None:
     global _store
     if os.access("/dev/shm", os.W_OK):  # only processes are killed, so no write need reach a disk
         tempfile.tempdir = "/dev/shm"
+    stop_on_signals()
     stack = ExitStack()
     Finalize(None, stack.close, exitpriority=1)
     with patches.seeded(0):

@@ -12,7 +12,7 @@ from simulator.broker import Broker
 from simulator.history import FinalLink, FinalRun, History
 from simulator.operators import Operator, look_at
 from simulator.receivers import Bank, Books, Ledger
-from simulator.scenario import CHANGES, Event, Scenario
+from simulator.scenario import CHANGES, Event, Scenario, is_under
 from simulator.stores import SimulatedStore
 from simulator.workers import Worker
 from simulator.world import World
@@ -44,6 +44,7 @@ class _Simulation:
             "store outage": self._outage,
             "store goes back": self._copy,
         }
+        world.faults.can_strike["store goes back"] = lambda: not self._is_going_back
 
     def play(self) -> None:
         world, scheduler = self._world, self._world.scheduler
@@ -125,7 +126,12 @@ class _Simulation:
 
     def _is_running(self, path: str) -> bool:
         children = (thread for worker in self._workers for thread in worker.process.threads)
-        return any(path in child.gr_context[tasks.attempt].paths for child in children if _in_task(child))
+        return any(
+            is_under(one, path)
+            for child in children
+            if _in_task(child)
+            for one in child.gr_context[tasks.attempt].paths
+        )
 
     def _shut_down(self, _seconds: float) -> None:
         process = self._world.scheduler.current.process

@@ -194,7 +194,8 @@ def _pay(task: Task, pay: Pay, path: str, name: str, payee: str, by_voucher: boo
             except (Timeout, Declined):
                 voucher()
         else:
-            _write(task, pay, name, business, payee)
+            with suppress(Declined if pay.fallback == "give up" else ()):
+                _write(task, pay, name, business, payee)
     except (Timeout, Declined) as error:
         changed = {"by_voucher": True} if pay.fallback == "by arguments" else None
         raise task.retry(kwargs=changed, exc=error, countdown=1) from None
@@ -240,8 +241,10 @@ def _on_success(**_: object) -> None:
 
 
 def _on_failure(task_id: str, exception: Exception, **_: object) -> None:
-    for path in list(attempt.get().paths)[-1:]:
-        services.world.record("failed", path, id=task_id, error=f"{type(exception).__name__}: {exception}")
+    for path, started in list(attempt.get().paths.items())[-1:]:
+        services.world.record(
+            "failed", path, id=task_id, started=started, error=f"{type(exception).__name__}: {exception}"
+        )
 
 
 def _on_internal_error(exception: Exception, **_: object) -> None:

@@ -68,7 +68,7 @@ HISTORIES = {
     ),
     "a stale commit": ([START, PAID, START, COMMIT], "a stale attempt commits nothing"),
     "wrong input": ([PAID, ("started", "r1.2", {"tenant": "acme", "received": ["r1.2"]})], "inputs are right"),
-    "a bug's error": ([PAID, ("failed", "r1.2", {"id": "id", "error": "KeyError: 1"})], "stops are true"),
+    "a bug's error": ([PAID, ("failed", "r1.2", {"id": "id", "started": 0, "error": "KeyError: 1"})], "stops are true"),
     "a thread's error": ([("error", "", {"text": "KeyError: 1"})], "no unexpected error"),
 }
 
