@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from celery_ckpt.adapter import callbacks, context
-from celery_ckpt.boundaries import effect, journal
+from celery_ckpt.boundaries import effect, journal, parks
 from celery_ckpt.model import actions, records
 from celery_ckpt.planner import matching
 from celery_ckpt.store import transactions
@@ -96,7 +96,7 @@ def _errback_dropped() -> AbstractContextManager:
 
 def _needless_park() -> AbstractContextManager:
     """A doubt parks its link although the receiver can be asked."""
-    return patch.object(effect, "_resolve_doubt", lambda journal, *_: journal.end(effect.doubt_outcome(journal, "")))
+    return patch.object(effect, "_resolve_doubt", lambda journal, *_: journal.end(parks.doubt_outcome(journal, "")))
 
 
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {

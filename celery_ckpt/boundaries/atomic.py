@@ -4,14 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from celery_ckpt.boundaries.effect import (
-    park_changed,
-    park_if_in_doubt,
-    park_if_list_lost,
-    park_if_suspect,
-    save_refusals,
-)
+from celery_ckpt.boundaries.effect import save_refusals
 from celery_ckpt.boundaries.journal import Journal
+from celery_ckpt.boundaries.parks import park_changed, park_unless_safe_to_start
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.boundaries import AppDatabase, AtomicRecord, Boundary, HookFailed
 from celery_ckpt.model.names import run_key
@@ -43,9 +38,7 @@ def _commit_once(
     inherited = stored is not None and stored.state == "open"
     if stored and inherited and stored.database != database.label:
         log.warning("Run %r, link %r: %r was begun on %s.", journal.attempt.run_id, journal.link, name, stored.database)
-    park_if_in_doubt(journal, f" So {name!r} may not start.", but=name)
-    park_if_list_lost(journal)
-    park_if_suspect(journal, name)
+    park_unless_safe_to_start(journal, name)
     save_refusals(journal)
     database.prepare(eager=journal.engine.publisher.eager)
     generation = stored.generation if stored else 0

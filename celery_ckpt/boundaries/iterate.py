@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any, Generic, NoReturn, TypeVar
 
-from celery_ckpt.boundaries.effect import park_if_in_doubt
 from celery_ckpt.boundaries.journal import Journal, LoopPosition
+from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.boundaries import Boundary, BoundaryState
 from celery_ckpt.model.items import BegunItem

@@ -14,9 +14,10 @@ from celery_ckpt.adapter.options import MAX_DELAY
 from celery_ckpt.adapter.protocols import LinkTask
 from celery_ckpt.appdb.lookup import open_database
 from celery_ckpt.boundaries.atomic import run_atomic
-from celery_ckpt.boundaries.effect import Receiver, park_if_in_doubt, run_effect
+from celery_ckpt.boundaries.effect import Receiver, run_effect
 from celery_ckpt.boundaries.iterate import Items, Loop, SavedLoop
 from celery_ckpt.boundaries.journal import Journal
+from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.boundaries.step import result_of, run_step
 from celery_ckpt.boundaries.wait import sleep, wait_for
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting

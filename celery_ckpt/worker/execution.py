@@ -16,9 +16,9 @@ from celery_ckpt.adapter.continuations import CANVAS
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
 from celery_ckpt.adapter.protocols import Canvas, Options, RequestFields, Task
 from celery_ckpt.appdb.guard import TransactionGuard
-from celery_ckpt.boundaries.effect import park_if_in_doubt
 from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
+from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.boundaries.progress import ProgressReporter
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
