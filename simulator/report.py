@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from simulator.faults import PROCESS
 from simulator.history import Entry, History
-from simulator.model import Violation
+from simulator.model.evidence import Violation
 from simulator.scenario import Chain, Chord, FanOut, Group, Node, Scenario
 
 _MAX_LINES = 60
@@ -34,14 +34,10 @@ def line(entry: Entry) -> str:
 
 def _outline(node: Node, path: str) -> Iterator[str]:
     match node:
-        case Chain() | Group():
+        case Chain() | Group() | Chord():
             yield f"{path:14} {'fused ' * getattr(node, 'fuse', False)}{type(node).__name__.lower()}"
             for label, part in node.parts.items():
                 yield from _outline(part, f"{path}.{label}")
-        case Chord():
-            yield f"{path:14} chord"
-            yield from _outline(node.header, f"{path}.1")
-            yield from _outline(node.body, f"{path}.2")
         case FanOut():
             yield f"{path:14} fan-out ({node.shape}{', with ckpt_inputs' * node.checked})"
             yield from _outline(node.member, f"{path}.3.*")

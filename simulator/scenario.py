@@ -86,10 +86,12 @@ class Group:
 
 @dataclass(frozen=True)
 class Chord:
-    """Its header has the path `1`, and its body `2`."""
-
     header: Group
     body: Work
+
+    @property
+    def parts(self) -> dict[str, Node]:
+        return {"1": self.header, "2": self.body}
 
 
 @dataclass(frozen=True)
@@ -171,10 +173,8 @@ def lineage(scenario: Scenario, path: str) -> list[tuple[str, Node]]:
     found: list[tuple[str, Node]] = [(run, scenario.jobs[run].canvas)]
     while labels:
         (at, node), label = found[-1], labels.pop(0)
-        if isinstance(node, Chain | Group):
+        if isinstance(node, Chain | Group | Chord):
             found.append((f"{at}.{label}", node.parts[label]))
-        elif isinstance(node, Chord):
-            found.append((f"{at}.{label}", node.header if label == "1" else node.body))
         elif label == "3":
             found.append((f"{at}.3.{labels.pop(0)}", node.member))
         elif label == "4":
@@ -193,12 +193,9 @@ def list_name(path: str) -> str:
 
 def list_names(node: Node, path: str) -> Iterator[str]:
     """Yield the name of each list in a canvas."""
-    if isinstance(node, Chain | Group):
+    if isinstance(node, Chain | Group | Chord):
         for label, part in node.parts.items():
             yield from list_names(part, f"{path}.{label}")
-    elif isinstance(node, Chord):
-        yield from list_names(node.header, f"{path}.1")
-        yield from list_names(node.body, f"{path}.2")
     elif isinstance(node, FanOut):
         yield path
         yield from list_names(node.member, f"{path}.3.*")

@@ -19,7 +19,8 @@ from simulator import patches, report
 from simulator.bugs import BUGS
 from simulator.generate import generate
 from simulator.history import History
-from simulator.model import Model, judge
+from simulator.model import judge
+from simulator.model.evidence import Evidence
 from simulator.scenario import Scenario
 from simulator.shrink import shrink
 from simulator.simulation import simulate
@@ -83,7 +84,7 @@ def search(pool: ProcessPoolExecutor, first: int, jobs: int, *, with_lines: bool
 def play(seed: int, with_lines: bool) -> Played:
     scenario, history = simulate(generate(seed), _store)
     seen = _count(history)
-    is_excused = Model(scenario, history).is_excused
+    is_excused = Evidence(scenario, history).is_excused
     seen["work", "excused payments"] = sum(is_excused(one.about) for one in history.entries if one.kind == "paid")
     violations = judge(scenario, history)
     return Played(

@@ -10,7 +10,8 @@ from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.planner.compile import plan_of
 from simulator.generate import generate
 from simulator.history import Entry, FinalLink, FinalRun, History
-from simulator.model import judge, precedes
+from simulator.model import judge
+from simulator.model.evidence import precedes
 from simulator.scenario import Chain, Chord, Fault, Group, Job, Pay, Point, Scenario, Work
 from simulator.shrink import shrink
 from simulator.tasks import app_of, canvas_of

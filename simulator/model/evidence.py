@@ -1,0 +1,73 @@
+"""Indexes a history, and answers the questions that several invariants ask of it."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from simulator.history import Entry, History
+from simulator.scenario import FanOut, Scenario, letter, lineage, list_name
+
+
+class Violation(NamedTuple):
+    invariant: str
+    text: str
+    at: float = math.inf
+
+
+class Evidence:
+    """`seen[kind]` gives the entries of one kind, and `seen[kind, about]` those about one path or piece of business."""
+
+    def __init__(self, scenario: Scenario, history: History) -> None:
+        self.scenario = scenario
+        self.history = history
+        self._entries: dict[str | tuple[str, str], list[Entry]] = defaultdict(list)
+        for entry in history.entries:
+            self._entries[entry.kind].append(entry)
+            self._entries[entry.kind, entry.about].append(entry)
+
+    def __getitem__(self, key: str | tuple[str, str]) -> list[Entry]:
+        return self._entries[key]
+
+    def commands(self, *actions: str) -> list[Entry]:
+        """Return the commands that may have been carried out, which includes those whose reply was lost."""
+        given = (one for one in self["command"] if one.facts["action"] in actions)
+        return [one for one in given if one.facts.get("answer", "done") == "done"]
+
+    def rewinds_of(self, path: str) -> list[Entry]:
+        """Return the rewinds that run a path again."""
+        return [one for one in self.commands("rewind") if path in one.facts["paths"] or precedes(one.about, path)]
+
+    def went_back(self, start: float, end: float) -> bool:
+        return any(start <= loss.at <= end for loss in self["went back"])
+
+    def may_be_undone(self, path: str, start: float, end: float) -> bool:
+        """Return whether a rewind, or a store that went back, may have undone a path's commit between two times."""
+        return self.went_back(start, end) or any(overlaps(one, start, end) for one in self.rewinds_of(path))
+
+    def lists_given(self, fan_out: str) -> list[list[str]]:
+        return [[*map(letter, start.facts["items"])] for start in self["started", f"{fan_out}.2"]]
+
+    def is_excused(self, business: str) -> bool:
+        """Return whether a store that went back may have lost what gave some business its key, which it cannot know."""
+        path, run = business.partition(":")[0], business.partition(".")[0]
+        rewinds = self.rewinds_of(path)
+        fan_outs = (at for at, node in lineage(self.scenario, path) if isinstance(node, FanOut))
+        has_changed = any(self["list changed", list_name(at)] for at in fan_outs)
+        is_forgotten = any("forget" in one.facts["options"] and one.about == path for one in rewinds)
+        return (has_changed or is_forgotten) and any(
+            run in loss.facts["lost"] or any(overlaps(one, loss.facts["to"], loss.at) for one in rewinds)
+            for loss in self["went back"]
+        )
+
+
+def precedes(earlier: str, later: str) -> bool:
+    """Return whether the task at one path must commit before the task at another starts."""
+    for first, second in zip(earlier.split("."), later.split("."), strict=False):
+        if first != second:
+            return first.isdigit() and second.isdigit() and int(first) < int(second)
+    return False
+
+
+def overlaps(command: Entry, start: float, end: float) -> bool:
+    """Return whether a command may have taken effect between two times. One with no answer may land late."""
+    return command.at <= end and (command.facts["until"] if "answer" in command.facts else math.inf) >= start
