@@ -16,7 +16,7 @@ from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import Args, Kwargs, Options, RequestFields, Task
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call, retry_while_unavailable
-from celery_ckpt.errors import UnreadableValue
+from celery_ckpt.errors import UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import Plan, Submission
 from celery_ckpt.model.names import KEY_NAMESPACE, MAX_NAME, clean_text, is_name
 from celery_ckpt.model.records import Event, Link, LinkPlan
@@ -119,4 +119,6 @@ def _find_or_create_run(engine: Engine, tickets: tuple[Ticket, ...], submission:
                 break
         return replace(ticket, store=engine.store.identity(), namespace=engine.settings.namespace)
 
+    with suppress(UnknownRun):  # the run that had the id has just been pruned, or lost by a store that went back
+        return retry_while_unavailable(engine, attempt)
     return retry_while_unavailable(engine, attempt)

@@ -9,6 +9,7 @@ from celery import group
 from celery_ckpt import Run, RunParked
 from celery_ckpt.appdb.alchemy import AlchemyDatabase
 from celery_ckpt.engine import faults
+from celery_ckpt.worker import lone
 from tests.ops.test_dashboard import client_of, get
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab
@@ -282,3 +283,17 @@ def test_an_attempt_whose_writes_were_lost_records_no_more(lab, bank, then):
     if then != "wait":
         run.rewind("settle")
         assert (run.get(), bank.paid) == ("A", "A")
+
+
+def test_a_lone_task_whose_run_is_lost_while_a_copy_looks_for_it_gets_it_again(lab, bank, monkeypatch):
+    def store_run():
+        return lone.create_lone_run(lab.engine, bank.pay, ("A",), {}, {"id": "run"}, "delivery")
+
+    def lose_first(run_id):
+        monkeypatch.undo()
+        lab.engine.store.backend.on_run(run_id, lambda view: view.erase(None), write=True)
+        return lab.engine.store.run_record(run_id)
+
+    first = store_run()
+    monkeypatch.setattr(lab.engine.store, "run_record", lose_first)
+    assert (store_run(), lab.link().state) == (first, "QUEUED")
