@@ -94,7 +94,7 @@ class Faults:
         rate = min(
             _MAX_RATE, scenario.rate * _share_of(call, thread.name) * (3 if call.startswith(scenario.focus) else 1)
         )
-        if whether >= rate or self._scheduler.now >= scenario.calm_at:
+        if whether >= rate or self._scheduler.now >= scenario.faults_end_at:
             return NO_FAULT
         kinds = [kind for kind in kinds if kind in scenario.kinds and (thread.link or kind not in _IN_A_LINK)]
         kinds = [kind for kind in kinds if kind not in self.can_strike or self.can_strike[kind]()]

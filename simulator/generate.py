@@ -57,7 +57,7 @@ def generate(seed: int) -> Scenario:
         concurrency=random.choice((1, 2, 3)),
         lease=random.choice((8.0, 16.0)),
         settle=random.choice((1.0, 3.0, 10.0)),
-        calm_at=random.choice((60.0, 120.0, 180.0)),
+        faults_end_at=random.choice((60.0, 120.0, 180.0)),
     )
 
 

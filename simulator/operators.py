@@ -17,7 +17,7 @@ from celery_ckpt.ops.views import LinkStatus, RunStatus
 from simulator import tasks
 from simulator.receivers import Ledger
 from simulator.scenario import Event, FanOut, is_under, lineage, list_name
-from simulator.scheduler import Process
+from simulator.scheduler import Process, Thread
 from simulator.workers import fresh_app
 from simulator.world import World
 
@@ -62,9 +62,9 @@ class Operator:
         self._world = world
         self._ledger = ledger
         self._is_running = is_running
-        self._looking: dict[str, object] = {}
+        self._looking: dict[str, Thread] = {}
 
-    def send(self, run: str, after: float = 0.0) -> None:
+    def send(self, run: str) -> None:
         """Send a run, in its tenant's context."""
         job = self._world.scenario.jobs[run]
 
@@ -78,7 +78,7 @@ class Operator:
             self._world.record("sent", run)
             canvas.apply_async(run_id=run)
 
-        self._spawn(send, after)
+        self._spawn(send, 0.0)
 
     def attend(self, run: str) -> None:
         """Look at a run, and answer what it asks, unless this operator is doing so already."""
@@ -111,7 +111,7 @@ class Operator:
         """Resume an errback's own run, which has crashed too often."""
         self._spawn(Run(run, self.process.app).resume, 0.0)
 
-    def _spawn(self, work: Callable[[], object], after: float) -> object:
+    def _spawn(self, work: Callable[[], object], after: float) -> Thread:
         def run() -> None:
             tasks.tenant.set("operations")
             with suppress(StoreUnavailable, UnknownRun):
@@ -120,8 +120,8 @@ class Operator:
         return self._world.scheduler.spawn(self.process, self.process.name, run, after)
 
     @property
-    def _is_stormy(self) -> bool:
-        return self._world.scheduler.now < self._world.scenario.calm_at
+    def _faults_go_on(self) -> bool:
+        return self._world.scheduler.now < self._world.scenario.faults_end_at
 
     def _chance(self, *about: str) -> float:
         return self._world.faults.chances(self.process.name, *about)[0]
@@ -131,7 +131,7 @@ class Operator:
 
     def _attend(self, run: str) -> None:
         for command in self._answers(self._look(run)):
-            if self._is_stormy and self._chance("paste", *command.paths) < 0.5:
+            if self._faults_go_on and self._chance("paste", *command.paths) < 0.5:
                 self._paste_last(run, command.paths)
             self._issue_later(run, command)
         self._world.scheduler.sleep(3)
@@ -161,9 +161,9 @@ class Operator:
 
     def _issue_later(self, run: str, command: Command) -> None:
         slow, delay, repeats, later = self._world.faults.chances(self.process.name, command.action, command.paths)
-        delay *= 15 if self._is_stormy and slow < 0.25 else 1
+        delay *= 15 if self._faults_go_on and slow < 0.25 else 1
         self._spawn(partial(self._issue, run, command), delay)
-        if self._is_stormy and repeats < 0.15:
+        if self._faults_go_on and repeats < 0.15:
             self._spawn(partial(self._issue, run, command), delay + 20 * later)
 
     def _issue(self, run: str, command: Command) -> bool:

@@ -161,7 +161,7 @@ class Scenario:
     concurrency: int = 2
     lease: float = 8.0
     settle: float = 5.0
-    calm_at: float = 60.0  # no fault is drawn after this
+    faults_end_at: float = 60.0
 
 
 TOTAL = Work({})

@@ -13,13 +13,14 @@ from simulator.history import FinalLink, FinalRun, History
 from simulator.operators import Operator, look_at
 from simulator.receivers import Bank, Books, Ledger
 from simulator.scenario import CHANGES, Event, Scenario, is_under
+from simulator.scheduler import Thread
 from simulator.stores import SimulatedStore
 from simulator.workers import Worker
 from simulator.world import World
 
 TICK = 4.0
 # A run that has not come to rest this long after the last fault could be drawn has hung.
-PATIENCE = 1200.0
+DEADLINE = 1200.0
 
 
 def simulate(scenario: Scenario, store: SimulatedStore) -> tuple[Scenario, History]:
@@ -72,7 +73,7 @@ class _Simulation:
         runs = {run.id: run for run in Store(self._store.backend).runs(None, 1000)}
         unfinished = [name for name in (*runs, *world.scenario.jobs) if not self._is_settled(runs.get(name))]
         is_over = not unfinished and self._is_quiet()
-        if is_over or world.scheduler.now > world.scenario.calm_at + PATIENCE or world.recorded("error"):
+        if is_over or world.scheduler.now > world.scenario.faults_end_at + DEADLINE or world.recorded("error"):
             self._end(runs, unfinished)
             return
         for name in dict.fromkeys(unfinished):
@@ -167,5 +168,5 @@ class _Simulation:
         self._world.scheduler.call_later(1.0, come_up)
 
 
-def _in_task(thread: object) -> bool:
+def _in_task(thread: Thread) -> bool:
     return not thread.is_killed and thread.gr_context is not None and tasks.attempt in thread.gr_context

@@ -84,7 +84,7 @@ class Run(RunHandle):
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> ActionResult:
-        """Let a link run that parked after a crash, as an unmatched member, or over a loop's missing item.
+        """Let a link run that parked after a crash, over a changed list, or for going past a resolved effect.
 
         With `all`, say that every unmatched member is new: those of `link`'s replacement, or of the whole run.
         """
