@@ -61,6 +61,9 @@ def _has_reason_to_park(seen: Evidence, path: str, cause: str, error: str, at: f
             return has_lost_its_match
         case "changed" if "has come back" in error:
             return has_lost_its_match
+        case "changed" if "gone another way" in error and _is_forgotten(seen, path, at):
+            # A forgotten effect is a new write, and may come before the one that the body must get back to.
+            return any(one.about == path and one.at < at for one in seen.commands("resolve"))
         case "changed":
             return has_other_arguments or bool(so_far("fallback")) or seen.is_excused(path)
         case "inputs":
@@ -75,6 +78,10 @@ def _has_reason_to_park(seen: Evidence, path: str, cause: str, error: str, at: f
 def _may_have_lapsed(seen: Evidence, at: float) -> bool:
     """Return whether a lease may have lapsed. Runs share their workers, so a fault in any of them will do."""
     return any(one.facts["fault"].kind not in _COST_NO_LEASE and one.at < at for one in seen["fault"])
+
+
+def _is_forgotten(seen: Evidence, path: str, at: float) -> bool:
+    return any(one.about == path and one.at < at and "forget" in one.facts["options"] for one in seen.rewinds_of(path))
 
 
 def _drops_an_item(change: Entry) -> bool:
