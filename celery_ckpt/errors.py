@@ -78,3 +78,11 @@ class UnreadableValue(CheckpointError):
 
 class StoreUnavailable(CheckpointError):
     """The store did not answer, or refused a request. A write may or may not have happened."""
+
+
+class StoreRefused(StoreUnavailable):
+    """The store is up, and refuses a request until someone repairs it, as when it is full or a right is missing."""
+
+
+class RunDamaged(CheckpointError):
+    """A run's records are not as celery_ckpt wrote them."""

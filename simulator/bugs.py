@@ -9,7 +9,6 @@ from celery_ckpt.adapter import callbacks, context
 from celery_ckpt.boundaries import effect, journal, parks
 from celery_ckpt.model import actions, records
 from celery_ckpt.planner import matching
-from celery_ckpt.store import transactions
 from celery_ckpt.store.store import Store
 
 
@@ -51,24 +50,33 @@ def _restore_unmarked() -> AbstractContextManager:
 
 def _call_after_a_late_reply() -> AbstractContextManager:
     """A worker calls the receiver however late the reply to its intent has come."""
-    return patch.object(effect, "_write_intent", lambda journal, intent, settle: journal.write(intent, duration=settle))
+    return patch.object(
+        effect,
+        "_write_intent",
+        lambda journal, intent, settle: journal.write(intent, duration=settle, mark=journal.restore_mark()),
+    )
 
 
 def _no_fence() -> AbstractContextManager:
     """The store takes a running link's writes and its commit from any attempt."""
-    finish, save, read = transactions.finish_attempt, transactions.save_boundary, transactions.read_boundaries
+    complete, save, read = Store.complete, Store.save_boundary, Store.read_boundary
 
-    def current(run, name, token):
-        return next((link.lease.token for link in run.links([name]) if link.lease.token), token)
+    def current(store, run_id, name):
+        return next((link for link in store.read(run_id, [name]).links if link.lease.token), None)
 
-    return patch.multiple(
-        transactions,
-        finish_attempt=lambda run, name, token, *rest, **more: finish(
-            run, name, current(run, name, token), *rest, **more
-        ),
-        save_boundary=lambda run, write: save(run, replace(write, token=current(run, write.link, write.token))),
-        read_boundaries=lambda run, name, token, keys: read(run, name, current(run, name, token), keys),
-    )
+    def complete_for_any(store, run_id, name, token, *rest, **more):
+        link = current(store, run_id, name)
+        return complete(store, run_id, name, link.lease.token if link else token, *rest, **more | {"seen": None})
+
+    def save_for_any(store, run_id, write):
+        link = current(store, run_id, write.link.name)
+        return save(store, run_id, replace(write, link=link, number=link.writes + 1) if link else write)
+
+    def read_for_any(store, run_id, name, token, key):
+        link = current(store, run_id, name)
+        return read(store, run_id, name, link.lease.token if link else token, key)
+
+    return patch.multiple(Store, complete=complete_for_any, save_boundary=save_for_any, read_boundary=read_for_any)
 
 
 # The rest show that the invariants which those leave alone can fail too.

@@ -33,7 +33,7 @@ _FOCUSES = (
     (),
     ("bank", "books"),
     ("store.save_boundary", "after_intent", "after_work", "in_transaction"),
-    ("store.claim", "store.finish", "after_claim", "after_body", "after_commit"),
+    ("store.claim", "store.complete", "after_claim", "after_body", "after_commit"),
     ("publish", "store.confirm", "store.take", "store.heartbeat"),
     ("store.update_run", "store.read", "store.values"),
 )

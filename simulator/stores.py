@@ -8,7 +8,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from hashlib import sha1
 from typing import TypeVar
@@ -126,12 +126,11 @@ def _operation() -> str:
 
 class _SqlStore(SimulatedStore):
     def _intercept(self) -> None:
-        database, shortcut = self.backend.database, self.backend.database.shortcut
+        database = self.backend.database
         database.transaction = partial(self._transaction, database.transaction)
-        shortcut.glance, shortcut.apply = partial(self._quick, shortcut.glance), partial(self._quick, shortcut.apply)
 
     @contextmanager
-    def _transaction(self, transaction: Callable, *, write: bool) -> Iterator[sa.Connection]:
+    def _transaction(self, transaction: Callable, access: str) -> Iterator[sa.Connection]:
         # A transaction holds its locks to the end, so to every other process it is one step.
         try:
             with ExitStack() as stack:
@@ -140,13 +139,9 @@ class _SqlStore(SimulatedStore):
                     self._arrive(self.restores)
                 else:
                     self._set_clock()
-                yield stack.enter_context(transaction(write=write))
+                yield stack.enter_context(transaction(access))
         except _Down:
             raise StoreUnavailable("The simulated store did not answer.") from None
-
-    def _quick(self, call: Callable[..., T], *arguments: object) -> T | None:
-        with suppress(_Down):
-            return self._call(partial(call, *arguments))
 
 
 class SqliteStore(_SqlStore):

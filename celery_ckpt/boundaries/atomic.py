@@ -89,7 +89,7 @@ def _try_transaction(
         with database.transaction(record) as (connection, keep):
             entered = True
             # The key is ours. It may be so only because the run was pruned while this process was frozen.
-            journal.read_boundaries()
+            journal.read_boundary()
             record = replace(record, result=work(connection))
             keep(record)
             journal.fault_point("in_transaction", intent.name)
@@ -104,7 +104,7 @@ def _try_transaction(
             found = database.find(key)
         except Exception:
             # A store that went back may have lost the attempt that took the key.
-            if inherited or committing or (not entered and journal.restore_mark().covers(journal.attempt.run)):
+            if inherited or committing or (not entered and journal.read_boundary().mark.covers(journal.attempt.run)):
                 journal.write(intent, atomic_in_doubt=True)
             raise error from None
         if found is None:

@@ -15,6 +15,7 @@ from celery_ckpt.boundaries.parks import doubt_outcome, park_changed, park_if_pa
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryRead
+from celery_ckpt.model.records import RestoreMark
 from celery_ckpt.payload.failures import Failure
 
 # A call begins within this many seconds of sending its intent, or of twice as many each time that the store was slower.
@@ -37,19 +38,22 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
     with journal.boundary(name, "effect") as (stored, now):
         if stored and stored.state == "refused":
             _repeat_refusal(journal, stored, digest, receiver)
-        if stored is None or stored.state != "done":
+        # Once more only if the restore mark has changed since the attempt last heard of it.
+        while stored is None or stored.state != "done":
             park_unless_safe_to_start(journal, name)
             park_if_passed_over(journal, stored)
             save_refusals(journal)
-            stored = _check_after_restore(
+            effect = _check_after_restore(
                 journal,
                 stored if stored and stored.state == "open" else _not_happened(journal, name, digest, stored),
                 receiver,
             )
-            if stored.state == "open":
-                stored = _resolve_doubt(journal, stored, digest, now, receiver)
-            if stored.state != "done":
-                return _call(journal, replace(stored, digest=digest), call, receiver)
+            if effect.state == "open":
+                effect = _resolve_doubt(journal, effect, digest, now, receiver)
+            if effect.state == "done":
+                stored = effect
+            elif _begin(journal, before := replace(effect, digest=digest), receiver.settle):
+                return _call(journal, before, call, receiver)
         if stored.digest != digest:
             park_changed(journal, name)
         return journal.decode(name, stored.data)
@@ -95,16 +99,22 @@ def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, 
     return replace(intent, state="void", until=None)
 
 
+def _begin(journal: Journal, before: Boundary, settle: float) -> bool:
+    """Store the intent, and check that the run goes on. Return False if the restore mark has changed instead."""
+    read = _write_intent(journal, replace(before, state="open"), settle)
+    if read.halted and read.found:
+        journal.write(before)
+    journal.stop_if_halted(read)
+    return bool(read.found)
+
+
 def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
-    """Store the intent, check that the run goes on, call the receiver, and store the result.
+    """Call the receiver of an effect that has begun, and store the result.
 
     `before` is written back if this call is not applied: an earlier call's doubt is not this one's to clear.
     """
     intent = replace(before, state="open")
-    key, read = journal.key(intent.name, intent.generation), _write_intent(journal, intent, receiver.settle)
-    if read.halted:
-        journal.write(before)
-        journal.stop_if_halted(read)
+    key = journal.key(intent.name, intent.generation)
     try:
         value = call(key)
     except receiver.not_applied as error:
@@ -126,17 +136,18 @@ def _write_intent(journal: Journal, intent: Boundary, settle: float) -> Boundary
     After a late reply the lease may have lapsed, and another attempt may have made the call. Writing again finds that
     out, and ends this attempt.
     """
+    mark: RestoreMark | None = journal.restore_mark()
     if journal.engine.publisher.eager:  # no lease lapses
-        return journal.write(intent, duration=settle)
+        return journal.write(intent, duration=settle, mark=mark)
     # A write leaves the lease at least three quarters of its length.
     longest = journal.engine.settings.lease / 2
     fresh_for = min(_FRESH_FOR, longest)
     while True:
         sent_at = time.monotonic()
-        read = journal.write(intent, duration=fresh_for + settle)
-        if time.monotonic() - sent_at < fresh_for:
+        read = journal.write(intent, duration=fresh_for + settle, mark=mark)
+        if time.monotonic() - sent_at < fresh_for or not read.found:
             return read
-        fresh_for = min(2 * fresh_for, longest)
+        fresh_for, mark = min(2 * fresh_for, longest), None
 
 
 def _save_result(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:

@@ -1,31 +1,35 @@
 """Reads and writes one attempt's boundaries under its fencing token, and ends the attempt early."""
 
-import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery_ckpt.engine import faults
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import retry_while_unavailable
+from celery_ckpt.engine.core import log, retry_while_unavailable
 from celery_ckpt.engine.outcomes import crash_outcome, error_outcome
-from celery_ckpt.errors import InvalidBoundary, RunParked, UnknownRun, UnreadableValue, UnstorableValue
+from celery_ckpt.errors import (
+    InvalidBoundary,
+    RunDamaged,
+    RunParked,
+    StoreRefused,
+    UnknownRun,
+    UnreadableValue,
+    UnstorableValue,
+)
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Outcome
 from celery_ckpt.model.items import BegunItem, dump_items, load_items
 from celery_ckpt.model.names import MAX_NAME, idempotency_key, is_name
-from celery_ckpt.model.records import Event, Link, ParkCause, RestoreMark
+from celery_ckpt.model.records import Event, ParkCause, RestoreMark
 from celery_ckpt.payload.digest import digest
 
 T = TypeVar("T")
-
-# For so long, an attempt goes by the mark of a restored store as it last read it.
-_MARK_AGE = 0.1
 
 
 class Interrupted(BaseException):
@@ -90,7 +94,6 @@ class Journal:
         self._open_transaction = open_transaction
         self._busy = threading.Lock()
         self._deferred: list[Exception] = []
-        self._mark = (RestoreMark(), -math.inf)
         self._extras: dict[str, str] = {}  # what a later release has stored with a boundary
 
     @contextmanager
@@ -109,7 +112,7 @@ class Journal:
             if name in self.used:
                 raise self._used_twice(name)
             self.used.add(name)
-            read = self._read_cached() or self.read_boundaries((self.link, name))
+            read = self._look_up(name, kind)
             self.stop_if_halted(read)
             stored = read.found.get((self.link, name))
             if stored and stored.kind != kind and stored.state not in ("void", "forgotten"):
@@ -156,24 +159,25 @@ class Journal:
                 "Commit first, or do the writes in self.ckpt.atomic."
             )
 
-    def read_boundaries(self, *keys: BoundaryKey) -> BoundaryRead:
-        """Read boundaries from the store. This also checks that the attempt still has its link."""
-        return self._fenced(
-            lambda: self.engine.store.read_boundaries(self.attempt.run_id, self.link, self.attempt.token, keys)
-        )
+    def read_boundary(self, key: BoundaryKey | None = None) -> BoundaryRead:
+        """Read a boundary from the store. This also checks that the attempt still has its link."""
+        return self._fenced(lambda: self.attempt.read_boundary(key))
 
-    def _read_cached(self) -> BoundaryRead | None:
-        """Save a first attempt its read, since it can have stored nothing under a name that it has not used."""
+    def _look_up(self, name: str, kind: BoundaryKind) -> BoundaryRead:
+        """Return what a boundary must know before it begins. The store is asked unless the attempt knows it already.
+
+        A link that had no writes has nothing stored under a new name. A fresh answer says whether it may go on,
+        and an effect learns that from the write of its intent.
+        """
         attempt = self.attempt
-        if attempt.link.attempts > 1 or attempt.run.reshaped:
-            return None
-        return self.engine.store.read_cached(attempt.run_id, self.link, attempt.token)
+        is_new = not (attempt.link.writes or attempt.run.reshaped)
+        if is_new and (attempt.has_fresh_answer or (kind == "effect" and not attempt.answer.mark.is_set)):
+            return replace(attempt.answer, halted=attempt.answer.halted and attempt.has_fresh_answer, now=attempt.now())
+        return self.read_boundary((self.link, name))
 
     def restore_mark(self) -> RestoreMark:
-        """Return the store's restore mark, as read within the last tenth of a second."""
-        if time.monotonic() - self._mark[1] > _MARK_AGE:
-            self._mark = (self.retrying(self.engine.store.backend.restore_mark), time.monotonic())
-        return self._mark[0]
+        """Return the store's restore mark, as of its last answer."""
+        return self.attempt.answer.mark
 
     @property
     def begun(self) -> str:
@@ -183,7 +187,8 @@ class Journal:
     def write_begun(self) -> None:
         """Record the items that this attempt is in. Every boundary's write does so too."""
         attempt, lease = self.attempt, self.engine.settings.lease
-        self._record(BoundaryWrite(self.link, attempt.token, lease, begun=self.begun, writes=attempt.writes))
+        write = BoundaryWrite(attempt.stored_link, lease, number=attempt.next_write_number(), begun=self.begun)
+        self._fenced(lambda: attempt.save_boundary(write))
 
     def write(
         self,
@@ -193,6 +198,7 @@ class Journal:
         duration: float | None = None,
         since: float | None = None,
         atomic_in_doubt: bool = False,
+        mark: RestoreMark | None = None,
     ) -> BoundaryRead:
         """Store a boundary durably. End the attempt if it has lost its link. `BoundaryWrite` explains the options."""
         began = time.monotonic()
@@ -200,13 +206,22 @@ class Journal:
         data = boundary.data and self.attempt.offload(boundary.data)
         boundary = replace(boundary, place=self._place(), data=data, extra=self._extras.get(boundary.name))
         self.seconds += time.monotonic() - began
-        lease = self.engine.settings.lease
         write = BoundaryWrite(
-            self.link, self.attempt.token, lease, boundary, is_progress, duration, atomic_in_doubt=atomic_in_doubt
+            self.attempt.stored_link,
+            self.engine.settings.lease,
+            boundary,
+            number=self.attempt.next_write_number(),
+            is_progress=is_progress,
+            duration=duration,
+            fingerprint=self.fingerprint,
+            since=since,
+            begun=self.begun,
+            atomic_in_doubt=atomic_in_doubt,
+            mark=mark,
         )
-        read = self._record(
-            replace(write, fingerprint=self.fingerprint, since=since, begun=self.begun, writes=self.attempt.writes)
-        )
+        read = self._fenced(lambda: self.attempt.save_boundary(write))
+        if not read.found:
+            return read
         if boundary.kind == "effect":
             self.engine.restore_watch.remember(self.attempt.run, read.found[boundary.key])
         self.doubt = write.doubt_after(self.doubt)
@@ -265,12 +280,7 @@ class Journal:
 
     def crash(self, cause: str) -> NoReturn:
         """End the attempt as if its process had died."""
-        run_id = self.attempt.run_id
-        links: Sequence[Link] = ()
-        # As stored now, since progress resets the count of crashes.
-        with suppress(UnknownRun):
-            links = self.retrying(lambda: self.engine.store.read(run_id, [self.link])).links
-        self.end(crash_outcome(run_id, links[0] if links else self.attempt.link, cause))
+        self.end(crash_outcome(self.attempt.run_id, self.attempt.stored_link, cause))
 
     def suspend(self, name: str, until: float | None) -> NoReturn:
         """End the attempt, and have the link wait at a boundary until a time or a signal."""
@@ -298,7 +308,12 @@ class Journal:
     def retrying(self, operation: Callable[[], T]) -> T:
         """Call the store until it answers. A soft time limit that strikes meanwhile is raised after the boundary."""
         began = time.monotonic()
-        answer = retry_while_unavailable(self.engine, operation, self._deferred.append)
+        try:
+            answer = retry_while_unavailable(self.engine, operation, self._deferred.append)
+        except (StoreRefused, RunDamaged) as error:
+            # The body must not see this, or it might catch it and go another way.
+            log.error("Run %r, link %r cannot go on, and counts as crashed. %s", self.attempt.run_id, self.link, error)
+            self.crash(f"a boundary was refused: {error}")
         self.seconds += time.monotonic() - began
         return answer
 
@@ -309,11 +324,6 @@ class Journal:
 
     def _used_twice(self, name: str) -> InvalidBoundary:
         return self.usage_error(f"The name {name!r} was used twice. In a loop, add the item's id.")
-
-    def _record(self, write: BoundaryWrite) -> BoundaryRead:
-        read = self._fenced(lambda: self.engine.store.save_boundary(self.attempt.run_id, write))
-        self.attempt.writes = read.writes
-        return read
 
     def _fenced(self, operation: Callable[[], BoundaryRead | None]) -> BoundaryRead:
         """Call the store with the fencing token. If that has lost the link, interrupt the body."""

@@ -84,7 +84,7 @@ def park_if_passed_over(journal: Journal, stored: Boundary | None) -> None:
 def doubt_outcome(journal: Journal, consequence: str) -> Outcome:
     """Return the outcome that parks the link over its doubt, with advice for the operator."""
     name, attempt = journal.doubt or "", journal.attempt.link.attempts
-    intent = journal.read_boundaries((journal.link, name)).found.get((journal.link, name))
+    intent = journal.read_boundary((journal.link, name)).found.get((journal.link, name))
     if intent and intent.kind == "atomic":
         return journal.park_outcome(
             "doubt",

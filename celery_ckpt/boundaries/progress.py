@@ -39,9 +39,7 @@ class ProgressReporter:
         attempt, engine = self._attempt, self._attempt.engine
         while self._news.wait() and not self._closed.is_set():
             self._news.clear()
-            write = BoundaryWrite(
-                attempt.link.name, attempt.token, engine.settings.lease, progress=self.latest, writes=attempt.writes
-            )
+            write = BoundaryWrite(attempt.stored_link, engine.settings.lease, progress=self.latest)
             with suppress(CheckpointError):
                 engine.store.save_boundary(attempt.run_id, write)
             if self._closed.wait(INTERVAL):

@@ -43,7 +43,7 @@ def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: fl
 
 
 def _finish_wait(journal: Journal, wait: Boundary) -> Boundary:
-    read = journal.read_boundaries((SIGNALS, wait.digest))
+    read = journal.read_boundary((SIGNALS, wait.digest))
     signal = read.found.get((SIGNALS, wait.digest))
     # When the signal came decides, not how long a worker took to see it.
     if signal and (wait.until is None or signal.at <= wait.until):

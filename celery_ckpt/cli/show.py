@@ -37,7 +37,10 @@ def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool
     """List runs, newest first."""
     runs = list_runs(app, wanted, limit=limit + 1, after=after)
     found, following = runs[:limit], runs[limit:]
-    rows = [(state_text(run.state), f"{run.committed}/{run.links}", run.updated_at, run.id) for run in found]
+    rows = [
+        (state_text(run.state), "damaged" if run.damaged else f"{run.committed}/{run.links}", run.updated_at, run.id)
+        for run in found
+    ]
     if as_json:
         print_json(found)
     else:

@@ -48,7 +48,7 @@ def remove(app: App, engine: Engine) -> None:
                 Pruner(engine, erase_records).delete_records(run.id, [replace(one, state="done") for one in atomics])
             except Exception as error:
                 log.warning("The drill leaves blobs or atomic records of the run %r: %s", run.id, type(error).__name__)
-            store.backend.on_run(run.id, lambda view: view.erase(None), write=True, pruned=True)
+            store.erase(run.id)
     store.backend.forget_namespace()
     with suppress(Exception), app.connection_for_write() as connection:
         queue = _queue(name)(connection.default_channel)

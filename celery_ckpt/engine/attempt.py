@@ -7,20 +7,30 @@ from dataclasses import replace
 from typing import Any
 
 from celery_ckpt.engine import faults, outbox, revoke
-from celery_ckpt.engine.core import Engine, decode_arguments, log, retry_while_unavailable
-from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
-from celery_ckpt.errors import CheckpointError, RunParked, UnknownRun, UnreadableValue
-from celery_ckpt.model.commands import BoundaryWrite, Change, Claim, Claimed, Outcome, PublishConfirm
+from celery_ckpt.engine.core import OUT_OF_REACH, Engine, decode_arguments, log, retry_while_unavailable
+from celery_ckpt.engine.outcomes import crash_outcome, encrypt_event, error_outcome
+from celery_ckpt.errors import CheckpointError, RunDamaged, RunParked, StoreRefused, UnknownRun, UnreadableValue
+from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.model.commands import (
+    BoundaryRead,
+    BoundaryWrite,
+    Change,
+    Claim,
+    Claimed,
+    Inputs,
+    Outcome,
+    PublishConfirm,
+)
 from celery_ckpt.model.names import clean_text, idempotency_key
-from celery_ckpt.model.records import Cost, Event
+from celery_ckpt.model.records import Cost, Event, Snapshot
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.payload.codec import headers_of
+from celery_ckpt.model.transitions import apply_boundary_write
 from celery_ckpt.settings import TaskOptions
 
 # A commit cannot record its own duration. It is taken to last as long as the claim, unless it is this much slower.
-SLOW_COMMIT = 0.02
-# A claim that was made with the commit before it is looked at again if it is older than this when its turn comes.
-FRESH_CLAIM = 0.02
+SLOW_COMMIT = 0.5
+# For so long, the store's last answer stands for whether the attempt has its link, and whether its run has halted.
+FRESH_ANSWER = 0.02
 
 
 def new_claim(
@@ -44,10 +54,11 @@ def new_claim(
     )
 
 
-def claim(engine: Engine, wanted: Claim, *, revoked: bool = False) -> "Attempt | None":
+def claim(engine: Engine, wanted: Claim, *, revoked: bool = False, leases: float = 0.0) -> "Attempt | None":
     """Claim a link in the store, which starts an attempt. Return None if the message must be dropped.
 
-    `revoked` says that the run's id has been revoked, which cancels the run first.
+    `revoked` says that the run's id has been revoked, which cancels the run first. `StoreRefused` is raised after so
+    many `leases`: at once for a message that the store will send again.
     """
     ticket, began = wanted.ticket, time.monotonic()
     if not _is_for_this_store(engine, ticket):
@@ -55,8 +66,8 @@ def claim(engine: Engine, wanted: Claim, *, revoked: bool = False) -> "Attempt |
     try:
         if revoked:
             retry_while_unavailable(engine, lambda: revoke.cancel_revoked_run(engine, ticket, wanted.worker))
-        claimed = retry_while_unavailable(engine, lambda: engine.store.claim(wanted))
-    except UnknownRun as error:
+        claimed = retry_while_unavailable(engine, lambda: engine.store.claim(wanted), leases=leases)
+    except (UnknownRun, RunDamaged) as error:
         log.error("A message is dropped: %s", error)
         return None
     if claimed is None:
@@ -78,7 +89,7 @@ class Attempt:
         # As they were at the claim.
         self.run = claimed.run
         self.link = claimed.link
-        self.inputs = claimed.inputs
+        self.inputs = claimed.inputs or Inputs(b"", ())
         self.next_link = claimed.next_link  # one that could be fused to this, with its arguments
         # `load` sets these.
         self.options: TaskOptions
@@ -87,7 +98,8 @@ class Attempt:
         self.ended = False  # it has committed, or has found that it lost its lease
         self.outcome: Outcome | None = None  # once it is stored
         self.next_attempt: Attempt | None = None  # at that link, once the commit has claimed it
-        self.writes = 0  # the link's count, once the store has acknowledged a boundary's
+        self.stored_link = claimed.link  # as the attempt's writes have left it
+        self._last_write = claimed.link.writes
         self.work_seconds = 0.0
         self.stored_bytes = 0
         # If this is a list, `publish` leaves its confirms here for the caller to store, and saves a write.
@@ -96,7 +108,8 @@ class Attempt:
         self._claimed = time.monotonic()
         self._began, self._claim_seconds = self._claimed - claim_seconds, claim_seconds
         self._commit_seconds = 0.0
-        self._store_time = (self.link.lease.until or 0.0) - claim.lease
+        self.answer = BoundaryRead(self.run.halted, (self.link.lease.until or 0.0) - claim.lease, claimed.mark)
+        self._answered_at = self._claimed
         self._held_since = self._began
         engine.restore_watch.remember(self.run)
 
@@ -114,15 +127,41 @@ class Attempt:
 
     def holds_lease(self) -> bool:
         """Return whether the body may begin. A lease that is no longer new may have lapsed, so it is renewed first."""
-        engine, write = self.engine, BoundaryWrite(self.link.name, self.token, self.engine.settings.lease)
+        engine, write = self.engine, BoundaryWrite(self.stored_link, self.engine.settings.lease)
         while time.monotonic() - self._held_since > write.lease / 2:
             self._held_since, read = time.monotonic(), None
-            with suppress(UnknownRun):
-                read = retry_while_unavailable(engine, lambda: engine.store.save_boundary(self.run_id, write))
+            with suppress(*OUT_OF_REACH):
+                read = retry_while_unavailable(engine, lambda: self.save_boundary(write))
             if read is None:
-                log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, write.link)
+                log.warning(
+                    "Run %r, link %r: this attempt lost its lease before it began.", self.run_id, self.link.name
+                )
                 return False
         return True
+
+    def next_write_number(self) -> int:
+        """Return the number for a new boundary write. Its repeats have the same."""
+        self._last_write += 1
+        return self._last_write
+
+    def save_boundary(self, write: BoundaryWrite) -> BoundaryRead | None:
+        """Store a write from the body. Return None if the attempt has lost its link."""
+        read = self._note_answer(self.engine.store.save_boundary(self.run_id, write))
+        if read and (read.found or not write.boundary):
+            self.stored_link = apply_boundary_write(write)
+        return read
+
+    def read_boundary(self, key: BoundaryKey | None = None) -> BoundaryRead | None:
+        """Read a boundary, and whether the run has halted. Return None if the attempt has lost its link."""
+        return self._note_answer(self.engine.store.read_boundary(self.run_id, self.link.name, self.token, key))
+
+    @property
+    def has_fresh_answer(self) -> bool:
+        """Whether asking the store again would tell no more than `answer` does.
+
+        In eager mode it might, since the body's own thread can steer the run.
+        """
+        return time.monotonic() - self._answered_at < FRESH_ANSWER and not self.engine.publisher.eager
 
     def commit(self, outcome: Outcome, next_claim: Claim | None = None) -> Change | None:
         """Store the outcome and queue what follows, in one write. Return None if the lease was lost.
@@ -135,14 +174,15 @@ class Attempt:
         overhead = committing - self._began - self.work_seconds + self._claim_seconds
         cost = Cost(self.stored_bytes, self.work_seconds, overhead)
         event = encrypt_event(engine, outcome.event)
-        outcome = replace(
-            outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key, writes=self.writes
-        )
+        outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
         try:
             change = retry_while_unavailable(engine, lambda: self._store_outcome(outcome, next_claim))
         except UnknownRun as error:
             log.error("The store has lost a running link's run: %s", error)
             change = None
+        except (StoreRefused, RunDamaged) as error:
+            self._give_up(error)
+            return None
         self.ended = True
         if change is None:
             log.warning(
@@ -169,10 +209,7 @@ class Attempt:
             self.confirms, confirms = confirms, []
         outbox.confirm_sent(engine, confirms)
         outbox.send_notices(engine, self.run_id, change.notices, in_pool=in_task)
-        with suppress(CheckpointError):  # neither is worth waiting for
-            for header in headers_of(change.dropped):
-                if engine.codec.blobs and "blob" in header:
-                    engine.codec.blobs.delete(header["blob"])
+        with suppress(CheckpointError):  # it is not worth waiting for
             if (slower := self._commit_seconds - self._claim_seconds) > SLOW_COMMIT:
                 engine.store.add_checkpoint_time(self.run_id, self.link.name, slower)
 
@@ -188,8 +225,8 @@ class Attempt:
 
     def may_start_fused(self) -> bool:
         """Return whether a fused link may start, now that the hooks of the link before it have returned."""
-        claimed_at, self._began = self._began, time.monotonic()
-        if self._began - claimed_at >= FRESH_CLAIM and not self._may_go_on():
+        self._began = time.monotonic()
+        if not (self.has_fresh_answer or self._may_go_on()):
             return False
         self.fault_point("after_claim")
         return True
@@ -207,8 +244,8 @@ class Attempt:
         return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name)
 
     def now(self) -> float:
-        """Return the store's time, worked out from the claim with no round trip."""
-        return self._store_time + time.monotonic() - self._claimed
+        """Return the store's time, worked out from its last answer with no round trip."""
+        return self.answer.now + time.monotonic() - self._answered_at
 
     def offload(self, stored: bytes) -> bytes:
         """Return what to write to the store for a value. A large one goes to a blob first."""
@@ -232,26 +269,44 @@ class Attempt:
 
     def _may_go_on(self) -> bool:
         """Ask the store whether the attempt still has its link, and hand the link back if its run has halted."""
-        store, read = self.engine.store, None
-        with suppress(UnknownRun):
-            read = retry_while_unavailable(
-                self.engine, lambda: store.read_boundaries(self.run_id, self.link.name, self.token, ())
-            )
+        read = None
+        with suppress(*OUT_OF_REACH):
+            read = retry_while_unavailable(self.engine, self.read_boundary)
         if read is None:
             log.warning("Run %r, link %r: this attempt lost its lease before it began.", self.run_id, self.link.name)
         elif read.halted:
             self.hand_back("stopped", "the run was cancelled or has ended")
         return read is not None and not read.halted
 
+    def _note_answer(self, read: BoundaryRead | None) -> BoundaryRead | None:
+        if read:
+            self.answer, self._answered_at = replace(read, found={}), time.monotonic()
+        return read
+
     def _store_outcome(self, outcome: Outcome, next_claim: Claim | None) -> Change | None:
-        store, name, grace = self.engine.store, self.link.name, self.engine.settings.grace
-        if next_claim is None:
-            return store.finish(self.run_id, name, self.token, outcome, grace)
-        began = time.monotonic()
-        change, claimed = store.finish_and_claim(self.run_id, name, self.token, outcome, grace, next_claim)
-        if claimed:
-            self.next_attempt = Attempt(self.engine, next_claim, claimed, time.monotonic() - began)
+        began, seen = time.monotonic(), Snapshot(self.run, (self.stored_link,), self.now())
+        change = self.engine.store.complete(
+            self.run_id,
+            self.link.name,
+            self.token,
+            outcome,
+            self.engine.settings.grace,
+            seen=seen,
+            next_claim=next_claim,
+        )
+        if change and change.claimed and next_claim:
+            self.next_attempt = Attempt(self.engine, next_claim, change.claimed, time.monotonic() - began)
         return change
+
+    def _give_up(self, error: CheckpointError) -> None:
+        """End an attempt whose outcome the store will not take, as a crash. If that fails too, the lease lapses."""
+        self.ended = True
+        log.error(
+            "Run %r, link %r: its outcome cannot be stored, so this attempt counts as crashed. %s",
+            *(self.run_id, self.link.name, error),
+        )
+        with suppress(CheckpointError):
+            self._store_outcome(crash_outcome(self.run_id, self.stored_link, f"its commit was refused: {error}"), None)
 
 
 def _is_for_this_store(engine: Engine, ticket: Ticket) -> bool:

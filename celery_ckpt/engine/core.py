@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, Protocol, TypeVar
 
 from celery_ckpt.engine.restores import RestoreWatch
-from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.errors import RunDamaged, StoreRefused, StoreUnavailable, UnknownRun
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.names import blob_folder, clean_text
 from celery_ckpt.model.records import Notice
@@ -21,6 +21,7 @@ from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.versions import Catalog
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.store import Store
+from celery_ckpt.store.turns import Turns
 
 log = logging.getLogger("celery_ckpt")
 
@@ -28,6 +29,8 @@ log = logging.getLogger("celery_ckpt")
 # Returns True if the parts after it are not to be given.
 NoticeStep = Callable[[], object]
 T = TypeVar("T")
+# After one of these, waiting for the store does an attempt no good.
+OUT_OF_REACH = (UnknownRun, RunDamaged, StoreRefused)
 
 
 class BrokerUnavailable(Exception):
@@ -113,19 +116,34 @@ def current_user() -> str:
     return clean_text(f"{user}@{socket.gethostname()}")
 
 
+def new_turns(engine: Engine, what: str) -> Turns:
+    """Return the memory for a sweep, with a back-off that suits the app's settings."""
+    return Turns(what, engine.settings.sweep_interval, 2 * max(engine.settings.lease, engine.settings.sweep_interval))
+
+
 def retry_while_unavailable(
-    engine: Engine, operation: Callable[[], T], interrupted: Callable[[Exception], None] | None = None
+    engine: Engine,
+    operation: Callable[[], T],
+    interrupted: Callable[[Exception], None] | None = None,
+    *,
+    leases: float = 1.0,
 ) -> T:
     """Call `operation` until the store answers. Giving up on a write would mean running the body again.
 
-    A soft time limit that strikes meanwhile is passed to `interrupted`, and is not raised.
+    A store that refuses gets so many `leases` to be repaired, and then `StoreRefused` is raised. A soft time limit that
+    strikes meanwhile is passed to `interrupted`, and is not raised.
     """
+    give_up_at = None
     for tries in count():
         try:
             if tries:
                 time.sleep(min(0.05 * 2 ** min(tries, 10), engine.settings.heartbeat_interval))
             return operation()
         except StoreUnavailable as error:
+            if isinstance(error, StoreRefused):
+                give_up_at = time.monotonic() + leases * engine.settings.lease if give_up_at is None else give_up_at
+                if time.monotonic() >= give_up_at:
+                    raise
             if tries % 30 == 0:
                 log.warning("Waiting for the store: %s", error)
         except engine.publisher.interruptions as error:

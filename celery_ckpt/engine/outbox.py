@@ -1,18 +1,19 @@
 """Passes a stored change on to the broker and the result backend. What fails here, a sweeper repeats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from celery_ckpt.engine import revoke
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
 from celery_ckpt.engine.outcomes import encrypt_event
-from celery_ckpt.errors import RunParked
+from celery_ckpt.errors import CheckpointError, RunParked
 from celery_ckpt.model.commands import Change, OutboxMessage, PublishConfirm, RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link, Notice
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import move_to
+from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.failures import Failure
 
 MAX_DOUBLINGS = 3
@@ -88,9 +89,16 @@ def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> Non
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
         event = encrypt_event(engine, Event("parked", current_user(), clean_text(advice), link=link.name, error=error))
         parked = replace(move_to(link, "PARKED"), parked_by="unsendable", error=event.error)
-        engine.store.update_run(
-            RunUpdate(expected=snapshot.run, event=event, cancelled=snapshot.run.cancelled, links=(parked,)), 0.0
+        run = snapshot.run
+        update = RunUpdate(
+            expected=run,
+            event=event,
+            cancelled=run.cancelled,
+            ended_by=run.ended_by,
+            links=(parked,),
+            depends_on=(link,),
         )
+        engine.store.update_run(update, 0.0)
 
 
 def confirm_sent(engine: Engine, confirms: Sequence[PublishConfirm]) -> None:
@@ -102,26 +110,37 @@ def confirm_sent(engine: Engine, confirms: Sequence[PublishConfirm]) -> None:
         log.warning("Could not note %d sent messages, so they may be sent again: %s", len(confirms), error)
 
 
-def send_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_pool: bool = False) -> int:
-    """Deliver a run's notices, and take them out of the store. Return how many were delivered."""
+def send_notices(
+    engine: Engine,
+    run_id: str,
+    notices: Sequence[Notice],
+    *,
+    in_pool: bool = False,
+    on_failure: Callable[[str], None] | None = None,
+) -> int:
+    """Deliver a run's notices, and take them out of the store. Return how many were delivered.
+
+    Each that fails is logged, or else told to `on_failure`.
+    """
     given, begun, told_state = [], [], None
     for notice in notices:
         done = notice.done
         try:
             if notice.kind == "state":
                 told_state = engine.publisher.store_run_result(run_id)
+            elif notice.kind == "used results":
+                _drop_used_results(engine, run_id, notice.subject)
             elif (parts := engine.publisher.notice_steps(run_id, notice, in_pool=in_pool)) is None:
                 continue
             else:
                 while done < len(parts) and parts[done]() is not True:
                     done += 1
         except Exception as error:
-            log.warning(
-                "Run %r: a notice (%s) was not given; a sweeper will try: %s",
-                run_id,
-                notice.kind,
-                engine.codec.for_log(repr(error)),
-            )
+            why = engine.codec.for_log(repr(error))
+            if on_failure:
+                on_failure(f"a notice ({notice.kind}) was not given: {why}")
+            else:
+                log.warning("Run %r: a notice (%s) was not given; a sweeper will try: %s", run_id, notice.kind, why)
             begun += [notice._replace(done=done)] if done > notice.done else []
         else:
             given.append(notice)
@@ -131,3 +150,10 @@ def send_notices(engine: Engine, run_id: str, notices: Sequence[Notice], *, in_p
     except Exception as error:
         log.warning("Run %r: could not note its notices, so they may be given again: %s", run_id, error)
     return len(given)
+
+
+def _drop_used_results(engine: Engine, run_id: str, reader: str) -> None:
+    for header in headers_of(tuple(engine.store.drop_used_results(run_id, reader))):
+        if engine.codec.blobs and "blob" in header:
+            with suppress(CheckpointError):  # pruning removes what is left
+                engine.codec.blobs.delete(header["blob"])

@@ -1,5 +1,6 @@
 """Records how a plain task ended. It held no lease, so this is its claim and its commit at once."""
 
+import math
 import uuid
 from typing import Any, Literal
 
@@ -21,7 +22,9 @@ def record_plain_task(
     """Claim a plain task's link and commit how it ended. `value` is its result or its error."""
     # If this process dies between the two writes, the task has run, and a person decides.
     parks = TaskOptions(on_crash="park")
-    attempt = claim(engine, new_claim(engine, ticket, uuid.uuid4().hex, worker, parks, has_run=True))
+    wanted = new_claim(engine, ticket, uuid.uuid4().hex, worker, parks, has_run=True)
+    # Only a success comes in a message of its own, which is retried. Nothing else would tell of another ending.
+    attempt = claim(engine, wanted, leases=0.0 if ending == "SUCCESS" and not engine.publisher.eager else math.inf)
     if attempt is None:
         return
     if ending == "SUCCESS":

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import NamedTuple
 
-from celery_ckpt.errors import RunPruned, UnknownRun
+from celery_ckpt.errors import RunDamaged, RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.store.backend import PULSE_SLOTS
@@ -118,5 +118,7 @@ def _is_lost(store: Store, write: Write) -> bool:
             is_kept = any(abs(event.at - write.at) < _CLOCK_STEP for event in events)
         # An id that is not the caller's own may have been pruned, and then used again.
         return not is_kept and (write.named or store.run_record(write.run).created_at == write.created_at)
+    except RunDamaged:
+        return False
     except UnknownRun as error:
         return write.named and not isinstance(error, RunPruned)

@@ -5,12 +5,10 @@ It talks only to the store, so a blocked broker cannot cost a lease.
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from celery_ckpt.engine import outbox, outcomes, revoke
-from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.errors import UnknownRun
+from celery_ckpt.engine.core import Engine, log, new_turns
 from celery_ckpt.maintenance.inflight import InFlight, RequestEvent
 from celery_ckpt.model.commands import Heartbeat, Outcome
 from celery_ckpt.model.records import Link
@@ -26,6 +24,7 @@ class LeaseKeeper:
         self._engine = engine
         self._in_flight = in_flight
         self._wake_sweeper = wake_sweeper
+        self._turns = new_turns(engine, "end the attempts of")
         self._last_contact: float | None = None
         self._in_touch_since = 0.0
 
@@ -71,13 +70,18 @@ class LeaseKeeper:
         )
 
     def _handle_events(self, deadline: float) -> bool:
-        events = self._in_flight.events
-        while events and time.monotonic() < deadline:
-            for ticket in events[0].message.tickets:
-                with suppress(UnknownRun):
+        events, turns = self._in_flight.events, self._turns
+        for _ in range(len(events)):
+            if time.monotonic() >= deadline:
+                return True
+            tickets = events[0].message.tickets
+            for ticket in (ticket for ticket in tickets if not turns.is_set_aside(ticket.run)):
+                with turns.working_on(ticket.run):
                     self._handle(events[0], ticket)
+            if any(turns.is_set_aside(ticket.run) for ticket in tickets):
+                events.append(events[0])
             events.popleft()
-        return bool(events)
+        return False
 
     def _handle(self, event: RequestEvent, ticket: Ticket) -> None:
         if ticket.fuse and (name := self._engine.store.read(ticket.run, ()).run.fused.get(event.message.holder)):
@@ -97,17 +101,19 @@ class LeaseKeeper:
     def _reap(self, now: float, deadline: float) -> bool:
         """End the attempts whose leases have lapsed, as crashes. Their fencing tokens then hold nothing."""
         # Only what had lapsed by `now`. The store may have stalled since, and then nobody could renew.
-        lapsed = [(run_id, link) for run_id, link in self._engine.store.lapsed(BATCH) if (link.lease.until or 0) <= now]
+        store, turns = self._engine.store, self._turns
+        lapsed = [(run_id, link) for run_id, link in store.lapsed(BATCH, turns) if (link.lease.until or 0) <= now]
         for run_id, link in lapsed:
             cause = f"worker {link.worker} let its lease lapse"
-            with suppress(UnknownRun):
-                self._end(run_id, link, outcomes.crash_outcome(run_id, link, cause), if_lapsed=True)
+            if not turns.is_set_aside(run_id):
+                with turns.working_on(run_id):
+                    self._end(run_id, link, outcomes.crash_outcome(run_id, link, cause), if_lapsed=True)
             if time.monotonic() > deadline:
                 return True
         return len(lapsed) == BATCH
 
     def _end(self, run_id: str, link: Link, outcome: Outcome, *, if_lapsed: bool = False) -> None:
         # No grace: what this queues is due at once, and the sweeper publishes it.
-        if self._engine.store.finish(run_id, link.name, link.lease.token or "", outcome, 0.0, if_lapsed=if_lapsed):
+        if self._engine.store.complete(run_id, link.name, link.lease.token or "", outcome, 0.0, if_lapsed=if_lapsed):
             log.warning("Run %r, link %r is now %s: %r", run_id, link.name, outcome.state, outcome.event.why)
             self._wake_sweeper()

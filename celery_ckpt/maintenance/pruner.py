@@ -4,11 +4,11 @@ A run may have been imported into another store, which shares both. Nothing that
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
-from celery_ckpt.engine.core import Engine, log
-from celery_ckpt.errors import UnknownRun
+from celery_ckpt.engine.core import Engine, log, new_turns
+from celery_ckpt.errors import RunDamaged, UnknownRun
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.names import idempotency_key, run_key
 from celery_ckpt.model.records import RunRecord, Shelf
@@ -27,6 +27,7 @@ class Pruner:
     def __init__(self, engine: Engine, erase: Eraser) -> None:
         self._engine = engine
         self._erase = erase
+        self._turns = new_turns(engine, "prune")
         periods: dict[Shelf, float | None] = {
             "own": 0.0,
             "run": engine.settings.retention,
@@ -37,36 +38,42 @@ class Pruner:
     def sweep(self) -> bool:
         """Prune a batch of the runs that are due. Return whether more work is waiting."""
         self._engine.store.backend.compact()
-        return sum(self.prune(run_id, self.is_due) for run_id in self.due(BATCH)) >= BATCH
+        gone = 0
+        for run_id in self.due(BATCH, self._turns.skipped()):
+            with self._turns.working_on(run_id):
+                gone += self.prune(run_id, self.is_due)
+        return gone >= BATCH
 
-    def due(self, limit: int) -> Iterator[str]:
+    def due(self, limit: int, skipped: Collection[str] = ()) -> Iterator[str]:
         """Yield the ids of runs whose retention has passed, up to `limit` of each retention class."""
         for shelf, period in self._periods.items():
-            yield from self._engine.store.shelved(shelf, period, limit)
+            yield from self._engine.store.backend.shelved(shelf, period, limit, skipped)
 
     def is_due(self, run: RunRecord, now: float) -> bool:
         """Return whether a run's retention has passed."""
         return run.shelf in self._periods and (run.shelved_at or 0.0) + self._periods[run.shelf] <= now
 
     def prune(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> bool:
-        """Remove a run if `may` allows it, and return whether it went.
+        """Remove a run if `may` allows it, and return whether it is gone, whoever removed it.
 
         The store's rows go last, so that after a crash another worker finds what is left to do.
         """
         engine = self._engine
         with suppress(UnknownRun):
-            atomics = engine.store.begin_pruning(run_id, may)
-            if atomics is None:
-                return False
+            if (run := engine.store.begin_pruning(run_id, may)) is None:
+                return engine.store.run_record(run_id).pruned == "done"
             try:
                 self._delete_blobs(run_id)
-                self.delete_records(run_id, atomics)
+                self.delete_records(run_id, engine.store.atomics(run_id))
+            except RunDamaged as error:
+                log.warning("Some blobs or atomic records of a pruned run may be left: %s", error)
+            except UnknownRun:
+                raise
             except Exception as error:
                 log.warning("Run %r is half pruned, and a worker will try again: %s", run_id, Failure.of(error).summary)
                 return False
-            engine.store.end_pruning(run_id)
-            return True
-        return False
+            engine.store.end_pruning(run)
+        return True
 
     def delete_records(self, run_id: str, atomics: Sequence[Boundary]) -> None:
         """Delete the records of the blocks that are done, and of earlier generations. A copy may go on with others."""

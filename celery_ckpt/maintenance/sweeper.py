@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from celery_ckpt.engine import outbox
-from celery_ckpt.engine.core import Engine, log
+from celery_ckpt.engine.core import Engine, log, new_turns
 from celery_ckpt.model.commands import OutboxMessage, PublishConfirm
 from celery_ckpt.model.records import Lane
 
@@ -18,13 +18,14 @@ class Sweeper:
         """Start a sweeper. `tasks` are this worker's, each with whether it is checkpointed."""
         self._engine = engine
         self._tasks = tasks
+        self._turns = new_turns(engine, "send the links of")
         self._note_tasks_at = 0.0
         self._format_1_pulse: list[object] = []  # as last seen
         self._look_for_old_at = 0.0
         self._marks: dict[str, tuple[float, float]] = {}  # lane: its mark, and when that can be trusted
 
     def sweep(self) -> bool:
-        """Send the messages and notices that are due, and resend lost messages. Return whether more work is waiting."""
+        """Send the messages that are due, and resend lost messages. Return whether more work is waiting."""
         engine = self._engine
         engine.store.check()
         if time.monotonic() >= self._note_tasks_at:
@@ -36,16 +37,14 @@ class Sweeper:
         self._marks = {lane.name: self._marks[lane.name] for lane in lanes if lane.name in self._marks}
         more = [self._find_lost(lane) for lane in lanes]
 
-        due = engine.store.take_due(BATCH, engine.settings.grace)
+        due = engine.store.take_due(BATCH, engine.settings.grace, self._turns)
         if due:
             engine.restore_watch.check(engine.store)
         held_back = self._maybe_running(due)
         confirms = outbox.publish(engine, [message for message in due if message.link.task_id not in held_back])
         outbox.confirm_sent(engine, [*confirms, *held_back.values()])
-
-        pending = engine.store.take_notices(BATCH, engine.settings.grace)
-        given = sum(outbox.send_notices(engine, run_id, notices) for run_id, notices in pending)
-        return any(more) or (len(due) == BATCH and bool(confirms)) or given >= BATCH
+        # While the broker takes nothing, there is no hurry.
+        return any(more) or (self._turns.has_more and (bool(confirms) or len(held_back) == len(due)))
 
     def _look_for_old_workers(self) -> None:
         if time.monotonic() >= self._look_for_old_at:

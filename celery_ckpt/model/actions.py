@@ -46,7 +46,7 @@ def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         )
     if snapshot.run.cancelled:
         return None
-    return RunUpdate(expected=snapshot.run, event=event, cancelled=True, any_revision=True)
+    return RunUpdate(expected=snapshot.run, event=event, cancelled=True, if_not_ended=True)
 
 
 def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
@@ -54,8 +54,8 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
     link = find_link(snapshot, name)
     if link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends:
         # Nothing tells a plain task that was lost from one that is still running.
-        return _answer_links(
-            snapshot, at, event, [link], [requeue(replace(link, attempts=link.attempts + 1, spent=link.is_spent), at)]
+        return _continue_run(
+            snapshot, at, event, [requeue(replace(link, attempts=link.attempts + 1, spent=link.is_spent), at)]
         )
     if link.state == "STARTED" or (link.state == "QUEUED" and not snapshot.run.cancelled):
         return None
@@ -72,7 +72,7 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
     else:
         advice = "Use resume for a stopped run, or rewind to repeat a committed link."
         raise refusal(snapshot, link, f"It is {link.state}, not parked after a crash or over a changed list. {advice}")
-    return _answer_links(snapshot, at, event, [link], [changed])
+    return _continue_run(snapshot, at, event, [changed])
 
 
 def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
@@ -81,7 +81,7 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
         find_link(snapshot, parent)
     members = (link for link in snapshot.links if parent in (None, link.plan.parent))
     held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
-    return _answer_links(snapshot, at, event, held, [_run_as_new(link, at) for link in held]) if held else None
+    return _continue_run(snapshot, at, event, [_run_as_new(link, at) for link in held]) if held else None
 
 
 def _is_unmatched(link: Link) -> bool:
@@ -90,9 +90,9 @@ def _is_unmatched(link: Link) -> bool:
 
 
 def _run_as_new(link: Link, at: Moment) -> Link:
-    link = replace(
-        link, unmatched=None, suspect=None, rerun_at=at.now if link.parked_by == "restored" else link.rerun_at
-    )
+    rerun_at = at.now if link.parked_by == "restored" else link.rerun_at
+    # A pending link keeps its state, so only the count of writes shows others that it has changed.
+    link = replace(link, unmatched=None, suspect=None, rerun_at=rerun_at, writes=link.writes + 1)
     return enqueue(_reset_budgets(link), at, link.plan.delay, link.plan.not_before) if link.state == "PARKED" else link
 
 
@@ -118,7 +118,7 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
         parked_by=None,
         finished_at=at.now,
     )
-    return _answer_links(snapshot, at, event, [link], [skipped], {(name, "result"): result})
+    return _continue_run(snapshot, at, event, [skipped], {(name, "result"): result})
 
 
 def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
@@ -127,9 +127,9 @@ def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> Ru
     result = replace(link.result, fingerprint=link.result.offered, offered=None)
     accepted = replace(link, result=result, error=None, parked_by=None)
     if link.revisit == "check" and link.state in ("PARKED", "FAILURE"):
-        return _answer_links(snapshot, at, event, [link], [replace(move_to(accepted, "SUCCESS"), revisit=None)])
+        return _continue_run(snapshot, at, event, [replace(move_to(accepted, "SUCCESS"), revisit=None)])
     if link.parked_by == "inputs":
-        return _answer_links(snapshot, at, event, [link], [requeue(accepted, at)])
+        return _continue_run(snapshot, at, event, [requeue(accepted, at)])
     if link.state == "SUCCESS" and link.result.fingerprint:
         return None
     raise refusal(snapshot, link, f"It is {link.state}, and has not parked over its inputs.")
@@ -155,7 +155,7 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
     for link in undone:
         if link.plan.parent in names:
             _refuse_doubt(snapshot, link)
-    refuse_dropped(snapshot, snapshot.links, undone)
+    needed = refuse_dropped(snapshot, snapshot.links, undone)
     kept = {link.name for link in snapshot.links if link.committed} - names
     spent = spent_among(undone)
     undone = [replace(link, spent=link.name in spent) for link in undone]
@@ -174,7 +174,8 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
     dropped = tuple(link.name for link in undone if link.plan.parent in names)
     kinds: tuple[ValueKind, ...] = ("result", "retry", "retry keywords")
     values: Values = {(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"}
-    return _continue_run(snapshot, at, event, changed, values, dropped)
+    update = _continue_run(snapshot, at, event, changed, values, dropped)
+    return replace(update, depends_on=(*update.depends_on, *needed), rewinds=True)
 
 
 def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
@@ -190,7 +191,7 @@ def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
         cancelled=snapshot.run.cancelled,
         signal=sent,
         wakes=wakes,
-        any_revision=True,
+        if_not_ended=True,
     )
 
 
@@ -238,20 +239,6 @@ def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ..
     return reuses, tuple(link.name for link in runs)
 
 
-def _answer_links(
-    snapshot: Snapshot,
-    at: Moment,
-    event: Event,
-    asked: Sequence[Link],
-    changed: Sequence[Link],
-    values: Values | None = None,
-) -> RunUpdate:
-    """Go on with an answer about these links alone. Lifting a cancel queues others, so then all must stand still."""
-    return replace(
-        _continue_run(snapshot, at, event, changed, values), depends_on=() if snapshot.run.halted else tuple(asked)
-    )
-
-
 def _continue_run(
     snapshot: Snapshot,
     at: Moment,
@@ -275,8 +262,15 @@ def _continue_run(
                 and not (link.plan.kind == "plain" and link.outbox.sends)
             ):
                 links[link.name] = requeue(link, at)
+    touched = {*links, *dropped}
     return RunUpdate(
-        expected=snapshot.run, event=event, links=tuple(links.values()), values=values or {}, dropped=dropped
+        expected=snapshot.run,
+        event=event,
+        links=tuple(links.values()),
+        values=values or {},
+        dropped=dropped,
+        depends_on=tuple(link for link in snapshot.links if link.name in touched),
+        whole_run=snapshot.run.halted,  # a link that is queued meanwhile would never be sent
     )
 
 
@@ -311,15 +305,18 @@ def _clear_outcome(link: Link) -> Link:
     )
 
 
-def refuse_dropped(snapshot: Snapshot, links: Sequence[Link], to_run: Sequence[Link]) -> None:
-    """Raise if a link that is to run needs a result that `ckpt_keep_result` has dropped."""
+def refuse_dropped(snapshot: Snapshot, links: Sequence[Link], to_run: Sequence[Link]) -> list[Link]:
+    """Raise if a link that is to run needs a result that `ckpt_keep_result` has dropped. Return those that it may."""
+    needed = []
     by_name, again = {link.name: link for link in links}, {link.name for link in to_run}
     pending = {name for link in to_run if not link.plan.immutable for name in link.plan.after} - again
     while pending:
         source = by_name[pending.pop()]
         if source.result.dropped:
             raise refusal(snapshot, source, "Its result is needed, and was dropped by ckpt_keep_result. Rewind to it.")
+        needed += [source] if source.result.transient else []
         pending |= set(sources_of(source)) - again
+    return needed
 
 
 def _refuse_doubt(snapshot: Snapshot, link: Link) -> None:

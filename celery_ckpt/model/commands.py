@@ -6,12 +6,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.records import Cost, Event, Link, Notice, ParkCause, Progress, RunRecord, ValueKey, ValueKind
+from celery_ckpt.model.records import (
+    Cost,
+    Event,
+    Link,
+    Notice,
+    ParkCause,
+    Progress,
+    RestoreMark,
+    RunRecord,
+    ValueKey,
+    ValueKind,
+)
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 
 # Arguments up to this many bytes also ride in the message.
 INLINE_LIMIT = 4096
+# Up to this many come with the answer to a claim. More are read after it.
+CLAIM_LIMIT = 32 * 1024 * 1024
+# Of a wide fan-out, the writer publishes this many, and sweepers share the rest.
+MAX_MESSAGES = 100
 
 # A stored result, or a join's: the results of its members.
 Result = Union[bytes, tuple["Result", ...]]  # noqa: UP007
@@ -76,7 +91,9 @@ class Claimed:
 
     run: RunRecord
     link: Link
-    inputs: Inputs
+    inputs: Inputs | None  # None above CLAIM_LIMIT
+    mark: RestoreMark
+    is_repeat: bool  # the same claim had gone through before
     # For a ticket that may fuse: the one link that waits for this one alone, and its call.
     next_link: tuple[Link, bytes] | None = None
 
@@ -85,10 +102,10 @@ class Claimed:
 class BoundaryWrite:
     """A write from a running attempt. It also renews the lease."""
 
-    link: str
-    token: str
+    link: Link  # as the attempt's last write has left it, with its fencing token
     lease: float
     boundary: Boundary | None = None
+    number: int | None = None  # above that of each earlier write. None if it only renews, or reports progress
     is_progress: bool = False  # it is work that no earlier attempt had done
     duration: float | None = None  # sets the boundary's `until`, by the store's clock
     progress: Progress | None = None
@@ -96,7 +113,8 @@ class BoundaryWrite:
     since: float | None = None  # the boundary's `at`, if that is not now
     begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
     atomic_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
-    writes: int = 0  # the link's, as the store last told the attempt
+    # For an intent, the mark that the attempt went by. Nothing is saved if that has changed, or the run has halted.
+    mark: RestoreMark | None = None
 
     def doubt_after(self, doubt: str | None) -> str | None:
         """Return what the link has in doubt once this is recorded, given what it had."""
@@ -116,8 +134,8 @@ class BoundaryRead:
 
     halted: bool
     now: float
-    found: Mapping[BoundaryKey, Boundary]
-    writes: int = 0  # the link's, after a write
+    mark: RestoreMark
+    found: Mapping[BoundaryKey, Boundary] = field(default_factory=dict)  # what was read, or saved
 
 
 class Search(NamedTuple):
@@ -169,12 +187,14 @@ class Outcome:
     retry_call: bytes | None = None
     retry_kind: ValueKind = "retry"
     retry_options: bytes | None = None
-    writes: int = 0  # the link's, as the store last told the attempt
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunUpdate:
-    """An operator's change, which applies only if the run is still as `expected`."""
+    """An operator's change, which applies only if the links that it `depends_on` are still as they were read.
+
+    Of the `expected` record, only whether the run has halted must still hold, so busy siblings cannot outpace it.
+    """
 
     expected: RunRecord
     event: Event
@@ -189,10 +209,10 @@ class RunUpdate:
     wakes: tuple[str, ...] = ()
     plan: Plan | None = None  # to adopt
     retired: tuple[str, ...] = ()  # continuations that are not to fire
-    # Compare only `state` and `cancelled`, so that a fast run cannot outpace a cancel or a signal.
-    any_revision: bool = False
-    # Compare only these links and whether the run is halted, so that busy siblings cannot outpace an answer.
-    depends_on: tuple[Link, ...] = ()
+    depends_on: tuple[Link, ...] = ()  # all that it changes or drops, and any others that it was worked out from
+    whole_run: bool = False  # it applies only at the expected revision
+    if_not_ended: bool = False
+    rewinds: bool = False
     trusted_since: float | None = None
 
 
@@ -217,7 +237,7 @@ class Change:
     messages: tuple[OutboxMessage, ...]
     notices: tuple[Notice, ...] = ()
     event: Event | None = None  # None if nothing was changed
-    dropped: tuple[bytes, ...] = ()  # results whose blobs can go
+    claimed: Claimed | None = None  # the link that a commit has fused, which needs no message
 
 
 @dataclass(frozen=True)

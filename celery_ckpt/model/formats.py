@@ -26,11 +26,14 @@ from celery_ckpt.model.records import (
     ResultInfo,
     RunRecord,
 )
+from celery_ckpt.model.states import LINK_STATES, RUN_STATES
 
 R = TypeVar("R")
 
 # Values by their stored names, as a driver or a JSON parser takes and gives them.
 Row = dict[str, Any]
+# What loading a damaged record raises.
+DAMAGE = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
 
 
 class Field(NamedTuple):
@@ -85,19 +88,32 @@ class StoredForm(Generic[R]):
         values = self._own(row)
         for key, load in self._loads.items():
             if key in values:
-                values[key] = load(values[key])
+                try:
+                    values[key] = load(values[key])
+                except DAMAGE:
+                    raise ValueError(f"the field {key!r} has the wrong shape") from None
         for key, part in self._parts.items():
             values[key] = part._build(row)
         return self.kind(**values)
 
 
-def _names(stored: Iterable[str] | None) -> tuple[str, ...]:
+def _names(stored: object) -> tuple[str, ...]:
+    if not (stored is None or (isinstance(stored, list | tuple) and all(type(name) is str for name in stored))):
+        raise TypeError("it is not a list of names")
     return tuple(stored or ())
+
+
+def _one_of(known: Sequence[str]) -> Callable[[str], str]:
+    return lambda stored: known[known.index(stored)]
+
+
+def _tally(stored: Mapping[str, int]) -> dict[str, int]:
+    return {**stored, **{state: int(stored[state]) for state in LINK_STATES}}
 
 
 def _notices(stored: Iterable[Sequence[Any]]) -> tuple[Notice, ...]:
     # A notice is stored as a list, in the order of its fields. A newer release's may be longer, and is only read.
-    return tuple(Notice(*values[: len(Notice._fields)]) for values in stored)
+    return tuple(Notice(kind, int(at), subject, float(due), *rest[:1]) for kind, at, subject, due, *rest in stored)
 
 
 # Redis leaves out a link's fields while they have these defaults.
@@ -120,7 +136,7 @@ LINK = StoredForm(
     Link,
     name="name",
     plan=LINK_PLAN,
-    state=Field("state", "PENDING"),
+    state=Field("state", "PENDING", _one_of(LINK_STATES)),
     blockers=Field("blockers", 0),
     lease=StoredForm(Lease, token=Field("token", None), holder=Field("holder", None), until=Field("lease_until", None)),
     result=StoredForm(
@@ -184,14 +200,14 @@ LINK = StoredForm(
     last_write=Field("last_write", None),
     extra=Field("extra", None),
 )
-
+LINK_STATE = tuple(name for name in LINK.names if name not in LINK_PLAN.names and name != "name")
 
 RUN = StoredForm(
     RunRecord,
     id="id",
-    state="state",
-    tally="tally",
-    revision="revision",
+    state=Field("state", load=_one_of(RUN_STATES)),
+    tally=Field("tally", load=_tally),
+    revision=Field("revision", load=int),
     state_revision="state_revision",
     cancelled="cancelled",
     last_link="last_link",
@@ -199,16 +215,16 @@ RUN = StoredForm(
     root_id="root_id",
     reply_to="reply_to",
     delivery="delivery",
-    size="size",
+    size=Field("size", load=int),
     shares_errbacks="shares_errbacks",
-    created_at="created_at",
-    updated_at="updated_at",
+    created_at=Field("created_at", load=float),
+    updated_at=Field("updated_at", load=float),
     doubts="doubts",
     checks="checks",
     guarded="guarded",
     transients="transients",
     reshaped="reshaped",
-    fused="fused",
+    fused=Field("fused", load=dict),
     named="named",
     trace="trace",
     retention="retention",
@@ -216,10 +232,13 @@ RUN = StoredForm(
     continuations=Field("continuations", load=_names),
     notices=Field("notices", load=_notices),
     # Format 1 lacks these.
-    format=Field("format", 1),
+    format=Field("format", 1, int),
     context=Field("context", None),
     told=Field("told", (), _names),
     trusted_since=Field("trusted_since", None),
+    plan_version=Field("plan_version", 0),
+    checked_at=Field("checked_at", None),
+    damage=Field("damage", None),
     extra="extra",
 )
 
@@ -264,10 +283,15 @@ def differences(before: Row, after: Row) -> Row:
     return {name: value for name, value in after.items() if before[name] is not value and before[name] != value}
 
 
+def state_row(link: Link) -> Row:
+    """Return a link's stored fields, leaving out its name and its plan."""
+    row = LINK.dump(link)
+    return {name: row[name] for name in LINK_STATE}
+
+
 def state_changes(before: Link, after: Link) -> Row:
     """Return the stored fields of a link that have changed, leaving out its plan."""
-    changed = differences(LINK.dump(before), LINK.dump(after))
-    return {name: value for name, value in changed.items() if name not in LINK_PLAN.names}
+    return differences(state_row(before), state_row(after))
 
 
 def gather_unknown(row: Row, known: Collection[str]) -> Row:

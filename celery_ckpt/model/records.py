@@ -25,7 +25,7 @@ ValueKey = tuple[str, ValueKind]  # link, kind
 # A join has no task: it commits when its predecessors have, and stands for the list of their results.
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
-NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop"]
+NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop", "used results"]
 ParkCause = Literal[
     "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored"
 ]
@@ -164,7 +164,7 @@ class Link:
     asked_at: float | None = None  # when it first asked for a renewal, since its body last ran to an end
 
     # Its boundaries.
-    writes: int = 0  # each boundary write changes the link, so that one which arrives late finds it changed
+    writes: int = 0  # the number of its last boundary write, so that an earlier one which arrives late is refused
     doubt: str | None = None  # the effect with an intent and no result, or the atomic block whose commit had no reply
     resolved: str | None = None  # one that a person says has happened, which the body must come back to
     last_write: str | None = None  # the effect or atomic block that an attempt last recorded
@@ -209,7 +209,7 @@ class Link:
 
 
 class Notice(NamedTuple):
-    """A pending notification: a callback, errback or result that must be delivered at least once."""
+    """Work that must follow a revision at least once: a callback, an errback, or a result to copy or to drop."""
 
     kind: NoticeKind
     revision: int
@@ -254,6 +254,9 @@ class RunRecord:
     context: bytes | None = None  # its sender's headers. Empty if there were none, and None if they are not known
     told: tuple[str, ...] = ()  # the continuations that heard of its present failure before it last left FAILURE
     trusted_since: float | None = None  # no earlier mark of a restored store puts its effects in doubt
+    plan_version: int = 0  # grows with each rewind, replan and change of its continuations
+    checked_at: float | None = None  # when a check of its inputs last passed
+    damage: str | None = None  # why it cannot be read. See `damage.py`
     extra: str | None = None  # a later release's fields
 
     @property
@@ -274,6 +277,8 @@ class RunRecord:
     @property
     def is_at_rest(self) -> bool:
         """Whether nothing runs, is in doubt or is still to be sent, so that the run can be pruned."""
+        if self.damage:
+            return self.cancelled
         return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or self.notices)
 
     @property
@@ -347,6 +352,11 @@ class RestoreMark:
     at: float = 0.0
     who: str = ""
     is_set: bool = False  # a mark that was cleared is kept, so that the same loss is not marked again
+
+    @property
+    def set_at(self) -> float:
+        """When the mark was set, or 0 if it is not."""
+        return self.at if self.is_set else 0.0
 
     def covers(self, run: RunRecord) -> bool:
         """Return whether the run was unfinished at the mark, and nobody has cleared it since."""

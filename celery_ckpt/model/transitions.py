@@ -1,11 +1,16 @@
-"""Defines how links and runs change, as pure functions. A store applies them atomically."""
+"""Defines how links and runs change, as pure functions.
 
+PostgreSQL and Redis run a few of these rules themselves: `enqueue`, `release`, those of a claim, and `next_revision`. A
+change to one belongs in `store/sql/procedures.sql` and `store/redis/*.lua` too. `tests/store` compares the three.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from celery_ckpt.model.boundaries import KEPT_ON_REWIND
-from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, RunUpdate, Submission
-from celery_ckpt.model.records import FORMAT, Lease, Link, Notice, NoticeKind, OutboxEntry, ResultInfo, RunRecord
+from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, Submission
+from celery_ckpt.model.records import FORMAT, Event, Lease, Link, Notice, NoticeKind, OutboxEntry, ResultInfo, RunRecord
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
 # A link before and after a change. None where it was added or dropped.
@@ -64,6 +69,16 @@ def may_claim(run: RunRecord, link: Link, claim: Claim) -> bool:
     return link.state == "QUEUED" and current and (claim.has_run or not run.halted)
 
 
+def came_late(run: RunRecord, link: Link, claim: Claim, now: float) -> bool:
+    """Return whether a message is so late that the run's inputs must be checked first.
+
+    That happens only once to a link, or in a backlog it would never start. One check serves all that come soon after.
+    """
+    checked_at = 0.0 if run.checks else run.checked_at or 0.0
+    late = run.guarded and now - max(link.due_at or 0.0, checked_at) >= claim.stale_after
+    return late and link.asked_at is None and link.revisit is None and not claim.has_run
+
+
 def start_attempt(link: Link, claim: Claim, now: float) -> Link:
     """Give the link to a claim, with a lease under the claim's fencing token. A check of inputs is no attempt."""
     link = replace(
@@ -86,16 +101,20 @@ def start_attempt(link: Link, claim: Claim, now: float) -> Link:
     )
 
 
-def apply_boundary_write(link: Link, write: BoundaryWrite, now: float) -> Link:
-    """Update a running link for a write from its body."""
-    # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
-    if (link.lease.until or 0.0) < now + write.lease * 0.75:
-        link = renew_lease(link, now + write.lease)
+def start_event(link: Link, now: float) -> Event:
+    """Return the line of history for a link that has just been claimed."""
+    action = "checking" if link.revisit == "check" else "started"
+    return Event(action, link.worker or "", link=link.name, attempt=link.attempts, at=now)
+
+
+def apply_boundary_write(write: BoundaryWrite) -> Link:
+    """Return a running link as a write from its body leaves it. The store renews the lease."""
+    link = write.link
     done, total = write.progress or (link.done, link.total)
     written = write.boundary.name if write.boundary and write.boundary.kind in KEPT_ON_REWIND else None
     return replace(
         link,
-        writes=link.writes + 1,
+        writes=write.number or link.writes,
         doubt=write.doubt_after(link.doubt),
         resolved=None if written == link.resolved else link.resolved,
         last_write=written or link.last_write,
@@ -177,42 +196,8 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
     )
 
 
-def may_update(run: RunRecord, update: RunUpdate, links: Sequence[Link]) -> bool:
-    """Return whether a run is still as an operator's update expects. `links` are its `depends_on`, as they are now."""
-    expected = update.expected
-    if update.depends_on:
-        unchanged = set(map(_progress_key, links)) == set(map(_progress_key, update.depends_on))
-        return unchanged and (run.cancelled, run.ended_by) == (expected.cancelled, expected.ended_by)
-    if update.any_revision:
-        return (run.state, run.cancelled) == (expected.state, expected.cancelled)
-    return run.revision == expected.revision
-
-
-def _progress_key(link: Link) -> tuple[object, ...]:
-    """Return the fields that every attempt and action changes, and that a heartbeat or a sibling's commit does not."""
-    return (
-        link.name,
-        link.state,
-        link.epoch,
-        link.task_id,
-        link.attempts,
-        link.writes,
-        link.unmatched,
-        link.plan.options,
-    )
-
-
-def merge_moves(moves: Sequence[Move]) -> list[Move]:
-    """Merge each link's moves into one, from its first state to its last. Adding a link stays a move of its own."""
-    net: dict[str, Move] = {}
-    for before, after in moves:
-        if before is not None:
-            net[before.name] = (net.get(before.name, (before,))[0], after)
-    return [*(move for move in moves if move[0] is None), *net.values()]
-
-
-def new_run(submission: Submission, now: float) -> RunRecord:
-    """Return a run's record before its first revision, which adds its links."""
+def new_run(submission: Submission) -> RunRecord:
+    """Return a run's record before its first revision, which adds its links and its times."""
     return RunRecord(
         id=submission.run_id,
         state="STARTED",
@@ -229,8 +214,8 @@ def new_run(submission: Submission, now: float) -> RunRecord:
         shares_errbacks=submission.plan.shares_errbacks,
         continuations=tuple(submission.continuations),
         notices=(),
-        created_at=now,
-        updated_at=now,
+        created_at=0.0,
+        updated_at=0.0,
         named=submission.named,
         trace=submission.trace,
         retention=submission.retention,
@@ -239,38 +224,42 @@ def new_run(submission: Submission, now: float) -> RunRecord:
     )
 
 
-def next_revision(run: RunRecord, moves: Sequence[Move], at: Moment) -> RunRecord:
-    """Return the run after these moves: its new tally and state, and a notice for all that must be told."""
-    tally, doubts, checks = dict(run.tally), run.doubts, run.checks
-    guarded, transients = run.guarded, run.transients
+def count_moves(moves: Sequence[Move]) -> Counter[str]:
+    """Return what these moves add to a run's count of links in each state, and to its `doubts` and `checks`."""
+    counts: Counter[str] = Counter()
+    for move in moves:
+        for link, step in zip(move, (-1, 1), strict=True):
+            if link is not None and link.plan.kind != "join":
+                counts[link.state] += step
+                counts["doubts"] += step * (link.doubt is not None and link.state != "STARTED")
+                counts["checks"] += step * (link.revisit == "check")
+    return counts
+
+
+def add_counts(run: RunRecord, counts: Counter[str]) -> RunRecord:
+    """Return the run with what `count_moves` gives added."""
+    tally = {state: count + counts[state] for state, count in run.tally.items()}
+    return replace(run, tally=tally, doubts=run.doubts + counts["doubts"], checks=run.checks + counts["checks"])
+
+
+def notices_of(moves: Sequence[Move]) -> list[tuple[NoticeKind, str]]:
+    """Return the callbacks and errbacks that these moves fire."""
     pending: list[tuple[NoticeKind, str]] = []
     for before, after in moves:
-        for link, step in ((before, -1), (after, 1)):
-            if link is not None and link.plan.kind != "join":
-                tally[link.state] += step
-                doubts += step * (link.doubt is not None and link.state != "STARTED")
-                checks += step * (link.revisit == "check")
-        if after is None:
+        if before is None or after is None:
             continue
-        if after.committed and not (before and before.committed):
-            guarded, transients = guarded or bool(after.result.fingerprint), transients or bool(after.result.transient)
-            if after.plan.has_callbacks and not after.replaced_by:
-                pending.append(("callbacks", after.name))
-        if after.state == "FAILURE" and after.plan.has_errbacks and not (before and before.state == "FAILURE"):
+        if after.committed and not before.committed and after.plan.has_callbacks and not after.replaced_by:
+            pending.append(("callbacks", after.name))
+        if after.state == "FAILURE" and before.state != "FAILURE" and after.plan.has_errbacks:
             pending.append(("errbacks", after.name))
+    return pending
+
+
+def next_revision(run: RunRecord, notices: Sequence[tuple[NoticeKind, str]], at: Moment) -> RunRecord:
+    """Return the next revision of a run whose links have been counted: its state, and a notice for all to be told."""
+    pending, tally = list(notices), run.tally
     told = () if not tally["FAILURE"] else run.continuations if run.state == "FAILURE" else run.told
-    run = replace(
-        run,
-        revision=run.revision + 1,
-        updated_at=at.now,
-        size=run.size + sum(before is None for before, _ in moves),
-        tally=tally,
-        doubts=doubts,
-        checks=checks,
-        guarded=guarded,
-        transients=transients,
-        told=told,
-    )
+    run = replace(run, revision=run.revision + 1, updated_at=at.now, told=told)
     state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
     if state == run.state:
         return add_notices(run, pending, at)

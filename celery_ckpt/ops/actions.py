@@ -269,6 +269,8 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
         event=event,
         cancelled=run.cancelled,
         plan=plan,
+        depends_on=tuple(links),
+        whole_run=True,
         values={(PLAN, "members"): dump_members(dropped) if dropped else None},
     )
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from urllib.parse import urlsplit
@@ -12,10 +11,10 @@ from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.adapter.protocols import App, Arguments
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
-from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import WholeRun
 from celery_ckpt.model.graph import tasks_of
-from celery_ckpt.model.records import Link
+from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.ops import restores
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
 from celery_ckpt.payload.codec import headers_of
@@ -61,28 +60,32 @@ def check_runs(app: App) -> Report:
     for run in each_run(engine, Filter(states=UNFINISHED)):
         if run.needs_newer_release:
             report.problems.append(Finding(newer_release_advice(run), run.id))
-            continue
-        with suppress(UnknownRun):
-            whole = engine.store.read_whole(run.id)
-            found = [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]
-            report.runs += 1
-            report.problems += found
-            gone = [
-                link
-                for link in tasks_of(whole.links)
-                if link.plan.kind == "checkpointed" and link.plan.task not in app.tasks
-            ]
-            report.warnings += [
-                Finding(
-                    f"Its task {one.plan.task} is unknown, so no migration would reach its result.", run.id, one.name
-                )
-                for one in gone
-                if not found
-            ]
-            made = [link.finished_at for link in whole.links if link.committed and link.finished_at]
-            if not found and (times := [*made, *(boundary.at for boundary in whole.boundaries)]):
-                report.oldest_resumable_seconds = max(report.oldest_resumable_seconds or 0.0, now - min(times))
+        elif not (run.damage and run.cancelled):
+            _check_run(app, engine, run, report, now)
     return report
+
+
+def _check_run(app: App, engine: Engine, run: RunRecord, report: Report, now: float) -> None:
+    try:
+        whole = engine.store.read_whole(run.id)
+    except UnknownRun:
+        return
+    except RunDamaged as error:
+        report.runs += 1
+        report.problems.append(Finding(str(error).removeprefix(f"run {run.id!r}: "), run.id))
+        return
+    report.runs += 1
+    if found := [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]:
+        report.problems += found
+        return
+    report.warnings += [
+        Finding(f"Its task {link.plan.task} is unknown, so no migration would reach its result.", run.id, link.name)
+        for link in tasks_of(whole.links)
+        if link.plan.kind == "checkpointed" and link.plan.task not in app.tasks
+    ]
+    made = [link.finished_at for link in whole.links if link.committed and link.finished_at]
+    if times := [*made, *(boundary.at for boundary in whole.boundaries)]:
+        report.oldest_resumable_seconds = max(report.oldest_resumable_seconds or 0.0, now - min(times))
 
 
 def _problems(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import UnknownRun, UnreadableValue
+from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND, BoundaryKind
 from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
@@ -109,7 +109,7 @@ def needing_attention(app: App, limit: int) -> list[tuple[RunSummary, str | None
     now = engine.store.backend.now()
     stalled = (run for run in engine.store.runs("STARTED", 5 * limit, oldest_first=True) if is_stuck(engine, run, now))
     found = []
-    with suppress(UnknownRun):
+    with suppress(UnknownRun, RunDamaged):
         for run in islice(
             chain(engine.store.runs("PARKED", limit), stalled, engine.store.runs("FAILURE", limit)), limit
         ):
@@ -124,7 +124,7 @@ def waiting_links(app: App, limit: int, after: str | None) -> tuple[list[tuple[R
     # A run with one link waiting may have another that runs, has failed or is parked.
     for run in each_run(engine, Filter(states=("WAITING", "STARTED", "PARKED", "FAILURE")), after):
         if run.tally["WAITING"]:
-            with suppress(UnknownRun):
+            with suppress(UnknownRun, RunDamaged):
                 status = status_of(engine, engine.store.read(run.id))
                 found += [(status, link) for link in status.links if link.awaits][:limit]
         if len(found) >= limit:

@@ -12,7 +12,7 @@ from celery import Celery
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import InvalidSetting, UnknownRun
+from celery_ckpt.errors import InvalidSetting, RunDamaged, UnknownRun
 from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.ops.queries import Filter, each_run, stuck_since
 
@@ -96,7 +96,7 @@ def task_stats(app: App, wanted: Filter, runs: int) -> list[TaskStats]:
     engine = engine_of(app)
     by_task: dict[str, TaskStats] = defaultdict(TaskStats)
     for run in islice(each_run(engine, wanted), runs):
-        with suppress(UnknownRun):
+        with suppress(UnknownRun, RunDamaged):
             for link in engine.store.read(run.id).links:
                 if link.cost.checkpoint_seconds and link.plan.kind != "plain":
                     stats = by_task[link.plan.task]
@@ -119,7 +119,7 @@ def _oldest_stuck(engine: Engine, state: RunState) -> float:
     now = engine.store.backend.now()
     oldest = now
     for run in engine.store.runs(state, _LIVE_RUNS, oldest_first=True):
-        with suppress(UnknownRun):
+        with suppress(UnknownRun, RunDamaged):
             oldest = min(oldest, stuck_since(engine, run, now) or now)
     return now - oldest
 
@@ -127,7 +127,7 @@ def _oldest_stuck(engine: Engine, state: RunState) -> float:
 def _latency(engine: Engine) -> dict[str, float]:
     seconds: list[float] = []
     for run in engine.store.runs(None, _SAMPLE_RUNS):
-        with suppress(UnknownRun):
+        with suppress(UnknownRun, RunDamaged):
             links = engine.store.read(run.id).links if run.size <= _SAMPLE_SIZE else ()
             seconds += [link.cost.checkpoint_seconds / link.attempts for link in links if link.cost.checkpoint_seconds]
     return percentiles(seconds)

@@ -9,7 +9,7 @@ from itertools import islice
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import InvalidAction, UnknownRun
+from celery_ckpt.errors import InvalidAction, RunDamaged, UnknownRun
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
@@ -56,7 +56,7 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
             return
         if wanted.lone is not None and wanted.lone != (run.delivery is not None):
             continue
-        with suppress(UnknownRun):
+        with suppress(UnknownRun, RunDamaged):
             if (not wanted.at or _is_at(engine, run, wanted.at)) and (not wanted.stuck or is_stuck(engine, run, now)):
                 yield run
 
@@ -68,11 +68,16 @@ def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
 
 def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
     """Return the time since which a run has been stuck, or None if it is not."""
+    if run.damage:
+        return None if run.cancelled else run.updated_at
     if run.state != "STARTED":
         return run.updated_at if run.state in ("PARKED", "FAILURE") else None
     if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
         return None
-    snapshot = engine.store.read(run.id)
+    try:
+        snapshot = engine.store.read(run.id)
+    except RunDamaged:
+        return run.updated_at
     links = [
         link for link in snapshot.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, snapshot, link)
     ]

@@ -52,7 +52,6 @@ def clear_run(app: App, run_id: str) -> bool:
             event=event,
             cancelled=run.cancelled,
             ended_by=run.ended_by,
-            any_revision=True,
             trusted_since=found.at + 1e-6,
         )
 

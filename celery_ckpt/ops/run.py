@@ -6,10 +6,10 @@ from typing import Any
 
 from celery import Signature
 
-from celery_ckpt.engine.actions import Decision, apply_action
+from celery_ckpt.engine.actions import Decision, Reads, apply_action, cancel_damaged
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
-from celery_ckpt.errors import InvalidAction
+from celery_ckpt.errors import InvalidAction, RunDamaged
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
@@ -18,6 +18,8 @@ from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.actions import ActionPlanner, replan
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.views import ActionResult
+
+_READS: dict[str, Reads] = {"cancel": "record", "resume": "outline"}
 
 
 class Run(RunHandle):
@@ -49,8 +51,14 @@ class Run(RunHandle):
     def cancel(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
     ) -> ActionResult:
-        """Start no further link. A running one stops at its next boundary, or commits if it finishes first."""
-        return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
+        """Start no further link. A running one stops at its next boundary, or commits if it finishes first.
+
+        A run that is damaged in the store is cancelled for good, and can then be pruned.
+        """
+        try:
+            return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
+        except RunDamaged as error:
+            return ActionResult(cancel_damaged(self._engine, self.id, error, dry_run=dry_run), (), ())
 
     def revoke(self) -> ActionResult:
         """Cancel the run. This is the name that `AsyncResult` has for it."""
@@ -193,8 +201,16 @@ class Run(RunHandle):
             detail=detail and clean_text(detail),
         )
         snapshot, update = apply_action(
-            self._engine, self.id, answer, event, dry_run=dry_run, if_revision=if_revision, outline=action == "resume"
+            self._engine,
+            self.id,
+            answer,
+            event,
+            dry_run=dry_run,
+            if_revision=if_revision,
+            reads=_READS.get(action, "links"),
         )
+        if action == "cancel":  # it has not waited for its links to be read
+            snapshot = self._engine.store.read(self.id)
         return ActionResult(update is not None, *actions.preview(snapshot, update))
 
 

@@ -41,6 +41,7 @@ def summary_of(run: RunRecord) -> RunSummary:
         cancelled=run.cancelled,
         lone=run.delivery is not None,
         cursor=cursor_of(run),
+        damaged=run.damage is not None,
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
     )

@@ -7,7 +7,6 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
@@ -18,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine, current_user
-from celery_ckpt.errors import InvalidExport, UnknownRun, UnreadableValue
+from celery_ckpt.errors import InvalidExport, RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import Search, WholeRun
 from celery_ckpt.model.formats import (
     BOUNDARY,
@@ -70,11 +69,16 @@ def export_runs(
         if record.needs_newer_release:
             complain(f"Run {record.id!r} is left out. {newer_release_advice(record)}")
             continue
-        with suppress(UnknownRun):  # it has just been pruned
+        try:
             whole = engine.store.read_whole(record.id)
-            if whole.record.named or not whole.record.pruned:
-                yield from _run_lines(engine, whole, complain)
-                runs += 1
+        except UnknownRun:  # it has just been pruned
+            continue
+        except RunDamaged as error:
+            complain(f"A run is left out: {error}")
+            continue
+        if whole.record.named or not whole.record.pruned:
+            yield from _run_lines(engine, whole, complain)
+            runs += 1
     yield dump_line({"type": "end", "runs": runs})
 
 

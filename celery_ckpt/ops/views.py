@@ -84,6 +84,7 @@ class RunSummary:
     cancelled: bool
     lone: bool
     cursor: str  # lists the runs after this one
+    damaged: bool = False  # its record cannot be read, so only its id, state and age are known
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,21 @@
-"""Defines what a kind of database must provide: records, atomic changes to them, and indexes by time.
+"""Defines what a kind of database must provide: records, guarded operations on them, and indexes by time.
 
-A backend holds no rule about runs. It sees one namespace and takes its time from the server. A change is durable when
-it returns, and `StoreUnavailable` means that it may or may not have happened. It writes to no run that needs a newer
-release, and leaves those out of what it finds due.
+A backend sees one namespace, and takes its time from the server. A change is durable when it returns, and
+`StoreUnavailable` means that it may or may not have happened. It writes to no run that needs a newer release, and
+leaves those out of what it finds due.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from celery_ckpt.errors import RunPruned, UnknownRun
-from celery_ckpt.model.commands import Search
+from celery_ckpt.errors import RunPruned, StoreUnavailable, UnknownRun
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
+from celery_ckpt.model.damage import damage_error
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
-from celery_ckpt.store.draft import Draft, Sight
+from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
@@ -21,6 +24,7 @@ LinkKey = tuple[str, str]  # run id, link name
 Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
 LinkUpdate = Callable[[LinkKey, Link, float], Link | None]
+Late = Literal["late"]
 PULSE_SLOTS = 1000
 
 
@@ -28,24 +32,15 @@ class NewerRun(UnknownRun):
     """The run needs a newer release. To this one's workers it is as good as absent."""
 
 
+class Locked(StoreUnavailable):
+    """Someone else has held a row's lock for longer than `limit_waiting` allows. Nothing was written."""
+
+
 class Hazard(NamedTuple):
     """A setting under which runs can be lost."""
 
     text: str
     certain: bool = False  # it takes no crash for it to lose runs
-
-
-class Shortcut(Protocol):
-    """The fast path's two calls. Neither raises if the store is unavailable: the transaction that comes next will."""
-
-    def glance(self, run_id: str, link: str, ahead: int) -> Sight | None:
-        """Read the run, the link with its inputs, and up to `ahead` links that follow it, each with its arguments."""
-
-    def apply(self, draft: Draft) -> float | None:
-        """Write a draft durably, if the run's record and the links that it saves are still as they were read.
-
-        Return the store's time, and bring the cached versions up to date. Return None if it may not have been written.
-        """
 
 
 class Backend(Protocol):
@@ -87,26 +82,43 @@ class Backend(Protocol):
     def limit_waiting(self, seconds: float) -> None:
         """Give up on a lock after this long, where the server would not free it by itself."""
 
-    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
-        """Add the record `record(now)`, and do `work` on it in the same transaction. Return None if its id is taken."""
+    def claim(self, claim: Claim) -> Claimed | Late | None:
+        """Start an attempt if `may_claim` allows it, unless it `came_late`. A repeat finds its token, and succeeds.
 
-    def on_run(
+        This and the next two are the guarded operations. Each raises what `check_usable` does, or `UnknownRun`.
+        """
+
+    def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
+        """Store a running attempt's write. Return None if its token has lost the link, or a later write came first."""
+
+    def change_run(self, write: RunWrite) -> Change | None:
+        """Apply a write, and move on the links that it releases or wakes. Return None if a precondition fails."""
+
+    def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:
+        """Read a boundary for a running attempt, in one round trip. Return None if `token` has lost the link."""
+
+    def read_record(self, run_id: str) -> tuple[RunRecord, float]:
+        """Return a run's record, even a pruned or damaged one, and the time, in one round trip."""
+
+    def read_run(
         self,
         run_id: str,
         work: Callable[[RunView], T],
         *,
-        write: bool,
         first: Collection[str] | None = (),
+        whole: bool = False,
         pruned: bool = False,
     ) -> T:
-        """Do `work` as if nothing else touched the run. It may be called again, so it has no other effect.
+        """Call `work` with a view of a run. The links that are `first`, or all for None, are as old as its record.
 
-        `first` names the links that it will read, or is None for all. Raises `UnknownRun`, and `RunPruned` unless
-        `pruned` is set. A write raises `NewerRun` too.
+        With `whole`, everything is. `pruned` is as in `check_usable`.
         """
 
-    def shortcut(self) -> Shortcut | None:
-        """Return the fast path's calls, or None if this database and driver have none."""
+    def erase_run(self, run_id: str, tombstone: RunRecord | None) -> None:
+        """Remove a run whose pruning has begun, and leave only this record, if any."""
+
+    def give_up_run(self, record: RunRecord) -> None:
+        """Replace a damaged run's record, and stop its links' timers."""
 
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         """Return the records of those of the runs that exist."""
@@ -114,13 +126,13 @@ class Backend(Protocol):
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.
 
-        It never waits. A link that someone else is writing is passed over, since they are dealing with it.
+        It never waits. It passes over a link that is damaged, or that someone else is writing and so dealing with.
         """
 
-    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
-        """Return the links whose timer has run out, the earliest first."""
+    def expired(self, timer: Timer, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        """Return the links whose timer has run out, the earliest first, except those of the `skipped` runs."""
 
-    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
+    def overdue(self, lane: str, sent_before: float | None, limit: int, skipped: Collection[str]) -> list[LinkKey]:
         """Return the lane's links whose `resend_at` has come, and that were sent before a time if one is given."""
 
     def overdue_lanes(self) -> list[Lane]:
@@ -132,7 +144,7 @@ class Backend(Protocol):
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         """Replace a lane atomically with `change(lane, now)`. Return False if that gives None."""
 
-    def with_notices(self, limit: int) -> list[str]:
+    def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
         """Return the ids of runs whose `notice_at` has come."""
 
     def tasks(self) -> dict[str, bool]:
@@ -144,7 +156,7 @@ class Backend(Protocol):
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         """Return the runs in a listing, newest first. With no listing, return all but those that were pruned."""
 
-    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
+    def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:
         """Return the ids of a retention class's runs whose `shelved_at` is at least `age` seconds ago."""
 
     def counts(self) -> dict[str, int]:
@@ -169,13 +181,23 @@ def unknown_run(run_id: str, store: str, namespace: str) -> UnknownRun:
 
 
 def check_usable(run: RunRecord, *, write: bool, pruned: bool) -> None:
-    """Raise what `on_run` does for a run that it has found."""
+    """Raise if a run is pruned or damaged, unless `pruned` allows both, or if a write to it needs a newer release."""
     if run.pruned and not pruned:
         raise RunPruned(
             "It has ended and was pruned, and its id stays taken. Use a new id for new work.", run_id=run.id
         )
-    if write and run.needs_newer_release:
+    if run.needs_newer_release and (write or (run.damage and not pruned)):
         raise NewerRun(newer_release_advice(run), run_id=run.id)
+    if run.damage and not pruned:
+        raise damage_error(run.id, run.damage, cancelled=run.cancelled)
+
+
+def saved_boundary(write: BoundaryWrite, now: float) -> dict[BoundaryKey, Boundary]:
+    """Return a write's boundary, if it has one, as it is stored at this time."""
+    if (boundary := write.boundary) is None:
+        return {}
+    until = boundary.until if write.duration is None else now + write.duration
+    return {boundary.key: replace(boundary, at=write.since or now, until=until)}
 
 
 def newer_release_advice(run: RunRecord) -> str:

@@ -3,32 +3,32 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from celery_ckpt.errors import UnknownRun
-from celery_ckpt.model.commands import Change, Heartbeat, OutboxMessage, PublishConfirm
+from celery_ckpt.errors import RunPruned
+from celery_ckpt.model.commands import Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import Moment, add_notices, renew_lease, schedule_send
-from celery_ckpt.store import queries, transactions
-from celery_ckpt.store.backend import Backend, LinkKey
-from celery_ckpt.store.quick import Quick
+from celery_ckpt.model.transitions import renew_lease, schedule_send
+from celery_ckpt.model.writes import RunWrite
+from celery_ckpt.store import queries
+from celery_ckpt.store.backend import Backend, LinkKey, check_usable
+from celery_ckpt.store.changes import RunChanges
+from celery_ckpt.store.turns import Turns
 from celery_ckpt.store.view import RunView
 
 # A store that goes back may lose a lane, and takes longer than this to come back.
 _LANE_AGE = 0.1
+_MAX_PASSED_OVER = 200
 
 
-class Outbox:
+class Outbox(RunChanges):
     """The part of `Store` that heartbeats, sweepers and publishers use."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.quick = Quick(backend)
-        self.observer: Callable[[Change], None] | None = None  # hears of each revision that this process makes
+        super().__init__(backend)
         self._lanes: dict[str, float] = {}  # when each was last known to exist
 
     def heartbeat(self, beat: Heartbeat) -> float:
@@ -58,42 +58,64 @@ class Outbox:
             self.backend.change_lane(name, partial(heard, mark))
         return began
 
-    def take_due(self, limit: int, grace: float) -> list[OutboxMessage]:
+    def lapsed(self, limit: int, turns: Turns | None = None) -> list[tuple[str, Link]]:
+        """Return the running links whose lease has run out, with their run ids."""
+        turns, found = turns or Turns(), []
+        for run_id, names in _by_run(self.backend.expired("lease_until", limit, turns.skipped())).items():
+            with turns.working_on(run_id):
+                links = self.backend.read_run(run_id, partial(_read_links, names), first=names)
+                found += [(run_id, link) for link in links if link.state == "STARTED"]
+        return found
+
+    def take_due(self, limit: int, grace: float, turns: Turns | None = None) -> list[OutboxMessage]:
         """Return the messages whose `send_at` has come, and hide them from other sweepers for `grace` seconds.
 
-        A waiting link is woken first. The links of a halted run leave the outbox instead.
+        A waiting link is woken first. The links of a halted or half pruned run leave the outbox instead.
         """
+        turns, waiting = turns or Turns(), set()
 
-        def taken(_key: LinkKey, link: Link, now: float) -> Link | None:
+        def take(key: LinkKey, link: Link, now: float) -> Link | None:
+            if link.state == "WAITING":
+                waiting.add(key)
             due = link.state == "QUEUED" and link.outbox.send_at is not None and link.outbox.send_at <= now
             return schedule_send(link, now + grace) if due else None
 
-        def messages(links: list[Link], run: RunView) -> list[OutboxMessage]:
+        expired = self.backend.expired("send_at", limit, turns.skipped())
+        taken = dict(self.backend.update_links(expired, take))
+        left = [key for key in expired if key not in taken]
+        withdrawn = [self._wake_all(run_id, names, turns) for run_id, names in _by_run(left).items()]
+        taken.update(self.backend.update_links([key for key in left if key in waiting], take))
+        due: list[OutboxMessage] = []
+        for run_id, names in _by_run(taken).items():
+            with turns.working_on(run_id):
+                due += self._messages(run_id, [taken[run_id, name] for name in names])
+        turns.end_batch(_by_run(expired), was_full=len(expired) == limit, has_moved=bool(taken) or any(withdrawn))
+        return due
+
+    def _wake_all(self, run_id: str, names: list[str], turns: Turns) -> bool:
+        """Wake those of a run's links that wait. Return whether they were withdrawn instead."""
+        with turns.working_on(run_id):
+            try:
+                for link in self.backend.read_run(run_id, partial(_read_links, names), first=names):
+                    if link.state == "WAITING":
+                        self.wake(run_id, link.name)
+            except RunPruned:
+                keys = [(run_id, name) for name in names]
+                return bool(self.backend.update_links(keys, lambda _, link, __: schedule_send(link, None)))
+        return False
+
+    def _messages(self, run_id: str, links: list[Link]) -> list[OutboxMessage]:
+        def gather(run: RunView) -> list[OutboxMessage]:
             now = run.now()
             return [] if run.record.halted else [queries.outbox_message(run, link, now) for link in links]
 
-        expired = self.backend.expired("send_at", limit)
-        for (run_id, name), link in expired:
-            if link.state == "WAITING":
-                self.wake(run_id, name)
-        by_run = defaultdict(list)
-        for (run_id, _), link in self.backend.update_links([key for key, _ in expired], taken):
-            by_run[run_id].append(link)
-        due: list[OutboxMessage] = []
-        for run_id, links in by_run.items():
-            with suppress(UnknownRun):
-                found = self.backend.on_run(run_id, partial(messages, links), write=False)
-                due += found
-                if not found:
-                    self._withdraw(run_id, links)
-        return due
-
-    def wake(self, run_id: str, link: str) -> None:
-        """Queue a waiting link if its time has come."""
-        with suppress(UnknownRun):
-            self._notify_observer(
-                self.backend.on_run(run_id, partial(transactions.wake_link, name=link), write=True, first=[link])
-            )
+        try:
+            messages = self.backend.read_run(run_id, gather)
+        except RunPruned:
+            messages = []
+        if not messages:
+            self._withdraw(run_id, links)
+        return messages
 
     def confirm_sent(self, confirms: Sequence[PublishConfirm]) -> None:
         """Note that messages are in the broker. Links that have moved on are left alone."""
@@ -141,21 +163,14 @@ class Outbox:
 
         return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1))
 
-    def take_notices(self, limit: int, grace: float) -> list[tuple[str, list[Notice]]]:
-        """Return the notices that are due, by run id, and hide them from other sweepers for `grace` seconds."""
-
-        def take(run: RunView) -> list[Notice]:
-            now, notices = run.now(), run.record.notices
-            due = [notice for notice in notices if notice.due_at <= now][:limit]
-            kept = tuple(notice._replace(due_at=now + grace) if notice in due else notice for notice in notices)
-            run.save_run(replace(run.record, notices=kept))
-            return due
-
-        taken = []
-        for run_id in self.backend.with_notices(limit):
-            with suppress(UnknownRun):
-                taken.append((run_id, self.backend.on_run(run_id, take, write=True)))
-        return [(run_id, notices) for run_id, notices in taken if notices]
+    def take_notices(self, run_id: str, limit: int, grace: float) -> list[Notice]:
+        """Return a run's notices that are due, and hide them from other sweepers for `grace` seconds."""
+        run, now = self.backend.read_record(run_id)
+        check_usable(run, write=True, pruned=False)
+        due = [notice for notice in run.notices if notice.due_at <= now][:limit]
+        return (
+            due if due and self._apply(RunWrite(run_id=run_id, grace=grace, taken=tuple(due), frees_room=True)) else []
+        )
 
     def confirm_notices(
         self, run_id: str, given: Sequence[Notice], told_state: int | None = None, begun: Sequence[Notice] = ()
@@ -164,23 +179,9 @@ class Outbox:
 
         If the result backend was told an old `state_revision`, it is told again.
         """
-        done = {notice[:3] for notice in given}
-        parts = {notice[:3]: notice.done for notice in begun}
-
-        def drop(run: RunView) -> None:
-            pending = (notice for notice in run.record.notices if notice[:3] not in done)
-            left = replace(
-                run.record, notices=tuple(n._replace(done=max(n.done, parts.get(n[:3], 0))) for n in pending)
-            )
-            stale = told_state not in (None, left.state_revision)
-            run.save_run(add_notices(left, [("state", "")], Moment(run.now(), 0.0)) if stale else left)
-
-        self.backend.on_run(run_id, drop, write=True)
-
-    def _notify_observer(self, change: Change | None) -> Change | None:
-        if change and change.event and self.observer:
-            self.observer(change)
-        return change
+        write = RunWrite(run_id=run_id, given={one: one.done for one in begun} | dict.fromkeys(given), frees_room=True)
+        if not self._apply(write if told_state is None else replace(write, expect={"state_revision": told_state})):
+            self._apply(replace(write, notices=(("state", ""),)))
 
     def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:
@@ -188,7 +189,14 @@ class Outbox:
                 return None
             return schedule_send(link, now) if sent_before is None or link.outbox.sent_at < sent_before else None
 
-        return len(self.backend.update_links(self.backend.overdue(lane, sent_before, limit), due_now))
+        # Links that are locked or damaged would head the lane for good, so their runs are passed over.
+        skipped: list[str] = []
+        for _ in range(_MAX_PASSED_OVER):
+            overdue = self.backend.overdue(lane, sent_before, limit, skipped)
+            if (resent := self.backend.update_links(overdue, due_now)) or not overdue:
+                break
+            skipped += _by_run(overdue)
+        return len(resent)
 
     def _withdraw(self, run_id: str, links: list[Link]) -> None:
         # Whatever lifts a cancel queues these again, under a new epoch.
@@ -205,6 +213,17 @@ class Outbox:
         if unsure := {name for name in names if now - self._lanes.get(name, -math.inf) > _LANE_AGE}:
             self.backend.add_lanes(unsure)
             self._lanes.update(dict.fromkeys(unsure, now))
+
+
+def _by_run(keys: Iterable[LinkKey]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for run_id, name in keys:
+        names[run_id].append(name)
+    return names
+
+
+def _read_links(names: list[str], run: RunView) -> list[Link]:
+    return run.links(names)
 
 
 def _is_unsent(link: Link, ticket: Ticket) -> bool:

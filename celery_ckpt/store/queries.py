@@ -1,5 +1,7 @@
 """Reads what spans several links, such as the results that a link receives through joins and replacements."""
 
+from collections.abc import Collection
+
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
 from celery_ckpt.model.records import Link, LinkPlan, ValueKey
@@ -39,7 +41,7 @@ def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
     call: ValueKey = (link.name, "call")
     retry: ValueKey = (link.name, "retry")
     keywords: ValueKey = (link.name, "retry keywords")
-    own = run.values([call, retry, keywords] if link.finished_at or link.attempts > 1 else [call], limit)
+    own = run.values([call, retry, keywords], limit)
     data = own.get(retry, own.get(keywords, own.get(call, b"")))
     if data is None:
         return None
@@ -56,6 +58,15 @@ def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
             if call and following.state == "PENDING" and len(following.plan.after) == 1:
                 return following, call
     return None
+
+
+def has_tasks_after(run: RunView, names: Collection[str]) -> bool:
+    """Return whether a link with a task comes after any of these."""
+    while names:
+        names = [name for link in run.links(names) for name in link.plan.successors]
+        if any(name[0] != JOIN_PREFIX for name in names):
+            return True
+    return False
 
 
 def precedes(run: RunView, name: str, link: Link) -> bool:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from celery_ckpt.model.boundaries import ALL_KINDS, Boundary
 from celery_ckpt.model.commands import Search, WholeRun
-from celery_ckpt.model.records import Link, Listing, RunRecord, Shelf
+from celery_ckpt.model.damage import given_up
+from celery_ckpt.model.records import Link, Listing, RunRecord
 from celery_ckpt.model.transitions import schedule_send
-from celery_ckpt.store.backend import Backend
+from celery_ckpt.model.writes import RunWrite
+from celery_ckpt.store.backend import Backend, check_usable
 from celery_ckpt.store.view import RunView
 
 # A run's place in a listing.
@@ -17,8 +19,7 @@ Cursor = tuple[float, str]
 class RunQueries:
     """The part of `Store` that deals in whole runs."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    backend: Backend
 
     def each_run(
         self, listing: Listing | None, search: Search, after: Cursor | None = None, page: int = 200
@@ -42,21 +43,23 @@ class RunQueries:
         """Return the newest runs in a listing, or the oldest."""
         return self.backend.runs(listing, limit, Search(oldest_first=oldest_first))
 
-    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
-        """Return the ids of runs that have been in a retention class for at least `age` seconds."""
-        return self.backend.shelved(shelf, age, limit)
-
-    def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> list[Boundary] | None:
-        """Mark a run as pruned if it is at rest and `may` allows it. Return its atomic blocks, or None if it stays."""
-
-        def begin(run: RunView) -> list[Boundary] | None:
-            record, now = run.record, run.now()
-            if record.pruned == "done" or not (record.pruned or record.is_at_rest) or not may(record, now):
+    def begin_pruning(self, run_id: str, may: Callable[[RunRecord, float], bool]) -> RunRecord | None:
+        """Mark a run as pruned if it is at rest and `may` allows it. Return its record, or None if it stays."""
+        while True:
+            run, now = self.backend.read_record(run_id)
+            check_usable(run, write=True, pruned=bool(run.pruned or run.cancelled))
+            if run.pruned == "done" or not (run.pruned or run.is_at_rest) or not may(run, now):
                 return None
-            run.save_run(replace(record, pruned="begun", updated_at=now))
-            return run.list_boundaries(None, ["atomic"])
+            expect = {name: getattr(run, name) for name in ("created_at", "revision", "plan_version", "pruned")}
+            fields = {"pruned": "begun", "updated_at": now}
+            if change := self.backend.change_run(
+                RunWrite(run_id=run_id, expect=expect, fields=fields, frees_room=True)
+            ):
+                return change.run
 
-        return self.backend.on_run(run_id, begin, write=True, pruned=True)
+    def atomics(self, run_id: str) -> list[Boundary]:
+        """Return a run's atomic blocks, even while it is being pruned."""
+        return self.backend.read_run(run_id, lambda run: run.list_boundaries(None, ["atomic"]), pruned=True)
 
     def stored_values(self, run_id: str) -> list[bytes]:
         """Return every value of a run's links and boundaries, even while it is being pruned."""
@@ -67,56 +70,58 @@ class RunQueries:
                 filter(None, [*run.values(run.value_keys()).values(), *(one.data for one in boundaries.values())])
             )
 
-        return self.backend.on_run(run_id, read, write=False, pruned=True)
+        return self.backend.read_run(run_id, read, whole=True, pruned=True)
 
-    def end_pruning(self, run_id: str) -> None:
+    def end_pruning(self, run: RunRecord) -> None:
         """Erase a run whose pruning has begun. If its id was the caller's own, leave a tombstone."""
+        self.backend.erase_run(run.id, _tombstone(run) if run.named else None)
 
-        def end(run: RunView) -> None:
-            if run.record.pruned == "begun":
-                run.erase(_tombstone(run.record) if run.record.named else None)
+    def erase(self, run_id: str) -> None:
+        """Remove a run whatever its state, and leave no tombstone."""
+        expect = {"pruned": self.run_record(run_id).pruned}
+        self.backend.change_run(RunWrite(run_id=run_id, expect=expect, fields={"pruned": "begun"}, frees_room=True))
+        self.backend.erase_run(run_id, None)
 
-        self.backend.on_run(run_id, end, write=True, pruned=True)
+    def give_up(self, run_id: str, cause: str) -> None:
+        """Cancel a damaged run for good: nothing of it runs or is sent, and it can be pruned."""
+        run, now = self.backend.read_record(run_id)
+        check_usable(run, write=True, pruned=bool(run.damage))
+        self.backend.give_up_run(given_up(run, cause, now))
 
     def read_whole(self, run_id: str) -> WholeRun:
-        """Read everything that is stored of a run, at one revision."""
+        """Read everything that is stored of a run, as it was at one moment."""
 
         def read(run: RunView) -> WholeRun:
             if run.record.pruned:
                 return WholeRun(_tombstone(run.record), (), {}, (), ())
+            check_usable(run.record, write=False, pruned=False)
             values = {key: data or b"" for key, data in run.values(run.value_keys()).items()}
             boundaries = run.boundaries([one.key for one in run.list_boundaries(None, ALL_KINDS)])
             events = run.events(range(1, run.record.revision + 1))
             return WholeRun(run.record, tuple(run.links(None)), values, tuple(boundaries.values()), tuple(events))
 
-        while True:
-            found = self.backend.on_run(run_id, read, write=False, first=None, pruned=True)
-            # Redis reads it in several trips.
-            if self.run_record(run_id).revision == found.record.revision:
-                return found
+        return self.backend.read_run(run_id, read, whole=True, pruned=True)
 
     def run_record(self, run_id: str) -> RunRecord:
-        """Return a run's record, even if the run was pruned."""
-        return self.backend.on_run(run_id, lambda run: run.record, write=False, pruned=True)
+        """Return a run's record, even if the run is pruned or damaged."""
+        return self.backend.read_record(run_id)[0]
 
     def import_run(self, whole: WholeRun) -> bool:
         """Store a whole run. Return False if its id is taken."""
-
-        def write(run: RunView) -> bool:
-            run.add_links([_resend(link, run.now()) for link in whole.links])
-            run.add_values(whole.values)
-            run.save_boundaries({boundary.key: boundary for boundary in whole.boundaries})
-            run.log_all(whole.events)
-            run.save_run(replace(whole.record, size=len(whole.links)))
-            return True
-
-        return bool(
-            self.backend.create_run(lambda _: replace(whole.record, size=0, state="STARTED", pruned=None), write)
+        now = self.backend.now()
+        write = RunWrite(
+            run_id=whole.record.id,
+            new=replace(whole.record, size=0),
+            added=tuple(_resend(link, now) for link in whole.links),
+            values=whole.values,
+            boundaries={boundary.key: boundary for boundary in whole.boundaries},
+            history=whole.events,
         )
+        return bool(self.backend.change_run(write))
 
 
 def _tombstone(run: RunRecord) -> RunRecord:
-    return replace(run, pruned="done", size=0, continuations=(), told=(), context=None)
+    return replace(run, pruned="done", size=0, continuations=(), told=(), context=None, damage=None)
 
 
 def _cursor_of(run: RunRecord) -> Cursor:

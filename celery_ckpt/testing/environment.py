@@ -93,7 +93,7 @@ class Environment:
         for run in store.runs("STARTED", _EVERY_RUN):
             for link in store.read(run.id).links:
                 if link.state == "STARTED":
-                    store.finish(
+                    store.complete(
                         run.id,
                         link.name,
                         link.lease.token or "",

@@ -195,4 +195,4 @@ def _commit_links_before(app: App, engine: Engine, run_id: str, name: str, resul
             stored = engine.codec.encode(results[link.name], serializer, **metadata)[0]
         # With no result, a link that asks for it parks, and does not go on with a guess.
         outcome = Outcome(state="SUCCESS", event=Event("committed", "test"), result=stored)
-        engine.store.finish(run_id, link.name, attempt.token, outcome, 0)
+        engine.store.complete(run_id, link.name, attempt.token, outcome, 0)

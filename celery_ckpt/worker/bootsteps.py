@@ -17,6 +17,7 @@ from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.maintenance.inflight import report_dead_children
 from celery_ckpt.maintenance.leases import LeaseKeeper
+from celery_ckpt.maintenance.notices import NoticeSender
 from celery_ckpt.maintenance.periodic import PeriodicThread
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.maintenance.sweeper import Sweeper
@@ -30,7 +31,7 @@ PREFETCH_LEASES = 4
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Checks a worker's settings, and runs its heartbeat, sweeper and pruner."""
+    """Checks a worker's settings, and runs its heartbeat, sweeper, notifier and pruner."""
 
     requires = ("celery.worker.components:Pool",)
 
@@ -55,27 +56,33 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SystemExit(f"celery_ckpt: {error}") from None
 
     def start(self, worker: Worker) -> None:
-        """Start the three threads."""
+        """Start the four threads."""
         settings, in_flight = self._engine.settings, in_flight_of(worker.app)
         tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
         in_flight.time_limited = bool(worker.time_limit or worker.soft_time_limit)
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = compat.shutdown_event(worker)
-        # The app's receivers may block, so the sweeper calls them for the heartbeat.
-        unreported: deque[Change] = deque(maxlen=10_000)
-        store_sweep = Sweeper(self._engine, tasks).sweep
-
-        def sweep() -> bool:
-            while unreported:
-                report_change(worker.app, unreported.popleft())
-            return store_sweep()
-
-        sweeper = PeriodicThread("sweeper", sweep, settings.sweep_interval, done)
-        # On connections of its own: under threads or gevent, the bodies may hold all of the others.
+        # On connections of their own: under threads or gevent, the bodies may hold all of the others.
         own_store = open_store(settings)
         own_store.backend.limit_waiting(settings.heartbeat_interval)
-        own_store.observer = unreported.append
-        keeper = LeaseKeeper(replace(self._engine, store=own_store), in_flight, sweeper.wake)
+        own_engine = replace(self._engine, store=own_store)
+        # The app's receivers may block, so the notifier calls them for the heartbeat and the sweeper.
+        unreported: deque[Change] = deque(maxlen=10_000)
+        send_notices = NoticeSender(self._engine, own_store).sweep
+
+        def notify() -> bool:
+            while unreported:
+                report_change(worker.app, unreported.popleft())
+            return send_notices()
+
+        def report(change: Change) -> None:
+            unreported.append(change)
+            notifier.wake()
+
+        own_store.observer = report
+        notifier = PeriodicThread("notifier", notify, settings.sweep_interval, done)
+        sweeper = PeriodicThread("sweeper", Sweeper(own_engine, tasks).sweep, settings.sweep_interval, done)
+        keeper = LeaseKeeper(own_engine, in_flight, sweeper.wake)
         has_children = compat.has_children(worker)
 
         def beat() -> bool:
@@ -85,8 +92,9 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
 
         PeriodicThread("heartbeat", beat, settings.heartbeat_interval, done).start()
         sweeper.start()
+        notifier.start()
         # Apart from the sweeper, because a blob store or the app's database may be slow.
-        pruner = Pruner(self._engine, erase_records)
+        pruner = Pruner(own_engine, erase_records)
         PeriodicThread("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
 
     def close(self, worker: Worker) -> None:

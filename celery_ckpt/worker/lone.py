@@ -1,6 +1,7 @@
 """Stores a run for a lone task: a `CheckpointTask` that was sent by itself, or in a stock canvas."""
 
 import hashlib
+import math
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -120,5 +121,5 @@ def _find_or_create_run(engine: Engine, tickets: tuple[Ticket, ...], submission:
         return replace(ticket, store=engine.store.identity(), namespace=engine.settings.namespace)
 
     with suppress(UnknownRun):  # the run that had the id has just been pruned, or lost by a store that went back
-        return retry_while_unavailable(engine, attempt)
-    return retry_while_unavailable(engine, attempt)
+        return retry_while_unavailable(engine, attempt, leases=math.inf)
+    return retry_while_unavailable(engine, attempt, leases=math.inf)

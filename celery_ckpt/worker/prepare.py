@@ -5,7 +5,6 @@ from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import Task
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import retry_while_unavailable
 from celery_ckpt.engine.outcomes import restore_outcome
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.worker import patches
@@ -35,7 +34,5 @@ def prepare(task: Task, attempt: Attempt) -> Execution | None:
 
 def _may_have_run(attempt: Attempt) -> bool:
     """Return whether a link that may not run twice could have run in the time that a restored store has lost."""
-    if not attempt.link.park_on_crash:
-        return False
-    mark = retry_while_unavailable(attempt.engine, attempt.engine.store.backend.restore_mark)
-    return mark.covers(attempt.run) and (attempt.link.rerun_at or 0.0) <= mark.at
+    mark = attempt.answer.mark
+    return attempt.link.park_on_crash and mark.covers(attempt.run) and (attempt.link.rerun_at or 0.0) <= mark.at

@@ -8,7 +8,7 @@ from celery_ckpt.adapter.continuations import CANVAS
 from celery_ckpt.adapter.messages import FAILED, ticket_text
 from celery_ckpt.adapter.protocols import Args, Kwargs, RequestFields, Task
 from celery_ckpt.engine.core import log
-from celery_ckpt.errors import InvalidChain, UnreadableValue, UnstorableValue
+from celery_ckpt.errors import InvalidChain, RunDamaged, StoreRefused, UnreadableValue, UnstorableValue
 from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.worker import executor, lone
 from celery_ckpt.worker.current import current_execution, failing_with
@@ -82,4 +82,8 @@ def _receive(task: Task, tracer: Tracer, task_id: str, args: Args, kwargs: Kwarg
         lone_canvas=None if text else canvas,
         limited_tasks=shared.get(LIMITED),
     )
-    return executor.execute(task, delivery) or compat.dropped_trace()
+    try:
+        return executor.execute(task, delivery) or compat.dropped_trace()
+    except (StoreRefused, RunDamaged) as error:
+        log.error("Run %r, link %r is dropped, and will be sent again. %s", ticket.run, ticket.link, error)
+        return compat.dropped_trace()

@@ -123,14 +123,14 @@ def test_a_late_signal_does_not_undo_a_timeout(lab, approve):
 
 @on_each_store
 def test_a_signal_between_the_look_and_the_wait_is_not_missed(lab, approve, monkeypatch):
-    finish = lab.engine.store.finish
+    finish = lab.engine.store.complete
 
-    def signal_first(run_id, link, token, outcome, grace):
+    def signal_first(run_id, link, token, outcome, grace, **more):
         if outcome.state == "WAITING":
             lab.run.signal("approval", "yes", subject="invoice")
-        return finish(run_id, link, token, outcome, grace)
+        return finish(run_id, link, token, outcome, grace, **more)
 
-    monkeypatch.setattr(lab.engine.store, "finish", signal_first)
+    monkeypatch.setattr(lab.engine.store, "complete", signal_first)
     assert lab.start(approve.si()).result == "yes"
 
 

@@ -1,13 +1,13 @@
 """What a later release has stored is kept, and a run that needs that release is left alone."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import InvalidAction, InvalidSetting, Run
 from celery_ckpt.model.commands import Search
+from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.ops import transfer
 from celery_ckpt.payload.codec import RECORDS
 from celery_ckpt.store.sql import schema, tables
@@ -75,7 +75,7 @@ def test_in_redis_they_stay_where_they_were_written(store):  # noqa: F811
 
 
 def need_newer_release(store, run_id):  # noqa: F811
-    store.backend.on_run(run_id, lambda run: run.save_run(replace(run.record, format=3)), write=True)
+    store.backend.change_run(RunWrite(run_id=run_id, fields={"format": 3}))
 
 
 @four_stores
@@ -93,12 +93,12 @@ def test_a_run_that_needs_a_newer_release_is_not_touched_and_holds_up_no_other(s
 
     assert [message.run_id for message in store.take_due(1, 60)] == ["known due"]
     assert [run_id for run_id, _ in store.lapsed(1)] == ["known lapsed"]
-    assert [run_id for run_id, _ in store.take_notices(1, 60)] == ["known done"]
+    assert store.backend.with_notices(1, ()) == ["known done"]
     driving.beat(store, {"holder": driving.ticket(store, "a", "newer lapsed")})
     token = driving.link(store, "a", "newer lapsed").lease.token
     for write in (
         lambda: driving.start(store, "a", "newer due"),
-        lambda: store.finish("newer lapsed", "a", token, driving.outcome(), 0),
+        lambda: store.complete("newer lapsed", "a", token, driving.outcome(), 0),
         lambda: store.begin_pruning("newer done", lambda *_: True),
     ):
         with pytest.raises(LookupError, match="format 3"):
@@ -124,7 +124,7 @@ def test_a_later_schema_is_used_if_it_says_that_it_can_be(make_store):  # noqa: 
     driving.create(later)
 
     def execute(statement):
-        with later.backend.database.transaction(write=True) as connection:
+        with later.backend.database.transaction("write") as connection:
             return connection.execute(statement)
 
     execute(sa.text("ALTER TABLE ckpt_links ADD COLUMN later INTEGER DEFAULT 7"))

@@ -49,7 +49,7 @@ def test_ls_filters_and_pages(lab, runs):
 
 
 def test_runs_of_one_instant_are_paged_without_loss(lab, runs):
-    with lab.engine.store.backend.database.transaction(write=True) as connection:
+    with lab.engine.store.backend.database.transaction("write") as connection:
         connection.exec_driver_sql("UPDATE ckpt_runs SET created_at = 5")
     first = lab.cli("ls", "--json", "--limit", 1)
     assert ids(lab)[1:2] == ids(lab, "--limit", 1, "--after", first[0]["cursor"]) == ["failed"]

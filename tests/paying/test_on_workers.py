@@ -108,7 +108,7 @@ def test_a_worker_hears_from_its_pool_of_a_write_that_was_lost_after_its_last_pu
         site.out.set("go")
         result(run)
         until(lambda: "succeeded in" in worker.logs())
-        site.store.backend.on_run(run.id, lambda view: view.erase(None), write=True)
+        site.store.erase(run.id)
     until(lambda: site.store.backend.restore_mark().is_set)
 
 
@@ -122,7 +122,7 @@ def test_a_worker_of_format_1_is_reported(make_site, store):
             with backend.server.client() as client:
                 client.hset(backend.keys.meta, "pulse", repr(backend.now()))
         else:
-            with backend.database.transaction(write=True) as connection:
+            with backend.database.transaction("write") as connection:
                 connection.execute(tables.pulses.delete().filter_by(slot=7))
                 connection.execute(tables.pulses.insert(), {"slot": 7, "at": backend.database.now(connection)})
         return "of format 1, is alive" in worker.logs()

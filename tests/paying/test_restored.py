@@ -54,8 +54,7 @@ def mark(lab):
 def go_back(lab, exported):
     """Put the store's runs back as they were exported."""
     for run in lab.engine.store.runs(None, 100):
-        lab.engine.store.backend.on_run(run.id, lambda view: view.erase(None), write=True)
-    lab.engine.store.quick.forget()
+        lab.engine.store.erase(run.id)
     lab.cli("import", "-", input=exported)
 
 
@@ -291,7 +290,7 @@ def test_a_lone_task_whose_run_is_lost_while_a_copy_looks_for_it_gets_it_again(l
 
     def lose_first(run_id):
         monkeypatch.undo()
-        lab.engine.store.backend.on_run(run_id, lambda view: view.erase(None), write=True)
+        lab.engine.store.erase(run_id)
         return lab.engine.store.run_record(run_id)
 
     first = store_run()

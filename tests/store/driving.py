@@ -6,7 +6,7 @@ from threading import Barrier
 
 from celery_ckpt.model.commands import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
 from celery_ckpt.model.graph import connect_links
-from celery_ckpt.model.records import Event, Link, LinkPlan
+from celery_ckpt.model.records import Event, Link, LinkPlan, Snapshot
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import Moment
 from tests.support.waiting import until
@@ -82,7 +82,6 @@ def start(store, name, run_id="run", **options):
 
 
 def wait_for_lapse(store, claimed):
-    # A claim's time is an estimate of the store's clock, and may be just ahead of it.
     until(lambda: store.backend.now() >= claimed.link.lease.until)
 
 
@@ -93,7 +92,13 @@ def outcome(state="SUCCESS", action=None, **fields):
 
 
 def run_link(store, name, state="SUCCESS", run_id="run", grace=LONG, **fields):
-    return store.finish(run_id, name, start(store, name, run_id).link.lease.token, outcome(state, **fields), grace)
+    return complete(store, start(store, name, run_id), outcome(state, **fields), grace)
+
+
+def complete(store, claimed, ending=None, grace=LONG, **options):
+    """As a worker does, from what its claim has told it."""
+    seen, link = Snapshot(claimed.run, (claimed.link,), claimed.run.updated_at), claimed.link
+    return store.complete(claimed.run.id, link.name, link.lease.token, ending or outcome(), grace, seen=seen, **options)
 
 
 def decide(store, action, *arguments, run_id="run"):

@@ -31,10 +31,10 @@ def test_a_commit_queues_the_next_link_with_its_result(store):
     claimed = start(store, "b")
     assert claimed.inputs == message.inputs
     assert claimed.link == link(store, "b")
-    store.finish("run", "b", claimed.link.lease.token, outcome(), LONG)
+    store.complete("run", "b", claimed.link.lease.token, outcome(), LONG)
     last = start(store, "c")
     assert last.inputs == Inputs(b"call c", ())
-    assert store.finish("run", "c", last.link.lease.token, outcome(), LONG).run.state == "SUCCESS"
+    assert store.complete("run", "c", last.link.lease.token, outcome(), LONG).run.state == "SUCCESS"
 
 
 def test_a_large_result_is_kept_whole_and_left_out_of_the_message(store):
@@ -44,7 +44,9 @@ def test_a_large_result_is_kept_whole_and_left_out_of_the_message(store):
     claimed = start(store, "b")
     assert claimed.inputs.results == (large,)
     assert (
-        store.finish("run", "b", claimed.link.lease.token, outcome(result=b"x" * INLINE_LIMIT), LONG).messages[0].inputs
+        store.complete("run", "b", claimed.link.lease.token, outcome(result=b"x" * INLINE_LIMIT), LONG)
+        .messages[0]
+        .inputs
         is None
     )
 
@@ -82,13 +84,13 @@ def test_a_claim_whose_reply_was_lost_is_answered_again(store):
 def test_a_commit_whose_reply_was_lost_is_recognised(store):
     create(store)
     token = start(store, "a").link.lease.token
-    first = store.finish("run", "a", token, outcome(), LONG)
-    second = store.finish("run", "a", token, outcome(), LONG)
+    first = store.complete("run", "a", token, outcome(), LONG)
+    second = store.complete("run", "a", token, outcome(), LONG)
     assert (second.run, names(second.messages)) == (first.run, ["b"])
 
     act(store, actions.rewind, "a")
     start(store, "a")
-    assert store.finish("run", "a", token, outcome(), LONG).messages == ()
+    assert store.complete("run", "a", token, outcome(), LONG).messages == ()
     assert states(store)["a"] == "STARTED"
 
 
@@ -96,12 +98,14 @@ def test_an_attempt_that_lost_its_lease_records_nothing(store):
     create(store)
     loser = start(store, "a", lease=0).link.lease.token
     [(run_id, lapsed)] = store.lapsed(10)
-    assert store.finish(run_id, "a", lapsed.lease.token, outcome("QUEUED", "crashed", crashed=True), 0, if_lapsed=True)
-    assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
+    assert store.complete(
+        run_id, "a", lapsed.lease.token, outcome("QUEUED", "crashed", crashed=True), 0, if_lapsed=True
+    )
+    assert store.complete("run", "a", loser, outcome(result=b"loser"), LONG) is None
     winner = start(store, "a").link.lease.token
-    assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
-    assert store.finish("run", "a", winner, outcome(result=b"winner"), LONG)
-    assert store.finish("run", "a", loser, outcome(result=b"loser"), LONG) is None
+    assert store.complete("run", "a", loser, outcome(result=b"loser"), LONG) is None
+    assert store.complete("run", "a", winner, outcome(result=b"winner"), LONG)
+    assert store.complete("run", "a", loser, outcome(result=b"loser"), LONG) is None
     assert store.values("run", "result", ["a"]) == {"a": b"winner"}
     assert (link(store, "a").attempts, link(store, "a").crashes) == (2, 1)
 
@@ -115,7 +119,7 @@ def test_a_renewal_saves_a_lease_that_a_sweeper_has_seen_lapse(store):
     revision = store.read("run").run.revision
     beat(store, {"me": mine})
     assert store.lapsed(10) == []
-    assert store.finish("run", "a", token, outcome("QUEUED", "crashed"), 0, if_lapsed=True) is None
+    assert store.complete("run", "a", token, outcome("QUEUED", "crashed"), 0, if_lapsed=True) is None
     assert store.read("run").run.revision == revision
 
 
@@ -125,8 +129,8 @@ def test_a_commit_and_a_sweeper_cannot_both_win(make_store):
         create(store, run_id)
         token = start(store, "a", run_id, lease=0).link.lease.token
         committed, reaped = at_once(
-            partial(store.finish, run_id, "a", token, outcome(), LONG),
-            partial(other.finish, run_id, "a", token, outcome("QUEUED", "crashed"), 0, if_lapsed=True),
+            partial(store.complete, run_id, "a", token, outcome(), LONG),
+            partial(other.complete, run_id, "a", token, outcome("QUEUED", "crashed"), 0, if_lapsed=True),
         )
         assert bool(committed) != bool(reaped)
         assert states(store, run_id)["b"] == ("QUEUED" if committed else "PENDING")
@@ -138,7 +142,7 @@ def test_a_join_is_queued_once_after_all_its_members(make_store):
     create(store, graph={**dict.fromkeys(members, ()), "z": members})
     commits = [
         partial(
-            make_store().finish, "run", name, start(store, name).link.lease.token, outcome(result=name.encode()), LONG
+            make_store().complete, "run", name, start(store, name).link.lease.token, outcome(result=name.encode()), LONG
         )
         for name in members
     ]

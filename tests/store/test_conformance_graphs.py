@@ -70,9 +70,9 @@ def test_an_attempt_at_a_link_that_was_dropped_records_nothing(store):
     create(store)
     replace_with(store, "a", {"x": ["a"]})
     stale = start(store, "x").link.lease.token
-    store.finish("run", "x", stale, outcome("QUEUED", "crashed"), 0)
+    store.complete("run", "x", stale, outcome("QUEUED", "crashed"), 0)
     act(store, actions.rewind, "a")
-    assert store.finish("run", "x", stale, outcome(), LONG) is None
+    assert store.complete("run", "x", stale, outcome(), LONG) is None
     assert due_runs(store) == []
 
 

@@ -146,7 +146,11 @@ def test_sweepers_share_one_probe(make_store):
 
 
 def owed(store, grace=0):
-    return [(notice.kind, notice.subject) for _, notices in store.take_notices(10, grace) for notice in notices]
+    return [
+        (one.kind, one.subject)
+        for run in store.backend.with_notices(10, ())
+        for one in store.take_notices(run, 10, grace)
+    ]
 
 
 def test_a_change_of_state_is_announced_until_the_latest_was_told(store):
@@ -162,7 +166,7 @@ def test_a_change_of_state_is_announced_until_the_latest_was_told(store):
     resumed = act(store, actions.resume)
     store.confirm_notices("run", resumed.notices, resumed.run.state_revision)
     store.confirm_notices("run", failed.notices, failed.run.state_revision)
-    [(_, again)] = store.take_notices(10, 0)
+    again = store.take_notices("run", 10, 0)
     store.confirm_notices("run", again, resumed.run.state_revision)
     assert store.read("run").run.notices == ()
 

@@ -126,7 +126,7 @@ def test_a_commit_after_a_cancel_sends_nothing(store):
     create(store)
     token = start(store, "a").link.lease.token
     assert act(store, actions.cancel).run.state == "STARTED"
-    change = store.finish("run", "a", token, outcome(), 0)
+    change = store.complete("run", "a", token, outcome(), 0)
     assert (change.run.state, change.messages, due_runs(store)) == ("REVOKED", (), [])
 
 

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from celery_ckpt import StoreUnavailable
-from tests.store.driving import create, run_link, states
+from celery_ckpt.store.sql.writer import RunWriter
+from tests.store.driving import complete, create, run_link, start, states
 from tests.support.kinds import SERVER_STORES
 from tests.support.servers.base import free_port
 from tests.support.site import ROOT
@@ -93,23 +94,11 @@ def test_an_unreachable_store_is_named_without_its_password(make_store, url):
     assert raised.value.__cause__ is None
 
 
-@pytest.mark.parametrize("store_conf", ["postgres", "mariadb", "mysql"], indirect=True)
-def test_a_write_that_the_server_ends_because_its_process_stalled_is_made_again(make_store):
-    store, stalls = make_store(ckpt_lease=1), [0, 1.5]
+@pytest.mark.parametrize("store_conf", ["mariadb", "mysql"], indirect=True)
+def test_a_write_that_the_server_ends_because_its_process_stalled_is_made_again(make_store, monkeypatch):
+    store, stalls, save_run = make_store(ckpt_lease=1), [0, 1.5], RunWriter.save_run
     create(store)
-
-    def work(run):
-        run.add_values({("a", "result"): b"once"})
-        time.sleep(stalls.pop())
-        return run.now()
-
-    store.backend.on_run("run", work, write=True)
-    assert (stalls, store.values("run", "result", ["a"])) == ([], {"a": b"once"})
-
-
-@pytest.mark.parametrize("store_conf", ["postgres"], indirect=True)
-def test_a_quick_read_does_not_keep_a_pools_only_connection(make_store):
-    store = make_store(ckpt_store_options={"pool_size": 1, "max_overflow": 0})
-    create(store)
-    store.read("run", ())
-    assert store.backend.database.engine.pool.checkedout() == 0
+    claimed = start(store, "a")
+    monkeypatch.setattr(RunWriter, "save_run", lambda *given: (time.sleep(stalls.pop()), save_run(*given)))
+    complete(store, claimed)
+    assert (stalls, store.values("run", "result", ["a"])) == ([], {"a": b"result"})

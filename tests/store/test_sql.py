@@ -17,13 +17,13 @@ pytestmark = pytest.mark.parametrize("store_conf", ["sqlite", "postgres", "maria
 
 
 def execute(store, *statements):
-    with store.backend.database.transaction(write=True) as connection:
+    with store.backend.database.transaction("write") as connection:
         for statement in statements:
             connection.exec_driver_sql(statement)
 
 
 def differences(store):
-    with store.backend.database.transaction(write=False) as connection:
+    with store.backend.database.transaction("read") as connection:
         context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
         return compare_metadata(context, tables.metadata)
 
@@ -36,7 +36,7 @@ def test_the_migrated_schema_is_the_declared_one(store):
 
 def test_the_script_makes_the_same_schema(make_store):
     store = make_store(ckpt_auto_migrate=False)
-    statements = store.backend.upgrade_script().split(";")
+    statements = store.backend.upgrade_script().split(";\n\n")
     execute(store, *[part for part in statements if re.search("CREATE|INSERT|ALTER|UPDATE", part)])
     assert differences(store) == []
     assert create(store)

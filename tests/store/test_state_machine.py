@@ -112,7 +112,9 @@ class Machine(RuleBasedStateMachine):
         (link, token), (name, kind, state) = self.attempt(age), which
         data = str(next(self.numbers)).encode()
         boundary = Boundary(link=link, name=name, kind=kind, state=state, data=data)
-        saved = self.store.save_boundary(self.id, BoundaryWrite(link, token, LONG, boundary))
+        known = driving.link(self.store, link, self.id)
+        known = replace(known, lease=replace(known.lease, token=token))
+        saved = self.store.save_boundary(self.id, BoundaryWrite(known, LONG, boundary, known.writes + 1))
         assert (saved is not None) == (self.live_token.get(link) == token)
         if saved:
             assert saved.halted == self.cancelled
@@ -132,7 +134,8 @@ class Machine(RuleBasedStateMachine):
         claim = replace(driving.claim_for(replace(ticket, epoch=ticket.epoch + 1)), fused_at=len(self.graph))
         result = str(next(self.numbers)).encode()
         outcome = driving.outcome("SUCCESS", "SUCCESS", result=result)
-        change, claimed = self.store.finish_and_claim(self.id, name, token, outcome, LONG, claim)
+        change = self.store.complete(self.id, name, token, outcome, LONG, next_claim=claim)
+        claimed = change and change.claimed
         if self.live_token.get(name) != token:
             assert (change is not None, claimed) == (self.endings.get(token) == "SUCCESS", None)
             return
@@ -152,7 +155,7 @@ class Machine(RuleBasedStateMachine):
         action, result = "crashed" if sweeper else state, str(next(self.numbers)).encode()
         fields = {"SUCCESS": {"result": result}, "PARKED": {"parked_by": "crash"}}.get(state, {})
         outcome = driving.outcome(state, action, **fields)
-        change = self.store.finish(self.id, name, token, outcome, LONG, if_lapsed=sweeper)
+        change = self.store.complete(self.id, name, token, outcome, LONG, if_lapsed=sweeper)
         if self.live_token.get(name) != token or (sweeper and name not in self.lapsed):
             assert (change is not None) == (self.endings.get(token) == action)
             return

@@ -72,7 +72,7 @@ class Lab:
         """End each running attempt, as a sweeper would."""
         for link in self.engine.store.read(self.run.id).links:
             if link.state == "STARTED":
-                self.engine.store.finish(
+                self.engine.store.complete(
                     self.run.id, link.name, link.lease.token, outcomes.crash_outcome("run", link, "test"), 0
                 )
 

@@ -30,10 +30,9 @@ class Proxy:
         self._cue, self._action, self._midway = markers, then, midway
 
     @staticmethod
-    def commit_cue(store, *, large=False):
-        """What a client sends, in turn, to commit a link. A small result needs no transaction of several steps."""
-        in_one = store == "redis" or (store == "postgres" and not large)
-        return (b"committed",) if in_one else (b"committed", b"COMMIT")
+    def commit_cue(store):
+        """What a client sends, in turn, to commit a link."""
+        return (b"committed", b"COMMIT") if store in ("mariadb", "mysql") else (b"committed",)
 
     def release(self):
         self._released.set()

@@ -28,7 +28,7 @@ _EDGE = (
     r"test_(resume|retries|stopping|fusing)\.py",
     r"\[sqlite\]$",
     r"test_atomic\.py.*sqlite",
-    r"test_shortcut.*\[postgres",
+    r"test_conformance_guards.*\[postgres",
     r"fault_point\[sqlite-redis",
 )
 # Their time goes into starting servers and processes, or into rules that no version of Celery touches.

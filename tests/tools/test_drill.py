@@ -49,7 +49,7 @@ def test_it_finds_duplicates_touches_nothing_live_and_cleans_up(make_site, store
         assert site.broker.ask("KEYS", "*drill*") == []
         assert "drill" not in str(site.broker.ask("HGETALL", "unacked"))
     else:
-        with site.store.backend.database.transaction(write=False) as connection:
+        with site.store.backend.database.transaction("read") as connection:
             for table in ("runs", "links", "lanes", "tasks", "counts"):
                 assert {row[0] for row in connection.exec_driver_sql(f"SELECT namespace FROM ckpt_{table}")} <= {
                     "default"

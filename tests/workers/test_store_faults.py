@@ -107,7 +107,7 @@ def test_a_worker_frozen_in_a_write_blocks_nobody_for_longer_than_a_lease(make_s
     proxy = proxy_for(site)
     site.worker("-Q", "elsewhere")
     frozen = site.worker(ckpt_store_url=proxy.url)
-    cue = proxy.commit_cue(store, large=True) if moment == "before the commit" else (b'"zip":"zlib"',)
+    cue = proxy.commit_cue(store) if moment == "before the commit" else (b'"zip":"zlib"',)
     proxy.hold_at(*cue, midway=moment == "inside a statement", then=lambda: frozen.kill("SIGSTOP"))
     run = chain(site.tasks.produce.s("long"), site.tasks.show.s()).delay()
     assert proxy.struck.wait(60)

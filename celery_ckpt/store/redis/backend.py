@@ -1,29 +1,30 @@
 """Implements the backend on Redis. It holds no lock, so a frozen process is in nobody's way."""
 
-import random
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cache, partial
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from itertools import count
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from typing_extensions import override
 
-from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
-from celery_ckpt.model.commands import Search
+from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreUnavailable, UnknownRun
+from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.states import RUN_STATES
+from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Backend, Hazard, LinkKey, LinkUpdate, Timer, check_usable, unknown_run
+from celery_ckpt.store.backend import Backend, Hazard, Late, LinkKey, LinkUpdate, Timer, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
+from celery_ckpt.store.redis.operations import Scripts
 from celery_ckpt.store.redis.server import Server, Write
-from celery_ckpt.store.redis.shortcut import RedisShortcut
-from celery_ckpt.store.redis.uploads import Uploads
 from celery_ckpt.store.redis.view import RedisRunView
 from celery_ckpt.store.view import RunView
 
@@ -31,12 +32,12 @@ T = TypeVar("T")
 
 
 class RedisBackend(Backend):
-    """A backend whose transactions read, compute, and then write only if what they read is unchanged."""
+    """A backend on Redis."""
 
     def __init__(self, settings: Settings) -> None:
         self.server = Server(settings)
         self.keys = Keys(settings.namespace)
-        self._shortcut = RedisShortcut(self.server, self.keys)
+        self._scripts = Scripts(self.server, self.keys, self._missing)
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
@@ -54,7 +55,7 @@ class RedisBackend(Backend):
     def _prepare(self, *, migrate: bool) -> str:
         """Check the format, upgrade it if allowed, and return the store's identity."""
         meta, label = self.keys.meta, self.server.label
-        self.server.write(Write({(meta, "id"): None}, [("HSET", meta, "id", uuid.uuid4().hex, "format", FORMAT)]))
+        self.server.write(Write({(meta, "id"): None}, [("HSET", meta, "id", uuid.uuid4().hex, "format", str(FORMAT))]))
         _, found = self.server.read({meta: ["id", "format"]})
         stored = int(found[meta, "format"])
         if stored > FORMAT:
@@ -68,7 +69,7 @@ class RedisBackend(Backend):
                     f"{label} has format {stored} and this version needs {FORMAT}. Run: celery -A app ckpt db upgrade"
                 )
             # The records stay as they are. This keeps the older release's processes from starting.
-            self.server.write(Write(found, [("HSET", meta, "format", FORMAT)]))
+            self.server.write(Write(found, [("HSET", meta, "format", str(FORMAT))]))
         for hazard in self.hazards():
             log.warning("%s", hazard.text)
         return str(found[meta, "id"].decode())
@@ -114,7 +115,7 @@ class RedisBackend(Backend):
 
     @override
     def restore_mark(self) -> RestoreMark:
-        return layout.load_over(RESTORE_MARK, RestoreMark(), self._field(self.keys.meta, "restored"))
+        return layout.load_mark(self._field(self.keys.meta, "restored"))
 
     @override
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
@@ -126,45 +127,80 @@ class RedisBackend(Backend):
         """Do nothing: no call here waits for a lock."""
 
     @override
-    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
-        now = self.now()
-        new = record(now)
-        with self.server.client() as client:
-            # Also if only its index entry is left: the caller then finds the run missing, and starts nothing.
-            if client.zscore(self.keys.runs(None), new.id) is not None:
-                return None
-        view = RedisRunView(self.server, self.keys, new.id, write=True)
-        view.create(new, now)
-        result = work(view)
-        return result if all(self.server.write(view.write)) else None
+    def claim(self, claim: Claim) -> Claimed | Late | None:
+        self.identity()
+        return self._scripts.claim(claim)
 
     @override
-    def on_run(
+    def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
+        return self._scripts.save_boundary(run_id, write)
+
+    @override
+    def change_run(self, write: RunWrite) -> Change | None:
+        (self.now if write.new else self.identity)()  # a store that has lost its data must not take a run afresh
+        return self._scripts.change_run(write)
+
+    @override
+    def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:
+        parts = [layout.boundary_field(key), layout.boundary_data_field(key)] if key else []
+        wanted = {
+            self.keys.run(run_id): [RUN, plan_field(link), state_field(link), *parts],
+            self.keys.meta: ["restored"],
+        }
+        now, found = self.server.read(wanted)
+        record, plan, state, *stored, mark = found.values()
+        if state is None or not layout.load_link(run_id, link.encode(), plan, state)[1].is_held_by(token):
+            return None
+        check_usable(run := layout.load_run(run_id, record), write=True, pruned=False)
+        boundaries = {key: layout.load_boundary(run_id, *stored)} if key and stored[0] else {}
+        return BoundaryRead(run.halted, now, layout.load_mark(mark), boundaries)
+
+    @override
+    def read_record(self, run_id: str) -> tuple[RunRecord, float]:
+        self.identity()
+        now, found = self.server.read({self.keys.run(run_id): [RUN]})
+        if (stored := found[self.keys.run(run_id), RUN]) is None:
+            raise self._missing(run_id)
+        return self._record(run_id, stored), now
+
+    @override
+    def read_run(
         self,
         run_id: str,
         work: Callable[[RunView], T],
         *,
-        write: bool,
         first: Collection[str] | None = (),
+        whole: bool = False,
         pruned: bool = False,
     ) -> T:
         self.identity()
-        with Uploads(self.server, self.keys.run(run_id)) as uploads:
-            for conflicts in count():
-                view = RedisRunView(self.server, self.keys, run_id, write=write)
-                if not view.open(first):
-                    raise self._missing(run_id)
-                check_usable(view.record, write=write, pruned=pruned)
-                result = work(view)
-                if not view.write.commands or all(self.server.write(uploads.upload_large_values(view.write))):
-                    return result
-                time.sleep(random.random() * min(0.0002 * 2 ** min(conflicts, 10), 0.05))
-        raise AssertionError("count() has no end")
+        view = RedisRunView(self.server, self.keys, run_id)
+        if not view.open(first, whole=whole):
+            raise self._missing(run_id)
+        check_usable(view.record, write=False, pruned=pruned)
+        return work(view)
 
     @override
-    def shortcut(self) -> RedisShortcut:
-        self.identity()
-        return self._shortcut
+    def erase_run(self, run_id: str, tombstone: RunRecord | None) -> None:
+        self._close(run_id, "begun", tombstone)
+
+    @override
+    def give_up_run(self, record: RunRecord) -> None:
+        self._close(record.id, None, record)
+
+    def _close(self, run_id: str, pruned: str | None, record: RunRecord | None) -> None:
+        """Give a run that is so far `pruned` its last record. One that is being pruned loses all else."""
+        keys = self.keys
+        indexes = [*map(keys.runs, (None, "PRUNED", *RUN_STATES)), *map(keys.shelf, get_args(Shelf)), keys.notices]
+        new = [layout.dump_run(record) if record else b"", b"erase" if pruned else b""]
+        scores = [
+            part
+            for index, score in (keys.indexes_of(record) if record else {}).items()
+            for part in (index, repr(score))
+        ]
+        while (stored := self._field(keys.run(run_id), RUN)) and layout.load_run(run_id, stored).pruned == pruned:
+            if self.server.run("close", [keys.run(run_id), *indexes], [keys.prefix, run_id, stored, *new, *scores]):
+                return
 
     @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
@@ -173,39 +209,35 @@ class RedisBackend(Backend):
         for key, (before, stored) in found.items():
             if after := change(key, before, now):
                 place = (self.keys.run(key[0]), state_field(key[1]))
-                write = Write({place: stored}, [("HSET", *place, layout.dump_state(after))])
+                write = Write({place: stored}, [("HSET", *place, layout.dump_state(after).decode())])
                 write.reindex(layout.member(key), self.keys.timers_of(before), self.keys.timers_of(after))
                 touched.append((key, after))
                 writes.append(write)
         return [pair for pair, applied in zip(touched, self.server.write(*writes), strict=True) if applied]
 
     @override
-    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
-        return self._due_links(self.keys.timer(timer), limit)
+    def expired(self, timer: Timer, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        return self._due([self.keys.timer(timer)], "", limit, skipped)
 
     @override
-    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
+    def overdue(self, lane: str, sent_before: float | None, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        resends = self.keys.timer("resend_at", lane)
         if sent_before is None:
-            return [key for key, _ in self._due_links(self.keys.timer("resend_at", lane), limit)]
+            return self._due([resends], "", limit, skipped)
         # By time of sending, so that a backlog which is only waiting its turn is not read.
-        index, now = self.keys.timer("sent_at", lane), self.now()
-        return _first(
-            limit,
-            lambda start: self._up_to(index, f"({sent_before!r}", start, limit),
-            lambda members: [key for key, link in self._indexed(index, members) if (link.outbox.resend_at or 0) <= now],
-        )
+        return self._due([self.keys.timer("sent_at", lane), resends], f"({sent_before!r}", limit, skipped)
 
     @override
     def overdue_lanes(self) -> list[Lane]:
         self.identity()
         with self.server.client() as client:
             lanes = [layout.load_over(LANE, Lane(""), stored) for stored in client.hvals(self.keys.lanes)]
-        due = self.server.due([self.keys.timer("resend_at", lane.name) for lane in lanes], 1)
-        return [lane for lane, members in zip(lanes, due, strict=True) if members]
+            now = self.now() if lanes else 0.0
+            return [lane for lane in lanes if client.zcount(self.keys.timer("resend_at", lane.name), "-inf", now)]
 
     @override
     def add_lanes(self, names: Iterable[str]) -> None:
-        adding = [("HSETNX", self.keys.lanes, name, layout.dump(LANE.dump(Lane(name)))) for name in names]
+        adding = [("HSETNX", self.keys.lanes, name, layout.dump(LANE.dump(Lane(name))).decode()) for name in names]
         self.server.write(Write(commands=[*adding]))
 
     @override
@@ -213,9 +245,8 @@ class RedisBackend(Backend):
         return self._change_field(self.keys.lanes, name, LANE, Lane(name), change)
 
     @override
-    def with_notices(self, limit: int) -> list[str]:
-        index = self.keys.notices
-        return _first(limit, lambda start: self.server.due([index], limit, start)[0], partial(self._writable, index))
+    def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
+        return [run_id for run_id, _ in self._due([self.keys.notices], "", limit, skipped)]
 
     @override
     def tasks(self) -> dict[str, bool]:
@@ -224,7 +255,9 @@ class RedisBackend(Backend):
 
     @override
     def save_tasks(self, named: Mapping[str, bool]) -> None:
-        self.server.write(Write(commands=[("HSET", self.keys.tasks, name, int(flag)) for name, flag in named.items()]))
+        self.server.write(
+            Write(commands=[("HSET", self.keys.tasks, name, str(int(flag))) for name, flag in named.items()])
+        )
 
     @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
@@ -247,10 +280,10 @@ class RedisBackend(Backend):
     def _has(self, run_id: str, search: Search) -> bool:
         if search.link is not None and not self._links([(run_id, search.link)])[1]:
             return False
-        view = RedisRunView(self.server, self.keys, run_id, write=False)
-        return search.task is None or (
-            view.open(None) and any(link.plan.task == search.task for link in view.links(None))
-        )
+        with suppress(UnknownRun, RunDamaged):
+            links = self.read_run(run_id, lambda run: run.links(None), first=None) if search.task else ()
+            return search.task is None or any(link.plan.task == search.task for link in links)
+        return False
 
     @override
     def counts(self) -> dict[str, int]:
@@ -264,11 +297,8 @@ class RedisBackend(Backend):
         """Do nothing: no counters pile up here."""
 
     @override
-    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
-        index, before = self.keys.shelf(shelf), self.now() - age
-        return _first(
-            limit, lambda start: self._up_to(index, repr(before), start, limit), partial(self._writable, index)
-        )
+    def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:
+        return [run_id for run_id, _ in self._due([self.keys.shelf(shelf)], repr(self.now() - age), limit, skipped)]
 
     @override
     def forget_namespace(self) -> None:
@@ -294,28 +324,34 @@ class RedisBackend(Backend):
                 return False
             if all(
                 self.server.write(
-                    Write(found, [("HSET", key, name, layout.dump_over(form, changed, found[key, name]))])
+                    Write(found, [("HSET", key, name, layout.dump_over(form, changed, found[key, name]).decode())])
                 )
             ):
                 return True
 
-    def _up_to(self, index: str, score: str, start: int, limit: int) -> list[bytes]:
-        with self.server.client() as client:
-            return list(client.zrangebyscore(index, "-inf", score, start, limit))
-
-    def _due_links(self, index: str, limit: int) -> list[tuple[LinkKey, Link]]:
-        return _first(limit, lambda start: self.server.due([index], limit, start)[0], partial(self._indexed, index))
-
-    def _writable(self, index: str, members: list[bytes]) -> list[str]:
-        ids = [member.decode() for member in members]
-        found = {run.id: run for run in self.records(ids)}
-        self._forget(index, {run_id: run_id for run_id in ids if run_id not in found})
-        return [run_id for run_id, run in found.items() if not run.needs_newer_release]
+    def _due(self, indexes: list[str], until: str, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        """Return the first members of an index, as `due.lua` does. A run's key has no link."""
+        self.identity()
+        due, gone = self.server.run("due", indexes, [self.keys.prefix, until, limit, FORMAT, *skipped])
+        for run_id in dict(map(layout.link_key, gone)):
+            if not self._field(self.keys.run(run_id), RUN):
+                log.error("%s", self._missing(run_id))
+        return [layout.link_key(member) for member in due]
 
     @override
     def records(self, ids: Collection[str]) -> list[RunRecord]:
-        found = self.server.read({self.keys.run(run_id): [RUN] for run_id in ids})[1] if ids else {}
-        return [layout.load_run(stored) for stored in found.values() if stored is not None]
+        keys = {self.keys.run(run_id): run_id for run_id in ids}
+        found = self.server.read({key: [RUN] for key in keys})[1] if ids else {}
+        return [self._record(keys[key], stored) for (key, _), stored in found.items() if stored is not None]
+
+    def _record(self, run_id: str, stored: bytes) -> RunRecord:
+        """Decode a run's record. The indexes give a damaged one its state and its age."""
+        run = layout.load_run(run_id, stored)
+        with self.server.client() as client:
+            for state in RUN_STATES if run.damage and not run.cancelled else ():
+                if (created_at := client.zscore(self.keys.runs(state), run_id)) is not None:
+                    return replace(run, state=state, created_at=created_at, updated_at=created_at)
+        return run
 
     def _links(self, keys: Collection[LinkKey]) -> tuple[float, dict[LinkKey, tuple[Link, bytes]]]:
         """Return the time, and each link that exists and may be written, with its state as stored."""
@@ -325,26 +361,13 @@ class RedisBackend(Backend):
         now, stored = self.server.read(wanted) if keys else (0.0, {})
         found, load_run = {}, cache(layout.load_run)
         for run_id, name in keys:
-            plan, state = (stored[self.keys.run(run_id), field(name)] for field in (plan_field, state_field))
-            if state is not None and not load_run(stored[self.keys.run(run_id), RUN]).needs_newer_release:
-                found[run_id, name] = (layout.load_link(name, plan, state)[1], state)
+            record, plan, state = (
+                stored[self.keys.run(run_id), field] for field in (RUN, plan_field(name), state_field(name))
+            )
+            if state and record and not ((run := load_run(run_id, record)).needs_newer_release or run.damage):
+                with suppress(RunDamaged):
+                    found[run_id, name] = (layout.load_link(run_id, name.encode(), plan, state)[1], state)
         return now, found
-
-    def _indexed(self, index: str, members: list[bytes]) -> list[tuple[LinkKey, Link]]:
-        keys = [layout.link_key(member) for member in members]
-        found = self._links(keys)[1]
-        self._forget(index, {layout.member(key): key[0] for key in keys if key not in found})
-        return [(key, link) for key, (link, _) in found.items() if index in self.keys.timers_of(link)]
-
-    def _forget(self, index: str, run_ids: dict[str, str]) -> None:
-        """Drop the entries of runs that are gone, or they would fill every sweep."""
-        for member, run_id in run_ids.items():
-            with self.server.client() as client:
-                indexed = client.zscore(index, member) is not None  # not if it has just been pruned
-            if indexed and all(
-                self.server.write(Write({(self.keys.run(run_id), RUN): None}, [("ZREM", index, member)]))
-            ):
-                log.error("%s", self._missing(run_id))
 
     def _missing(self, run_id: str) -> UnknownRun:
         with self.server.client() as client:
@@ -355,14 +378,3 @@ class RedisBackend(Backend):
             "this id. Check what it had done, and set maxmemory-policy to noeviction.",
             run_id=run_id,
         )
-
-
-def _first(limit: int, page: Callable[[int], list[bytes]], wanted: Callable[[list[bytes]], list[T]]) -> list[T]:
-    """Read an index a page at a time, until `limit` of its members are wanted or it ends."""
-    found: list[T] = []
-    for start in count(0, limit):
-        members = page(start)
-        found += wanted(members)
-        if len(members) < limit or len(found) >= limit:
-            break
-    return found[:limit]

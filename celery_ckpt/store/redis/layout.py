@@ -1,6 +1,7 @@
 """Says where each record lives in Redis, and how it is encoded. This is a stored format.
 
-A run is one hash, so it is lost whole or not at all. Sorted sets index it. No key has a TTL.
+A run is one hash, so it is lost whole or not at all. Sorted sets index it. No key has a TTL. The Lua
+scripts beside this file name the same keys and fields.
 """
 
 import base64
@@ -9,8 +10,19 @@ from typing import TypeVar
 
 from celery_ckpt.model import formats
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
-from celery_ckpt.model.formats import LINK, LINK_PLAN, Row, StoredForm, differences, gather_unknown, spread_unknown
-from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
+from celery_ckpt.model.damage import loading, stand_in
+from celery_ckpt.model.formats import (
+    DAMAGE,
+    LINK,
+    LINK_PLAN,
+    Row,
+    StoredForm,
+    differences,
+    gather_unknown,
+    spread_unknown,
+    state_row,
+)
+from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKey
 from celery_ckpt.store.backend import LinkKey
 
 T = TypeVar("T")
@@ -18,7 +30,6 @@ T = TypeVar("T")
 RUN = "run"  # the field of a run's hash that holds its record
 
 BOUNDARY = "boundary:"
-_STATE = [name for name in LINK.names if name not in LINK_PLAN.names and name != "name"]
 _encode = json.JSONEncoder(separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode
 _BYTES = ("options", "retry_options", "error", "unmatched", "context")
 
@@ -28,25 +39,25 @@ class Keys:
 
     def __init__(self, namespace: str) -> None:
         # The braces put a namespace in one slot of a cluster, so that a run and its indexes change together.
-        self._prefix = f"ckpt:{{{namespace}}}:"
-        self.meta = self._prefix + "meta"
-        self.lanes = self._prefix + "lanes"
-        self.tasks = self._prefix + "tasks"
-        self.counts = self._prefix + "counts"
-        self.pulses = self._prefix + "pulses"
-        self.notices = self._prefix + "notice_at"
+        self.prefix = f"ckpt:{{{namespace}}}:"
+        self.meta = self.prefix + "meta"
+        self.lanes = self.prefix + "lanes"
+        self.tasks = self.prefix + "tasks"
+        self.counts = self.prefix + "counts"
+        self.pulses = self.prefix + "pulses"
+        self.notices = self.prefix + "notice_at"
 
     def run(self, run_id: str) -> str:
         """Return the key of a run's hash."""
-        return f"{self._prefix}run:{run_id}"
+        return f"{self.prefix}run:{run_id}"
 
     def runs(self, state: str | None) -> str:
         """Return the key of the index of runs in a listing, or of all runs."""
-        return f"{self._prefix}runs:{state or 'all'}"
+        return f"{self.prefix}runs:{state or 'all'}"
 
     def timer(self, name: str, lane: str | None = None) -> str:
         """Return the key of the index of links by one of their times."""
-        return self._prefix + name + ("" if lane is None else f":{lane}")
+        return self.prefix + name + ("" if lane is None else f":{lane}")
 
     def timers_of(self, link: Link) -> dict[str, float]:
         """Return the indexes that hold a link, and its score in each."""
@@ -60,7 +71,7 @@ class Keys:
 
     def shelf(self, name: str | None) -> str:
         """Return the key of the index of runs in a retention class."""
-        return f"{self._prefix}shelf:{name}"
+        return f"{self.prefix}shelf:{name}"
 
     def indexes_of(self, run: RunRecord) -> dict[str, float]:
         """Return the indexes that hold a run, and its score in each."""
@@ -135,36 +146,62 @@ def load(form: StoredForm[T], row: Row) -> T:
     return form.load(row | {name: base64.b64decode(row[name]) for name in _BYTES if row.get(name) is not None})
 
 
-def dump_plan(link: Link, position: int) -> bytes:
-    """Encode a link's plan and its position in the run, leaving out the fields that have their defaults."""
-    return dump(differences(LINK_PLAN.defaults, LINK_PLAN.dump(link.plan)) | {"position": position})
+def dump_run(run: RunRecord) -> bytes:
+    """Encode a run's record."""
+    return dump(formats.RUN.dump(run))
+
+
+def dump_plan(link: Link) -> str:
+    """Encode a link's plan, leaving out the fields that have their defaults. The server adds its `position`."""
+    return _encode(differences(LINK_PLAN.defaults, LINK_PLAN.dump(link.plan)))
+
+
+def state_of(link: Link) -> Row:
+    """Return a link's state as it is stored, leaving out the fields that have their defaults."""
+    return spread_unknown(differences(LINK.defaults, state_row(link)))
 
 
 def dump_state(link: Link) -> bytes:
-    """Encode a link's state, leaving out the fields that have their defaults."""
-    row = LINK.dump(link)
-    return dump(differences(LINK.defaults, {name: row[name] for name in _STATE}))
+    """Encode a link's state."""
+    return dump(state_of(link))
 
 
-def load_link(name: str, plan: bytes, state: bytes) -> tuple[int, Link]:
+def boundary_of(boundary: Boundary) -> Row:
+    """Return a boundary's record as it is stored. Its data has a field of its own."""
+    return spread_unknown(formats.BOUNDARY.dump(boundary) | {"data": None})
+
+
+def load_link(run_id: str, name: bytes, plan: bytes, state: bytes) -> tuple[int, Link]:
     """Decode a link, and return its position in the run with it."""
-    row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name}
-    return row.pop("position"), load(LINK, row)
+    with loading(run_id):
+        row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name.decode()}
+        return int(row.pop("position")), load(LINK, row)
 
 
-def load_run(stored: bytes) -> RunRecord:
-    """Decode a run's record."""
-    return load(formats.RUN, json.loads(stored.decode()))
+def load_run(run_id: str, stored: bytes) -> RunRecord:
+    """Decode a run's record. For a damaged one, return a stand-in that lacks its state and its age."""
+    row = None
+    try:
+        return load(formats.RUN, dict(row := json.loads(stored.decode())))
+    except DAMAGE as error:
+        return stand_in(run_id, error, None, 0.0, row.get("format") if isinstance(row, dict) else None)
 
 
-def load_boundary(stored: bytes, data: bytes | None = None) -> Boundary:
+def load_boundary(run_id: str, stored: bytes, data: bytes | None = None) -> Boundary:
     """Decode a boundary, whose data has a field of its own."""
-    return load(formats.BOUNDARY, json.loads(stored) | {"data": data})
+    with loading(run_id):
+        return load(formats.BOUNDARY, json.loads(stored) | {"data": data})
 
 
-def load_event(stored: bytes) -> Event:
+def load_event(run_id: str, stored: bytes) -> Event:
     """Decode a line of history."""
-    return load(formats.EVENT, json.loads(stored))
+    with loading(run_id):
+        return load(formats.EVENT, json.loads(stored))
+
+
+def load_mark(stored: bytes | None) -> RestoreMark:
+    """Decode the restore mark."""
+    return load_over(formats.RESTORE_MARK, RestoreMark(), stored) if stored else RestoreMark()
 
 
 def load_over(form: StoredForm[T], default: T, stored: bytes | None) -> T:

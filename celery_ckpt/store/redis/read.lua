@@ -1,8 +1,8 @@
 -- Reads hash fields at one instant.
 -- ARGV: a size limit or -1, then for each of KEYS a count and that many field names.
--- Returns the time in seconds and microseconds, then each field: its value, nil, or 0 if it is over the limit.
-local limit = tonumber(ARGV[1])
-local found = redis.call('TIME')
+-- Returns the time, then each field: its value, nil, or 0 if it is over the limit.
+local limit, time = tonumber(ARGV[1]), redis.call('TIME')
+local found = {string.format('%s.%06d', time[1], time[2])}
 local at = 2
 for _, key in ipairs(KEYS) do
   local last = at + tonumber(ARGV[at])

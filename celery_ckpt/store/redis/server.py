@@ -12,14 +12,24 @@ from typing import Any
 import redis
 from redis.exceptions import RedisClusterException
 
-from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.errors import StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.draft import MAX_CLOCK_ERROR
 from celery_ckpt.store.redis.clients import Client, Reply, connector
 
+
+def _lua(*names: str) -> bytes:
+    return b"".join(files(__package__).joinpath(f"{name}.lua").read_bytes() for name in names)
+
+
 _SCRIPTS = {
-    name: files(__package__).joinpath(f"{name}.lua").read_bytes() for name in ("read", "write", "due", "glance")
+    **{name: _lua(name) for name in ("read", "links", "write", "due", "close")},
+    "claim": _lua("run", "claim") + b"return operate(claim_link)",
+    "save_boundary": _lua("run", "save_boundary") + b"return operate(save_boundary)",
+    "change_run": _lua("run", "claim", "change_run") + b"return operate(change_run)",
 }
+# Waiting does not mend these: a full server, a missing right, a failing disk, or a key of another type.
+_REFUSALS = (redis.exceptions.OutOfMemoryError, redis.exceptions.NoPermissionError)
+_REFUSED = ("MISCONF", "WRONGTYPE", "The user executing the script", "ACL failure in script")
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 TOO_LARGE = 0
@@ -34,7 +44,7 @@ class Write:
     """Commands that run only if some hash fields still are as they were read."""
 
     guards: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
-    commands: list[tuple[Any, ...]] = field(default_factory=list)  # name, key, arguments
+    commands: list[tuple[str, ...]] = field(default_factory=list)  # name, key, arguments
 
     def reindex(self, member: str, before: Mapping[str, float], after: Mapping[str, float]) -> None:
         """Add the commands that move a member from one set of indexes and scores to another."""
@@ -63,7 +73,8 @@ class Server:
             # Some of redis-py's messages show a whole connection pool, with its arguments.
             cause = str(error).partition("<")[0].strip(" .:") or type(error).__name__
             advice = "Check that Redis is up and has room, that its ACL allows this, and that ckpt_store_url is right."
-            raise StoreUnavailable(f"Cannot use the store {self.label}: {cause}. {advice}") from None
+            kind = StoreRefused if isinstance(error, _REFUSALS) or cause.startswith(_REFUSED) else StoreUnavailable
+            raise kind(f"Cannot use the store {self.label}: {cause}. {advice}") from None
 
     def close(self) -> None:
         """Close this process's client."""
@@ -75,52 +86,28 @@ class Server:
     ) -> tuple[float, dict[tuple[str, str], Any]]:
         """Return the time, and the wanted fields of each hash: bytes, None, or TOO_LARGE above `limit` bytes."""
         arguments = [part for names in wanted.values() for part in (str(len(names)), *names)]
-        now, found = self.timed("read", list(wanted), [-1 if limit is None else limit, *arguments])
+        now, *found = self.run("read", list(wanted), [-1 if limit is None else limit, *arguments])
         places = [(key, name) for key, names in wanted.items() for name in names]
-        return now, dict(zip(places, found, strict=True))
+        return float(now), dict(zip(places, found, strict=True))
 
     def write(self, *writes: Write) -> list[bool]:
         """Apply each write whose guards hold, and return which were applied."""
-        return [bool(applied) for applied in self._write(writes, 0.0, 0.0)[1]] if writes else []
-
-    def write_at(self, now: float, write: Write) -> float | None:
-        """Apply a write if its guards hold and `now` is near the server's time. Return that time, or None."""
-        now, [applied] = self._write([write], now, MAX_CLOCK_ERROR)
-        return now if applied else None
-
-    def timed(self, script: str, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> tuple[float, Reply]:
-        """Run a script, and return the server's time and the rest of its reply."""
-        seconds, micros, *found = self._run(script, keys, arguments)
-        return float(f"{int(seconds)}.{int(micros):06}"), found
-
-    def _write(self, writes: Sequence[Write], now: float, error: float) -> tuple[float, Reply]:
-        # Names go as one JSON text, because the client is slow to send many arguments. Values may be any bytes.
+        # As one JSON text, because the client is slow to send many arguments.
         keys: dict[str, int] = {}
-        values: list[bytes] = []
-
-        def place(part: object) -> str | int:
-            if not isinstance(part, bytes):
-                return str(part)
-            values.append(part)
-            return len(values) + 1
-
         orders = [
             [
                 [
                     (keys.setdefault(key, len(keys) + 1), name, "" if value is None else _sha1(value))
                     for (key, name), value in write.guards.items()
                 ],
-                [(name, keys.setdefault(key, len(keys) + 1), *map(place, rest)) for name, key, *rest in write.commands],
+                [(name, keys.setdefault(key, len(keys) + 1), *rest) for name, key, *rest in write.commands],
             ]
             for write in writes
         ]
-        return self.timed("write", list(keys), [_encode([now, error, orders]).encode(), *values])
+        return [bool(applied) for applied in self.run("write", list(keys), [_encode(orders)])] if writes else []
 
-    def due(self, keys: Sequence[str], limit: int, start: int = 0) -> list[list[bytes]]:
-        """Return, for each index, up to `limit` members whose time has come."""
-        return list(self._run("due", keys, [limit, start])) if keys else []
-
-    def _run(self, script: str, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> Reply:
+    def run(self, script: str, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> Reply:
+        """Run a script, and return its reply."""
         with self.client() as client:
             try:
                 return client.evalsha(_DIGESTS[script], len(keys), *keys, *arguments)

@@ -7,59 +7,73 @@ from typing import TypeVar
 import sqlalchemy as sa
 from typing_extensions import override
 
-from celery_ckpt.model.commands import Search
-from celery_ckpt.model.formats import LANE, LINK, RESTORE_MARK, state_changes
+from celery_ckpt.errors import RunDamaged
+from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
+from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
     PULSE_SLOTS,
     Backend,
     Hazard,
+    Late,
     LinkKey,
     LinkUpdate,
-    Shortcut,
     Timer,
     batches,
-    check_usable,
     unknown_run,
 )
 from celery_ckpt.store.sql import listings, rows, schema
-from celery_ckpt.store.sql.dialects.base import RolledBack
+from celery_ckpt.store.sql.dialects.base import Access
 from celery_ckpt.store.sql.dialects.urls import database_of
-from celery_ckpt.store.sql.tables import counts, lanes, links, pulses, restores, runs, tasks
-from celery_ckpt.store.sql.view import SqlRunView
+from celery_ckpt.store.sql.operations import Transactions
+from celery_ckpt.store.sql.procedures import Procedures
+from celery_ckpt.store.sql.tables import boundaries, counts, lanes, links, pulses, restores, runs, tasks
+from celery_ckpt.store.sql.view import IN_NAMESPACE, MARK, RUN_BY_ID, SqlRunView, joined_boundaries, read_mark
+from celery_ckpt.store.sql.writer import RunWriter
 from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
 
-# Unlike =, this keeps PostgreSQL from reading a whole namespace by another index while it believes the table empty.
-_IN_NAMESPACE = runs.c.namespace.is_not_distinct_from(sa.bindparam("ns"))
-_RUN = sa.select(runs).where(_IN_NAMESPACE, runs.c.id == sa.bindparam("run_id"))
-_LOCKED_RUN = _RUN.with_for_update()
-_WITH_RUN_ID = sa.select(links, runs.c.id).join(runs, runs.c.pk == links.c.run_pk).where(listings.WRITABLE)
-_CANDIDATES = _WITH_RUN_ID.where(
-    _IN_NAMESPACE,
+_LINKS = sa.select(runs.c.id, links.c.name).join(links, runs.c.pk == links.c.run_pk).where(listings.WRITABLE)
+_CANDIDATES = _LINKS.with_only_columns(runs.c.id, links).where(
+    IN_NAMESPACE,
+    runs.c.damage.is_(None),
     runs.c.id.in_(sa.bindparam("ids", expanding=True)),
     links.c.name.in_(sa.bindparam("names", expanding=True)),
 )
-# By key and with no join: MariaDB would lock the run's row too, and InnoDB the entries of another index.
-_BY_PK = links.c.pk.in_(sa.bindparam("pks", expanding=True))
-_LOCK_FREE_LINKS = sa.select(links).where(_BY_PK).with_for_update(skip_locked=True)
-_SAVE_LINKS = links.update().where(_BY_PK)
+_WANTED = (boundaries.c.link == sa.bindparam("its_link"), boundaries.c.name == sa.bindparam("its_name"))
+_FOR_ATTEMPT = (
+    _LINKS.with_only_columns(runs.c.cancelled, runs.c.ended_by, boundaries)
+    .add_columns(*(restores.c[name].label(f"mark_{name}") for name in RESTORE_MARK.names))
+    .outerjoin(restores, restores.c.namespace == runs.c.namespace)
+    .outerjoin(boundaries, sa.and_(boundaries.c.run_pk == runs.c.pk, *_WANTED))
+    .where(IN_NAMESPACE, runs.c.id == sa.bindparam("run_id"), runs.c.damage.is_(None))
+    .where(links.c.name == sa.bindparam("holding"), links.c.token == sa.bindparam("its_token"))
+    .order_by(boundaries.c.part)
+)
 # Format 1 has the slots below PULSE_SLOTS, and they tell its workers apart.
 _PULSE = sa.select(pulses.c.at).where(pulses.c.slot == sa.bindparam("own_slot") + PULSE_SLOTS)
 _LANE_NAMES = sa.select(lanes.c.name).where(lanes.c.namespace == sa.bindparam("ns"))
-_MARK = sa.select(restores.c.at, restores.c.who, restores.c.is_set).where(restores.c.namespace == sa.bindparam("ns"))
 
 
 class SqlBackend(Backend):
-    """A backend whose write transactions lock the run's row."""
+    """A backend on a SQL database."""
 
     def __init__(self, settings: Settings) -> None:
         self.database = database_of(settings)
+        self._operations = (Procedures if self.database.has_procedures else Transactions)(
+            self.database, settings.namespace
+        )
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
+        self._clock = sa.select(self.database.clock).scalar_subquery()  # read once, so that an index can be used
+        now = self.database.clock.label("now")
+        self._record, self._candidates = RUN_BY_ID.add_columns(now), _CANDIDATES.add_columns(now)
+        self._for_attempt = _FOR_ATTEMPT.add_columns(now)
 
     @override
     def identity(self) -> str:
@@ -81,13 +95,13 @@ class SqlBackend(Backend):
 
     @override
     def now(self) -> float:
-        with self._transaction(write=False) as connection:
-            return self.database.now(connection)
+        self.identity()
+        return self.database.run("statement", self.database.now)
 
     @override
     def pulse(self, slot: int, last: float) -> float | None:
         self.database.free_frozen_locks()
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             while (found := connection.scalar(_PULSE.with_for_update(), {"own_slot": slot})) is None:
                 connection.execute(self.database.insert_if_absent(pulses), {"slot": slot + PULSE_SLOTS, "at": 0.0})
             if found < last:
@@ -98,25 +112,25 @@ class SqlBackend(Backend):
 
     @override
     def pulsed_at(self, slot: int) -> float:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             return connection.scalar(_PULSE, {"own_slot": slot}) or 0.0
 
     @override
     def format_1_pulse(self) -> object:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             return connection.scalar(sa.select(sa.func.max(pulses.c.at)).where(pulses.c.slot < PULSE_SLOTS))
 
     @override
     def restore_mark(self) -> RestoreMark:
-        with self._transaction(write=False) as connection:
-            return RESTORE_MARK.load(connection.execute(_MARK, {"ns": self._namespace}).mappings().first() or {})
+        with self._transaction("read") as connection:
+            return read_mark(connection, self._namespace)
 
     @override
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             unset = RESTORE_MARK.dump(RestoreMark()) | {"namespace": self._namespace}
             connection.execute(self.database.insert_if_absent(restores), unset)
-            found = connection.execute(_MARK.with_for_update(), {"ns": self._namespace}).mappings().one()
+            found = connection.execute(MARK.with_for_update(), {"ns": self._namespace}).mappings().one()
             if changed := change(RESTORE_MARK.load(found), self.database.now(connection)):
                 connection.execute(restores.update().filter_by(namespace=self._namespace), RESTORE_MARK.dump(changed))
             return changed is not None
@@ -126,89 +140,124 @@ class SqlBackend(Backend):
         self.database.lock_timeout = seconds
 
     @override
-    def create_run(self, record: Callable[[float], RunRecord], work: Callable[[RunView], T]) -> T | None:
-        def create(connection: sa.Connection) -> T | None:
-            new = record(self.database.now(connection))
-            insert = self.database.insert_if_absent(runs).execution_options(preserve_rowcount=True)
-            if not connection.execute(insert, rows.run_row(new) | {"namespace": self._namespace}).rowcount:
-                return None
-            return work(self._view(connection, new.id, True, True))
-
-        return self._retry_if_rolled_back(create, write=True)
+    def claim(self, claim: Claim) -> Claimed | Late | None:
+        self.identity()
+        return self._operations.claim(claim)
 
     @override
-    def on_run(
+    def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
+        self.identity()
+        return self._operations.save_boundary(run_id, write)
+
+    @override
+    def change_run(self, write: RunWrite) -> Change | None:
+        self.identity()
+        return self._operations.change_run(write)
+
+    @override
+    def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:
+        its_link, its_name = key or ("", "")
+        found = self._select(
+            self._for_attempt, run_id=run_id, holding=link, its_token=token, its_link=its_link, its_name=its_name
+        )
+        for row in found:
+            mark = RESTORE_MARK.load(
+                {} if row["mark_at"] is None else {n: row[f"mark_{n}"] for n in RESTORE_MARK.names}
+            )
+            stored = {} if row["name"] is None else joined_boundaries(found)
+            return BoundaryRead(row["cancelled"] or row["ended_by"] is not None, float(row["now"]), mark, stored)
+        return None
+
+    @override
+    def read_record(self, run_id: str) -> tuple[RunRecord, float]:
+        for row in self._select(self._record, run_id=run_id):
+            return rows.run_of(row), float(row["now"])
+        raise unknown_run(run_id, self.database.label, self._namespace)
+
+    @override
+    def read_run(
         self,
         run_id: str,
         work: Callable[[RunView], T],
         *,
-        write: bool,
         first: Collection[str] | None = (),
+        whole: bool = False,
         pruned: bool = False,
     ) -> T:
-        return self._retry_if_rolled_back(
-            lambda connection: work(self._view(connection, run_id, write, pruned)), write=write
+        self.identity()
+        return self.database.run(
+            "read", lambda connection: work(SqlRunView(self.database, connection, self._namespace, run_id, pruned))
         )
 
     @override
-    def shortcut(self) -> Shortcut | None:
-        self.identity()
-        return self.database.shortcut
+    def erase_run(self, run_id: str, tombstone: RunRecord | None) -> None:
+        with self._transaction("write") as connection:
+            run = RunWriter(self.database, connection, self._namespace, run_id, True)
+            if run.record.pruned == "begun":
+                run.erase(tombstone)
+
+    @override
+    def give_up_run(self, record: RunRecord) -> None:
+        with self._transaction("write") as connection:
+            run = RunWriter(self.database, connection, self._namespace, record.id, True)
+            if not run.record.pruned:
+                run.give_up(record)
 
     @override
     def records(self, ids: Collection[str]) -> list[RunRecord]:
-        found: list[RunRecord] = []
-        for some in batches(ids):
-            with self._transaction(write=False) as connection:
-                query = sa.select(runs).where(_IN_NAMESPACE, runs.c.id.in_(some))
-                found += map(rows.run_of, connection.execute(query, {"ns": self._namespace}).mappings())
-        return found
+        queries = (sa.select(runs).where(IN_NAMESPACE, runs.c.id.in_(some)) for some in batches(ids))
+        return [rows.run_of(row) for query in queries for row in self._select(query)]
 
     @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
-        for some in batches(keys):
-            with self._transaction(write=True) as connection:
-                touched |= self._update_links(connection, set(some), change)
+        for some in map(set, batches(keys)):
+            changed, changes = {}, []
+            for row in self._select(self._candidates, ids=list({k[0] for k in some}), names=list({k[1] for k in some})):
+                with suppress(RunDamaged):
+                    before = rows.link_of(row["id"], row) if (key := (row["id"], row["name"])) in some else None
+                    if before and (after := change(key, before, float(row["now"]))):
+                        changed[row["pk"]] = (key, after)
+                        changes.append((row["pk"], row["version"], state_changes(before, after)))
+            touched.update(changed[pk] for pk in (self._operations.save_unchanged(changes) if changes else ()))
         return [(key, touched[key]) for key in keys if key in touched]
 
     @override
-    def expired(self, timer: Timer, limit: int) -> list[tuple[LinkKey, Link]]:
-        with self._transaction(write=False) as connection:
-            run_out = links.c[timer] <= self.database.now(connection)
-            query = _WITH_RUN_ID.where(links.c.namespace == self._namespace, run_out).order_by(links.c[timer])
-            found = connection.execute(query.limit(limit)).mappings()
-            return [((row["id"], row["name"]), LINK.load(row)) for row in found]
+    def expired(self, timer: Timer, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        return self._earliest(links.c[timer], limit, skipped)
 
     @override
-    def overdue(self, lane: str, sent_before: float | None, limit: int) -> list[LinkKey]:
-        with self._transaction(write=False) as connection:
-            query = _WITH_RUN_ID.with_only_columns(runs.c.id, links.c.name).where(*self._overdue(connection, lane))
-            if sent_before is not None:
-                query = query.where(links.c.sent_at < sent_before)
-            return [(row.id, row.name) for row in connection.execute(query.order_by(links.c.resend_at).limit(limit))]
+    def overdue(self, lane: str, sent_before: float | None, limit: int, skipped: Collection[str]) -> list[LinkKey]:
+        early = () if sent_before is None else (links.c.sent_at < sent_before,)
+        return self._earliest(links.c.resend_at, limit, skipped, links.c.lane == lane, *early)
+
+    def _earliest(
+        self, timer: sa.ColumnElement[float], limit: int, skipped: Collection[str], *wanted: sa.ColumnElement[bool]
+    ) -> list[LinkKey]:
+        query = _LINKS.where(
+            links.c.namespace == self._namespace, timer <= self._clock, runs.c.id.not_in(skipped), *wanted
+        )
+        return [(row["id"], row["name"]) for row in self._select(query.order_by(timer).limit(limit))]
 
     @override
     def overdue_lanes(self) -> list[Lane]:
-        with self._transaction(write=False) as connection:
-            one = sa.select(links.c.pk).where(*self._overdue(connection, lanes.c.name)).limit(1).scalar_subquery()
-            query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
-            return [LANE.load(row) for row in connection.execute(query).mappings()]
+        overdue = (links.c.namespace == self._namespace, links.c.lane == lanes.c.name, links.c.resend_at <= self._clock)
+        one = sa.select(links.c.pk).where(*overdue).limit(1).scalar_subquery()
+        query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
+        return [LANE.load(row) for row in self._select(query)]
 
     @override
     def add_lanes(self, names: Iterable[str]) -> None:
         # Read first, because an insert would wait for whoever is changing a lane that exists.
-        with self._transaction(write=False) as connection:
-            known = set(connection.scalars(_LANE_NAMES, {"ns": self._namespace}))
-        for name in set(names) - known:
-            with self._transaction(write=True) as connection:
+        for name in set(names) - {row["name"] for row in self._select(_LANE_NAMES)}:
+            with self._transaction("write") as connection:
                 row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
                 connection.execute(self.database.insert_if_absent(lanes), row)
 
     @override
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         which = (lanes.c.namespace == self._namespace, lanes.c.name == name)
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             row = connection.execute(sa.select(lanes).where(*which).with_for_update()).mappings().first()
             changed = change(LANE.load(row), self.database.now(connection)) if row else None
             if changed:
@@ -216,21 +265,20 @@ class SqlBackend(Backend):
             return changed is not None
 
     @override
-    def with_notices(self, limit: int) -> list[str]:
-        with self._transaction(write=False) as connection:
-            due = runs.c.notice_at <= self.database.now(connection)
-            query = sa.select(runs.c.id).where(runs.c.namespace == self._namespace, due, listings.WRITABLE)
-            return list(connection.scalars(query.order_by(runs.c.notice_at).limit(limit)))
+    def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
+        due = (runs.c.namespace == self._namespace, runs.c.notice_at <= self._clock, runs.c.id.not_in(skipped))
+        query = sa.select(runs.c.id).where(*due, listings.WRITABLE).order_by(runs.c.notice_at).limit(limit)
+        return [row["id"] for row in self._select(query)]
 
     @override
     def tasks(self) -> dict[str, bool]:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             found = connection.execute(sa.select(tasks).where(tasks.c.namespace == self._namespace))
             return {row.name: row.checkpointed for row in found}
 
     @override
     def save_tasks(self, named: Mapping[str, bool]) -> None:
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             for name, checkpointed in sorted(named.items()):
                 row = {"namespace": self._namespace, "name": name, "checkpointed": checkpointed}
                 connection.execute(self.database.insert_if_absent(tasks), row)
@@ -238,78 +286,43 @@ class SqlBackend(Backend):
 
     @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             return listings.list_runs(connection, self._namespace, listing, limit, search)
 
     @override
-    def shelved(self, shelf: Shelf, age: float, limit: int) -> list[str]:
-        with self._transaction(write=False) as connection:
-            return listings.list_shelved(connection, self._namespace, shelf, self.database.now(connection) - age, limit)
+    def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:
+        with self._transaction("read") as connection:
+            return listings.list_shelved(
+                connection, self._namespace, shelf, self.database.now(connection) - age, limit, skipped
+            )
 
     @override
     def counts(self) -> dict[str, int]:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             return listings.read_counts(connection, self._namespace)
 
     @override
     def compact(self) -> None:
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             listings.fold_counts(connection, self._namespace)
 
     @override
     def forget_namespace(self) -> None:
-        with self._transaction(write=True) as connection:
+        with self._transaction("write") as connection:
             for table in (lanes, tasks, counts, restores):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
     @override
     def hazards(self) -> list[Hazard]:
-        with self._transaction(write=False) as connection:
+        with self._transaction("read") as connection:
             lax = [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
         return [Hazard(f"{self.database.label} can lose commits in a crash. Set {name}.") for name in lax]
 
-    def _transaction(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
+    def _transaction(self, access: Access) -> AbstractContextManager[sa.Connection]:
         self.identity()
-        return self.database.transaction(write=write)
+        return self.database.transaction(access)
 
-    def _retry_if_rolled_back(self, work: Callable[[sa.Connection], T], *, write: bool) -> T:
-        with suppress(RolledBack), self._transaction(write=write) as connection:
-            return work(connection)
-        with self._transaction(write=write) as connection:
-            return work(connection)
-
-    def _view(self, connection: sa.Connection, run_id: str, write: bool, pruned: bool) -> SqlRunView:
-        found = connection.execute(_LOCKED_RUN if write else _RUN, {"ns": self._namespace, "run_id": run_id})
-        row = found.mappings().first()
-        if row is None:
-            raise unknown_run(run_id, self.database.label, self._namespace)
-        view = SqlRunView(self.database, connection, row, write=write)
-        check_usable(view.record, write=write, pruned=pruned)
-        return view
-
-    def _update_links(self, connection: sa.Connection, keys: set[LinkKey], change: LinkUpdate) -> dict[LinkKey, Link]:
-        now = self.database.now(connection)
-        which = {"ns": self._namespace, "ids": list({k[0] for k in keys}), "names": list({k[1] for k in keys})}
-        # Lock only what will change, so as not to be in the way of another worker's heartbeat.
-        wanted = {
-            row["pk"]: key
-            for row in connection.execute(_CANDIDATES, which).mappings()
-            if (key := (row["id"], row["name"])) in keys and change(key, LINK.load(row), now)
-        }
-        touched = {}
-        alike: dict[tuple[tuple[str, object], ...], list[int]] = {}
-        for row in connection.execute(_LOCK_FREE_LINKS, {"pks": list(wanted)}).mappings() if wanted else ():
-            before = LINK.load(row)
-            if after := change(wanted[row["pk"]], before, now):
-                touched[wanted[row["pk"]]] = after
-                alike.setdefault(tuple(state_changes(before, after).items()), []).append(row["pk"])
-        for changed, pks in alike.items():
-            if changed:
-                connection.execute(_SAVE_LINKS, {"pks": pks, **dict(changed)})
-        return touched
-
-    def _overdue(
-        self, connection: sa.Connection, lane: str | sa.ColumnElement[str]
-    ) -> tuple[sa.ColumnElement[bool], ...]:
-        now = self.database.now(connection)
-        return links.c.namespace == self._namespace, links.c.lane == lane, links.c.resend_at <= now
+    def _select(self, query: sa.Executable, **parameters: object) -> list[sa.RowMapping]:
+        self.identity()
+        parameters["ns"] = self._namespace
+        return self.database.run("statement", lambda connection: list(connection.execute(query, parameters).mappings()))

@@ -1,6 +1,7 @@
 """Runs the SQL queries that span many runs."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
@@ -32,9 +33,11 @@ def list_runs(
     return [rows.run_of(row) for row in found.mappings()]
 
 
-def list_shelved(connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int) -> list[str]:
+def list_shelved(
+    connection: sa.Connection, namespace: str, shelf: Shelf, before: float, limit: int, skipped: Collection[str]
+) -> list[str]:
     """Return the ids of a retention class's runs whose `shelved_at` is no later than `before`."""
-    query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(WRITABLE)
+    query = sa.select(runs.c.id).filter_by(namespace=namespace, shelf=shelf).where(WRITABLE, runs.c.id.not_in(skipped))
     return list(connection.scalars(query.where(runs.c.shelved_at <= before).order_by(runs.c.shelved_at).limit(limit)))
 
 

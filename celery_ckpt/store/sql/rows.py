@@ -4,30 +4,35 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from celery_ckpt.model.formats import RUN, Row
-from celery_ckpt.model.records import RunRecord
+from celery_ckpt.model.damage import loading, stand_in
+from celery_ckpt.model.formats import DAMAGE, LINK, RUN, Row
+from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.model.states import LINK_STATES
 
+TIMERS = ("lease_until", "send_at", "sent_at", "resend_at")
 _PART = 512 * 1024
-_TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
+TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 
 
 def run_row(run: RunRecord) -> Row:
     """Return a run's row: its fields, a column for each count of links, and the columns that are only indexed."""
-    row = RUN.dump(run) | {column: run.tally[state] for state, column in _TALLY.items()}
+    row = RUN.dump(run) | {column: run.tally[state] for state, column in TALLY.items()}
     del row["tally"]
     return row | {"notice_at": run.notice_at, "listing": run.listing, "shelf": run.shelf, "shelved_at": run.shelved_at}
 
 
 def run_of(row: Row | sa.RowMapping) -> RunRecord:
-    """Build a run's record from its row."""
-    return RUN.load({**row, "tally": {state: row[column] for state, column in _TALLY.items()}})
+    """Build a run's record from its row, or a stand-in if that is damaged."""
+    try:
+        return RUN.load({**row, "tally": {state: row[column] for state, column in TALLY.items()}})
+    except DAMAGE as error:
+        return stand_in(row["id"], error, row["listing"], row["created_at"], row["format"])
 
 
-def count_changes(before: RunRecord, after: RunRecord) -> list[tuple[str, int]]:
-    """Return how a change moves the count of successful runs, which are too many to count on demand."""
-    succeeded = (after.listing == "SUCCESS") - (before.listing == "SUCCESS")
-    return [("SUCCESS", succeeded)] if succeeded else []
+def link_of(run_id: str, row: Row | sa.RowMapping) -> Link:
+    """Build a link from its row, or raise `RunDamaged`."""
+    with loading(run_id):
+        return LINK.load(row)
 
 
 def split_parts(data: bytes | None) -> Iterator[Row]:

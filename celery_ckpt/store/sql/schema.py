@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable
-from celery_ckpt.store.sql import tables
+from celery_ckpt.store.sql import procedures, tables
 from celery_ckpt.store.sql.dialects.base import Database
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _alembic: dict[int, threading.Lock] = {}
 
 def prepare(database: Database, *, migrate: bool) -> str:
     """Check the schema, upgrade it if allowed, and return the store's identity."""
-    with database.transaction(write=False) as connection:
+    with database.transaction("read") as connection:
         found = _version(connection, database)
     if found != HEAD:
         if not migrate:
@@ -35,10 +35,10 @@ def prepare(database: Database, *, migrate: bool) -> str:
             )
         upgrade(database)
     while True:
-        with database.transaction(write=False) as connection:
+        with database.transaction("read") as connection:
             if identity := _slot(connection, "store"):
                 return str(identity)
-        with database.transaction(write=True) as connection:
+        with database.transaction("write") as connection:
             connection.execute(database.insert_if_absent(tables.identity), {"slot": "store", "id": uuid.uuid4().hex})
 
 
@@ -47,7 +47,7 @@ def upgrade(database: Database) -> None:
     # Alembic is slow to import, and most processes find the schema current.
     from alembic import command
 
-    with _alembic.setdefault(os.getpid(), threading.Lock()), database.transaction(write=True) as connection:
+    with _alembic.setdefault(os.getpid(), threading.Lock()), database.transaction("write") as connection:
         database.lock_schema(connection)
         if _version(connection, database) != HEAD:
             # Even with IF NOT EXISTS, creating a schema needs a right that its owner may lack.
@@ -61,7 +61,7 @@ def script(database: Database) -> str:
 
     note, missing = "", database.schema is not None
     try:
-        with database.transaction(write=False) as connection:
+        with database.transaction("read") as connection:
             found = _version(connection, database)
             missing = database.schema is not None and not sa.inspect(connection).has_schema(database.schema)
     except StoreUnavailable:
@@ -81,6 +81,7 @@ def _config(database: Database, **attributes: object) -> "Config":
 
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    config.attributes["procedures"] = procedures.definitions(database.prefix) if database.has_procedures else []
     config.attributes.update(attributes, version_table=VERSION_TABLE, version_table_schema=database.schema)
     return config
 

@@ -1,35 +1,39 @@
 """Manages connections and transactions. A subclass holds what is particular to one database."""
 
+import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, Literal, TypeVar
 from weakref import WeakSet
 
 import sqlalchemy as sa
 
-from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnknownRun
-from celery_ckpt.model.formats import Row
+from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreUnavailable, UnknownRun
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Shortcut
+
+T = TypeVar("T")
+# A statement needs no transaction around it. One that reads sees a single point in time.
+Access = Literal["statement", "read", "write"]
 
 _databases: "WeakSet[Database]" = WeakSet()
 
 
 class RolledBack(StoreUnavailable):
-    """The server ended a transaction that had begun, as it does if this process stalls. Nothing was written."""
+    """The connection was cut before a transaction's commit, as when this process stalls, or in a lone statement."""
 
 
 class Database(ABC):
     """A SQLAlchemy engine, set up for the store."""
 
-    clock: ClassVar[sa.TextClause]
+    server_clock: ClassVar[sa.ColumnElement[float]]  # in seconds since 1970
+    skew = 0.0  # the sandbox's, in seconds
     install_hint: ClassVar[str]
-    skew = 0.0  # a test's, in seconds
     discards_connections = True  # not where the connection is the database
-    shortcut: Shortcut | None = None
+    prefix = ""  # its schema, as it goes before a name in SQL text
+    has_procedures: ClassVar[bool] = False
     has_schemas: ClassVar[bool] = False
     # What to set, and a query that says whether it needs setting.
     lax_settings: ClassVar[Mapping[str, str]] = {}
@@ -38,7 +42,6 @@ class Database(ABC):
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
         given = dict(settings.store_options)
-        self.release_connection: Callable[[], None] = lambda: None  # to the pool, what the shortcut has kept
         self.lock_timeout = 0.0  # for ever
         nested = [*url.query, *given, *given.get("execution_options", ()), *given.get("connect_args", ())]
         if unsafe := {"isolation_level", "autocommit"}.intersection(nested):
@@ -56,6 +59,7 @@ class Database(ABC):
         try:
             connect_args = {**defaults["connect_args"], **given.get("connect_args", {})}
             options = {**defaults, **given, "connect_args": connect_args, "hide_parameters": True}
+            options["json_deserializer"] = _json_or_text
             self.engine = sa.create_engine(url, **options)
         except ImportError as error:
             raise InvalidSetting(
@@ -65,11 +69,17 @@ class Database(ABC):
             raise InvalidSetting(f"Bad ckpt_store_url or ckpt_store_options: {error}") from None
         if self.engine.dialect.is_async:
             raise InvalidSetting(f"ckpt_store_url names an asyncio driver, {url.drivername}. Use a blocking one.")
+        self.clock = self.server_clock + sa.bindparam("skew", callable_=lambda: self.skew, type_=sa.Double)
+        self._now = sa.select(self.clock)
         _databases.add(self)
 
     @abstractmethod
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
-        """Open a transaction. One that only reads sees a single point in time."""
+        """Open a transaction."""
+
+    @abstractmethod
+    def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
+        """Return what a driver's error means: a lock, a refusal that waiting does not mend, or an outage."""
 
     @abstractmethod
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -79,17 +89,13 @@ class Database(ABC):
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         """Return an INSERT that does nothing if the row's key is taken."""
 
-    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
-        """Insert rows that all have the same columns."""
-        connection.execute(table.insert(), rows)
-
     def now(self, connection: sa.Connection) -> float:
         """Return the server's time, in seconds since 1970."""
-        return float(connection.execute(self.clock).scalar_one()) + self.skew
+        return float(connection.execute(self._now).scalar_one())
 
-    def end(self, connection: sa.Connection, *, write: bool) -> None:
-        """Commit the transaction."""
-        connection.commit()
+    def end(self, connection: sa.Connection, access: Access, *, commit: bool = True) -> None:
+        """Commit the transaction, or roll it back."""
+        (connection.commit if commit else connection.rollback)()
 
     def free_frozen_locks(self) -> None:  # noqa: B027
         """End what a frozen process holds, where the server's own timeouts can miss it."""
@@ -98,21 +104,30 @@ class Database(ABC):
         """Say what to do about a driver's error."""
         if "permission denied" in error or "command denied" in error:
             return "Run `celery ckpt db upgrade` as a role that may create tables, and grant this one their use."
+        if "ckpt_" in error and ("does not exist" in error or "doesn't exist" in error):
+            return "Restore what is missing of its tables and procedures."
         return "Check that the database is up and that ckpt_store_url is right."
 
+    def run(self, access: Access, work: Callable[[sa.Connection], T]) -> T:
+        """Do `work` in a transaction, and once more if its connection is cut before the commit."""
+        with suppress(RolledBack), self.transaction(access) as connection:
+            return work(connection)
+        with self.transaction(access) as connection:
+            return work(connection)
+
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
+    def transaction(self, access: Access) -> Iterator[sa.Connection]:
         """Yield a connection in a transaction, and commit it. A driver's error becomes `StoreUnavailable`."""
         working = False
         try:
-            with self._connect(write) as connection:
+            with self._connect(access) as connection:
                 try:
                     working = True
                     yield connection
                     working = False
-                    self.end(connection, write=write)
-                except UnknownRun:
-                    self.end(connection, write=write)  # nothing has been written
+                    self.end(connection, access)
+                except (UnknownRun, RunDamaged):
+                    self.end(connection, access, commit=False)
                     raise
                 except BaseException:
                     # A signal handler may have raised in the middle of a round trip.
@@ -120,32 +135,40 @@ class Database(ABC):
                         connection.invalidate()
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            cause = " ".join(str(getattr(error, "orig", error)).split())
+            # What follows may quote a row.
+            cause = " ".join(re.split(r"\n(?:DETAIL|CONTEXT):", str(getattr(error, "orig", error)))[0].split())
             ended = (working and getattr(error, "connection_invalidated", False)) or "idle-in-transaction" in cause
-            kind = RolledBack if ended else StoreUnavailable
+            kind = RolledBack if ended else self.classify(getattr(error, "orig", None))
             raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
 
-    def _connect(self, write: bool, *, reconnect: bool = True) -> sa.Connection:
-        self.release_connection()
+    def _connect(self, access: Access, *, reconnect: bool = True) -> sa.Connection:
         try:
             connection = self.engine.connect()
         except TypeError as error:
             raise InvalidSetting(f"The driver refuses an option in ckpt_store_url or its options: {error}") from None
         try:
-            self.begin(connection, write=write)
+            if access != "statement":
+                self.begin(connection, write=access == "write")
         except BaseException as error:
             connection.invalidate()
             connection.close()
             # The server cut a pooled connection while it was idle. Nothing has been written yet.
             if reconnect and isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
-                return self._connect(write, reconnect=False)
+                return self._connect(access, reconnect=False)
             raise
         return connection
 
     def close(self) -> None:
         """Close this process's connections."""
-        self.release_connection()
         self.engine.dispose()
+
+
+def _json_or_text(text: str | bytes) -> object:
+    """Parse a JSON column. What does not parse stays as it is, so that it spoils one record, not a whole query."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _leave_connections_to_the_parent() -> None:

@@ -7,10 +7,14 @@ from typing import ClassVar
 import sqlalchemy as sa
 from typing_extensions import override
 
-from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.errors import InvalidSetting, StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.backend import Locked
+from celery_ckpt.store.sql.dialects.base import Access, Database
 
+_LOCK_WAIT_TIMEOUT = 1205
+# Error numbers: a missing right, a missing table or column, a full disk or table, bad data, a trigger or constraint.
+_REFUSALS = (1044, 1142, 1143, 1054, 1146, 1021, 1114, 1048, 1153, 1264, 1366, 1406, 1644, 3819, 4025)
 _TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE()), 64), 5)")
 
 
@@ -18,7 +22,7 @@ class MySql(Database):
     """A MySQL or MariaDB database."""
 
     # NOW() and UNIX_TIMESTAMP() go through the session's time zone, in which one hour a year happens twice.
-    clock = sa.text("SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6")
+    server_clock = sa.literal_column("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6", sa.Double)
     lax_settings: ClassVar[Mapping[str, str]] = {
         "innodb_flush_log_at_trx_commit = 1": "SELECT @@innodb_flush_log_at_trx_commit IN (0, 2)"
     }
@@ -43,15 +47,20 @@ class MySql(Database):
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
             # MySQL has no timeout for an idle transaction, so the connection's own is lent to it.
-            _set_timeouts(connection, self._idle)
+            _set_timeouts(connection, self._idle, math.ceil(self.lock_timeout) or "DEFAULT")
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
     @override
-    def end(self, connection: sa.Connection, *, write: bool) -> None:
-        connection.commit()
-        if write:
+    def end(self, connection: sa.Connection, access: Access, *, commit: bool = True) -> None:
+        super().end(connection, access, commit=commit)
+        if access == "write":
             _set_timeouts(connection, "DEFAULT")
+
+    @override
+    def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
+        code = error.args[0] if error and error.args else None
+        return Locked if code == _LOCK_WAIT_TIMEOUT else StoreRefused if code in _REFUSALS else StoreUnavailable
 
     @override
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -66,6 +75,7 @@ class MySql(Database):
         return table.insert().prefix_with("IGNORE")
 
 
-def _set_timeouts(connection: sa.Connection, seconds: int | str) -> None:
+def _set_timeouts(connection: sa.Connection, seconds: int | str, lock_seconds: int | str = "DEFAULT") -> None:
     names = ("wait_timeout", "net_read_timeout", "net_write_timeout")
-    connection.exec_driver_sql("SET " + ", ".join(f"SESSION {name} = {seconds}" for name in names))
+    timeouts = dict.fromkeys(names, seconds) | {"innodb_lock_wait_timeout": lock_seconds}
+    connection.exec_driver_sql("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in timeouts.items()))

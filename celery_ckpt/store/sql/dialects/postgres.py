@@ -1,21 +1,23 @@
 """Adapts the store to PostgreSQL."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 from typing_extensions import override
 
-from celery_ckpt.model.formats import Row
+from celery_ckpt.errors import StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.backend import Locked
+from celery_ckpt.store.sql.dialects.base import Access, Database
 
 if TYPE_CHECKING:
     import psycopg
 
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
+# SQLSTATEs: bad data, a constraint, a missing schema, object or right, a full disk, a limit, a trigger, corruption.
+_REFUSALS = ("22", "23", "3F", "42", "53100", "54", "P0", "XX001", "XX002")
 _WRITER = "celery_ckpt write "
 
 # These last for the transaction only, so they are safe behind PgBouncer.
@@ -39,8 +41,8 @@ _END_FROZEN = sa.text(
 class Postgres(Database):
     """A PostgreSQL database, which may be behind PgBouncer."""
 
-    clock = sa.text("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)")
-    has_schemas = True
+    server_clock = sa.literal_column("date_part('epoch', clock_timestamp())", sa.Double)
+    has_schemas = has_procedures = True
     lax_settings: ClassVar[Mapping[str, str]] = {
         f"{name} = on": f"SELECT current_setting('{name}') = 'off'" for name in ("fsync", "synchronous_commit")
     }
@@ -58,24 +60,21 @@ class Postgres(Database):
             "tcp_user_timeout": timeout * 1000,
         }
         connect_args = {name: value for name, value in timeouts.items() if name not in url.query}
-        super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
+        # So that the driver puts no BEGIN and COMMIT around a lone statement.
+        super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "AUTOCOMMIT"})
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
         schema = self.engine.get_execution_options().get("schema_translate_map", {}).get(None)
-        self._prefix = "" if schema is None else f"{self.engine.dialect.identifier_preparer.quote_identifier(schema)}."
-        if url.get_driver_name() == "psycopg":
-            if "prepare_threshold" not in settings.store_options.get("connect_args", ()):
-                sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
-            from celery_ckpt.store.sql.dialects.libpq import StatementRunner
-            from celery_ckpt.store.sql.dialects.postgres_shortcut import PostgresShortcut
-
-            runner = StatementRunner(self.engine)
-            self.release_connection = runner.release_connection
-            self.shortcut = PostgresShortcut(runner, self._prefix, settings.namespace)
+        self.prefix = "" if schema is None else f"{self.engine.dialect.identifier_preparer.quote_identifier(schema)}."
+        if url.get_driver_name() == "psycopg" and "prepare_threshold" not in settings.store_options.get(
+            "connect_args", ()
+        ):
+            sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
 
     @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
+            connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
             connection.execute(
                 _LIMIT,
                 {
@@ -85,7 +84,18 @@ class Postgres(Database):
                 },
             )
         else:
-            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+
+    @override
+    def end(self, connection: sa.Connection, access: Access, *, commit: bool = True) -> None:
+        if access != "statement":
+            connection.exec_driver_sql("COMMIT" if commit else "ROLLBACK")
+        connection.commit()
+
+    @override
+    def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+        return Locked if code == "55P03" else StoreRefused if code.startswith(_REFUSALS) else StoreUnavailable
 
     @override
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -95,17 +105,8 @@ class Postgres(Database):
 
     @override
     def free_frozen_locks(self) -> None:
-        with self.transaction(write=False) as connection:
+        with self.transaction("read") as connection:
             connection.execute(_END_FROZEN)
-
-    @override
-    def insert_many(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> None:
-        # As one parameter: drivers take far longer over thousands.
-        names = ", ".join(f'"{name}"' for name in rows[0])
-        found = f"json_populate_recordset(NULL::{self._prefix}{table.name}, CAST(:rows AS json))"
-        statement = sa.text(f"INSERT INTO {self._prefix}{table.name} ({names}) SELECT {names} FROM {found}")
-        given = [{name: value for name, value in row.items() if value is not None} for row in rows]
-        connection.execute(statement, {"rows": json.dumps(given, default=lambda data: f"\\x{data.hex()}")})
 
     @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:

@@ -12,12 +12,13 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite import insert
 from typing_extensions import override
 
-from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.errors import InvalidSetting, StoreRefused, StoreUnavailable
 from celery_ckpt.settings import IN_MEMORY, Settings
-from celery_ckpt.store.sql.dialects.base import Database
-from celery_ckpt.store.sql.dialects.sqlite_shortcut import SqliteShortcut
+from celery_ckpt.store.sql.dialects.base import Access, Database
 
 _BUSY_TIMEOUT = 30.0
+# By their text, since Python 3.10 gives no error codes.
+_REFUSALS = ("readonly database", "disk is full", "no such", "malformed", "not a database", "too big")
 
 # SQLite tracks its file locks in process memory. A child that inherits an open connection believes that
 # it holds locks which it does not, even on new connections. So a fork waits here, and finds none open.
@@ -28,7 +29,7 @@ _files: "WeakSet[Sqlite]" = WeakSet()
 class Sqlite(Database):
     """One SQLite file, shared by the processes of one machine, or eager mode's database in memory."""
 
-    clock = sa.text("SELECT (julianday('now') - 2440587.5) * 86400.0")
+    server_clock = sa.literal_column("(julianday('now') - 2440587.5) * 86400.0", sa.Double)
     install_hint = "Use a plain sqlite:/// URL."
 
     def __init__(self, url: sa.URL, settings: Settings) -> None:
@@ -40,7 +41,6 @@ class Sqlite(Database):
             super().__init__(sa.make_url("sqlite://"), settings, options)
             self.label = "eager mode's memory"
             self.discards_connections = False
-            self.shortcut = SqliteShortcut(self, settings.namespace, lambda: _gate)
             return
         path = url.database
         if not path or path == ":memory:" or path.startswith("file:"):
@@ -52,20 +52,24 @@ class Sqlite(Database):
         url = url.set(database=os.path.abspath(path))
         super().__init__(url, settings, {"connect_args": {"timeout": _BUSY_TIMEOUT, "check_same_thread": False}})
         sa.event.listen(self.engine, "connect", _configure)
-        self.shortcut = SqliteShortcut(self, settings.namespace, lambda: _gate)
         with _gate:
             _files.add(self)
 
     @override
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
-        with _gate, super().transaction(write=write) as connection:
+    def transaction(self, access: Access) -> Iterator[sa.Connection]:
+        with _gate, super().transaction(access) as connection:
             yield connection
 
     @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         # A transaction that reads first cannot wait for the write lock later.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    @override
+    def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
+        is_refusal = isinstance(error, sqlite3.IntegrityError) or any(words in str(error) for words in _REFUSALS)
+        return StoreRefused if is_refusal else StoreUnavailable
 
     @override
     def lock_schema(self, connection: sa.Connection) -> None:

@@ -5,6 +5,7 @@ from sqlalchemy.schema import CreateSchema
 
 options = dict(context.config.attributes)
 create_schema = options.pop("create_schema")
+del options["procedures"]
 context.configure(**options)
 with context.begin_transaction():
     if create_schema:

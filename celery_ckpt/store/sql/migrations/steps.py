@@ -32,6 +32,12 @@ def sweep_index(name: str, table: str, *columns: str) -> None:
     create_index(name, table, ["namespace", *columns], postgresql_where=where, sqlite_where=where)
 
 
+def create_procedures() -> None:
+    """Create or replace PostgreSQL's procedures. They are this release's code, so the newest migration calls this."""
+    for statement in context.config.attributes["procedures"]:
+        op.execute(statement)
+
+
 def _schema() -> str | None:
     schema: str | None = context.config.attributes["version_table_schema"]
     return schema

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from celery_ckpt.store.sql.migrations.column_types import BYTES, TEXT, WORD
-from celery_ckpt.store.sql.migrations.steps import add_columns, create_table
+from celery_ckpt.store.sql.migrations.steps import add_columns, create_procedures, create_table
 
 revision = "0002"
 down_revision = "0001"
@@ -17,6 +17,9 @@ def upgrade() -> None:
         sa.Column("context", BYTES),
         sa.Column("told", sa.JSON),
         sa.Column("trusted_since", sa.Double),
+        sa.Column("plan_version", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("checked_at", sa.Double),
+        sa.Column("damage", TEXT),
         sa.Column("extra", TEXT),
     )
     add_columns(
@@ -42,3 +45,4 @@ def upgrade() -> None:
         sa.Column("who", TEXT, nullable=False),
         sa.Column("is_set", sa.Boolean, nullable=False),
     )
+    create_procedures()

@@ -1,0 +1,244 @@
+"""Defines `RunWrite`, one guarded change to a run, and works one out for each thing that can happen to a run.
+
+A write says what it does to the links that its author has read. The store works out what that means for the others,
+so a write depends on no sibling.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from celery_ckpt.model import transitions
+from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.commands import Claim, Outcome, Plan, RunUpdate, Submission
+from celery_ckpt.model.formats import Row, state_changes
+from celery_ckpt.model.graph import has_started, merge_plan, with_successors
+from celery_ckpt.model.records import Event, Link, Notice, NoticeKind, RunRecord, ValueKey
+from celery_ckpt.model.transitions import Moment, Move
+
+
+class Ending(NamedTuple):
+    """The attempt that a write ends. The store's own clock gives its link's times."""
+
+    link: str
+    token: str
+    ran_body: bool
+    delay: float  # with `not_before`, for a link that is queued again
+    not_before: float | None
+    if_lapsed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunWrite:
+    """A change to one run, which applies whole if its preconditions hold, and otherwise not at all."""
+
+    run_id: str
+    grace: float = 0.0
+    event: Event | None = None  # with one, it makes a revision
+
+    # Preconditions. Each moved link must also be as its move says it was.
+    new: RunRecord | None = None  # it stores this run, if the id is free
+    expect: Row = field(default_factory=dict)  # fields of the run's record
+    if_not_ended: bool = False
+    read: tuple[Link, ...] = ()  # links that it leaves alone, and that must not have moved
+    signal: Boundary | None = None  # it stores this signal if the run lacks it, and wakes the links that wait for it
+    taken: tuple[Notice, ...] = ()  # it hides these for `grace` seconds, if all are still due
+
+    fields: Row = field(default_factory=dict)  # of the run's record
+    moves: tuple[tuple[Link, Link | None], ...] = ()  # `blockers` moves by the difference, since siblings move it too
+    added: tuple[Link, ...] = ()  # they take the next positions
+    kept: frozenset[str] = frozenset()  # those of them that exist, and get only their new plan and position
+    releases: tuple[str, ...] = ()  # links whose successors have one blocker less
+    values: Mapping[ValueKey, bytes | None] = field(default_factory=dict)  # None deletes
+    boundaries: Mapping[BoundaryKey, Boundary | None] = field(default_factory=dict)
+    history: tuple[Event, ...] = ()  # of an imported run
+    notices: tuple[tuple[NoticeKind, str], ...] = ()
+    given: Mapping[Notice, int | None] = field(default_factory=dict)  # how many parts of each. None for all
+    counter: str | None = None  # one of the namespace's, to add 1 to
+    ending: Ending | None = None
+    next_claim: Claim | None = None  # made in the same write, if that queues its link
+    frees_room: bool = False  # a store that is full takes it
+
+    @cached_property
+    def guards(self) -> list[tuple[str, Row]]:
+        """The fields that each link must still have. No heartbeat and no sibling's commit changes them."""
+        return [*((link.name, _place(link)) for link in self.read), *((b.name, _progress(b)) for b, _ in self.moves)]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """What its own moves add to the run's counts. An imported run has its counts already."""
+        return transitions.count_moves(self._all_moves if self.event else ())
+
+    @cached_property
+    def new_notices(self) -> list[tuple[NoticeKind, str]]:
+        """The notices that it adds, besides those for a change of the run's state."""
+        return [*transitions.notices_of(self.moves), *self.notices]
+
+    @cached_property
+    def ready(self) -> list[str]:
+        """The links that it queues, or leaves with nothing to wait for."""
+        links = (after for _, after in self._all_moves if after and self.event)
+        return [one.name for one in links if one.state == "QUEUED" or (one.state == "PENDING" and not one.blockers)]
+
+    @cached_property
+    def renewed(self) -> list[str]:
+        """The links whose result is fresh again. Those that wait for one are woken."""
+        revisited = ((before, after) for before, after in self.moves if before.revisit and after)
+        return [b.name for b, a in revisited if a.state == "SUCCESS" and (b.result.renewable or b.revisit == "renew")]
+
+    @property
+    def _all_moves(self) -> list[Move]:
+        return [*self.moves, *((None, link) for link in self.added if link.name not in self.kept)]
+
+
+def _place(link: Link) -> Row:
+    return {"state": link.state, "epoch": link.epoch, "dropped": link.result.dropped}
+
+
+def _progress(link: Link) -> Row:
+    counts = {"attempts": link.attempts, "writes": link.writes}
+    return _place(link) | counts | {"task_id": link.task_id, "token": link.lease.token, "spent": link.spent}
+
+
+def is_as_expected(link: Link, expected: Row) -> bool:
+    """Return whether a link passes one of a write's `guards`."""
+    return expected.items() <= _progress(link).items()
+
+
+def of_submission(submission: Submission, grace: float) -> RunWrite:
+    """Return the write that stores a run and queues its first links."""
+    continuations: dict[ValueKey, bytes] = {(name, "continuation"): v for name, v in submission.continuations.items()}
+    return RunWrite(
+        run_id=submission.run_id,
+        grace=grace,
+        event=submission.event,
+        new=transitions.new_run(submission),
+        added=submission.plan.links,
+        values=_calls(submission.plan) | continuations,
+    )
+
+
+def of_outcome(run: RunRecord, link: Link, outcome: Outcome, at: Moment, *, if_lapsed: bool) -> RunWrite:
+    """Return the write that ends an attempt: it stores the result, ends the lease, and releases what waited."""
+    name, after = link.name, transitions.end_attempt(link, outcome, at)
+    stored: dict[ValueKey, bytes | None] = {
+        (name, "result"): outcome.result,
+        (name, outcome.retry_kind): outcome.retry_call,
+        (name, "members"): outcome.members,
+    }
+    values: dict[ValueKey, bytes | None] = {key: data for key, data in stored.items() if data is not None}
+    succeeded = after.state == "SUCCESS"
+    added: tuple[Link, ...] = ()
+    expect: Row = {}
+    fields: Row = {
+        "guarded": succeeded and bool(after.result.fingerprint),
+        "transients": succeeded and bool(after.result.transient),
+        "checked_at": succeeded and link.revisit == "check" and at.now,
+    }
+    if plan := outcome.replacement:
+        # What waited for this link now waits for the last of its replacement.
+        added = tuple(
+            with_successors(new, link.plan.successors) if new.name == plan.last else new for new in plan.links
+        )
+        values |= _calls(plan)
+        expect["plan_version"], fields["shares_errbacks"] = run.plan_version, plan.shares_errbacks
+    if after.ends_run:
+        expect["ended_by"], fields["ended_by"] = run.ended_by, run.ended_by or name
+    return RunWrite(
+        run_id=run.id,
+        grace=at.grace,
+        event=replace(outcome.event, link=name, attempt=link.attempts, state=after.state, task_id=link.task_id),
+        expect=expect,
+        fields={key: value for key, value in fields.items() if value},
+        moves=((link, after),),
+        added=added,
+        releases=(name,) if succeeded and not (plan or outcome.ends_run or link.revisit) else (),
+        values=values,
+        notices=(("used results", name),) if succeeded and run.transients and link.plan.after else (),
+        counter=("recoveries" if after.state == "QUEUED" else "unrecovered") if outcome.crashed else None,
+        ending=Ending(
+            name, link.lease.token or "", link.revisit != "check", outcome.delay, outcome.not_before, if_lapsed
+        ),
+    )
+
+
+def of_update(update: RunUpdate, grace: float) -> RunWrite:
+    """Return the write for an operator's update."""
+    run, read = update.expected, {link.name: link for link in update.depends_on}
+    moves = (*((read.pop(link.name), link) for link in update.links), *((read.pop(n), None) for n in update.dropped))
+    expect: Row = {"created_at": run.created_at, "cancelled": run.cancelled, "ended_by": run.ended_by}
+    fields: Row = {"cancelled": update.cancelled, "ended_by": update.ended_by}
+    if update.whole_run:
+        expect["revision"] = run.revision
+    if update.rewinds or update.plan or update.retired:
+        expect["plan_version"], fields["plan_version"] = run.plan_version, run.plan_version + 1
+    if update.retired:
+        fields["continuations"] = tuple(name for name in run.continuations if name not in update.retired)
+    if update.dropped:
+        fields["reshaped"] = True
+    if update.trusted_since:
+        fields["trusted_since"] = update.trusted_since
+    write = RunWrite(
+        run_id=run.id,
+        grace=grace,
+        event=update.event,
+        expect=expect,
+        if_not_ended=update.if_not_ended,
+        read=tuple(read.values()),
+        signal=update.signal,
+        fields=fields,
+        moves=moves,
+        releases=tuple(old.name for old, new in moves if new and new.committed and not old.committed),
+        values=update.values,
+        boundaries=update.boundaries,
+        frees_room=update.cancelled and not run.cancelled,  # since it lets the run be pruned
+    )
+    return _with_plan(write, update.depends_on, update.plan) if update.plan else write
+
+
+def _with_plan(write: RunWrite, old: Sequence[Link], plan: Plan) -> RunWrite:
+    links = {link.name: link for link in merge_plan(old, plan)}
+    started = {link.name for link in old if has_started(link) or link.plan.parent}
+    calls: dict[ValueKey, bytes | None] = {(link.name, "call"): None for link in old}
+    moves = ((link, links.get(link.name)) for link in old)
+    fields = {"last_link": plan.last, "reshaped": True} | ({"shares_errbacks": True} if plan.shares_errbacks else {})
+    return replace(
+        write,
+        read=(),
+        fields=write.fields | fields,
+        moves=tuple(
+            (link, new) for link, new in moves if new is None or link.name not in started or _differ(link, new)
+        ),
+        added=tuple(links.values()),
+        kept=frozenset(link.name for link in old if link.name in links),
+        values={**write.values, **{key: data for key, data in (calls | _calls(plan)).items() if key[0] not in started}},
+    )
+
+
+def _differ(before: Link, after: Link) -> bool:
+    return bool(state_changes(before, after))
+
+
+def of_continuation(run: RunRecord, name: str, continuation: bytes, grace: float) -> RunWrite:
+    """Return the write that adds the stock canvas of a repeated submission. A run that has ended tells it at once."""
+    waiting = replace(run, continuations=(*run.continuations, name), notices=())
+    told = transitions.notify_continuations(waiting, [name], Moment(0.0, 0.0))
+    return RunWrite(
+        run_id=run.id,
+        grace=grace,
+        expect={"plan_version": run.plan_version, "state_revision": run.state_revision},
+        fields={"plan_version": run.plan_version + 1, "continuations": told.continuations},
+        values={(name, "continuation"): continuation},
+        notices=tuple((notice.kind, notice.subject) for notice in told.notices),
+    )
+
+
+def of_requeue(run: RunRecord, link: Link, event: Event, now: float) -> RunWrite:
+    """Return the write that queues a link under a new epoch, for the next sweep to send."""
+    return RunWrite(run_id=run.id, event=event, moves=((link, transitions.enqueue(link, Moment(now, 0.0))),))
+
+
+def _calls(plan: Plan) -> dict[ValueKey, bytes]:
+    return {(name, "call"): call for name, call in plan.calls.items()}

@@ -1,0 +1,79 @@
+"""Words the guarded operations as JSON, for the servers that run them: PostgreSQL and Redis."""
+
+import math
+from collections.abc import Callable
+
+from celery_ckpt.model.commands import CLAIM_LIMIT, INLINE_LIMIT, MAX_MESSAGES, BoundaryWrite, Claim
+from celery_ckpt.model.formats import BOUNDARY, EVENT, Row, state_row
+from celery_ckpt.model.records import FORMAT, Event, Link
+from celery_ckpt.model.transitions import apply_boundary_write
+from celery_ckpt.model.writes import RunWrite
+
+_LIMITS = {"format": FORMAT, "inline_limit": INLINE_LIMIT, "claim_limit": CLAIM_LIMIT, "max_messages": MAX_MESSAGES}
+_SET_BY_BOUNDARIES = ("writes", "doubt", "resolved", "last_write", "crashes", "begun", "fingerprint")
+
+
+def of_claim(claim: Claim) -> Row:
+    """Return the request for a claim."""
+    return {"run": claim.ticket.run, **_LIMITS, "claim": _claim(claim)}
+
+
+def _claim(claim: Claim) -> Row:
+    return {
+        **vars(claim),
+        "ticket": vars(claim.ticket),
+        "stale_after": claim.stale_after if math.isfinite(claim.stale_after) else None,
+        "event": EVENT.dump(Event("started", claim.worker, link=claim.ticket.link)),
+    }
+
+
+def boundary_fields(write: BoundaryWrite) -> Row:
+    """Return the stored fields that a running attempt's write gives its link."""
+    after = state_row(apply_boundary_write(write))
+    names = [*(_SET_BY_BOUNDARIES if write.number else ()), *(("done", "total") if write.progress else ())]
+    return {name: after[name] for name in names} | ({"spent": True} if after["spent"] else {})
+
+
+def of_boundary(run_id: str, write: BoundaryWrite) -> Row:
+    """Return the request that saves a boundary. Its data goes apart."""
+    return {
+        "run": run_id,
+        **_LIMITS,
+        "link": write.link.name,
+        "token": write.link.lease.token,
+        "writes": write.link.writes,
+        "number": write.number,
+        "lease": write.lease,
+        "marked_at": write.mark and write.mark.set_at,
+        "fields": boundary_fields(write),
+        "boundary": write.boundary and BOUNDARY.dump(write.boundary) | {"data": None, "at": write.since},
+        "duration": write.duration,
+    }
+
+
+def of_write(write: RunWrite, state_of: Callable[[Link], Row]) -> Row:
+    """Return what the requests for a write have in common. New records and values are each server's own matter."""
+    given = [[*notice[:3], parts] for notice, parts in write.given.items()]
+    return {
+        "run": write.run_id,
+        **_LIMITS,
+        "grace": write.grace,
+        "event": write.event and EVENT.dump(write.event),
+        "expect": write.expect,
+        "if_not_ended": write.if_not_ended,
+        "guards": write.guards,
+        "signal": write.signal and write.signal.name,
+        "taken": [notice[:3] for notice in write.taken],
+        "given": given,
+        "fields": write.fields,
+        "counts": {name: count for name, count in write.counts.items() if count},
+        "positions": len(write.added),
+        "moves": [[b.name, a and state_of(a), a and a.blockers - b.blockers] for b, a in write.moves],
+        "ready": write.ready,
+        "releases": write.releases,
+        "renewed": write.renewed,
+        "notices": write.new_notices,
+        "counter": write.counter,
+        "ending": write.ending and write.ending._asdict(),
+        "claim": write.next_claim and _claim(write.next_claim),
+    }
