@@ -6,11 +6,10 @@ from functools import partial
 
 import click
 
-from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.cli.common import confirm, gathered, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.model.records import RunRecord
+from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import ActionResult
@@ -70,19 +69,14 @@ def act(
             if not status.cancelled and run.status().cancelled:
                 raise InvalidAction("It has been cancelled since. Look at it again.", run_id=run.id)
     done = action(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
+    after = summarize(run.app, run.id)
     if how.as_json:
-        print_json({"id": run.id, "state": _record(run).state, "dry_run": how.dry_run, **asdict(done)})
+        print_json({"id": run.id, "state": after.state, "dry_run": how.dry_run, **asdict(done)})
     elif done.changed:
         click.echo(_describe(f"{f'Would {verbs[0]}' if how.dry_run else verbs[1]} {printable(run.id)}.", done))
     else:
-        click.echo(
-            f"Nothing to {verbs[0]}: {printable(run.id)} is {'cancelled' if _record(run).cancelled else run.state}."
-        )
+        click.echo(f"Nothing to {verbs[0]}: {printable(run.id)} is {'cancelled' if after.cancelled else after.state}.")
     return done
-
-
-def _record(run: Run) -> RunRecord:
-    return engine_of(run.app).store.run_record(run.id)
 
 
 def _describe(headline: str, result: ActionResult) -> str:

@@ -108,7 +108,8 @@ def _one_of(known: Sequence[str]) -> Callable[[str], str]:
 
 
 def _tally(stored: Mapping[str, int]) -> dict[str, int]:
-    return {**stored, **{state: int(stored[state]) for state in LINK_STATES}}
+    # In one order, whichever the store keeps.
+    return {**dict.fromkeys(LINK_STATES, 0), **stored, **{state: int(stored[state]) for state in LINK_STATES}}
 
 
 def _notices(stored: Iterable[Sequence[Any]]) -> tuple[Notice, ...]:

@@ -42,6 +42,11 @@ def list_runs(app: App, wanted: Filter, *, limit: int = 50, after: str | None = 
     return [summary_of(run) for run in islice(each_run(engine_of(app), wanted, after, min(limit + 2, 500)), limit)]
 
 
+def summarize(app: App, run_id: str) -> RunSummary:
+    """Return one run as a listing has it, even if it is damaged."""
+    return summary_of(engine_of(app).store.run_record(run_id))
+
+
 def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int = 200) -> Iterator[RunRecord]:
     """Yield the records of the runs that match, newest first."""
     if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):

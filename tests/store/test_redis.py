@@ -78,8 +78,8 @@ def test_an_evicted_run_is_an_error_and_does_not_clog_the_sweeps(on_server):
     assert create(store, "queued") is None
     with pytest.raises(UnknownRun, match="evicted or deleted"):
         store.read("queued")
+    assert ([message.run_id for message in store.take_due(1, LONG)], store.lapsed(1)) == (["healthy"], [])
     assert (store.take_due(1, LONG), store.lapsed(1)) == ([], [])
-    assert [message.run_id for message in store.take_due(1, LONG)] == ["healthy"]
     assert [run.id for run in store.runs(None, 10)] == ["healthy"]
 
 

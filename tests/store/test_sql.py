@@ -36,7 +36,7 @@ def test_the_migrated_schema_is_the_declared_one(store):
 
 def test_the_script_makes_the_same_schema(make_store):
     store = make_store(ckpt_auto_migrate=False)
-    statements = store.backend.upgrade_script().split(";\n\n")
+    statements = re.split(r";\n\n(?! )", store.backend.upgrade_script())
     execute(store, *[part for part in statements if re.search("CREATE|INSERT|ALTER|UPDATE", part)])
     assert differences(store) == []
     assert create(store)

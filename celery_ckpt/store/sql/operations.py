@@ -74,7 +74,8 @@ class Transactions(Operations):
     @override
     def save_unchanged(self, changes: Sequence[VersionedChange]) -> list[int]:
         with self._database.transaction("write") as connection:
-            free = dict(connection.execute(_LOCK_FREE_LINKS, {"pks": [pk for pk, _, _ in changes]}).tuples().all())
+            found = connection.execute(_LOCK_FREE_LINKS, {"pks": [pk for pk, _, _ in changes]})
+            free = {row.pk: row.version for row in found}
             alike = defaultdict(list)
             for pk, version, fields in changes:
                 if free.get(pk) == version:
