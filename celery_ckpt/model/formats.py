@@ -228,7 +228,7 @@ RUN = StoredForm(
     fused=Field("fused", load=dict),
     named="named",
     trace="trace",
-    retention="retention",
+    retention=Field("retention", load=lambda stored: stored if stored is None else float(stored)),
     pruned="pruned",
     continuations=Field("continuations", load=_names),
     notices=Field("notices", load=_notices),

@@ -50,7 +50,8 @@ def test_runs_move_between_stores_whole_and_go_on(lab, exported, new_store, own,
     move(lab, store | {"ckpt_blob_url": str(tmp_path / "new blobs"), "ckpt_namespace": lab.engine.settings.namespace})
     assert len(lab.cli("import", file, "--json")["imported"]) == 3
     assert len(lab.cli("import", file, "--json")["already_there"]) == 3
-    assert ((run.status(), run.history()), lab.cli("export")) == (before, file.read_text())
+    assert lab.cli("export").splitlines() == file.read_text().splitlines()
+    assert (run.status(), run.history()) == before
     assert lab.engine.store.backend.counts()["SUCCESS"] == 1
     run.signal("approval", "yes")
     assert (run.get(), len(ran), len(list(tmp_path.glob("new blobs/*/*")))) == ([300_000, "yes"], 5, 1)

@@ -27,7 +27,7 @@ def run(lab, payroll):
 
 @on_each_store
 def test_it_is_kept_until_the_sibling_has_had_its_signal(lab, payroll, run):
-    assert lab.engine.store.shelved("own", 0, 10) == []
+    assert lab.engine.store.backend.shelved("own", 0, 10, ()) == []
     lab.cli("prune", "--state", "ignored", "--older-than", "0s", "--yes")
     run.signal("go")
     assert (run.state, payroll.paid, lab.engine.store.run_record("run").shelf) == ("IGNORED", "A", "own")
