@@ -9,6 +9,7 @@ import click
 from celery_ckpt.cli.common import confirm, gathered, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
+from celery_ckpt.ops.details import hold_to
 from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names
@@ -48,19 +49,18 @@ def act(
 ) -> ActionResult:
     """Show what an action would do, ask, do it, and print the result.
 
-    `verbs` are as in "resume" and "Resumed". What is done is what was shown: a run that moves between is refused. An
-    answer about one `link` is refused only if that link has had another attempt, or the run was cancelled.
+    `verbs` are as in "resume" and "Resumed". What is done is what was shown: it is refused if a link that it changes
+    moves between. An answer about one `link` is refused only after another attempt of that link, or a cancel.
     """
-    revision = how.if_revision
     if how.attempt is not None:
         action = partial(action, attempt=how.attempt)
     if asks and not how.dry_run:
         status = run.status()
         if link is None:
-            revision = status.revision if revision is None else revision
+            hold_to(run, status.revision)
         elif how.attempt is None:
             action = partial(action, attempt=next((one.attempts for one in status.links if one.name == link), None))
-        plan = action(dry_run=True, if_revision=revision)
+        plan = action(dry_run=True, if_revision=how.if_revision)
         if plan.changed and not how.yes:
             click.echo(_describe(f"This will {verbs[0]} {printable(run.id)}.", plan), err=True)
             if status.cancelled and plan.runs:
@@ -68,7 +68,7 @@ def act(
             confirm("Go ahead?", yes=False)
             if not status.cancelled and run.status().cancelled:
                 raise InvalidAction("It has been cancelled since. Look at it again.", run_id=run.id)
-    done = action(reason=how.reason, dry_run=how.dry_run, if_revision=revision)
+    done = action(reason=how.reason, dry_run=how.dry_run, if_revision=how.if_revision)
     after = summarize(run.app, run.id)
     if how.as_json:
         print_json({"id": run.id, "state": after.state, "dry_run": how.dry_run, **asdict(done)})

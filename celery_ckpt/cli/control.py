@@ -13,6 +13,7 @@ from celery_ckpt.cli.common import command, confirm, filter_options, import_symb
 from celery_ckpt.cli.text import printable, with_progress_bar
 from celery_ckpt.errors import CheckpointError, InvalidAction, InvalidChain, StoreUnavailable
 from celery_ckpt.model.states import RunState
+from celery_ckpt.ops.details import hold_to
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run, resume_in_bulk
 from celery_ckpt.ops.text import format_names
@@ -48,7 +49,7 @@ def resume(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: 
     status = run.status()
     if status.state == "PARKED" and not run.resume(dry_run=True).changed:
         raise InvalidAction(f"It stays parked: {status.reason}")
-    how = replace(how, if_revision=status.revision) if how.if_revision is None and status.state != "STARTED" else how
+    hold_to(run, status.revision)
     act(run, ("resume", "Resumed"), run.resume, how, asks=False)
 
 
@@ -88,9 +89,7 @@ def _in_bulk(
         began = time.monotonic()
         try:
             if verb == "resume":
-                done, left = resume_in_bulk(
-                    Run(run.id, app), reason=how.reason, dry_run=how.dry_run, if_revision=run.revision
-                )
+                done, left = resume_in_bulk(Run(run.id, app), run.revision, reason=how.reason, dry_run=how.dry_run)
             else:
                 done, left = Run(run.id, app).cancel(reason=how.reason, dry_run=how.dry_run), []
             results.append({"id": run.id, "changed": done.changed, "error": None, "left": left})

@@ -10,7 +10,7 @@ from kombu.utils import json
 
 from celery_ckpt.dashboard.pages import celery
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.ops.details import acting_as
+from celery_ckpt.ops.details import acting_as, hold_to
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.views import ActionResult, LinkStatus
 
@@ -35,7 +35,7 @@ _SIGNALS = ("approve", "reject")
 
 @routes.route("/act", methods=["GET", "POST"])
 def act() -> ResponseReturnValue:
-    """Show an action's plan for a GET, and do it for a POST. Refuse it if the run has moved since it was offered."""
+    """Show an action's plan for a GET, and do it for a POST. Refuse it if its links have moved since it was offered."""
     current_app.config["ACCESS"].require_actions()
     # The id and the link come in the query even with a form, which would change their line endings.
     given = request.values
@@ -48,11 +48,12 @@ def act() -> ResponseReturnValue:
     # An answer names its attempt, so only its own link need stand still. A sibling may keep the run moving.
     attempt = given.get("attempt", type=int)
     is_current = link is not None and link.attempts == attempt and status.cancelled == ("cancelled" in given)
-    if is_current and (name in _ANSWERS or (name in _SIGNALS and status.state == "STARTED" and not status.cancelled)):
-        revision = None
-    elif status.revision != revision:
-        raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
-    action = partial(_action(run, name, link, given.get("value", "null")), if_revision=revision)
+    is_signal = name in _SIGNALS and status.state == "STARTED" and not status.cancelled
+    if not (is_current and (name in _ANSWERS or is_signal)):
+        if name in (*_ANSWERS, *_SIGNALS) and status.revision != revision:
+            raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
+        hold_to(run, revision)
+    action = _action(run, name, link, given.get("value", "null"))
     if name in _ANSWERS:
         action = partial(action, attempt=attempt)
     if request.method == "POST":

@@ -216,6 +216,14 @@ def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
         )
 
 
+def check_untouched(snapshot: Snapshot, since: Sequence[Event], links: Collection[str | None]) -> None:
+    """Refuse an action if one of these events is about one of its links, or about the whole run."""
+    touched = {None, *links}
+    if moved := next((event for event in since if event.link in touched), None):
+        message = f"It has moved on since it was shown: {moved.action} by {moved.who}. Look at it again."
+        raise InvalidAction(message, run_id=snapshot.run.id, link=moved.link)
+
+
 def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the links whose results an update reuses, and those that it sets on their way to running."""
     links = {link.name: link for link in (*snapshot.links, *(update.links if update else ()))}

@@ -41,6 +41,7 @@ class Plan:
     last: str  # the link whose result is the plan's
     shares_errbacks: bool = False
     named: frozenset[str] = frozenset()  # the links that have a `ckpt_name`
+    unchanged: frozenset[str] = frozenset()  # in a replan, the links yet to start that stay as they are
 
 
 @dataclass(frozen=True, kw_only=True)

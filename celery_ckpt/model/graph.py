@@ -84,29 +84,31 @@ def predecessors(link: Link, links: Mapping[str, Link]) -> list[object]:
 def merge_plan(old: Sequence[Link], plan: Plan) -> list[Link]:
     """Return a new plan's links, with the progress of those that have started. The caller releases the others."""
     before = {link.name: link for link in old}
-    links = {new.name: _keep_progress(before.get(new.name), new) for new in plan.links}
+    links = {new.name: _keep_progress(before.get(new.name), new, plan) for new in plan.links}
     links |= {link.name: link for link in old if link.plan.parent is not None}
     for link in list(links.values()):
         if link.replaced_by:
             links[link.replaced_by] = with_successors(links[link.replaced_by], links[link.name].plan.successors)
 
-    def is_done(name: str) -> bool:
-        while replacement := links[name].replaced_by:
-            name = replacement
-        return links[name].committed
-
     return [
-        replace(link, blockers=sum(not is_done(name) for name in link.plan.after))
+        replace(link, blockers=sum(not last_of(links, name).committed for name in link.plan.after))
         if link.state == "PENDING" and link.plan.parent is None
         else link
         for link in links.values()
     ]
 
 
-def _keep_progress(old: Link | None, new: Link) -> Link:
+def last_of(links: Mapping[str, Link], name: str) -> Link:
+    """Return the link whose commit releases what comes after the named one: itself, or the end of its replacement."""
+    while replacement := links[name].replaced_by:
+        name = replacement
+    return links[name]
+
+
+def _keep_progress(old: Link | None, new: Link, plan: Plan) -> Link:
     if old is None:
         return new
-    if has_started(old) or (old.plan.kind, old.plan.after) == ("join", new.plan.after):
+    if has_started(old) or old.name in plan.unchanged or (old.plan.kind, old.plan.after) == ("join", new.plan.after):
         return replace(old, plan=new.plan)
     # Its epoch goes on, so that a message from the old plan cannot claim it.
     return replace(new, epoch=old.epoch, attempts=old.attempts, spent=old.is_spent, begun=old.begun, extra=old.extra)

@@ -14,7 +14,7 @@ from celery_ckpt.model import transitions
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import Claim, Outcome, Plan, RunUpdate, Submission
 from celery_ckpt.model.formats import Row, state_changes
-from celery_ckpt.model.graph import has_started, merge_plan, with_successors
+from celery_ckpt.model.graph import has_started, last_of, merge_plan, with_successors
 from celery_ckpt.model.records import Event, Link, Notice, NoticeKind, RunRecord, ValueKey
 from celery_ckpt.model.transitions import Moment, Move
 
@@ -195,30 +195,37 @@ def of_update(update: RunUpdate, grace: float) -> RunWrite:
         boundaries=update.boundaries,
         frees_room=update.cancelled and not run.cancelled,  # since it lets the run be pruned
     )
-    return _with_plan(write, update.depends_on, update.plan) if update.plan else write
+    return _with_plan(write, run, update.depends_on, update.plan) if update.plan else write
 
 
-def _with_plan(write: RunWrite, old: Sequence[Link], plan: Plan) -> RunWrite:
-    links = {link.name: link for link in merge_plan(old, plan)}
-    started = {link.name for link in old if has_started(link) or link.plan.parent}
+def touched_by(update: RunUpdate) -> list[str]:
+    """Return the links that an operator's update changes."""
+    return [before.name for before, _ in of_update(update, 0.0).moves]
+
+
+def _with_plan(write: RunWrite, run: RunRecord, old: Sequence[Link], plan: Plan) -> RunWrite:
+    """Add a new plan to a write. It depends on the links that it changes, and on those that they wait for."""
+    before, links = {link.name: link for link in old}, {link.name: link for link in merge_plan(old, plan)}
+    stay = plan.unchanged | {link.name for link in old if has_started(link) or link.plan.parent}
+    moves = tuple(
+        (link, new)
+        for link in old
+        if (new := links.get(link.name)) is None or link.name not in stay or state_changes(link, new)
+    )
+    changed = [*(link for move in moves for link in move if link), *(links[name] for name in links.keys() - before)]
+    awaited = {last_of(before, name).name for link in changed for name in link.plan.after if name in before}
     calls: dict[ValueKey, bytes | None] = {(link.name, "call"): None for link in old}
-    moves = ((link, links.get(link.name)) for link in old)
     fields = {"last_link": plan.last, "reshaped": True} | ({"shares_errbacks": True} if plan.shares_errbacks else {})
     return replace(
         write,
-        read=(),
+        expect=write.expect | {"size": run.size},  # a replacement that it has not seen would lose its place
+        read=tuple(link for link in old if link.name in awaited or (link.result.transient and not link.result.dropped)),
         fields=write.fields | fields,
-        moves=tuple(
-            (link, new) for link, new in moves if new is None or link.name not in started or _differ(link, new)
-        ),
+        moves=moves,
         added=tuple(links.values()),
-        kept=frozenset(link.name for link in old if link.name in links),
-        values={**write.values, **{key: data for key, data in (calls | _calls(plan)).items() if key[0] not in started}},
+        kept=frozenset(before.keys() & links),
+        values={**write.values, **{key: data for key, data in (calls | _calls(plan)).items() if key[0] not in stay}},
     )
-
-
-def _differ(before: Link, after: Link) -> bool:
-    return bool(state_changes(before, after))
 
 
 def of_continuation(run: RunRecord, name: str, continuation: bytes, grace: float) -> RunWrite:

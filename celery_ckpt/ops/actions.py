@@ -252,15 +252,18 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
         return None
     if run.ended_by is not None:
         raise InvalidAction("It ended the run. Rewind to it first.", run_id=run.id, link=run.ended_by)
-    started = [link for link in old.values() if has_started(link)]
-    calls = engine.store.values(run.id, "call", [link.name for link in started])
-    for link in started:
+    calls = engine.store.values(run.id, "call", old)
+    for link in filter(has_started, old.values()):
         if found := _describe_change(engine, link, calls.get(link.name, b""), old, new, plan):
             advice = "Keep it as it was, with ckpt_name if its name has shifted, or rewind to before it first."
             raise actions.refusal(snapshot, link, f"It has started, and {found}. {advice}")
     earlier = _attempted_links(engine, run.id, links)
     _refuse_shifted_keys(engine, run.id, earlier, old, plan)
-    plan = replace(plan, links=tuple(inherit_counts(link, earlier.get(link.name)) for link in plan.links))
+    plan = replace(
+        plan,
+        links=tuple(inherit_counts(link, earlier.get(link.name)) for link in plan.links),
+        unchanged=_unchanged_links(engine, old, calls, plan),
+    )
     dropped = {name: member for name, member in earlier.items() if name not in new}
     after = merge_plan(links, plan)
     actions.refuse_dropped(snapshot, after, [link for link in after if not link.committed])
@@ -270,9 +273,25 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
         cancelled=run.cancelled,
         plan=plan,
         depends_on=tuple(links),
-        whole_run=True,
         values={(PLAN, "members"): dump_members(dropped) if dropped else None},
     )
+
+
+def _unchanged_links(engine: Engine, old: Mapping[str, Link], calls: Mapping[str, bytes], plan: Plan) -> frozenset[str]:
+    """Return the links on their way that the plan repeats exactly. They may start while the plan is being stored."""
+    same: set[str] = set()
+    for new in plan.links:
+        link = old.get(new.name)
+        if (
+            link is not None
+            and (link.state in ("PENDING", "QUEUED") or link.plan.kind == "join")
+            and replace(link.plan, successors=new.plan.successors, options=new.plan.options) == new.plan
+            and all(name in same for name in link.plan.after if old[name].plan.kind == "join")
+            and _comparable_options(engine, link) == _comparable_options(engine, new)
+            and not link_difference(engine, link, calls.get(link.name, b""), new, plan.calls.get(new.name, b""))
+        ):
+            same.add(link.name)
+    return frozenset(same)
 
 
 def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:

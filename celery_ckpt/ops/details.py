@@ -68,6 +68,14 @@ def acting_as(app: App, run_id: str, who: str) -> Run:
     return run
 
 
+def hold_to(run: Run, revision: int) -> None:
+    """Refuse the run's actions from here on if, since this revision, anything has happened to a link that they change.
+
+    An action on the whole run counts too, such as a cancel. What other links have done does not.
+    """
+    run._shown = revision
+
+
 def run_details(app: App, run_id: str) -> RunDetails:
     """Read a run's status, history and graph."""
     engine = engine_of(app)

@@ -15,6 +15,7 @@ from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
+from celery_ckpt.model.writes import touched_by
 from celery_ckpt.ops.actions import ActionPlanner, replan
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.views import ActionResult
@@ -37,6 +38,7 @@ class Run(RunHandle):
     """
 
     _actor: str | None = None  # who a front end acts for
+    _shown: int | None = None  # the revision that they were shown
 
     def resume(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
@@ -191,7 +193,15 @@ class Run(RunHandle):
         def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
             if link is not None and attempt is not None:
                 actions.check_attempt(snapshot, link, attempt)
-            return decide(snapshot, at, event)
+            if self._shown is None:
+                return decide(snapshot, at, event)
+            if not 0 <= self._shown <= snapshot.run.revision:
+                raise InvalidAction(f"It has no revision {self._shown}. Look at it again.", run_id=self.id)
+            since = self._engine.store.history(self.id, range(self._shown + 1, snapshot.run.revision + 1))
+            actions.check_untouched(snapshot, since, [link])
+            update = decide(snapshot, at, event)
+            actions.check_untouched(snapshot, since, touched_by(update) if update else ())
+            return update
 
         event = Event(
             action,
@@ -214,12 +224,13 @@ class Run(RunHandle):
         return ActionResult(update is not None, *actions.preview(snapshot, update))
 
 
-def resume_in_bulk(run: Run, *, reason: str | None, dry_run: bool, if_revision: int) -> tuple[ActionResult, list[str]]:
-    """Resume a run that nobody has looked at, but not the links whose work is done. Return those too."""
+def resume_in_bulk(run: Run, revision: int, *, reason: str | None, dry_run: bool) -> tuple[ActionResult, list[str]]:
+    """Resume a run that was only listed, at this revision, but not the links whose work is done. Return those too."""
     left: list[str] = []
 
     def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         left[:] = [link.name for link in snapshot.links if has_lost_result(run._engine, link)]
         return actions.resume(snapshot, at, event, set(left))
 
-    return run._act("resume", None, decide, reason, dry_run, if_revision), left
+    run._shown = revision
+    return run._act("resume", None, decide, reason, dry_run, None), left

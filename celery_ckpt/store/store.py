@@ -71,7 +71,9 @@ class Store(Outbox, RunQueries):
 
     def history(self, run_id: str, revisions: range | None = None) -> list[Event]:
         """Return one event for each revision, oldest first."""
-        return self.backend.read_run(run_id, lambda run: run.events(revisions or range(1, run.record.revision + 1)))
+        return self.backend.read_run(
+            run_id, lambda run: run.events(range(1, run.record.revision + 1) if revisions is None else revisions)
+        )
 
     def tasks(self) -> dict[str, bool]:
         """Return the task names that workers have, and whether they checkpoint each."""
