@@ -77,7 +77,7 @@ class Sent(NamedTuple):
 
 
 class _TextWithSent(str):
-    sent: Sent
+    ckpt_sent: Sent
 
 
 class TracedTask(Task):  # type: ignore[misc]
@@ -122,11 +122,14 @@ def dropped_trace() -> Trace:
 
 
 def attach_sent(trace: Trace, sent: Sent) -> Trace | None:
-    """Return a trace that carries `sent` to the main process, on the result's text. Only a success can."""
+    """Return a trace that carries `sent` to the main process, on its error or its result's text, if it has one."""
+    if trace.info is not None and isinstance(trace.retval, ExceptionInfo):
+        trace.retval.ckpt_sent = sent
+        return trace
     if trace.info is not None or not isinstance(trace.retstr, str):
         return None
     text = _TextWithSent(trace.retstr)
-    text.sent = sent
+    text.ckpt_sent = sent
     return trace._replace(retstr=text)
 
 
@@ -189,13 +192,13 @@ class WorkerRequest(StockWorkerRequest):  # type: ignore[misc]
         on_success = cls.on_success
 
         def wrapped(self: WorkerRequest, ending: tuple[object, ...], *args: object, **kwargs: object) -> object:
-            self._before_success(ending[1].sent if isinstance(ending[1], _TextWithSent) else None)
+            self._before_success(getattr(ending[1], "ckpt_sent", None))
             return on_success(self, ending, *args, **kwargs)
 
         cls.on_success = wrapped
 
     def _before_success(self, sent: Sent | None) -> None:
-        """Hear that the task has succeeded, with what `attach_sent` put on its trace."""
+        """Hear that the pool has run the task to its end, with what `attach_sent` put on its trace."""
         raise NotImplementedError
 
     def _callbacks(self) -> list[Canvas] | None:

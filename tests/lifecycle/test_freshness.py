@@ -9,6 +9,7 @@ from celery import group
 from celery_ckpt import InvalidAction, InvalidBoundary, file_digest
 from tests.store import driving
 from tests.support.kinds import on_each_store
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -70,6 +71,25 @@ def test_a_message_that_comes_late_waits_for_one_check_of_the_inputs(lab):
     driving.run_link(store, "a", action="checked", result=None)
     claim_late()
     assert driving.states(store) == {"a": "SUCCESS", "b": "STARTED", "c": "PENDING"}
+
+
+@on_each_store
+def test_one_check_serves_all_the_members_that_came_late(lab):
+    store, members = lab.engine.store, "bcde"
+    driving.create(store, graph={"a": "", **dict.fromkeys(members, "a")})
+    driving.run_link(store, "a", fingerprint="old")
+    queued = driving.link(store, "e").due_at
+    until(lambda: store.backend.now() > queued + 0.2)
+
+    def claim_late(name):
+        """Late when counted from its queueing, and in time when counted from any later check."""
+        stale_after = store.backend.now() - queued - 0.001
+        return store.claim(replace(driving.claim_for(driving.ticket(store, name)), stale_after=stale_after))
+
+    assert not any(map(claim_late, "bc"))
+    driving.run_link(store, "a", action="checked", result=None)
+    assert all(map(claim_late, members))
+    assert [event.action for event in store.history("run")].count("checking") == 1
 
 
 def test_a_crash_and_a_wait_are_breaks_and_a_retry_is_not(lab, statement):

@@ -114,3 +114,23 @@ def test_an_attempt_that_thaws_after_its_run_was_pruned_adds_no_rows(lab, make_b
     with suppress(RunPruned):
         lab.start(book.s(), retention=0)
     assert (books.entries(), listed(lab)) == (["a"], [])
+
+
+@on_each_store
+@pytest.mark.parametrize("step", ["read_record", "change_run", "read_run", "erase_run"])
+@pytest.mark.parametrize("run_id", ["named", None])
+def test_a_pruner_that_another_overtakes_at_any_step_reports_the_run_as_gone(lab, work, monkeypatch, step, run_id):
+    run, backend = chain(work.s()).apply_async(run_id=run_id), lab.engine.store.backend
+    real = getattr(backend, step)
+
+    def prune():
+        return Pruner(lab.engine, erase_records).prune(run.id, lambda *_: True)
+
+    def overtaken(*args, **kwargs):
+        monkeypatch.setattr(backend, step, real)
+        assert prune()
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(backend, step, overtaken)
+    assert prune()
+    assert (getattr(backend, step), listed(lab), backend.counts().get("SUCCESS", 0)) == (real, [], 0)

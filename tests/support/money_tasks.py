@@ -115,6 +115,18 @@ def add_money_tasks(app, task, out):
                 raise ValueError("after the last")
         return size
 
+    def counted(self, *_, what, numbers, stops, size=0):
+        """Makes a link, attempt, step or effect for each number, and waits for the test before those in `stops`."""
+        for number in [self.request.retries] if what == "attempt" else numbers:
+            if number in stops:
+                out.record("stopped", number=number)
+                out.wait_for(f"go {number}")
+            if what == "attempt" and number < numbers[-1]:
+                raise self.retry(countdown=0, max_retries=len(numbers))
+            if what in ("step", "effect"):
+                getattr(self.ckpt, what)(f"{what}:{number}", lambda *_: os.urandom(size).hex())
+        return os.urandom(size).hex()
+
     def count_tracebacks(self):
         """With the collector off from then on, so that those in cycles stay."""
         gc.disable()
@@ -122,6 +134,7 @@ def add_money_tasks(app, task, out):
 
     for function in (pay, pay_one, pay_listed, book, book_slowly, book_and_pay, add_up, many_effects, count_tracebacks):
         task(function.__name__, function)
+    task("counted", counted)
     task("import_orm", import_orm)
     task("book_without_commit", book_without_commit)
     task("careful_book", book, ckpt_on_crash="park")

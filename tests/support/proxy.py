@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback, between a test's workers and its store, that loses or holds traffic on cue."""
+"""A TCP proxy on loopback, between a test's workers and its store, that counts traffic, or loses or holds it on cue."""
 
 import re
 import socket
@@ -15,6 +15,8 @@ class Proxy:
         self.struck = threading.Event()
         self._released = threading.Event()
         self._sockets = []
+        self.round_trips = []  # the start of each request that did not follow another on its connection
+        self._awaiting_reply = set()
         self._cue, self._action, self._midway = None, None, False
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -61,6 +63,9 @@ class Proxy:
         seen = 0
         with suppress(OSError):
             while data := client.recv(65536):
+                if client not in self._awaiting_reply:
+                    self._awaiting_reply.add(client)
+                    self.round_trips.append(data[:200])
                 cue = () if self.struck.is_set() else self._cue or ()
                 while seen < len(cue) and (cue[seen] in data or cue[seen].hex().encode() in data.lower()):
                     seen += 1
@@ -81,6 +86,7 @@ class Proxy:
     def _replies(self, client, server, deaf):
         with suppress(OSError):
             while (data := server.recv(65536)) and not deaf.is_set():
+                self._awaiting_reply.discard(client)
                 client.sendall(data)
         _cut(client)
 

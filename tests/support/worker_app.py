@@ -1,6 +1,7 @@
 """What a test's worker runs: the shared app, with a kill switch at each named fault point."""
 
 import json
+import math
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ import time
 
 from celery import signals
 
-from celery_ckpt.engine import faults
+from celery_ckpt.engine import attempt, faults
 from celery_ckpt.worker import lone
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
@@ -19,6 +20,9 @@ app, _ = make_app(json.loads(os.environ["TEST_CONF"]), out)
 
 if how := app.conf.get("test_tenants"):
     add_tenants(app, how)
+
+if app.conf.get("test_no_pauses"):
+    attempt.FRESH_ANSWER = math.inf  # so that a busy machine makes the round trips of an idle one
 
 if skew := app.conf.get("test_clock_skew"):
     import time_machine

@@ -15,7 +15,7 @@ from tests.support.waiting import holds, until
 def kills():
     """Each store meets each fault point, and each pool and broker meets each of those and each other.
 
-    Fused runs meet each point on each store that has a shortcut and on one that has none, and meet each pool.
+    Fused runs meet each point on each way of running the guarded operations, and meet each pool.
     """
     points = get_args(Point)
     victims = [("child", "prefork"), *(("worker", pool) for pool in ("prefork", "threads", "solo", "gevent"))]

@@ -12,6 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from typing_extensions import override
 
+from celery_ckpt.errors import StoreRefused
 from celery_ckpt.model.commands import (
     BoundaryRead,
     BoundaryWrite,
@@ -40,6 +41,7 @@ from celery_ckpt.store.backend import Late, check_usable, saved_boundary, unknow
 from celery_ckpt.store.sql import rows, tables
 from celery_ckpt.store.sql.dialects.base import Database, RolledBack
 from celery_ckpt.store.sql.operations import Operations, VersionedChange
+from celery_ckpt.store.sql.view import RUN_BY_ID
 
 # Exact JSON whatever the server's defaults, and plans that keep to the indexes however small the tables were.
 _SETTINGS = {
@@ -160,9 +162,13 @@ class Procedures(Operations):
         is_repeatable: bool = True,
     ) -> Row | None:
         reply = None
-        with suppress(*[RolledBack] * is_repeatable):
-            reply = self._call(operation, request, data, kept)
-        reply = reply or self._call(operation, request, data, kept)
+        try:
+            with suppress(*[RolledBack] * is_repeatable):
+                reply = self._call(operation, request, data, kept)
+            reply = reply or self._call(operation, request, data, kept)
+        except StoreRefused:
+            self._raise_if_damaged(request["run"])
+            raise
         if "refused" not in reply:
             return reply
         if reply["refused"]:
@@ -170,6 +176,13 @@ class Procedures(Operations):
         elif not request.get("new"):
             raise unknown_run(request["run"], self._database.label, self._namespace)
         return None
+
+    def _raise_if_damaged(self, run_id: str) -> None:
+        """Name the cause if a call has failed on a record that cannot be read."""
+        with self._database.transaction("statement") as connection:
+            row = connection.execute(RUN_BY_ID, {"ns": self._namespace, "run_id": run_id}).mappings().first()
+        if row:
+            check_usable(run := rows.run_of(row), write=True, pruned=bool(run.pruned))
 
     def _call(
         self, operation: str, request: Row, data: Sequence[bytes | None] = (), kept: Sequence[bytes | None] = ()

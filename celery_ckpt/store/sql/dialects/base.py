@@ -11,8 +11,9 @@ from weakref import WeakSet
 
 import sqlalchemy as sa
 
-from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreUnavailable, UnknownRun
+from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreRefused, StoreUnavailable, UnknownRun
 from celery_ckpt.settings import Settings
+from celery_ckpt.store.backend import Locked
 
 T = TypeVar("T")
 # A statement needs no transaction around it. One that reads sees a single point in time.
@@ -100,12 +101,16 @@ class Database(ABC):
     def free_frozen_locks(self) -> None:  # noqa: B027
         """End what a frozen process holds, where the server's own timeouts can miss it."""
 
-    def advice(self, error: str) -> str:
+    def advice(self, error: str, kind: type[StoreUnavailable]) -> str:
         """Say what to do about a driver's error."""
         if "permission denied" in error or "command denied" in error:
             return "Run `celery ckpt db upgrade` as a role that may create tables, and grant this one their use."
         if "ckpt_" in error and ("does not exist" in error or "doesn't exist" in error):
             return "Restore what is missing of its tables and procedures."
+        if kind is Locked:
+            return "Another session holds a lock on its rows. End that transaction."
+        if kind is StoreRefused:
+            return "Waiting does not mend this. Look for a full disk or a trigger, and run `celery ckpt check`."
         return "Check that the database is up and that ckpt_store_url is right."
 
     def run(self, access: Access, work: Callable[[sa.Connection], T]) -> T:
@@ -139,7 +144,7 @@ class Database(ABC):
             cause = " ".join(re.split(r"\n(?:DETAIL|CONTEXT):", str(getattr(error, "orig", error)))[0].split())
             ended = (working and getattr(error, "connection_invalidated", False)) or "idle-in-transaction" in cause
             kind = RolledBack if ended else self.classify(getattr(error, "orig", None))
-            raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause)}") from None
+            raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause, kind)}") from None
 
     def _connect(self, access: Access, *, reconnect: bool = True) -> sa.Connection:
         try:

@@ -80,7 +80,7 @@ class Sqlite(Database):
         return insert(table).on_conflict_do_nothing()
 
     @override
-    def advice(self, error: str) -> str:
+    def advice(self, error: str, kind: type[StoreUnavailable]) -> str:
         if "locked" in error:
             return "Another process holds SQLite's one write lock. If it is frozen, continue it or end it."
         return "Check that the folder exists, is writable and has room, and that ckpt_store_url is right."

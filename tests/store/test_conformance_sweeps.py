@@ -1,0 +1,139 @@
+"""A sweep gives every run its turn, however wide, stopped, locked or damaged another is."""
+
+from collections import Counter
+
+import pytest
+
+from celery_ckpt import RunDamaged
+from celery_ckpt.model import actions
+from celery_ckpt.model.commands import Search
+from celery_ckpt.store.turns import Turns
+from tests.store.driving import LONG, act, beat, complete, create, link, mark_sent, run_link, start, states, ticket
+from tests.support.trouble import damage, locked
+from tests.support.waiting import until
+
+BATCH = 5
+WIDE = {f"m{number}": "" for number in range(4 * BATCH)}
+with_row_locks = pytest.mark.parametrize("store_conf", ["postgres", "pgbouncer", "mariadb", "mysql"], indirect=True)
+
+
+def sweep(store, turns):
+    """The runs of each batch's messages, until the sweep would pause."""
+    batches = []
+    while not batches or turns.has_more:
+        batches.append([message.run_id for message in store.take_due(BATCH, LONG, turns)])
+        assert len(batches) < 50
+    return batches
+
+
+def sent(store, turns):
+    return Counter(run_id for batch in sweep(store, turns) for run_id in batch)
+
+
+def patient():
+    return Turns("send the links of", first_wait=LONG, longest_wait=LONG)
+
+
+def sleep(store, run_id):
+    create(store, run_id)
+    run_link(store, "a", "WAITING", run_id, not_before=store.backend.now())
+    assert link(store, "a", run_id).state == "WAITING"
+
+
+def test_a_wide_run_gets_one_batch_before_the_next_run_and_then_the_rest(store):
+    create(store, "wide", WIDE, grace=0)
+    create(store, "small", grace=0)
+    batches = sweep(store, patient())
+    assert batches[:2] == [["wide"] * BATCH, ["small"]]
+    assert Counter(sum(batches, [])) == {"wide": len(WIDE), "small": 1}
+
+
+@pytest.mark.parametrize("stopped", ["cancelled", "half pruned"])
+def test_the_links_of_a_stopped_run_leave_the_outbox_and_hold_up_no_timer(store, stopped):
+    create(store, "stopped", WIDE, grace=0)
+    act(store, actions.cancel, run_id="stopped")
+    if stopped == "half pruned":
+        assert store.begin_pruning("stopped", lambda *_: True)
+    sleep(store, "sleeping")
+    batches = sweep(store, patient())
+    assert (batches[:2], sum(batches, [])) == ([[], ["sleeping"]], ["sleeping"])
+    assert store.backend.expired("send_at", BATCH, []) == []
+
+
+@pytest.mark.parametrize("part", [None, "a"])
+def test_damaged_runs_hold_up_no_timer_and_are_each_logged_once(store, caplog, part):
+    sick = [f"sick {number}" for number in range(BATCH + 1)]
+    for run_id in sick:
+        sleep(store, run_id)
+    repairs = [damage(store, run_id, part) for run_id in sick]
+    sleep(store, "sound")
+    turns = Turns("send the links of", first_wait=0.01, longest_wait=LONG)
+    assert sum((sent(store, turns) for _ in range(5)), Counter()) == {"sound": 1}
+    assert [sum(f"{run_id!r}, and will try again" in line for line in caplog.messages) for run_id in sick] == [1] * 6
+    assert all("damaged" in line for line in caplog.messages)
+    for repair in repairs:
+        repair()
+    mended = Counter()
+    until(lambda: mended.update(sent(store, turns)) or len(mended) == len(sick))
+    assert mended == dict.fromkeys(sick, 1)
+
+
+@pytest.mark.parametrize("part", [None, "a"])
+def test_a_damaged_run_costs_no_other_its_renewal_its_recovery_or_its_resend(store, part):
+    held = {}
+    for run_id in ("sick", "renewed", "lapsed"):
+        create(store, run_id, {"a": "", "b": ""})
+        held[run_id] = ticket(store, "a", run_id)
+        start(store, "a", run_id, lease=0, holder=run_id)
+        mark_sent(store, "b", run_id)
+    damage(store, "sick", part)
+    damage(store, "sick", "b")
+    beat(store, {run_id: held[run_id] for run_id in ("sick", "renewed")})
+    turns = patient()
+    assert [run_id for _ in range(2) for run_id, _ in store.lapsed(1, turns)][-1:] == ["lapsed"]
+    assert [store.resend_overtaken("lane", store.backend.now(), 1) for _ in range(3)] == [1, 1, 0]
+
+
+def test_a_damaged_run_is_listed_refuses_work_and_can_be_given_up_and_pruned(store):
+    create(store, "sick", grace=0)
+    create(store, "sound")
+    wanted, claimed = ticket(store, "a", "sick"), start(store, "a", "sick", lease=0)
+    damage(store, "sick")
+    assert {run.id: bool(run.damage) for run in store.each_run(None, Search())} == {"sick": True, "sound": False}
+    for work in (lambda: store.read("sick"), lambda: complete(store, claimed)):
+        with pytest.raises(RunDamaged, match="'sick'"):
+            work()
+    store.give_up("sick", "a test")
+    beat(store, {"holder": wanted})
+    assert store.backend.expired("lease_until", BATCH, []) == []
+    assert [run.id for run in store.each_run("REVOKED", Search())] == ["sick"]
+    store.end_pruning(store.begin_pruning("sick", lambda *_: True))
+    assert [run.id for run in store.each_run(None, Search())] == ["sound"]
+    assert {state: count for state, count in store.backend.counts().items() if count} == {"STARTED": 1}
+    assert create(store, "sick") is None
+
+
+@with_row_locks
+@pytest.mark.parametrize("links", [True, False])
+def test_a_locked_run_is_passed_over_and_goes_on_when_it_is_free(store, make_store, links):
+    store.backend.limit_waiting(0.05)
+    for run_id in ("locked", "free"):
+        sleep(store, run_id)
+    turns = Turns(first_wait=0.01, longest_wait=0.01)
+    with locked(make_store(), "locked", links=links):
+        assert sent(store, turns) == {"free": 1}
+    assert until(lambda: sent(store, turns)) == {"locked": 1}
+    assert states(store, "locked")["a"] == "QUEUED"
+
+
+@with_row_locks
+@pytest.mark.parametrize("links", [True, False])
+def test_a_heartbeat_waits_for_no_lock(store, make_store, links):
+    held = {}
+    for run_id in ("locked", "free"):
+        create(store, run_id)
+        held[run_id] = ticket(store, "a", run_id)
+        start(store, "a", run_id, lease=0, holder=run_id)
+    with locked(make_store(), "locked", links=links):
+        beat(store, held)
+    assert [run_id for run_id, _ in store.lapsed(BATCH)] == ["locked"] * links

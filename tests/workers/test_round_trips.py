@@ -1,0 +1,54 @@
+"""What each kind of work costs in round trips, counted on the wire between a real worker and its store."""
+
+import pytest
+from celery import group
+
+from celery_ckpt import chain
+from tests.support.site import result
+from tests.support.waiting import until
+
+# The first ones also connect, load scripts and prepare statements.
+STOPS = (10, 30)
+NUMBERS = list(range(STOPS[1] + 1))
+# Random bytes as hex, which come to just under a blob.
+LARGE = 120_000
+COSTS = {
+    "link": 2,
+    "link with a large result": 2,
+    "member": 2,
+    "member with a large result": 2,
+    "attempt": 2,
+    "fused link": 1,
+    "step": 1,
+    "step with a large result": 1,
+    "effect": 2,
+}
+
+
+def canvas(task, work):
+    what, _, large = work.partition(" with ")
+    options = {"what": what, "stops": STOPS, "size": LARGE if large else 10}
+    if what in ("attempt", "step", "effect"):
+        return chain(task.s(numbers=NUMBERS, **options))
+    links = [task.s(numbers=[number], **options) for number in NUMBERS]
+    return chain(group(links)) if what == "member" else chain(links, fuse=what == "fused link")
+
+
+@pytest.mark.no_resends
+@pytest.mark.parametrize("store", ["postgres", "pgbouncer-psycopg2", "redis"])
+def test_each_kind_of_work_takes_its_number_of_round_trips(make_site, proxy_for, store):
+    site = make_site(store, ckpt_sweep_interval=600)
+    proxy = proxy_for(site)
+    site.worker("--prefetch-multiplier=1", ckpt_store_url=proxy.url, test_no_pauses=True)
+    costs = {}
+    for work in COSTS:
+        run, counts = canvas(site.tasks.counted, work).delay(), []
+        for number in STOPS:
+            stops = 2 * len(costs) + len(counts) + 1
+            until(lambda stops=stops: len(site.out.effects("stopped")) == stops)
+            counts.append(len(proxy.round_trips))
+            site.out.set(f"go {number}")
+        result(run)
+        assert all(site.out.take(f"go {number}") for number in STOPS)
+        costs[work] = (counts[1] - counts[0]) / (STOPS[1] - STOPS[0])
+    assert costs == COSTS
