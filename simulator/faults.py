@@ -35,13 +35,15 @@ WEIGHTS = {
     "late message": 4.0,
     "broker wiped": 0.5,
     "store outage": 0.05,
+    "store refuses": 0.1,
+    "run refused": 0.5,
     "store goes back": 0.15,
 }
 PROCESS = ("crash", "child crash", "freeze", "freeze until taken over", "shutdown")
 ROUND_TRIP = (*PROCESS, "lost request", "lost reply", "late reply")
 NO_FAULT = Fault("", after=False, seconds=0.0)
 _MAX_RATE = 0.6
-_IN_A_LINK = ("child crash", "freeze until taken over", "shutdown")
+_IN_A_LINK = ("child crash", "freeze until taken over", "shutdown", "run refused")
 
 
 class Faults:
@@ -168,7 +170,7 @@ def _share_of(call: str, thread: str) -> float:
     """Return how likely a call is to fail, beside one of a link's to the store."""
     if call.startswith(("bank", "books", "publish")):  # few calls, and much at stake
         return 2.5
-    if thread.endswith(("heartbeat", "sweeper", "pruner")):  # most of these find nothing to do
+    if thread.endswith(("heartbeat", "sweeper", "notifier", "pruner")):  # most of these find nothing to do
         return 0.15
     return 1.0 if call.startswith("store") else 0.15
 

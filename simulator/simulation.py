@@ -43,6 +43,8 @@ class _Simulation:
         world.faults.handlers |= {
             "shutdown": self._shut_down,
             "store outage": self._outage,
+            "store refuses": lambda seconds: self._refuse(None, seconds),
+            "run refused": lambda seconds: self._refuse(world.scheduler.current.link.partition(" ")[0], seconds),
             "store goes back": self._copy,
         }
         world.faults.can_strike["store goes back"] = lambda: not self._is_going_back
@@ -140,6 +142,9 @@ class _Simulation:
 
     def _outage(self, seconds: float) -> None:
         self._store.down_until = max(self._store.down_until, self._world.scheduler.now + seconds)
+
+    def _refuse(self, run: str | None, seconds: float) -> None:
+        self._store.refuses_until[run] = self._world.scheduler.now + seconds
 
     def _copy(self, seconds: float) -> None:
         """Take the copy that the store will go back to, as a replica that falls behind from now on."""

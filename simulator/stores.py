@@ -17,7 +17,7 @@ from unittest.mock import patch
 import redis
 import sqlalchemy as sa
 
-from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.errors import StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.factory import open_store
 from celery_ckpt.store.redis import server as redis_server
@@ -30,7 +30,7 @@ from tests.support.servers.sql import Postgres
 T = TypeVar("T")
 
 EPOCH = 1_000_000_000.0
-_KINDS = (*ROUND_TRIP, "store outage", "store goes back")
+_KINDS = (*ROUND_TRIP, "store outage", "store refuses", "run refused", "store goes back")
 
 
 class _Down(ConnectionError):
@@ -42,6 +42,7 @@ class SimulatedStore(ABC):
 
     def __init__(self) -> None:
         self.down_until = 0.0
+        self.refuses_until: dict[str | None, float] = {}  # for each run, and for all of them under None
         self.restores = 0
         self._stack = ExitStack()
         self._scheduler: Scheduler | None = None
@@ -53,6 +54,9 @@ class SimulatedStore(ABC):
             self.backend = open_store(Settings(store_url=self._start(), lease=3600)).backend
             self._stack.callback(self.backend.close)
             self._intercept()
+            self._refuse_on_cue("claim", lambda claim: claim.ticket.run)
+            self._refuse_on_cue("save_boundary", lambda run_id, _: run_id)
+            self._refuse_on_cue("change_run", lambda write: write.run_id)
             self.backend.identity()
             self._empty = self.copy()
             self._stack = self._stack.pop_all()
@@ -64,6 +68,7 @@ class SimulatedStore(ABC):
     def reset(self, scheduler: Scheduler, faults: Faults) -> None:
         """Empty the store for a new simulation."""
         self._scheduler, self._faults, self.down_until = scheduler, faults, 0.0
+        self.refuses_until = {}
         self.restore(self._empty)
 
     @abstractmethod
@@ -93,6 +98,19 @@ class SimulatedStore(ABC):
     @property
     def _is_simulated(self) -> bool:
         return bool(self._scheduler and self._scheduler.current)
+
+    def _refuse_on_cue(self, name: str, run_of: Callable[..., str]) -> None:
+        """Have a guarded operation fail as it does on a full disk, or under a trigger that rejects one run's rows."""
+        operation = getattr(self.backend, name)
+
+        def refusing(*arguments: object) -> object:
+            until = max(self.refuses_until.get(scope, 0.0) for scope in (None, run_of(*arguments)))
+            if self._is_simulated and self._scheduler.now < until:
+                self._scheduler.sleep(0.001)
+                raise StoreRefused("The simulated store refuses this write.")
+            return operation(*arguments)
+
+        setattr(self.backend, name, refusing)
 
     def _arrive(self, restores: int) -> None:
         """Let a request in, unless the server is down or is no longer the one that it was sent to."""

@@ -19,11 +19,12 @@ from celery_ckpt.model.commands import (
     Claim,
     Claimed,
     ExpiredResult,
+    Inputs,
     Outcome,
     RunUpdate,
     Submission,
 )
-from celery_ckpt.model.records import Event, RunRecord, Snapshot
+from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import queries, results
@@ -138,6 +139,12 @@ class RunChanges:
             if not write.moves or self._apply(write):
                 return small
 
+    def inputs(self, run_id: str, link: Link) -> Inputs:
+        """Return a link's arguments and the results before them, whatever their size."""
+        return self.backend.read_run(run_id, lambda run: next(queries.read_inputs(run, [link], None))) or Inputs(
+            b"", ()
+        )
+
     def _apply(self, write: RunWrite) -> Change | None:
         change = self.backend.change_run(write)
         if change and change.event and self.observer:
@@ -147,10 +154,7 @@ class RunChanges:
     def _report_claim(self, claimed: Claimed) -> Claimed:
         if self.observer and not claimed.is_repeat:
             self.observer(Change(claimed.run, (), (), transitions.start_event(claimed.link, claimed.run.updated_at)))
-        if claimed.inputs:
-            return claimed
-        read = partial(queries.read_inputs, link=claimed.link, limit=None)
-        return replace(claimed, inputs=self.backend.read_run(claimed.run.id, read))
+        return claimed if claimed.inputs else replace(claimed, inputs=self.inputs(claimed.run.id, claimed.link))
 
     def _read_link(self, run_id: str, name: str) -> Snapshot:
         return self.backend.read_run(
@@ -168,9 +172,9 @@ class RunChanges:
                 return None
             following = [one for link in run.links([name]) for one in link.plan.successors[:MAX_MESSAGES]]
             links, now = run.links([name, *following]), run.now()
-            due = () if run.record.halted else (link for link in links if transitions.is_due(link, now))
+            due = [] if run.record.halted else [link for link in links if transitions.is_due(link, now)]
             has_claimed = next_claim is not None and any(link.is_held_by(next_claim.token) for link in links)
-            return Change(run.record, tuple(queries.outbox_message(run, link, now) for link in due)), has_claimed
+            return Change(run.record, queries.outbox_messages(run, due, now)), has_claimed
 
         if (found := self.backend.read_run(run_id, find)) is None:
             return None

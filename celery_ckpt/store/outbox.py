@@ -106,8 +106,7 @@ class Outbox(RunChanges):
 
     def _messages(self, run_id: str, links: list[Link]) -> list[OutboxMessage]:
         def gather(run: RunView) -> list[OutboxMessage]:
-            now = run.now()
-            return [] if run.record.halted else [queries.outbox_message(run, link, now) for link in links]
+            return [] if run.record.halted else [*queries.outbox_messages(run, links, run.now())]
 
         try:
             messages = self.backend.read_run(run_id, gather)

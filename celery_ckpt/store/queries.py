@@ -1,12 +1,14 @@
 """Reads what spans several links, such as the results that a link receives through joins and replacements."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, partial
 
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
-from celery_ckpt.model.records import Link, LinkPlan, ValueKey
+from celery_ckpt.model.records import Link, LinkPlan, ValueKind
 from celery_ckpt.store.view import RunView
 
+_CALLS: tuple[ValueKind, ...] = ("retry", "retry keywords", "call")  # a link runs with the first that it has
 _SMALLEST_VALUE = 64
 _OUTLINE_FROM = 30
 _UNREAD_PLAN = LinkPlan(task="")
@@ -36,18 +38,25 @@ def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tup
     return tuple(gathered.get(name, b"") for name in names)
 
 
-def read_inputs(run: RunView, link: Link, limit: int | None) -> Inputs | None:
-    """Return a link's arguments and the results before them, or None if they come to more than `limit` bytes."""
-    call: ValueKey = (link.name, "call")
-    retry: ValueKey = (link.name, "retry")
-    keywords: ValueKey = (link.name, "retry keywords")
-    own = run.values([call, retry, keywords], limit)
-    data = own.get(retry, own.get(keywords, own.get(call, b"")))
-    if data is None:
-        return None
-    left = None if limit is None else limit - len(data)
-    before = () if link.plan.immutable or retry in own else read_results(run, link.plan.after, left)
-    return None if before is None else Inputs(data, before)
+def read_inputs(run: RunView, links: Sequence[Link], limit: int | None) -> Iterator[Inputs | None]:
+    """Yield each link's arguments and the results before them, or None if they come to more than `limit` bytes.
+
+    The members of a group take no more reads than one of them does.
+    """
+    own = run.values([(link.name, kind) for link in links for kind in _CALLS], limit)
+    results = cache(partial(read_results, run, limit=limit))
+    for link in links:
+        kind: ValueKind = next((kind for kind in _CALLS if (link.name, kind) in own), "call")
+        call = own.get((link.name, kind), b"")
+        before = () if call is None or link.plan.immutable or kind == "retry" else results(link.plan.after)
+        if call is None or before is None or (limit is not None and len(call) + _size_of(before) > limit):
+            yield None
+        else:
+            yield Inputs(call, before)
+
+
+def _size_of(result: Result) -> int:
+    return len(result) if isinstance(result, bytes) else sum(map(_size_of, result))
 
 
 def find_next_link(run: RunView, link: Link) -> tuple[Link, bytes] | None:
@@ -88,16 +97,19 @@ def _within(run: RunView, link: Link, name: str) -> bool:
     return link.plan.parent == name
 
 
-def outbox_message(run: RunView, link: Link, now: float) -> OutboxMessage:
-    """Gather what is needed to publish a queued link."""
-    return OutboxMessage(
-        run_id=run.record.id,
-        link=link,
-        inputs=read_inputs(run, link, INLINE_LIMIT),
-        root_id=run.record.root_id,
-        parent_id=run.task_id(link.plan.after[-1]) if link.plan.after else None,
-        stamp=now,
-        context=run.record.context,
+def outbox_messages(run: RunView, links: Sequence[Link], now: float) -> tuple[OutboxMessage, ...]:
+    """Gather what is needed to publish queued links."""
+    return tuple(
+        OutboxMessage(
+            run_id=run.record.id,
+            link=link,
+            inputs=inputs,
+            root_id=run.record.root_id,
+            parent_id=run.task_id(link.plan.after[-1]) if link.plan.after else None,
+            stamp=now,
+            context=run.record.context,
+        )
+        for link, inputs in zip(links, read_inputs(run, links, INLINE_LIMIT), strict=True)
     )
 
 

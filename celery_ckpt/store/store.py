@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
-from celery_ckpt.model.commands import BoundaryRead, Inputs, Result
+from celery_ckpt.model.commands import BoundaryRead, Result
 from celery_ckpt.model.graph import splice_replacements
 from celery_ckpt.model.records import Cost, Event, Link, RestoreMark, Snapshot, ValueKey, ValueKind
 from celery_ckpt.store import queries
@@ -83,10 +83,6 @@ class Store(Outbox, RunQueries):
         """Record a worker's task names, and whether it checkpoints each."""
         if changed := dict(tasks.items() - self.backend.tasks().items()):
             self.backend.save_tasks(changed)
-
-    def inputs(self, run_id: str, link: Link) -> Inputs:
-        """Return a link's arguments and the results before them, whatever their size."""
-        return self.backend.read_run(run_id, lambda run: queries.read_inputs(run, link, None)) or Inputs(b"", ())
 
     def precedes(self, run_id: str, name: str, link: Link) -> bool:
         """Return whether the link waited for the named one."""

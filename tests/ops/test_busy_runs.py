@@ -19,12 +19,11 @@ SIZE = 60
 
 
 @pytest.fixture
-def busy(lab, monkeypatch, request):
+def busy(lab, monkeypatch):
     """A group with a committed member, a failed one and one in doubt. Another commits after every read of the run."""
     lab.app.conf.task_always_eager = False
     conf = {name: value for name, value in lab.app.conf.items() if name.startswith("ckpt_")}
     workers, store, numbers = open_store(validate(Settings, conf, "the test")), lab.engine.store, count()
-    request.addfinalizer(workers.close)
 
     @lab.task
     def work(self, *_):
@@ -51,7 +50,8 @@ def busy(lab, monkeypatch, request):
     workers.save_boundary("run", BoundaryWrite(paying.link, LONG, intent, 1))
     workers.complete("run", "doubtful", paying.link.lease.token, outcome("PARKED", parked_by="doubt"), LONG)
     monkeypatch.setattr(store.backend, "read_run", read_run)
-    return SimpleNamespace(run=run, plan=plan, workers=workers, commit=commit, states=lambda: states(workers))
+    yield SimpleNamespace(run=run, plan=plan, workers=workers, commit=commit, states=lambda: states(workers))
+    workers.close()
 
 
 @on_each_store

@@ -31,7 +31,7 @@ def test_it_is_reported_by_name_and_can_be_cancelled_and_pruned(lab, wait, link,
     for command in ("show", "resume"):
         assert "'sick': It is damaged" in lab.cli(command, "sick", code=1)
     assert "sick" in lab.cli("export", "-o", tmp_path / "runs.jsonl", code=1)
-    assert "newer" in get(client_of(lab), "/") and "newer" in get(client_of(lab), "/inbox")
+    assert all("newer" in get(client_of(lab), page) for page in ("/", "/inbox"))
 
     lab.cli("cancel", "sick", "--yes")
     assert lab.cli("prune", "--state", "REVOKED", "--older-than", "0s", "--yes", "--json")["pruned"] == ["sick"]

@@ -1,6 +1,7 @@
 """Claims, boundary writes and commits check their own preconditions, and depend on nothing else."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -131,9 +132,9 @@ def test_members_commit_beside_heartbeats_and_an_operator_and_release_the_next_l
     def operate(store):
         return names(act(store, actions.skip, "failed", b"by hand").messages)
 
-    jobs = [*(lambda store, first=first: work(members[first::3], store) for first in range(3)), heartbeats, operate]
-    sent = at_once(*(lambda job=job, store=make_store(): job(store) for job in jobs))  # noqa: B008
-    assert sum(sent, []) == ["next"]
+    jobs = [*(partial(work, members[first::3]) for first in range(3)), heartbeats, operate]
+    sent = at_once(*(partial(job, make_store()) for job in jobs))
+    assert [name for some in sent for name in some] == ["next"]
     assert len(store.history("run")) == store.read("run").run.revision == 4 + 2 * len(members)
 
 

@@ -1,6 +1,7 @@
 """A sweep gives every run its turn, however wide, stopped, locked or damaged another is."""
 
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -45,7 +46,7 @@ def test_a_wide_run_gets_one_batch_before_the_next_run_and_then_the_rest(store):
     create(store, "small", grace=0)
     batches = sweep(store, patient())
     assert batches[:2] == [["wide"] * BATCH, ["small"]]
-    assert Counter(sum(batches, [])) == {"wide": len(WIDE), "small": 1}
+    assert Counter(chain(*batches)) == {"wide": len(WIDE), "small": 1}
 
 
 @pytest.mark.parametrize("stopped", ["cancelled", "half pruned"])
@@ -56,7 +57,7 @@ def test_the_links_of_a_stopped_run_leave_the_outbox_and_hold_up_no_timer(store,
         assert store.begin_pruning("stopped", lambda *_: True)
     sleep(store, "sleeping")
     batches = sweep(store, patient())
-    assert (batches[:2], sum(batches, [])) == ([[], ["sleeping"]], ["sleeping"])
+    assert (batches[:2], [*chain(*batches)]) == ([[], ["sleeping"]], ["sleeping"])
     assert store.backend.expired("send_at", BATCH, []) == []
 
 

@@ -4,6 +4,8 @@ import pytest
 from celery import group
 
 from celery_ckpt import chain
+from celery_ckpt.store.factory import open_store
+from tests.store.driving import LONG, create, run_link
 from tests.support.site import result
 from tests.support.waiting import until
 
@@ -52,3 +54,20 @@ def test_each_kind_of_work_takes_its_number_of_round_trips(make_site, proxy_for,
         assert all(site.out.take(f"go {number}") for number in STOPS)
         costs[work] = (counts[1] - counts[0]) / (STOPS[1] - STOPS[0])
     assert costs == COSTS
+
+
+@pytest.mark.parametrize("store", ["postgres", "mariadb", "redis"])
+def test_a_sweep_takes_no_more_round_trips_for_many_members_than_for_few(make_site, proxy_for, request, store):
+    site, trips = make_site(store), []
+    proxy = proxy_for(site)
+    far = open_store(site.engine.settings.model_copy(update={"store_url": proxy.url}))
+    request.addfinalizer(far.close)
+    # PostgreSQL's driver prepares a statement at its fifth use.
+    for number, size in enumerate([2] * 8 + [50]):
+        create(site.store, str(number), {"first": "", **{f"m{member}": ["first"] for member in range(size)}})
+        run_link(site.store, "first", run_id=str(number), grace=0)
+        before = len(proxy.round_trips)
+        messages = far.take_due(100, LONG)
+        trips.append(len(proxy.round_trips) - before)
+        assert [message.inputs.results for message in messages] == [(b"result",)] * size
+    assert trips[-1] <= max(trips[1:-1])

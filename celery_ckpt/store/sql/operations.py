@@ -118,7 +118,8 @@ def _claim(run: RunWriter, claim: Claim, now: float) -> Claimed | Late | None:
             run.log([transitions.start_event(mine, now)])
         run.save_link(link, mine)
         next_link = queries.find_next_link(run, mine) if claim.ticket.fuse else None
-        return Claimed(run.record, mine, queries.read_inputs(run, mine, CLAIM_LIMIT), run.mark(), is_repeat, next_link)
+        [inputs] = queries.read_inputs(run, [mine], CLAIM_LIMIT)
+        return Claimed(run.record, mine, inputs, run.mark(), is_repeat, next_link)
     return None
 
 
@@ -155,14 +156,14 @@ def _change_run(run: RunWriter, write: RunWrite, now: float) -> Change | None:
     run.save_run(after)
     run.log([event] if event else write.history, write.ending and write.ending.token)
     change, claim = Change(after, (), after.notices[len(record.notices) :], event), write.next_claim
-    messages = []
+    to_send = []
     for link in () if after.halted else due:
         is_chosen = claim and (link.name, after.size) == (claim.ticket.link, claim.fused_at)
         if claim and is_chosen and isinstance(claimed := _claim(run, claim, now), Claimed):
             change = replace(change, claimed=claimed)
         else:
-            messages.append(queries.outbox_message(run, link, now))
-    return replace(change, messages=tuple(messages))
+            to_send.append(link)
+    return replace(change, messages=queries.outbox_messages(run, to_send, now))
 
 
 def _may_change(run: RunWriter, write: RunWrite, stored: dict[str, Link], now: float) -> bool:
