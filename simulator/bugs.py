@@ -53,7 +53,7 @@ def _call_after_a_late_reply() -> AbstractContextManager:
     return patch.object(
         effect,
         "_write_intent",
-        lambda journal, intent, settle: journal.write(intent, duration=settle, mark=journal.restore_mark()),
+        lambda journal, intent, mark, settle: journal.write(intent, duration=settle, mark=mark),
     )
 
 

@@ -43,17 +43,15 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
             park_unless_safe_to_start(journal, name)
             park_if_passed_over(journal, stored)
             save_refusals(journal)
-            effect = _check_after_restore(
-                journal,
-                stored if stored and stored.state == "open" else _not_happened(journal, name, digest, stored),
-                receiver,
-            )
+            mark = journal.restore_mark()
+            effect = stored if stored and stored.state == "open" else _not_happened(journal, name, digest, stored)
+            effect = _check_after_restore(journal, effect, mark, receiver)
             if effect.state == "open":
                 effect = _resolve_doubt(journal, effect, digest, now, receiver)
             if effect.state == "done":
                 stored = effect
-            elif _begin(journal, before := replace(effect, digest=digest), receiver.settle):
-                return _call(journal, before, call, receiver)
+            elif _begin(journal, before := replace(effect, digest=digest), mark, receiver.settle):
+                return _call(journal, before, mark, call, receiver)
         if stored.digest != digest:
             park_changed(journal, name)
         return journal.decode(name, stored.data)
@@ -65,9 +63,8 @@ def _not_happened(journal: Journal, name: str, digest: str, stored: Boundary | N
     return replace(void, generation=stored.generation, at=stored.at) if stored else void
 
 
-def _check_after_restore(journal: Journal, stored: Boundary, receiver: Receiver) -> Boundary:
+def _check_after_restore(journal: Journal, stored: Boundary, mark: RestoreMark, receiver: Receiver) -> Boundary:
     """Put an effect in doubt, or look it up, if the store has gone back and may have lost its record."""
-    mark = journal.restore_mark()
     if mark.covers(journal.attempt.run) and stored.at < mark.at:
         return journal.write(replace(stored, state="open"), since=mark.at).found[stored.key]
     if mark.is_set and stored.state == "void":
@@ -99,16 +96,17 @@ def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, 
     return replace(intent, state="void", until=None)
 
 
-def _begin(journal: Journal, before: Boundary, settle: float) -> bool:
+def _begin(journal: Journal, before: Boundary, mark: RestoreMark, settle: float) -> bool:
     """Store the intent, and check that the run goes on. Return False if the restore mark has changed instead."""
-    read = _write_intent(journal, replace(before, state="open"), settle)
-    if read.halted and read.found:
-        journal.write(before)
+    writes = journal.attempt.stored_link.writes
+    read = _write_intent(journal, replace(before, state="open"), mark, settle)
+    if read.halted and journal.attempt.stored_link.writes > writes:
+        _write_not_applied(journal, before, mark)
     journal.stop_if_halted(read)
     return bool(read.found)
 
 
-def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiver: Receiver) -> Any:
+def _call(journal: Journal, before: Boundary, mark: RestoreMark, call: Callable[[str], Any], receiver: Receiver) -> Any:
     """Call the receiver of an effect that has begun, and store the result.
 
     `before` is written back if this call is not applied: an earlier call's doubt is not this one's to clear.
@@ -118,11 +116,10 @@ def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiv
     try:
         value = call(key)
     except receiver.not_applied as error:
-        journal.write(before)
+        _write_not_applied(journal, before, mark)
         if before.state == "void":
-            journal.refusals.append(
-                replace(before, state="refused", data=journal.engine.codec.encrypted(Failure.of(error).encode()))
-            )
+            data = journal.engine.codec.encrypted(Failure.of(error).encode())
+            journal.refusals.append((replace(before, state="refused", data=data), mark))
         raise
     journal.fault_point("after_work", intent.name)
     # If the call wrote through a transaction that is still open, nobody knows yet whether it happened.
@@ -130,13 +127,12 @@ def _call(journal: Journal, before: Boundary, call: Callable[[str], Any], receiv
     return _save_result(journal, intent, value)[1]
 
 
-def _write_intent(journal: Journal, intent: Boundary, settle: float) -> BoundaryRead:
+def _write_intent(journal: Journal, intent: Boundary, mark: RestoreMark, settle: float) -> BoundaryRead:
     """Store the intent under the attempt's fencing token, again and again until the reply comes in time.
 
     After a late reply the lease may have lapsed, and another attempt may have made the call. Writing again finds that
-    out, and ends this attempt.
+    out: the token has lost the link, or the store has gone back to before it did, and has a new restore mark.
     """
-    mark: RestoreMark | None = journal.restore_mark()
     if journal.engine.publisher.eager:  # no lease lapses
         return journal.write(intent, duration=settle, mark=mark)
     # A write leaves the lease at least three quarters of its length.
@@ -147,7 +143,18 @@ def _write_intent(journal: Journal, intent: Boundary, settle: float) -> Boundary
         read = journal.write(intent, duration=fresh_for + settle, mark=mark)
         if time.monotonic() - sent_at < fresh_for or not read.found:
             return read
-        fresh_for, mark = min(2 * fresh_for, longest), None
+        fresh_for = min(2 * fresh_for, longest)
+
+
+def _write_not_applied(journal: Journal, effect: Boundary, mark: RestoreMark) -> None:
+    """Store that this attempt's call did not happen. End the attempt instead if the store has gone back since `mark`.
+
+    The store may then have lost a later attempt whose call did, and the next one must look.
+    """
+    while not (read := journal.write(effect, mark=mark)).found:
+        if read.halted or read.mark.is_set:
+            journal.requeue("stopped", "the run was cancelled or has ended" if read.halted else "the store went back")
+        mark = read.mark
 
 
 def _save_result(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:
@@ -163,7 +170,7 @@ def save_refusals(journal: Journal) -> None:
     That write may be a fallback, so a later attempt must meet the same refusal and not call the receiver again.
     """
     while journal.refusals:
-        journal.write(journal.refusals.pop())
+        _write_not_applied(journal, *journal.refusals.pop())
 
 
 def _repeat_refusal(journal: Journal, refused: Boundary, digest: str, receiver: Receiver) -> NoReturn:

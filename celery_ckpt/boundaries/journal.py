@@ -83,7 +83,7 @@ class Journal:
         self.items: list[BegunItem] = []
         self.unfinished_items = load_items(attempt.link.begun)
         # Effects that were not applied, as they are to be recorded if the body goes on.
-        self.refusals: list[Boundary] = []
+        self.refusals: list[tuple[Boundary, RestoreMark]] = []
         self.writes = 0
         self.in_body = False
         self.fingerprint: str | None = None
@@ -124,7 +124,7 @@ class Journal:
             if stored and stored.extra:
                 self._extras[name] = stored.extra
             if stored and name == self.resolved:
-                self.write(stored)  # which tells the store that the body has come back to it
+                self.write(stored, since=stored.at)  # which tells the store that the body has come back to it
                 self.resolved = None
             yield stored, read.now
 

@@ -114,7 +114,7 @@ class BoundaryWrite:
     since: float | None = None  # the boundary's `at`, if that is not now
     begun: str | None = None  # the link's from now on. None leaves it, and "" clears it
     atomic_in_doubt: bool = False  # the block may have committed, and the body gets an error all the same
-    # For an intent, the mark that the attempt went by. Nothing is saved if that has changed, or the run has halted.
+    # The mark that the attempt went by. Nothing is saved if that has changed, nor is an open effect in a halted run.
     mark: RestoreMark | None = None
 
     def doubt_after(self, doubt: str | None) -> str | None:

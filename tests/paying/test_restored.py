@@ -1,19 +1,23 @@
 """The mark of a store that has gone back, and what runs do under it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 from celery import group
 
-from celery_ckpt import Run, RunParked
+from celery_ckpt import Run, RunParked, chain
 from celery_ckpt.appdb.alchemy import AlchemyDatabase
 from celery_ckpt.engine import faults
 from celery_ckpt.worker import lone
 from tests.ops.test_dashboard import client_of, get
 from tests.support.kinds import on_each_store
-from tests.support.lab import Lab
+from tests.support.lab import Lab, cli
 from tests.support.money_tasks import post
+from tests.support.site import result
 from tests.support.waiting import until
 
 
@@ -296,3 +300,53 @@ def test_a_lone_task_whose_run_is_lost_while_a_copy_looks_for_it_gets_it_again(l
     first = store_run()
     monkeypatch.setattr(lab.engine.store, "run_record", lose_first)
     assert (store_run(), lab.link().state) == (first, "QUEUED")
+
+
+@on_each_store
+@pytest.mark.parametrize("frozen", ["in the call", "before the fallback"])
+def test_an_attempt_that_the_store_goes_back_to_does_not_hide_a_later_ones_payment(lab, bank, frozen):
+    attempts = []
+
+    def taken_over_and_restored():
+        backup = lab.cli("export")
+        lab.crash()
+        lab.engine.publisher.run_eagerly("run")
+        go_back(lab, backup)
+        mark(lab)
+
+    def transfer(key):
+        if len(attempts) > 1:
+            return bank.transfer(key, "A")
+        if frozen == "in the call":
+            ThreadPoolExecutor().submit(taken_over_and_restored).result()
+        raise PermissionError
+
+    @lab.task
+    def pay(self):
+        attempts.append(self.request.id)
+        try:
+            return self.ckpt.effect("transfer", transfer, lookup=bank.find, settle=0, not_applied=PermissionError)
+        except PermissionError:
+            if frozen == "before the fallback":
+                ThreadPoolExecutor().submit(taken_over_and_restored).result()
+            return self.ckpt.effect("voucher", bank.transfer, ("V",), lookup=bank.find, settle=0)
+
+    assert (lab.start(pay.s()).get(), bank.paid, len(attempts)) == ("A", "A", 3)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres", "redis"])
+def test_a_worker_that_thaws_on_a_store_that_went_back_to_its_intent_does_not_pay_again(make_site, make_bank, store):
+    site, bank = make_site(store), make_bank()
+    operator = SimpleNamespace(engine=site.engine, cli=partial(cli, site.app))
+    site.out.set("freeze after_intent pay_one pay:one")
+    frozen = site.worker()
+    run = chain(site.tasks.pay_one.s(bank.url, "one")).delay()
+    until(lambda: site.out.effects("frozen"))
+    backup = operator.cli("export")
+    successor = site.worker()
+    paid = result(run)
+    successor.kill()
+    go_back(operator, backup)
+    mark(operator)
+    frozen.kill("SIGCONT")
+    assert (result(run), bank.paid()) == (paid, {"one": 1})

@@ -7,7 +7,7 @@ local function save_boundary()
   local stored_mark = redis.call('HGET', prefix .. 'meta', 'restored')
   local mark = cjson.decode(stored_mark or '{}')
   local saves = not given(request.marked_at) or writes == number
-    or (not is_halted() and request.marked_at == (mark.is_set and mark.at or 0))
+    or (not (is_halted() and boundary.state == 'open') and request.marked_at == (mark.is_set and mark.at or 0))
   if saves then
     for field, value in pairs(request.fields) do link[field] = given(value) or nil end
     if link.lease_until < now + request.lease * 0.75 then link.lease_until = now + request.lease end

@@ -129,7 +129,8 @@ def _save_boundary(run: RunWriter, write: BoundaryWrite) -> BoundaryRead | None:
         if link.lease.token != write.link.lease.token or link.has_lost(write.link.writes) or is_late:
             return None
         read = BoundaryRead(run.record.halted, run.now(), run.mark())
-        if write.mark and link.writes != write.number and (read.halted or read.mark.set_at != write.mark.set_at):
+        is_stopped = read.halted and write.boundary is not None and write.boundary.state == "open"
+        if write.mark and link.writes != write.number and (is_stopped or read.mark.set_at != write.mark.set_at):
             return read
         # A heartbeat passes over a link that is being written, which in a tight loop is nearly always.
         is_old = (link.lease.until or 0.0) < read.now + write.lease * 0.75

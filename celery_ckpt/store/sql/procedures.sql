@@ -221,7 +221,8 @@ BEGIN
   SELECT r.cancelled OR r.ended_by IS NOT NULL INTO halted FROM ckpt_runs AS r WHERE r.pk = run.pk;
   SELECT * INTO mark FROM ckpt_restores AS m WHERE m.namespace = run.namespace;
   saves := request ->> 'marked_at' IS NULL OR link.writes = number
-    OR (NOT halted AND (request ->> 'marked_at')::float8 = CASE WHEN mark.is_set THEN mark.at ELSE 0 END);
+    OR (NOT (halted AND request #>> '{boundary,state}' = 'open')
+      AND (request ->> 'marked_at')::float8 = CASE WHEN mark.is_set THEN mark.at ELSE 0 END);
   IF saves THEN
     link := jsonb_populate_record(link, request -> 'fields');
     IF link.lease_until < now + lease * 0.75 THEN link.lease_until := now + lease; END IF;
