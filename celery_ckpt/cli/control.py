@@ -14,8 +14,8 @@ from celery_ckpt.cli.text import printable, with_progress_bar
 from celery_ckpt.errors import CheckpointError, InvalidAction, InvalidChain, StoreUnavailable
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.details import hold_to
-from celery_ckpt.ops.queries import Filter, list_runs
-from celery_ckpt.ops.run import Run, resume_in_bulk
+from celery_ckpt.ops.queries import Filter, list_runs, summarize
+from celery_ckpt.ops.run import Run, cancel_for_good, resume_in_bulk
 from celery_ckpt.ops.text import format_names
 
 _one_or_many = stack(
@@ -55,14 +55,21 @@ def resume(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: 
 
 @command("cancel")
 @_one_or_many
-def cancel(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: int, how: ActionOptions) -> None:
-    """Start no further link. It can be resumed."""
+@click.option("--for-good", is_flag=True, help="Give up a damaged run, which can then only be pruned.")
+def cancel(
+    app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: int, for_good: bool, how: ActionOptions
+) -> None:
+    """Start no further link. It can be resumed, unless its record is damaged."""
+    if for_good and (run_id is None or how.if_revision is not None):
+        raise click.UsageError("--for-good is for one run, and takes no --if-revision.")
     if _is_bulk(run_id, wanted, how):
         _in_bulk(app, "cancel", wanted, ("STARTED", "WAITING", "PARKED", "FAILURE"), rate, limit, how)
-    else:
-        # With no revision, unless one is given: a busy run would outpace every cancel.
-        run = Run(run_id or "", app)
-        act(run, ("cancel", "Cancelled"), run.cancel, how, asks=False)
+        return
+    # With no revision, unless one is given: a busy run would outpace every cancel.
+    run = Run(run_id or "", app)
+    act(run, ("cancel", "Cancelled"), partial(cancel_for_good, run) if for_good else run.cancel, how, asks=False)
+    if for_good or summarize(app, run.id).damaged:
+        click.echo("It is damaged, so a cancel is for good: the run can then only be pruned.", err=True)
 
 
 def _is_bulk(run_id: str | None, wanted: Filter, how: ActionOptions) -> bool:
@@ -88,6 +95,8 @@ def _in_bulk(
     for run in with_progress_bar(runs, len(runs), verb):
         began = time.monotonic()
         try:
+            if run.damaged:
+                raise InvalidAction("It is damaged, so it is left alone. `show` says what to do.", run_id=run.id)
             if verb == "resume":
                 done, left = resume_in_bulk(Run(run.id, app), run.revision, reason=how.reason, dry_run=how.dry_run)
             else:

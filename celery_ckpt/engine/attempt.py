@@ -26,6 +26,7 @@ from celery_ckpt.model.records import Cost, Event, Snapshot
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import apply_boundary_write
 from celery_ckpt.settings import TaskOptions
+from celery_ckpt.store.backend import Locked
 
 # A commit cannot record its own duration. It is taken to last as long as the claim, unless it is this much slower.
 SLOW_COMMIT = 0.5
@@ -66,16 +67,43 @@ def claim(engine: Engine, wanted: Claim, *, revoked: bool = False, leases: float
     try:
         if revoked:
             retry_while_unavailable(engine, lambda: revoke.cancel_revoked_run(engine, ticket, wanted.worker))
-        claimed = retry_while_unavailable(engine, lambda: engine.store.claim(wanted), leases=leases)
+        claimed = retry_while_unavailable(engine, lambda: _claim_unless_locked(engine, wanted), leases=leases)
+    except StoreRefused:
+        _hand_back_if_claimed(engine, wanted)
+        raise
     except (UnknownRun, RunDamaged) as error:
         log.error("A message is dropped: %s", error)
         return None
     if claimed is None:
-        log.info("Run %r, link %r: dropped a message that is a copy, stale or cancelled.", ticket.run, ticket.link)
+        log.info(
+            "Run %r, link %r: dropped a message that is a copy, stale, cancelled or locked out.",
+            ticket.run,
+            ticket.link,
+        )
         return None
     attempt = Attempt(engine, wanted, claimed, time.monotonic() - began)
     attempt.fault_point("after_claim")
     return attempt
+
+
+def _claim_unless_locked(engine: Engine, wanted: Claim) -> Claimed | None:
+    """Claim a link. A message of a locked run is dropped if it can be sent again, or they would fill the pool."""
+    if wanted.has_run or engine.publisher.eager:
+        return engine.store.claim(wanted)
+    try:
+        return None if engine.locked.is_set_aside(wanted.ticket.run) else engine.store.claim(wanted)
+    except Locked as error:
+        engine.locked.set_aside(wanted.ticket.run, error)
+        return None
+
+
+def _hand_back_if_claimed(engine: Engine, wanted: Claim) -> None:
+    """Undo a claim that was stored before the read of its inputs was refused. It would count as a crash."""
+    event = Event("handed over", wanted.worker, "its inputs could not be read")
+    outcome = Outcome(state="QUEUED", event=event, may_have_read_key=False, delay=wanted.lease)
+    with suppress(CheckpointError):
+        if not wanted.has_run:
+            engine.store.complete(wanted.ticket.run, wanted.ticket.link, wanted.token, outcome, engine.settings.grace)
 
 
 class Attempt:

@@ -85,6 +85,8 @@ class Engine:
     publisher: Publisher
     catalog: Catalog
     restore_watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(current_user()))
+    # The runs whose messages this process drops for now, because someone holds their rows.
+    locked: Turns = field(default_factory=lambda: Turns("claim the links of", first_wait=5.0))
 
     def blob_folder(self, run_id: str) -> str:
         """Return the folder of a run's blobs."""

@@ -25,6 +25,7 @@ class LeaseKeeper:
         self._in_flight = in_flight
         self._wake_sweeper = wake_sweeper
         self._turns = new_turns(engine, "end the attempts of")
+        self._renewals = new_turns(engine, "renew the leases of")
         self._last_contact: float | None = None
         self._in_touch_since = 0.0
 
@@ -32,7 +33,7 @@ class LeaseKeeper:
         """Renew leases, record crashes, and end lapsed leases. Return whether more work is waiting."""
         last_contact, self._last_contact = self._last_contact, None
         lease = self._engine.settings.lease
-        now = self._engine.store.heartbeat(self._heartbeat())
+        now = self._engine.store.heartbeat(self._heartbeat(), self._renewals)
         self._engine.restore_watch.beat(self._engine.store)
         # After a silence, every worker may have been cut off. Each gets one lease to renew.
         if last_contact is None or now - last_contact > lease / 2:

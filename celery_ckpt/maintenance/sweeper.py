@@ -79,10 +79,10 @@ class Sweeper:
         mark, trusted_at = self._marks.setdefault(lane.name, fresh)
         lost = 0
         if now >= trusted_at:
-            lost = engine.store.resend_overtaken(lane.name, mark, BATCH)
+            lost = engine.store.resend_overtaken(lane.name, mark, BATCH, self._turns)
         if lost:
             log.warning("Resending %d lost messages to %s.", lost, lane.name)
-        elif engine.store.resend_probe(lane.name, outbox.backoff(engine, lane.probes)):
+        elif engine.store.resend_probe(lane.name, outbox.backoff(engine, lane.probes), self._turns):
             log.info("Nothing was taken from %s lately. Resending one message as a probe.", lane.name)
         if now >= trusted_at and lost < BATCH:
             self._marks[lane.name] = fresh

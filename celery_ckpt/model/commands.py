@@ -229,6 +229,21 @@ class OutboxMessage:
     stamp: float
     context: bytes | None = None  # its run's
 
+    @classmethod
+    def of(
+        cls, run: RunRecord, link: Link, inputs: Inputs | None, parent_id: str | None, now: float
+    ) -> "OutboxMessage":
+        """Build the message of one of a run's links."""
+        return cls(
+            run_id=run.id,
+            link=link,
+            inputs=inputs,
+            root_id=run.root_id,
+            parent_id=parent_id,
+            stamp=now,
+            context=run.context,
+        )
+
 
 @dataclass(frozen=True)
 class Change:

@@ -47,7 +47,7 @@ def damage_error(run_id: str, cause: object, *, cancelled: bool = False) -> RunD
     advice = (
         "It was cancelled, and can only be pruned."
         if cancelled
-        else "Repair its records, and it goes on. Or check what it has done, cancel it, and prune it."
+        else "Repair its records, and it goes on. Or check what it has done, `cancel --for-good`, and prune it."
     )
     return RunDamaged(f"It is damaged in the store: {cause!s:.200}. {advice}", run_id=run_id)
 

@@ -103,6 +103,12 @@ def _names(stored: object) -> tuple[str, ...]:
     return tuple(stored or ())
 
 
+def _number(stored: object) -> object:
+    if not (stored is None or isinstance(stored, int | float)):
+        raise TypeError("it is not a number")
+    return stored
+
+
 def _one_of(known: Sequence[str]) -> Callable[[str], str]:
     return lambda stored: known[known.index(stored)]
 
@@ -138,8 +144,10 @@ LINK = StoredForm(
     name="name",
     plan=LINK_PLAN,
     state=Field("state", "PENDING", _one_of(LINK_STATES)),
-    blockers=Field("blockers", 0),
-    lease=StoredForm(Lease, token=Field("token", None), holder=Field("holder", None), until=Field("lease_until", None)),
+    blockers=Field("blockers", 0, _number),
+    lease=StoredForm(
+        Lease, token=Field("token", None), holder=Field("holder", None), until=Field("lease_until", None, _number)
+    ),
     result=StoredForm(
         ResultInfo,
         fingerprint=Field("fingerprint", None),
@@ -156,21 +164,21 @@ LINK = StoredForm(
         work_seconds=Field("work_seconds", 0.0),
         checkpoint_seconds=Field("checkpoint_seconds", 0.0),
     ),
-    epoch=Field("epoch", 0),
+    epoch=Field("epoch", 0, _number),
     task_id=Field("task_id", ""),
     lane=Field("lane", None),
     retry_options=Field("retry_options", None),
     outbox=StoredForm(
         OutboxEntry,
-        sends=Field("sends", 0),
+        sends=Field("sends", 0, _number),
         send_failures=Field("send_failures", 0),
-        send_at=Field("send_at", None),
-        sent_at=Field("sent_at", None),
-        resend_at=Field("resend_at", None),
+        send_at=Field("send_at", None, _number),
+        sent_at=Field("sent_at", None, _number),
+        resend_at=Field("resend_at", None, _number),
     ),
     queued_at=Field("queued_at", None),
-    due_at=Field("due_at", None),
-    attempts=Field("attempts", 0),
+    due_at=Field("due_at", None, _number),
+    attempts=Field("attempts", 0, _number),
     retries=Field("retries", 0),
     crashes=Field("crashes", 0),
     crash_limit=Field("crash_limit", 0),
@@ -187,7 +195,7 @@ LINK = StoredForm(
     awaits=Field("awaits", None),
     needs=Field("needs", None),
     asked_at=Field("asked_at", None),
-    writes=Field("writes", 0),
+    writes=Field("writes", 0, _number),
     doubt=Field("doubt", None),
     begun=Field("begun", None),
     done=Field("done", None),

@@ -238,9 +238,10 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
     """Plan a run's change to a new chain. Refuse one that alters a started link, or shifts a spent link's keys."""
     kind_of(chain)
     run = snapshot.run
-    # As they were planned, not as replacements have spliced them.
-    links = engine.store.read(run.id, [link.name for link in snapshot.links]).links
+    links = engine.store.planned_links(run.id)
     old = {link.name: link for link in links if link.plan.parent is None}
+    if run.last_link not in old:
+        raise InvalidAction("It has just been given another plan. Look at it again.", run_id=run.id)
     try:
         plan = plan_of(app, engine, chain, followed=LinkOptions.of(old[run.last_link], engine.codec).followed)
     except TypeError as error:

@@ -13,7 +13,7 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import WholeRun
-from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.graph import last_of, tasks_of
 from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.ops import restores
 from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
@@ -96,6 +96,10 @@ def _problems(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
         contexts_of(engine).decode(whole.record.context)
     except UnreadableValue as error:
         yield whole.links[0].name, f"Its sender's context cannot be read: {error}"
+    by_name = {link.name: link for link in whole.links}
+    for link in whole.links if whole.record.ended_by is None else ():
+        if link.state == "PENDING" and link.plan.after and all(last_of(by_name, n).committed for n in link.plan.after):
+            yield link.name, "It waits for links that have all committed, as after a bad repair. Rewind to one of them."
     for link in tasks_of(whole.links):
         if link.committed and not (link.replaced_by or link.result.dropped or (link.name, "result") in whole.values):
             yield link.name, "Its result is missing. Rewind to it."

@@ -1,6 +1,7 @@
 """Defines `Run`: one execution of a chain, and what an operator can do to it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -55,11 +56,13 @@ class Run(RunHandle):
     ) -> ActionResult:
         """Start no further link. A running one stops at its next boundary, or commits if it finishes first.
 
-        A run that is damaged in the store is cancelled for good, and can then be pruned.
+        A run whose own record is damaged in the store is cancelled for good, and can then be pruned.
         """
         try:
             return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
         except RunDamaged as error:
+            if if_revision is not None or self._shown is not None or not self._engine.store.run_record(self.id).damage:
+                raise
             return ActionResult(cancel_damaged(self._engine, self.id, error, dry_run=dry_run), (), ())
 
     def revoke(self) -> ActionResult:
@@ -220,8 +223,18 @@ class Run(RunHandle):
             reads=_READS.get(action, "links"),
         )
         if action == "cancel":  # it has not waited for its links to be read
-            snapshot = self._engine.store.read(self.id)
+            with suppress(RunDamaged):
+                snapshot = self._engine.store.read(self.id)
         return ActionResult(update is not None, *actions.preview(snapshot, update))
+
+
+def cancel_for_good(run: Run, *, dry_run: bool, **_options: object) -> ActionResult:
+    """Give up a run of which any record is damaged, so that it can be pruned."""
+    try:
+        run._engine.store.read_whole(run.id)
+    except RunDamaged as error:
+        return ActionResult(cancel_damaged(run._engine, run.id, error, dry_run=dry_run), (), ())
+    raise InvalidAction("It is not damaged. Cancel it in the usual way.", run_id=run.id)
 
 
 def resume_in_bulk(run: Run, revision: int, *, reason: str | None, dry_run: bool) -> tuple[ActionResult, list[str]]:

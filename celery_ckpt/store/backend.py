@@ -33,7 +33,7 @@ class NewerRun(UnknownRun):
 
 
 class Locked(StoreUnavailable):
-    """Someone else has held a row's lock for longer than `limit_waiting` allows. Nothing was written."""
+    """Someone else has held a row's lock for longer than this call may wait. Nothing was written."""
 
 
 class Hazard(NamedTuple):

@@ -2,19 +2,21 @@
 
 import math
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from celery_ckpt.errors import RunPruned
+from celery_ckpt.errors import RunPruned, StoreRefused
 from celery_ckpt.model.commands import Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import renew_lease, schedule_send
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import queries
-from celery_ckpt.store.backend import Backend, LinkKey, check_usable
+from celery_ckpt.store.backend import Backend, LinkKey, LinkUpdate, check_usable
 from celery_ckpt.store.changes import RunChanges
 from celery_ckpt.store.turns import Turns
 from celery_ckpt.store.view import RunView
@@ -31,7 +33,7 @@ class Outbox(RunChanges):
         super().__init__(backend)
         self._lanes: dict[str, float] = {}  # when each was last known to exist
 
-    def heartbeat(self, beat: Heartbeat) -> float:
+    def heartbeat(self, beat: Heartbeat, turns: Turns | None = None) -> float:
         """Renew leases, hold back resends and advance lanes. Return the store's time from before that."""
         began = self.backend.now()
         waiting = {(ticket.run, ticket.link, ticket.epoch) for ticket in beat.waiting}
@@ -52,7 +54,7 @@ class Outbox(RunChanges):
         keys = {(ticket.run, ticket.link) for ticket in tickets}
         for run in self.backend.records({ticket.run for ticket in tickets if ticket.fuse}):
             keys |= {(run.id, link) for holder, link in run.fused.items() if holder in beat.holders}
-        self.backend.update_links(keys, renewed)
+        self._update_links(keys, renewed, turns or Turns())
         self._add_lanes(beat.marks)
         for name, mark in beat.marks.items():
             self.backend.change_lane(name, partial(heard, mark))
@@ -81,10 +83,10 @@ class Outbox(RunChanges):
             return schedule_send(link, now + grace) if due else None
 
         expired = self.backend.expired("send_at", limit, turns.skipped())
-        taken = dict(self.backend.update_links(expired, take))
+        taken = dict(self._update_links(expired, take, turns))
         left = [key for key in expired if key not in taken]
         withdrawn = [self._wake_all(run_id, names, turns) for run_id, names in _by_run(left).items()]
-        taken.update(self.backend.update_links([key for key in left if key in waiting], take))
+        taken.update(self._update_links([key for key in left if key in waiting], take, turns))
         due: list[OutboxMessage] = []
         for run_id, names in _by_run(taken).items():
             with turns.working_on(run_id):
@@ -132,7 +134,7 @@ class Outbox(RunChanges):
 
         lanes = {confirm.ticket.lane for confirm in confirms}
         self._add_lanes(lanes)
-        self.backend.update_links(by_link, in_broker)
+        self._update_links(by_link, in_broker, Turns("note the sent messages of"))
         self._add_lanes(lanes)  # in case this process stalled in between
 
     def record_send_failure(self, ticket: Ticket, error: bytes) -> None:
@@ -148,11 +150,11 @@ class Outbox(RunChanges):
         """Return the lanes that hold a link whose `resend_at` has come."""
         return self.backend.overdue_lanes()
 
-    def resend_overtaken(self, lane: str, sent_before: float, limit: int) -> int:
+    def resend_overtaken(self, lane: str, sent_before: float, limit: int, turns: Turns | None = None) -> int:
         """Make overdue links that were sent before a time due at once. Return how many there were."""
-        return self._resend(lane, sent_before, limit)
+        return self._resend(lane, sent_before, limit, turns or Turns())
 
-    def resend_probe(self, lane: str, next_probe_after: float) -> bool:
+    def resend_probe(self, lane: str, next_probe_after: float, turns: Turns | None = None) -> bool:
         """Make the longest overdue link due at once, if it is time for the lane's next probe."""
 
         def probed(found: Lane, now: float) -> Lane | None:
@@ -160,7 +162,7 @@ class Outbox(RunChanges):
                 return None
             return replace(found, probes=found.probes + 1, probe_at=now + next_probe_after)
 
-        return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1))
+        return self.backend.change_lane(lane, probed) and bool(self._resend(lane, None, 1, turns or Turns()))
 
     def take_notices(self, run_id: str, limit: int, grace: float) -> list[Notice]:
         """Return a run's notices that are due, and hide them from other sweepers for `grace` seconds."""
@@ -180,9 +182,20 @@ class Outbox(RunChanges):
         """
         write = RunWrite(run_id=run_id, given={one: one.done for one in begun} | dict.fromkeys(given), frees_room=True)
         if not self._apply(write if told_state is None else replace(write, expect={"state_revision": told_state})):
-            self._apply(replace(write, notices=(("state", ""),)))
+            # Under a subject of its own, or the confirm of a write that this one has overwritten would drop it.
+            self._apply(replace(write, notices=(("state", uuid.uuid4().hex),)))
 
-    def _resend(self, lane: str, sent_before: float | None, limit: int) -> int:
+    def _update_links(self, keys: Collection[LinkKey], change: LinkUpdate, turns: Turns) -> list[tuple[LinkKey, Link]]:
+        """Update the links of many runs at once. If the store refuses, find out for which, and set those aside."""
+        with suppress(StoreRefused):
+            return self.backend.update_links(keys, change)
+        changed = []
+        for run_id, names in _by_run(keys).items():
+            with turns.working_on(run_id):
+                changed += self.backend.update_links([(run_id, name) for name in names], change)
+        return changed
+
+    def _resend(self, lane: str, sent_before: float | None, limit: int, turns: Turns) -> int:
         def due_now(_key: LinkKey, link: Link, now: float) -> Link | None:
             if link.outbox.sent_at is None or link.outbox.resend_at is None or link.outbox.resend_at > now:
                 return None
@@ -192,7 +205,7 @@ class Outbox(RunChanges):
         skipped: list[str] = []
         for _ in range(_MAX_PASSED_OVER):
             overdue = self.backend.overdue(lane, sent_before, limit, skipped)
-            if (resent := self.backend.update_links(overdue, due_now)) or not overdue:
+            if (resent := self._update_links(overdue, due_now, turns)) or not overdue:
                 break
             skipped += _by_run(overdue)
         return len(resent)

@@ -100,15 +100,7 @@ def _within(run: RunView, link: Link, name: str) -> bool:
 def outbox_messages(run: RunView, links: Sequence[Link], now: float) -> tuple[OutboxMessage, ...]:
     """Gather what is needed to publish queued links."""
     return tuple(
-        OutboxMessage(
-            run_id=run.record.id,
-            link=link,
-            inputs=inputs,
-            root_id=run.record.root_id,
-            parent_id=run.task_id(link.plan.after[-1]) if link.plan.after else None,
-            stamp=now,
-            context=run.record.context,
-        )
+        OutboxMessage.of(run.record, link, inputs, run.task_id(link.plan.after[-1]) if link.plan.after else None, now)
         for link, inputs in zip(links, read_inputs(run, links, INLINE_LIMIT), strict=True)
     )
 

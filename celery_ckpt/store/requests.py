@@ -15,7 +15,7 @@ _SET_BY_BOUNDARIES = ("writes", "doubt", "resolved", "last_write", "crashes", "b
 
 def of_claim(claim: Claim) -> Row:
     """Return the request for a claim."""
-    return {"run": claim.ticket.run, **_LIMITS, "claim": _claim(claim)}
+    return {"run": claim.ticket.run, "link": claim.ticket.link, **_LIMITS, "claim": _claim(claim)}
 
 
 def _claim(claim: Claim) -> Row:

@@ -47,6 +47,10 @@ class Store(Outbox, RunQueries):
         check_usable(run, write=False, pruned=False)
         return Snapshot(run, (), now)
 
+    def planned_links(self, run_id: str) -> list[Link]:
+        """Return all links at one moment, as they were planned and not as replacements have spliced them."""
+        return self.backend.read_run(run_id, lambda run: run.links(None), first=None)
+
     def outline(self, run_id: str) -> Snapshot:
         """Return a snapshot in which a long stretch of committed links at the start may have only their names."""
 

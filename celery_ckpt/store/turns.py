@@ -1,6 +1,7 @@
 """Decides which runs a sweep passes over, so that a wide or a sick run holds up no other."""
 
 import logging
+import math
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -29,15 +30,12 @@ class Turns:
 
     def skipped(self) -> list[str]:
         """Return the ids of the runs that the next batch leaves out."""
-        now = time.monotonic()
-        # One that has not failed again for so long has been mended, or is gone.
-        self._set_aside = {run: wait for run, wait in self._set_aside.items() if now < wait[0] + self._longest_wait}
         waiting = list(filter(self.is_set_aside, self._set_aside))
         return sorted({*self._served, *waiting[:_MAX_SET_ASIDE]})
 
     def is_set_aside(self, run_id: str) -> bool:
         """Return whether a run's back-off has yet to pass."""
-        return run_id in self._set_aside and time.monotonic() < self._set_aside[run_id][0]
+        return time.monotonic() < self._set_aside.get(run_id, (-math.inf,))[0]
 
     def end_batch(self, run_ids: Collection[str], *, was_full: bool, has_moved: bool) -> None:
         """Note whose turn a batch was. Others come first after a full one, and a short one ends the round."""
@@ -65,9 +63,10 @@ class Turns:
 
     def set_aside(self, run_id: str, why: object, *, is_unexpected: bool = False) -> None:
         """Leave a run out for twice as long as the last time. Only the first time is logged."""
-        if run_id not in self._set_aside:
+        now = time.monotonic()
+        # One that has not failed again for so long has been mended, or is gone. A new dict, as threads may share this.
+        known = {run: wait for run, wait in self._set_aside.items() if now < wait[0] + self._longest_wait}
+        if run_id not in known:
             log.error("Cannot %s run %r, and will try again: %s", self._what, run_id, why, exc_info=is_unexpected)
-        wait = (
-            min(2 * self._set_aside[run_id][1], self._longest_wait) if run_id in self._set_aside else self._first_wait
-        )
-        self._set_aside[run_id] = (time.monotonic() + wait, wait)
+        wait = min(2 * known[run_id][1], self._longest_wait) if run_id in known else self._first_wait
+        self._set_aside = known | {run_id: (now + wait, wait)}

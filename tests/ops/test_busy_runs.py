@@ -13,6 +13,7 @@ from celery_ckpt.settings import Settings, validate
 from celery_ckpt.store.factory import open_store
 from tests.ops.test_dashboard import ANN, client_of, form_of
 from tests.store.driving import LONG, outcome, run_link, start, states
+from tests.store.test_conformance_graphs import replace_with
 from tests.support.kinds import on_each_store
 
 SIZE = 60
@@ -71,6 +72,21 @@ def test_each_action_applies_at_its_first_try(lab, busy, monkeypatch):
     assert busy.states()["m4"] == "SUCCESS"
     *_, last = (busy.commit(name) for name, state in busy.states().items() if state == "QUEUED")
     assert [message.link.name for message in last.messages] == ["total"]
+
+
+@on_each_store
+def test_a_replan_starts_again_if_a_member_has_replaced_itself_since_its_first_read(lab, busy, monkeypatch):
+    store = lab.engine.store
+
+    def read(*args, real=store.read):
+        found = real(*args)
+        monkeypatch.setattr(store, "read", real)
+        replace_with(busy.workers, "m59", {"m59/new": ["m59"]})
+        return found
+
+    monkeypatch.setattr(store, "read", read)
+    assert busy.run.replan(busy.plan("total", "report")).changed
+    assert (busy.states()["m59/new"], busy.states()["report"]) == ("QUEUED", "PENDING")
 
 
 @on_each_store

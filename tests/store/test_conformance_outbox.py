@@ -201,3 +201,11 @@ def test_workers_say_which_tasks_they_checkpoint(store):
     store.register_tasks({"pay": False, "Pay": False})
     store.register_tasks({"pay": True})
     assert store.tasks() == {"pay": True, "Pay": False}
+
+
+def test_a_stale_write_to_the_result_backend_is_made_good_though_the_right_one_is_confirmed_after_it(store):
+    stale = create(store, graph={"a": ""}, reply_to="caller").run.state_revision
+    ended = run_link(store, "a")
+    store.confirm_notices("run", [], told_state=stale)
+    store.confirm_notices("run", ended.notices, told_state=ended.run.state_revision)
+    assert [notice.kind for notice in store.take_notices("run", 10, LONG)] == ["state"]

@@ -1,6 +1,8 @@
 """A sweep gives every run its turn, however wide, stopped, locked or damaged another is."""
 
+import json
 from collections import Counter
+from contextlib import suppress
 from itertools import chain
 
 import pytest
@@ -10,7 +12,7 @@ from celery_ckpt.model import actions
 from celery_ckpt.model.commands import Search
 from celery_ckpt.store.turns import Turns
 from tests.store.driving import LONG, act, beat, complete, create, link, mark_sent, run_link, start, states, ticket
-from tests.support.trouble import damage, locked
+from tests.support.trouble import damage, locked, refused
 from tests.support.waiting import until
 
 BATCH = 5
@@ -138,3 +140,49 @@ def test_a_heartbeat_waits_for_no_lock(store, make_store, links):
     with locked(make_store(), "locked", links=links):
         beat(store, held)
     assert [run_id for run_id, _ in store.lapsed(BATCH)] == ["locked"] * links
+
+
+@pytest.mark.parametrize("store_conf", ["postgres"], indirect=True)
+def test_a_run_whose_writes_are_refused_costs_no_other_its_renewal_its_timer_or_its_resend(store, caplog):
+    held, turns = {}, patient()
+    for run_id in ("sick", "sound"):
+        create(store, run_id, dict.fromkeys(("a", "sent", "due"), ""), grace=0)
+        held[run_id] = ticket(store, "a", run_id)
+        start(store, "a", run_id, lease=0, holder=run_id)
+        mark_sent(store, "sent", run_id)
+    with refused(store, "sick"):
+        beat(store, held)
+        assert [run_id for run_id, _ in store.lapsed(BATCH)] == ["sick"]
+        assert store.resend_overtaken("lane", store.backend.now(), BATCH) == 1
+        caplog.clear()
+        assert sent(store, turns) + sent(store, turns) == {"sound": 2}
+    [line] = caplog.messages
+    assert ("run 'sick'" in line, "held" in line) == (True, True)
+
+
+@pytest.mark.parametrize("store_conf", ["redis"], indirect=True)
+@pytest.mark.parametrize("edit", ["a time as text", "a key of another type"])
+def test_a_stray_command_on_one_runs_key_stops_no_sweep_and_no_listing(store, caplog, edit):
+    for run_id in ("sick", "sound"):
+        create(store, run_id, grace=0)
+    key = store.backend.keys.run("sick")
+    with store.backend.server.client() as client:
+        if edit == "a time as text":
+            client.hset(key, "link:a", json.dumps(json.loads(client.hget(key, "link:a")) | {"send_at": "now"}))
+        else:
+            client.set(key, "oops")
+    assert sent(store, patient()) == {"sound": 1}
+    assert ["'sick'" in line for line in caplog.messages] == [True]
+    assert "sound" in [run.id for run in store.each_run(None, Search())]
+
+
+@pytest.mark.parametrize("sick", ["a", "b"])
+def test_a_commit_on_or_beside_a_damaged_link_loses_no_release(store, sick):
+    create(store)
+    claimed = start(store, "a")
+    repair = damage(store, "run", sick)
+    with suppress(RunDamaged):
+        complete(store, claimed)
+    repair()
+    assert complete(store, claimed)
+    assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}

@@ -43,6 +43,21 @@ def damage(store, run_id, link=None):
 
 
 @contextmanager
+def refused(store, run_id):
+    """Has a trigger on PostgreSQL reject every change to a run's links."""
+    with store.backend.database.transaction("write") as admin:
+        key = admin.scalar(sa.select(tables.runs.c.pk).where(_rows_of(store, run_id)[tables.runs]))
+        admin.exec_driver_sql("CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''held''; END'")
+        when = f"FOR EACH ROW WHEN (old.run_pk = {key})"
+        admin.exec_driver_sql(f"CREATE TRIGGER hold BEFORE UPDATE ON ckpt_links {when} EXECUTE FUNCTION hold()")
+    try:
+        yield
+    finally:
+        with store.backend.database.transaction("write") as admin:
+            admin.exec_driver_sql("DROP FUNCTION hold CASCADE")
+
+
+@contextmanager
 def locked(store, run_id, *, links=True):
     """Holds a run's rows in an open transaction."""
     with store.backend.database.engine.connect() as prompt:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import sqlalchemy as sa
+from celery import group
 
 from celery_ckpt import StoreUnavailable, chain
 from tests.support.lab import cli
@@ -50,6 +51,17 @@ def test_other_runs_are_recovered_and_woken_beside_it_and_it_goes_on_afterwards(
     assert Counter(site.out.names()) == {"sick": 2, "sound": 2, "approve": len(site.out.effects("approve"))}
 
 
+@pytest.mark.parametrize("store", ["postgres", "mariadb"])
+def test_the_messages_of_a_locked_run_do_not_fill_the_pool(make_site, store):
+    site = make_site(store)
+    sick = chain(group(site.tasks.count.si(number) for number in range(40))).apply_async(run_id="sick")
+    with locked(site.store, "sick"):
+        worker = site.worker()
+        assert result(site.chain("a").delay()) == ["a"]
+        assert worker.logs().count("Cannot claim the links of run 'sick'") == 1
+    assert result(sick) == list(range(1, 41))
+
+
 def test_a_frozen_result_backend_holds_up_no_recovery_and_no_timer_and_hears_of_all_later(make_site, own):
     backend = own(Redis())
     site = make_site(result_backend=backend.url())
@@ -63,13 +75,33 @@ def test_a_frozen_result_backend_holds_up_no_recovery_and_no_timer_and_hears_of_
     until(site.app.AsyncResult("crashed").successful)
 
 
+def role_of(site):
+    return f"app_{sa.make_url(site.conf['ckpt_store_url']).database}"
+
+
+def as_admin(site, *statements):
+    site.store.identity()
+    with site.store.backend.database.transaction("write") as admin:
+        for statement in statements:
+            admin.exec_driver_sql(statement.format(role=role_of(site)))
+
+
+def limited_role(site):
+    """The settings of a worker whose role has only the rights that the manual lists."""
+    as_admin(
+        site,
+        "CREATE ROLE {role} LOGIN",
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}",
+        "GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO {role}",
+    )
+    return {"ckpt_store_url": str(sa.make_url(site.conf["ckpt_store_url"]).set(username=role_of(site)))}
+
+
 @contextmanager
-def revoked_right(site, server):
-    with site.store.backend.database.transaction("write") as admin:
-        admin.exec_driver_sql("REVOKE INSERT ON ckpt_values FROM limited")
+def revoked_right(site, server, right="INSERT"):
+    as_admin(site, f"REVOKE {right} ON ckpt_values FROM {{role}}")
     yield "permission denied for table ckpt_values"
-    with site.store.backend.database.transaction("write") as admin:
-        admin.exec_driver_sql("GRANT INSERT ON ckpt_values TO limited")
+    as_admin(site, f"GRANT {right} ON ckpt_values TO {{role}}")
 
 
 @contextmanager
@@ -87,12 +119,7 @@ def test_a_refused_commit_frees_its_child_says_why_and_pays_once_after_the_repai
         site = make_site(None, **server.new_store())
     else:
         site = make_site("postgres")
-        site.store.identity()
-        with site.store.backend.database.transaction("write") as admin:
-            admin.exec_driver_sql("CREATE ROLE limited LOGIN")
-            admin.exec_driver_sql("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO limited")
-            admin.exec_driver_sql("GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO limited")
-        conf = {"ckpt_store_url": str(sa.make_url(site.conf["ckpt_store_url"]).set(username="limited"))}
+        conf = limited_role(site)
     worker = site.worker(**conf)
     site.out.set("freeze after_body pay_one")
     run = chain(site.tasks.pay_one.s(bank.url, "one")).delay()
@@ -104,6 +131,15 @@ def test_a_refused_commit_frees_its_child_says_why_and_pays_once_after_the_repai
         assert cause in line
     until(lambda: run.successful() or (run.state == "FAILURE" and not run.resume()))
     assert (bank.paid(), link_of(run, "pay_one").attempts > 1) == ({"one": 1}, True)
+
+
+def test_a_claim_whose_inputs_are_refused_is_no_crash(make_site):
+    site = make_site("postgres")
+    worker = site.worker(**limited_role(site))
+    with revoked_right(site, None, "SELECT"):
+        run = site.chain("a", task="careful").delay()
+        worker.assert_log_exists("is dropped, and will be sent again")
+    assert (result(run), site.out.names(), link_of(run, "a").crashes) == (["a"], ["a"], 0)
 
 
 def test_a_full_redis_refuses_new_runs_at_once_and_can_be_pruned(make_site, own):

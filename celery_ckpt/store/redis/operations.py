@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from celery_ckpt.errors import UnknownRun
+from celery_ckpt.errors import RunDamaged, UnknownRun
 from celery_ckpt.model import formats
 from celery_ckpt.model.commands import (
     BoundaryRead,
@@ -82,20 +83,13 @@ class Scripts:
             return None
         record, known, due, claimed = reply
         run = _record(write.run_id, record, pruned=bool(write.new or "pruned" in write.expect))
-        messages = tuple(
-            OutboxMessage(
-                run_id=run.id,
-                link=layout.load_link(run.id, *link)[1],
-                inputs=_inputs(inputs),
-                root_id=run.root_id,
-                parent_id=None if parent_id is None else parent_id.decode(),
-                stamp=now,
-                context=run.context,
-            )
-            for link, inputs, parent_id in due
-        )
+        messages = []
+        for link, inputs, parent_id in due:
+            with suppress(RunDamaged):  # the write is stored all the same, and a sweeper reports the link
+                parent = None if parent_id is None else parent_id.decode()
+                messages.append(OutboxMessage.of(run, layout.load_link(run.id, *link)[1], _inputs(inputs), parent, now))
         event = write.event and replace(write.event, at=now)
-        return Change(run, messages, run.notices[known:], event, claimed and _claimed(run.id, claimed))
+        return Change(run, tuple(messages), run.notices[known:], event, claimed and _claimed(run.id, claimed))
 
     def _run(self, script: str, request: Row, values: Sequence[bytes] = ()) -> tuple[float, Reply | None]:
         run_id, arguments = request["run"], [self._keys.prefix.encode(), layout.dump(request), *values]

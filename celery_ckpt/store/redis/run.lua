@@ -57,17 +57,22 @@ end
 
 -- A link's state leaves out the fields that have their defaults, so a missing one is 0, false, None or PENDING.
 local links, plans, timers = {}, {}, {}
+local function decode(text, name)
+  if not text:find('^%s*{') then error('the link ' .. cjson.encode(name) .. ' has the wrong shape') end
+  return cjson.decode(text)
+end
+
 local function link_of(name)
   if links[name] == nil then
     local text = get('link:' .. name)
-    links[name] = text and cjson.decode(text)
+    links[name] = text and decode(text, name)
     timers[name] = text and timers_of(links[name]) or {}
   end
   return links[name]
 end
 
 local function plan_of(name)
-  plans[name] = plans[name] or cjson.decode(get('plan:' .. name) or '{}')
+  plans[name] = plans[name] or decode(get('plan:' .. name) or '{}', name)
   return plans[name]
 end
 

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from typing_extensions import override
 
-from celery_ckpt.errors import StoreRefused
+from celery_ckpt.errors import RunDamaged, StoreRefused, UnknownRun
 from celery_ckpt.model.commands import (
     BoundaryRead,
     BoundaryWrite,
@@ -41,7 +41,7 @@ from celery_ckpt.store.backend import Late, check_usable, saved_boundary, unknow
 from celery_ckpt.store.sql import rows, tables
 from celery_ckpt.store.sql.dialects.base import Database, RolledBack
 from celery_ckpt.store.sql.operations import Operations, VersionedChange
-from celery_ckpt.store.sql.view import RUN_BY_ID
+from celery_ckpt.store.sql.view import SqlRunView
 
 # Exact JSON whatever the server's defaults, and plans that keep to the indexes however small the tables were.
 _SETTINGS = {
@@ -133,20 +133,12 @@ class Procedures(Operations):
             return None
         run, now = _run(reply["run"]), float(reply["now"])
         check_usable(run, write=False, pruned=bool(write.new or "pruned" in write.expect))
-        messages = tuple(
-            OutboxMessage(
-                run_id=run.id,
-                link=_link(run.id, link),
-                inputs=_inputs(inputs),
-                root_id=run.root_id,
-                parent_id=parent_id,
-                stamp=now,
-                context=run.context,
-            )
-            for link, inputs, parent_id in reply["messages"]
-        )
+        messages = []
+        for link, inputs, parent_id in reply["messages"]:
+            with suppress(RunDamaged):  # the write is stored all the same, and a sweeper reports the link
+                messages.append(OutboxMessage.of(run, _link(run.id, link), _inputs(inputs), parent_id, now))
         event, claimed = write.event and replace(write.event, at=now), reply["claimed"] and _claimed(reply["claimed"])
-        return Change(run, messages, run.notices[reply["known"] :], event, claimed)
+        return Change(run, tuple(messages), run.notices[reply["known"] :], event, claimed)
 
     @override
     def save_unchanged(self, changes: Sequence[VersionedChange]) -> list[int]:
@@ -167,7 +159,7 @@ class Procedures(Operations):
                 reply = self._call(operation, request, data, kept)
             reply = reply or self._call(operation, request, data, kept)
         except StoreRefused:
-            self._raise_if_damaged(request["run"])
+            self._raise_if_damaged(request)
             raise
         if "refused" not in reply:
             return reply
@@ -177,18 +169,17 @@ class Procedures(Operations):
             raise unknown_run(request["run"], self._database.label, self._namespace)
         return None
 
-    def _raise_if_damaged(self, run_id: str) -> None:
+    def _raise_if_damaged(self, request: Row) -> None:
         """Name the cause if a call has failed on a record that cannot be read."""
-        with self._database.transaction("statement") as connection:
-            row = connection.execute(RUN_BY_ID, {"ns": self._namespace, "run_id": run_id}).mappings().first()
-        if row:
-            check_usable(run := rows.run_of(row), write=True, pruned=bool(run.pruned))
+        names = [name for name, _ in request.get("guards", ())] or [request.get("link", "")]
+        with suppress(UnknownRun), self._database.transaction("read") as connection:
+            SqlRunView(self._database, connection, self._namespace, request["run"], False).links(names)
 
     def _call(
         self, operation: str, request: Row, data: Sequence[bytes | None] = (), kept: Sequence[bytes | None] = ()
     ) -> Row:
-        lock_ms = round(min(self._database.lock_timeout, _LOCK_WAIT) * 1000)
-        text = _encode(request | {"namespace": self._namespace, "lock_ms": lock_ms})
+        wait = self._database.claim_wait if operation == "claim" else min(self._database.lock_timeout, _LOCK_WAIT)
+        text = _encode(request | {"namespace": self._namespace, "lock_ms": round(wait * 1000)})
         with self._database.transaction("statement") as connection:
             reply: Row = connection.exec_driver_sql(self._statement, (operation, text, [*data], [*kept])).scalar_one()
         return reply

@@ -43,7 +43,8 @@ class Database(ABC):
         # A query string may hold a password too.
         self.label = url.set(query={}).render_as_string(hide_password=True)
         given = dict(settings.store_options)
-        self.lock_timeout = 0.0  # for ever
+        self.lock_timeout = 0.0  # no limit of its own
+        self.claim_wait = settings.lease / 2 + 1  # for a lock. By then the server has ended a frozen client's
         nested = [*url.query, *given, *given.get("execution_options", ()), *given.get("connect_args", ())]
         if unsafe := {"isolation_level", "autocommit"}.intersection(nested):
             raise InvalidSetting(f"The store runs its own transactions. Remove {unsafe.pop()} from its settings.")

@@ -47,7 +47,7 @@ class MySql(Database):
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
         if write:
             # MySQL has no timeout for an idle transaction, so the connection's own is lent to it.
-            _set_timeouts(connection, self._idle, math.ceil(self.lock_timeout) or "DEFAULT")
+            _set_timeouts(connection, self._idle, math.ceil(self.lock_timeout or self.claim_wait))
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
