@@ -14,17 +14,17 @@ from tests.support.selection import THOROUGH
 LAST_LINE = re.compile(r"(\d+) runs, (\d+) faults, (\d+) violations")
 # Where the search starts, and what it must find. A change may move a seed: `--bug NAME` finds the new one.
 FOUND = {
-    "members-by-position": (65, "stops are true"),
+    "members-by-position": (23, "stops are true"),
     "errback-on-every-stop": (64, "one errback for each failure"),
-    "doubt-of-the-attempt": (35, "paid at most once"),
-    "answer-to-any-attempt": (4, "paid at most once"),
-    "restore-unmarked": (5, "paid at most once"),
-    "call-after-a-late-reply": (155, "paid at most once"),
-    "no-fence": (30, "a stale attempt commits nothing"),
+    "doubt-of-the-attempt": (4, "every run ends"),
+    "answer-to-any-attempt": (2, "paid at most once"),
+    "restore-unmarked": (1, "paid at most once"),
+    "call-after-a-late-reply": (37, "paid at most once"),
+    "no-fence": (25, "a stale attempt commits nothing"),
     "context-lost": (0, "context is kept"),
     "no-resend": (0, "every run ends"),
-    "cancel-ignored": (35, "a cancel holds"),
-    "errback-dropped": (12, "one errback for each failure"),
+    "cancel-ignored": (1, "a cancel holds"),
+    "errback-dropped": (69, "one errback for each failure"),
     "needless-park": (1, "stops are true"),
 }
 
