@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, log, new_turns
 from celery_ckpt.model.commands import OutboxMessage, PublishConfirm
 from celery_ckpt.model.records import Lane
+from celery_ckpt.store.backend import Locked
 
 BATCH = 100
 
@@ -30,8 +32,9 @@ class Sweeper:
         engine.store.check()
         if time.monotonic() >= self._note_tasks_at:
             # Again and again, so that what a worker on older code has said does not stand.
-            engine.store.register_tasks(self._tasks)
-            self._note_tasks_at = time.monotonic() + engine.settings.lease
+            with suppress(Locked):  # by another worker that does the same
+                engine.store.register_tasks(self._tasks)
+                self._note_tasks_at = time.monotonic() + engine.settings.lease
         self._look_for_old_workers()
         lanes = engine.store.overdue_lanes()
         self._marks = {lane.name: self._marks[lane.name] for lane in lanes if lane.name in self._marks}

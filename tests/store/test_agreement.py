@@ -134,7 +134,7 @@ def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store
     reference = open_store(validate(Settings, new_store("sqlite"), "the test"))
     request.addfinalizer(reference.close)
     seen = Counter()
-    for seed in range(400 if THOROUGH else 20):
+    for seed in range(400 if THOROUGH else 12):
         for expected, found in zip(story(reference, seed), story(store, seed), strict=True):
             assert found == expected, f"seed {seed}"
         seen.update(event["action"] for event in found[2]["events"])

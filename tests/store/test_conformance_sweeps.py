@@ -7,13 +7,17 @@ from itertools import chain
 
 import pytest
 
+import celery_ckpt
 from celery_ckpt import RunDamaged
+from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import Search
+from celery_ckpt.store.backend import Locked
 from celery_ckpt.store.turns import Turns
 from tests.store.driving import LONG, act, beat, complete, create, link, mark_sent, run_link, start, states, ticket
 from tests.support.trouble import damage, locked, refused
 from tests.support.waiting import until
+from tests.unit.conftest import local  # noqa: F401
 
 BATCH = 5
 WIDE = {f"m{number}": "" for number in range(4 * BATCH)}
@@ -186,3 +190,13 @@ def test_a_commit_on_or_beside_a_damaged_link_loses_no_release(store, sick):
     repair()
     assert complete(store, claimed)
     assert states(store) == {"a": "SUCCESS", "b": "QUEUED", "c": "PENDING"}
+
+
+def test_a_sweep_goes_on_while_another_worker_records_its_tasks(local, monkeypatch):  # noqa: F811
+    def register_tasks(_):
+        raise Locked("Another session holds a lock on its rows.")
+
+    run = celery_ckpt.chain(local.tasks.count.s(1).set(countdown=0.01)).delay()
+    monkeypatch.setattr(local.store, "register_tasks", register_tasks)
+    sweeper = Sweeper(local.engine, {})
+    until(lambda: sweeper.sweep() or link(local.store, "count", run.id).outbox.sends)

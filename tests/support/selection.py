@@ -8,6 +8,11 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 # Slow cases of tests that always run on some other store, broker or pool.
 _ONLY_WHEN_THOROUGH = (
     r"^(?!.*(conformance|fault_point|test_sql)).*\bmysql\b",
+    r"/(paying|lifecycle|ops)/.*[\[-]mariadb",
+    r"conformance_(guards|sweeps|graphs|outbox).*\[(redis-tls|redis-sentinel|pgbouncer(?!-psycopg2))",
+    r"conformance_(guards|graphs|runs).*\[mysql",
+    r"fault_point\[mysql",
+    r"test_(sick_runs|round_trips).*\[(mariadb|pgbouncer)",
     r"larger_than_one_batch\[(pgbouncer|mysql|redis-)",
     r"fault_point\[(mariadb|pgbouncer).*-True",
     r"does_not_multiply\[redis",

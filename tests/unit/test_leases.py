@@ -20,7 +20,7 @@ class Steered:
         self.now = None
         self.origin = store.backend.now()
 
-    def heartbeat(self, beat):
+    def heartbeat(self, beat, turns):
         if self.now is None:
             raise StoreUnavailable("down")
         return self.origin + self.now
