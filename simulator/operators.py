@@ -6,6 +6,7 @@ acted. Some commands are pasted a second time, long after, or when the run next 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,8 @@ from simulator.workers import fresh_app
 from simulator.world import World
 
 SKIPPED = "skipped"
+
+_COMMITTED_BLOCK = re.compile(r"The block '(.+?)' has committed, under the key ([\w-]+)")
 
 
 class Command(NamedTuple):
@@ -63,6 +66,7 @@ class Operator:
         self._ledger = ledger
         self._is_running = is_running
         self._looking: dict[str, Thread] = {}
+        self._committed_blocks: dict[tuple[str, str, int], tuple[str, ...]] = {}
 
     def send(self, run: str) -> None:
         """Send a run, in its tenant's context."""
@@ -173,8 +177,10 @@ class Operator:
         try:
             result = getattr(Run(run, self.process.app), action)(*arguments, **options)
             entry.facts["answer"] = "done" if result.changed else "no change"
-        except InvalidAction:
+        except InvalidAction as error:
             entry.facts["answer"] = "refused"
+            if action == "skip" and (block := _COMMITTED_BLOCK.search(str(error))):
+                self._committed_blocks[run, arguments[0], options["attempt"]] = block.groups()
         finally:
             entry.facts["until"] = self._world.scheduler.now
         return entry.facts["answer"] != "refused"
@@ -232,6 +238,9 @@ class Operator:
                 return self._if_new(paths, about("rerun"), skip)
             case "changed" if "gone another way" in link.error:
                 return skip if chance < 0.4 else about("rewind")
+            case "changed" if block := self._committed_blocks.get((run, link.name, link.attempts)):
+                # As the refusal of its skip has said to.
+                return about("resolve", block[0], happened=True, value=self._ledger.receipts[block[1]])
             case "changed":
                 return about("rewind") if "start the loop again" in link.error else skip
             case "missing":
