@@ -52,7 +52,7 @@ def links_and_steps(field: Field) -> None:
     for store, site in field.ours.items():
         trials["link", store] = partial(_link, site, LENGTH)
         trials["fused link", store] = partial(_link, site, LENGTH, fuse=True)
-    found = interleaved(trials | _steps(field, LENGTH), rounds=100, warm_up=5)
+    found = interleaved(trials | _steps(field, LENGTH), rounds=30, warm_up=3)
     _times(field, f"Each of {LENGTH}", found)
     _ratios(
         field,
