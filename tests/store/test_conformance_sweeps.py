@@ -180,6 +180,18 @@ def test_a_stray_command_on_one_runs_key_stops_no_sweep_and_no_listing(store, ca
     assert "sound" in [run.id for run in store.each_run(None, Search())]
 
 
+@pytest.mark.parametrize("store_conf", ["redis"], indirect=True)
+def test_a_sweep_that_lacks_a_right_drops_no_timer(store):
+    create(store, grace=0)
+    with store.backend.server.client() as admin:
+        admin.execute_command("ACL", "SETUSER", "default", "-hexists")
+        try:
+            store.backend.expired("send_at", BATCH, [])
+        finally:
+            admin.execute_command("ACL", "SETUSER", "default", "+hexists")
+    assert sent(store, patient()) == {"run": 1}
+
+
 @pytest.mark.parametrize("sick", ["a", "b"])
 def test_a_commit_on_or_beside_a_damaged_link_loses_no_release(store, sick):
     create(store)

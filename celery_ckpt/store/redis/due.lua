@@ -19,7 +19,8 @@ for start = 0, total - 1, 200 do
     if not skipped[id] and #due < limit then
       local run = ARGV[1] .. 'run:' .. id
       if skipped[id] == nil then skipped[id] = is_newer(run) end
-      if redis.pcall('HEXISTS', run, cut and 'link:' .. member:sub(cut + 1) or 'run') ~= 1 then
+      local found = redis.pcall('HEXISTS', run, cut and 'link:' .. member:sub(cut + 1) or 'run')
+      if found == 0 or (type(found) == 'table' and found.err:find('^WRONGTYPE')) then
         gone[#gone + 1] = member
       elseif not skipped[id] and (not KEYS[2] or tonumber(redis.call('ZSCORE', KEYS[2], member) or 0) <= tonumber(now)) then
         due[#due + 1] = member
