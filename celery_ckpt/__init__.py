@@ -1,6 +1,6 @@
 """Runs Celery chains that save each link's result, and resume where they stopped.
 
-Give your tasks the base `CheckpointTask`, and join them with this package's `chain`:
+Give your tasks the base `CheckpointTask`, and join them with this package's `chain`, `group` or `chord`:
 
     run = chain(fetch.s(day), match.s(), pay.s()).apply_async(run_id=f"reconcile:{day}")
     run.get()
@@ -38,6 +38,8 @@ from celery_ckpt.errors import (
 if TYPE_CHECKING:
     from celery_ckpt.appdb.table import atomic_table
     from celery_ckpt.canvas.chain import chain
+    from celery_ckpt.canvas.context import LinkContext
+    from celery_ckpt.canvas.groups import chord, group
     from celery_ckpt.canvas.task import CheckpointTask
     from celery_ckpt.files import file_digest
     from celery_ckpt.ops.metrics import MetricsCollector
@@ -52,6 +54,7 @@ __all__ = [
     "InvalidExport",
     "InvalidRunId",
     "InvalidSetting",
+    "LinkContext",
     "LinkFailed",
     "MetricsCollector",
     "NotSupported",
@@ -68,17 +71,22 @@ __all__ = [
     "WaitTimeout",
     "atomic_table",
     "chain",
+    "chord",
     "file_digest",
+    "group",
 ]
 
 # Every `celery` command imports this package, so the heavy names load on first use.
 _LAZY = {
     "CheckpointTask": "celery_ckpt.canvas.task",
+    "LinkContext": "celery_ckpt.canvas.context",
     "MetricsCollector": "celery_ckpt.ops.metrics",
     "Run": "celery_ckpt.ops.run",
     "atomic_table": "celery_ckpt.appdb.table",
     "chain": "celery_ckpt.canvas.chain",
+    "chord": "celery_ckpt.canvas.groups",
     "file_digest": "celery_ckpt.files",
+    "group": "celery_ckpt.canvas.groups",
 }
 
 

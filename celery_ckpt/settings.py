@@ -61,6 +61,15 @@ class Settings(_Options):
     blob_url: str | None = Field(default=None, repr=False, min_length=1)
     encryption_keys: Keys = Field(default=(), repr=False)
     per_message_headers: Annotated[frozenset[str], BeforeValidator(_several)] = frozenset()
+    pipe_makes_run: Annotated[bool, Field(strict=True)] = False
+    parked_state: str = Field(default="FAILURE", pattern=r"^[A-Za-z][A-Za-z0-9_]{0,49}$")
+
+    @field_validator("parked_state")
+    @classmethod
+    def _can_be_overwritten(cls, state: str) -> str:
+        if state == "SUCCESS":
+            raise ValueError("a result backend never overwrites SUCCESS, so name another state")
+        return state
 
     @property
     def heartbeat_interval(self) -> float:
@@ -85,6 +94,7 @@ class TaskOptions(_Options):
     inputs: Callable[..., Any] | None = None
     ttl: Period | None = None
     keep_result: bool = True
+    call_apply_async: bool | None = None  # None warns of an override that is not called
 
     @field_validator("migrations")
     @classmethod

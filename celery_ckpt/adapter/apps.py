@@ -6,11 +6,13 @@ from typing import cast
 from celery_ckpt.adapter.catalog import known_task
 from celery_ckpt.adapter.context import Contexts
 from celery_ckpt.adapter.eager import EagerPublisher
+from celery_ckpt.adapter.monitors import report_stops
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.adapter.publisher import CeleryPublisher
 from celery_ckpt.adapter.telemetry import report_change
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.model.commands import Change
 from celery_ckpt.payload.blobs import Blobs
 from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
@@ -69,7 +71,6 @@ def _engine(app: App, *, eager: bool, in_memory: bool, publisher: type[EagerPubl
     )
     settings = settings.model_copy(update=_EAGER) if eager else settings
     store = open_store(settings)
-    store.observer = partial(report_change, app)
     catalog = partial(known_task, app)
     codec = Codec(
         app.conf.accept_content,
@@ -80,7 +81,14 @@ def _engine(app: App, *, eager: bool, in_memory: bool, publisher: type[EagerPubl
     )
     made = (publisher if eager else CeleryPublisher)(app, store, codec, settings.per_message_headers)
     made.engine = Engine(settings, store, codec, made, catalog)
+    store.observer = partial(observe, app, made.engine)
     return made.engine
+
+
+def observe(app: App, engine: Engine, change: Change) -> None:
+    """Report a stored change to a run: to the log, the app's signal handlers and monitors."""
+    report_change(app, change)
+    report_stops(app, engine, change)
 
 
 def settings_of(app: App, **overrides: object) -> Settings:

@@ -1,6 +1,5 @@
 """Fires callbacks, errbacks and continuations, each from what the store says and not from a worker's memory."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,7 +12,7 @@ from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.context import Contexts, Sender, merge_headers, overriding_headers
 from celery_ckpt.adapter.continuations import WithContext, as_request, with_stable_ids
 from celery_ckpt.adapter.messages import ERRBACKS
-from celery_ckpt.adapter.options import ROUTING, LinkOptions
+from celery_ckpt.adapter.options import LinkOptions, route_of
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options, Request, RequestFields, ResultBackend, Task
 from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
@@ -90,8 +89,7 @@ class Notifier:
         return _Sending(seed, context or {}, partial(self._contexts.for_message, context, sender=sender))
 
     def _delegate(self, run_id: str, notice: Notice, link: Link, sending: _Sending) -> None:
-        route = dict(zip(ROUTING, json.loads(link.lane), strict=True)) if link.lane else {"route_name": link.plan.task}
-        options = {name: value for name, value in route.items() if value is not None}
+        options = route_of(link.lane) if link.lane else {"route_name": link.plan.task}
         signature = self._app.signature(ERRBACKS, (run_id, *notice[:3]), **options)
         with_stable_ids(self._app, signature, sending.seed, sending.with_context).apply_async()
 
@@ -102,11 +100,11 @@ class Notifier:
         if result == b"" or not any(link.committed for link in snapshot.links):
             return []
         [link] = snapshot.links
-        fields = {
-            "id": link.task_id,
-            "root_id": snapshot.run.root_id,
-            "callbacks": LinkOptions.of(link, self._codec).callbacks,
-        }
+        options = LinkOptions.of(link, self._codec)
+        if not options.callbacks:
+            return []
+        root_id = options.root_id or snapshot.run.root_id
+        fields = {"id": link.task_id, "root_id": root_id, "callbacks": options.callbacks}
         request, value = (
             self._as_request(fields, self._sending(snapshot.run, notice, in_pool, snapshot.links)),
             decode_result(self._codec, result),
@@ -136,7 +134,7 @@ class Notifier:
             fields = {
                 "id": event.task_id,
                 "task": link.plan.task,
-                "root_id": snapshot.run.root_id,
+                "root_id": options.root_id or snapshot.run.root_id,
                 "errbacks": errbacks,
             }
             request = self._as_request(fields, sending._replace(seed=f"{sending.seed}/{link.name}"))

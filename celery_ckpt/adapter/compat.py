@@ -3,6 +3,7 @@
 Ruff refuses imports of Celery's internal modules anywhere else.
 """
 
+import inspect
 import re
 import sys
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import Celery, Signature, Task, _state, canvas, result
@@ -21,6 +22,7 @@ from celery.app.task import Context
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.backends.base import DisabledBackend
 from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.events import EventDispatcher
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601
@@ -32,6 +34,7 @@ from kombu.connection import Connection
 from kombu.entity import Queue
 from kombu.messaging import Producer
 from kombu.utils.imports import symbol_by_name
+from vine import barrier
 
 from celery_ckpt.adapter.protocols import App, Args, Canvas, Kwargs, Options, Request, RequestFields
 from celery_ckpt.model.commands import PublishConfirm
@@ -108,6 +111,18 @@ class TracedTask(Task):  # type: ignore[misc]
         if base and not issubclass(own, base):
             self.Request = type(own.__name__, (base,) if issubclass(base, own) else (own, base), {})
         return super().start_strategy(app, consumer, **kwargs)
+
+
+def takes_over_execution(task: object) -> bool:
+    """Return whether a task handles its messages itself, as celery-batches does, so that no tracer sees them.
+
+    A `Strategy` that names Celery's own, or its base class's, is taken to call it.
+    """
+    strategy = getattr(task, "Strategy", Task.Strategy)
+    if strategy == Task.Strategy:
+        return False
+    code = getattr(inspect.unwrap(symbol_by_name(strategy)), "__code__", None)
+    return code is not None and {"default", "Strategy", Task.Strategy}.isdisjoint((*code.co_names, *code.co_consts))
 
 
 def tracer_of(task: Task) -> Tracer:
@@ -235,6 +250,11 @@ def has_children(worker: WorkController) -> bool:
     return isinstance(worker.pool, PreforkPool)
 
 
+def sends_task_events(dispatcher: EventDispatcher | None) -> bool:
+    """Return whether a worker's dispatcher sends task events, by its settings or because a monitor has asked."""
+    return bool(dispatcher and dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
+
+
 def is_rate_limited(consumer: Consumer, task_name: str) -> bool:
     """Return whether the task has a rate limit in this worker, from its code or from a remote command."""
     return consumer.task_buckets.get(task_name) is not None
@@ -269,6 +289,41 @@ def call_errbacks(app: Celery, request: Request, error: BaseException, traceback
 def assert_may_block() -> None:
     """Raise Celery's own error if this code is inside a task, which must not wait for another."""
     result.assert_will_not_block()
+
+
+# Results.
+
+
+class StoredResult(result.AsyncResult):  # type: ignore[misc]
+    """An `AsyncResult` that gets its state from `_meta()`. It never subscribes to the result backend."""
+
+    id: str
+    app: Celery
+    _cache = None
+
+    def __init__(self, id: str, app: Celery) -> None:
+        self.id = id
+        self.app = app
+
+    def _meta(self) -> dict[str, object]:
+        """Return what a result backend would hold: `status`, `result`, `traceback` and more."""
+        raise NotImplementedError
+
+    def _get_task_meta(self) -> dict[str, object]:
+        return self._meta()
+
+    def __del__(self) -> None:
+        pass
+
+
+def group_result(app: Celery, id: str, members: list[result.AsyncResult]) -> result.GroupResult:
+    """Return a `GroupResult` that does not subscribe to its members' results."""
+    return app.GroupResult(id, members, ready_barrier=barrier())
+
+
+def as_tuple(value: object, serializer: str) -> object:
+    """Turn a returned `AsyncResult` or `GroupResult` into its tuple, as a result backend does."""
+    return value.as_tuple() if serializer != "pickle" and isinstance(value, result.ResultBase) else value
 
 
 # Sending.
@@ -340,6 +395,14 @@ def wrap_publishing(app: Celery, around: Callable[..., object]) -> None:
         vars(app.amqp)["send_task_message"] = partial(around, app.amqp.send_task_message)
 
 
+def wrap_send_task(app: Celery, around: Callable[..., object]) -> None:
+    """Have `app.send_task`, in which every task's `apply_async` ends, go through `around(send, name, ...)`."""
+    if getattr(vars(app).get("send_task"), "func", None) is not around:
+        # Not the bound method, or a later patch of the class would be passed over.
+        send = vars(app).get("send_task") or (lambda *args, **options: type(app).send_task(app, *args, **options))
+        vars(app)["send_task"] = partial(around, send)
+
+
 def redirect_tasks(app: Celery, queue: Queue) -> Callable[[], None]:
     """Add the queue to the app, and send every task of every app in this process to it. Return what undoes that."""
     to_queue = {"queue": app.amqp.queues.add(queue), "exchange": None, "routing_key": None, "exchange_type": None}
@@ -384,6 +447,11 @@ def own_app(signature: Signature) -> Celery | None:
     return signature._app
 
 
+def set_own_app(signature: Signature, app: Celery | None) -> None:
+    """Give a signature its app."""
+    signature._app = app
+
+
 def as_signature(value: Canvas, *, app: Celery | None = None, clone: bool = False) -> Signature:
     """Turn a signature's dict back into a signature. Anything else is returned as it is."""
     return canvas.maybe_signature(value, app=app, clone=clone)
@@ -400,3 +468,20 @@ def celery_is_joining() -> bool:
     Celery has no hook for that, so this looks at the caller of `__or__`.
     """
     return str(sys._getframe(2).f_globals.get("__name__")).startswith("celery.")
+
+
+Cloner = Literal["group", "chain"]
+
+
+def stock_cloner() -> Cloner | None:
+    """Return the kind of stock canvas that has called `clone()` on one of its parts, if any. A header is a group.
+
+    Celery copies a part before it asks whether that is a chain or a group, and has no other hook.
+    """
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code in (canvas.signature.__code__, canvas.maybe_signature.__code__):
+        frame = frame.f_back
+    if frame.f_globals is not vars(canvas):
+        return None
+    is_group = frame.f_code is canvas._maybe_group.__code__ or isinstance(frame.f_locals.get("self"), canvas.group)
+    return "group" if is_group else "chain"

@@ -10,7 +10,8 @@ from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Request, RequestFields
 from celery_ckpt.model.names import KEY_NAMESPACE
 
-CHAIN_TYPE = "celery_ckpt.chain"
+CHAIN_TYPE, GROUP_TYPE, CHORD_TYPE = "celery_ckpt.chain", "celery_ckpt.group", "celery_ckpt.chord"
+RUN_TYPES = (CHAIN_TYPE, GROUP_TYPE, CHORD_TYPE)
 CANVAS = ("callbacks", "errbacks", "chain", "chord")
 # With these, a continuation is as much of a worker's request as Celery needs to go on from it.
 _FIELDS = (*CANVAS, "id", "task", "group", "group_index", "root_id", "parent_id", "reply_to", "ignore_result")
@@ -53,5 +54,5 @@ def with_stable_ids(app: App, sent: Canvas, seed: str, with_context: WithContext
         made["options"] = made.options | {
             "headers": with_context(made.options.get("headers") or {}) | {DELIVERY: fixed}
         }
-        made.options.setdefault("run_id" if kind == CHAIN_TYPE else "task_id", fixed)
+        made.options.setdefault("run_id" if kind in RUN_TYPES else "task_id", fixed)
     return made

@@ -52,7 +52,7 @@ def first_outbox_message(submission: Submission) -> OutboxMessage | None:
         return OutboxMessage(
             run_id=submission.run_id,
             link=replace(link, state="QUEUED", epoch=1, plan=replace(link.plan, after=())),
-            inputs=Inputs(submission.plan.calls[link.name], ()),
+            inputs=Inputs(submission.changed_calls.get(link.name) or submission.plan.calls[link.name], ()),
             root_id=submission.root_id,
             parent_id=None,
             stamp=time.time(),

@@ -25,6 +25,8 @@ from celery_ckpt.store.store import Store
 SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
 # The task that calls errbacks in a worker's pool, for a sweeper.
 ERRBACKS = "celery_ckpt.errbacks"
+# The task that calls a link's own `apply_async` in a worker's pool, for a sweeper or an operator.
+APPLY_ASYNC = "celery_ckpt.apply_async"
 
 
 def ticket_text(headers: Headers, callbacks: Sequence[Canvas] | None) -> str | None:
@@ -89,8 +91,9 @@ class MessageBuilder:
             "link": report | {"options": report_options, "task": SUCCEEDED},
             "link_error": None if link.plan.kind == "checkpointed" else report | {"task": FAILED, "options": {}},
             "task_id": link.task_id,
-            "root_id": message.root_id,
-            "parent_id": message.parent_id,
+            "root_id": stored.root_id or message.root_id,
+            "parent_id": message.parent_id or stored.parent_id,
+            "replaced_task_nesting": stored.nesting,
             "retries": link.retries,
             "task_type": task,
         }
@@ -104,6 +107,10 @@ class MessageBuilder:
         if call:
             options["shadow"] = task.shadow_name(*call, options)
         return self._routed(message, task, call, options)
+
+    def refuse_expired(self, message: OutboxMessage, stored: LinkOptions) -> None:
+        """Raise `Expired` if it is too late to send the link."""
+        self._options(message, self._app.tasks.get(message.link.plan.task), stored)
 
     def _headers(self, message: OutboxMessage, own: Headers) -> Headers:
         try:

@@ -1,8 +1,11 @@
 """Checks which of Celery's execution options a link can honour, and stores them."""
 
+import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
+from difflib import SequenceMatcher
+from functools import lru_cache
 
 from kombu import compression
 
@@ -11,10 +14,10 @@ from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.formats import StoredForm, gather_unknown, spread_unknown
 from celery_ckpt.model.records import Link
 from celery_ckpt.payload.codec import RECORDS, Codec
-from celery_ckpt.settings import CENTURY, suggestion
+from celery_ckpt.settings import CENTURY, PREFIX
 
 ROUTING = ("queue", "exchange", "routing_key", "priority")
-_STORED = (
+_CELERYS = (
     *ROUTING,
     *("time_limit", "soft_time_limit", "expires", "serializer", "compression", "delivery_mode", "exchange_type"),
     *("headers", "stamped_headers", "shadow", "ignore_result", "argsrepr", "kwargsrepr", "reply_to", "route_name"),
@@ -25,8 +28,10 @@ _NOT_STORED = (
     *("countdown", "eta", "ckpt_name", "link", "link_error", "fuse"),
     *("task_id", "retries", "use_link", "replaced_task_nesting"),
     *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
+    *("publisher", "result_cls", "task_type"),
 )
 RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention")
+_OURS = (*RUN_OPTIONS, "fuse", "ckpt_name")
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
 MAX_DELAY = CENTURY
 
@@ -46,6 +51,12 @@ class LinkOptions:
     fuse: bool = False
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
     continuation: str | None = None  # a lone task's, which its body can see
+    calls_apply_async: bool = False  # its task's own `apply_async` is still to be called
+    by_name: list[str] = field(default_factory=list)  # the tasks of its callbacks and errbacks that its sender lacked
+    # For its request. The root is here only where it is not the run's, and the parent where no link comes before.
+    root_id: str | None = None
+    parent_id: str | None = None
+    nesting: int = 0
     extra: str | None = None  # a later release's fields
 
     @classmethod
@@ -59,7 +70,8 @@ class LinkOptions:
         if stored in _DECODED:
             return _DECODED[stored]
         options = _FORM.load(gather_unknown(codec.records.decode(stored), _FORM.names))
-        if not (options.has_data or options.continuation) and len(_DECODED) < 1000:
+        is_common = not (options.has_data or options.continuation or options.root_id or options.parent_id)
+        if is_common and len(_DECODED) < 1000:
             _DECODED[stored] = options
         return options
 
@@ -72,7 +84,18 @@ class LinkOptions:
     def has_data(self) -> bool:
         """Whether the options may hold the app's data, and not only routing."""
         callbacks = self.callbacks or self.errbacks or self.shared_errbacks
-        return bool(callbacks or self.extra or "headers" in self.given or "stamped_headers" in self.given)
+        headers = "headers" in self.given or "stamped_headers" in self.given
+        return bool(callbacks or self.extra or headers or self.has_transport_options)
+
+    @property
+    def has_transport_options(self) -> bool:
+        """Whether it has options that Celery does not know, which become properties of its message."""
+        return bool(self.given.keys() - _CELERYS - set(self.given.get("stamped_headers") or ()))
+
+    @property
+    def comparable(self) -> "LinkOptions":
+        """The options without what differs each time that one canvas is compiled."""
+        return replace(self, by_name=[], root_id=None, parent_id=None)
 
     def encode(self, codec: Codec) -> bytes:
         """Encode the options, encrypted if they may hold the app's data."""
@@ -96,6 +119,11 @@ _FORM = StoredForm(
     fuse="fuse",
     followed="followed",
     continuation="continuation",
+    calls_apply_async="calls_apply_async",
+    by_name="by_name",
+    root_id="root_id",
+    parent_id="parent_id",
+    nesting="nesting",
     extra="extra",
 )
 # Most links have one of a few.
@@ -103,7 +131,7 @@ _DECODED: dict[bytes, LinkOptions] = {}
 
 
 def storable_options(app: App, options: Options) -> Options:
-    """Return the options that travel with a link's message. Refuse one that would not be honoured."""
+    """Return the options that travel with a link's message. Refuse a mistyped one of ours, or a bad value."""
     stamps = options.get("stamped_headers") or ()
     kept = {}
     for name, value in options.items():
@@ -113,10 +141,8 @@ def storable_options(app: App, options: Options) -> Options:
             continue
         elif name in RUN_OPTIONS:
             raise InvalidChain(f"{name!r} belongs to the whole run. Give it to the outermost celery_ckpt.chain.")
-        elif name not in _STORED:
-            raise InvalidChain(
-                f"Unknown option {name!r}. {suggestion(name, (*_STORED, *RUN_OPTIONS, *_NOT_STORED[:6]))}"
-            )
+        elif name not in _CELERYS and (meant := _mistyped(name)):
+            raise InvalidChain(f"Unknown option {name!r}. Did you mean {meant!r}?")
         else:
             kept[name] = getattr(value, "name", value) if name in ("queue", "exchange") else value
     if isinstance(expires := kept.get("expires"), int | float):
@@ -125,6 +151,22 @@ def storable_options(app: App, options: Options) -> Options:
         kept["expires"] = _datetime("expires", expires)
     _check(app, kept)
     return kept
+
+
+@lru_cache(maxsize=1000)
+def _mistyped(name: str) -> str | None:
+    """Return the option of ours that a name was meant to be, or None if it is for the transport."""
+    typed = name.lower()
+    for ours in _OURS:
+        one_letter_off = len(typed) == len(ours) and sum(a != b for a, b in zip(typed, ours, strict=True)) <= 1
+        if one_letter_off or SequenceMatcher(None, typed, ours).ratio() >= 0.8:
+            return ours
+    return "ckpt_name" if typed.startswith(PREFIX) else None
+
+
+def route_of(lane: str) -> Options:
+    """Return the options that send a message to a lane."""
+    return {name: value for name, value in zip(ROUTING, json.loads(lane), strict=True) if value is not None}
 
 
 def _check(app: App, options: Options) -> None:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from celery import Signature
+from celery.events import EventDispatcher
 from celery.result import AsyncResult, EagerResult
 from kombu.connection import Connection
 from kombu.entity import Queue
@@ -58,6 +59,7 @@ class ResultBackend(Protocol):
     """Celery's result backend."""
 
     store_result: Callable[..., object]
+    get_task_meta: Callable[..., dict[str, Any]]
     mark_as_done: Callable[..., object]
     mark_as_failure: Callable[..., object]
     mark_as_retry: Callable[..., object]
@@ -81,6 +83,9 @@ class Task(Protocol):
     time_limit: float | None
     soft_time_limit: float | None
     apply: Callable[..., EagerResult]
+    apply_async: Callable[..., object]
+    add_trail: Callable[[AsyncResult], object]
+    AsyncResult: Callable[..., object]
     signature: Callable[..., Signature]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +111,7 @@ class Config(Protocol):
     accept_content: Sequence[str]
     broker_url: str | None
     broker_transport_options: dict[str, object]
+    task_allow_error_cb_on_chord_header: bool
     task_always_eager: bool
     task_eager_propagates: bool
     task_inherit_parent_priority: bool
@@ -143,10 +149,18 @@ class Amqp(Protocol):
     queues: Mapping[str, Queue]
 
 
+class Events(Protocol):
+    """`app.events`."""
+
+    def default_dispatcher(self, hostname: str) -> AbstractContextManager[EventDispatcher]:
+        """Borrow a dispatcher that publishes at once."""
+
+
 class App(Protocol):
     """A Celery app, or a proxy for one."""
 
     main: str | None
+    current_worker_task: Task | None
     namespace: str | None
     conf: Config
     tasks: Mapping[str, Task]
@@ -158,6 +172,8 @@ class App(Protocol):
     task: Callable[..., Callable[[Callable[..., object]], object]]
     signature: Callable[..., Signature]
     send_task: Callable[..., AsyncResult]
+    AsyncResult: Callable[..., object]
+    events: Events
 
     def connection_for_write(self) -> Connection:
         """Return a new connection to the broker."""

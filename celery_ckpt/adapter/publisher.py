@@ -8,22 +8,23 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 from typing_extensions import override
 
-from celery_ckpt.adapter import compat, shutdown
+from celery_ckpt.adapter import compat, later_links, shutdown
 from celery_ckpt.adapter.callbacks import Notifier
 from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers, overriding_headers
 from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
-from celery_ckpt.adapter.messages import MessageBuilder
+from celery_ckpt.adapter.messages import APPLY_ASYNC, MessageBuilder
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Options
-from celery_ckpt.adapter.result import read_run_result, redact_error
+from celery_ckpt.adapter.result_backend import copy_run_result
+from celery_ckpt.adapter.telemetry import current_run
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, NoticeStep, Publisher, Unsendable
-from celery_ckpt.errors import StoreUnavailable, UnstorableValue
+from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.commands import OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Notice
 from celery_ckpt.model.ticket import HEADER, Ticket
-from celery_ckpt.payload.codec import REDACTED, Codec
+from celery_ckpt.payload.codec import Codec
 from celery_ckpt.store.store import Store
 
 _held: ContextVar[HeldMessage | None] = ContextVar("celery_ckpt.held", default=None)
@@ -85,14 +86,23 @@ class CeleryPublisher(Publisher):
         if (held := _held.get()) and held.is_for(ticket):
             with self._reporting_errors():
                 return held.send(self._app, ticket.stamp)
+        name = message.link.plan.task
         try:
-            ticket, send_options = self.builder.build(message, ticket)
+            if not (stored := LinkOptions.of(message.link, self._codec)).calls_apply_async:
+                ticket, send_options = self.builder.build(message, ticket)
+            else:
+                self.builder.refuse_expired(message, stored)
+                if current_run() == message.run_id:
+                    later_links.call_override(self._app, self.engine, ticket)
+                    return ticket
+                name = APPLY_ASYNC
+                ticket, send_options = later_links.delegation(self._app, self.engine, self.contexts, message, ticket)
         except (Expired, StoreUnavailable, SoftTimeLimitExceeded):
             raise
         except Exception as error:
             raise Unsendable from error
         with self._reporting_errors():
-            self._send(message, send_options)
+            compat.send_routed(self._app, name, send_options)
         return ticket
 
     def _send(self, message: OutboxMessage, send_options: Options) -> None:
@@ -130,20 +140,4 @@ class CeleryPublisher(Publisher):
 
     @override
     def store_run_result(self, run_id: str) -> int:
-        found = read_run_result(self._store, self._codec, run_id)
-        request = compat.make_request({}, id=run_id, reply_to=found.run.reply_to, correlation_id=run_id)
-        backend = self._app.backend
-        if found.error is not None:
-            # A caller of `AsyncResult.get()` waits for one of Celery's own final states.
-            state = "REVOKED" if found.run.state == "REVOKED" else "FAILURE"
-            hidden = self._codec.cipher and state == "FAILURE"
-            error, traceback = (redact_error(found.error), None) if hidden else (found.error, found.traceback)
-            backend.store_result(run_id, error, state, traceback=traceback, request=request)
-        else:
-            hidden = found.run.state == "SUCCESS" and (self._codec.cipher or found.large)
-            try:
-                backend.store_result(run_id, REDACTED if hidden else found.value, found.run.state, request=request)
-            except EncodeError as error:
-                problem = UnstorableValue(f"It succeeded, but {error}. Read it with Run.get().", run_id=run_id)
-                backend.store_result(run_id, problem, "FAILURE", request=request)
-        return found.run.state_revision
+        return copy_run_result(self._app, self.engine, run_id)

@@ -63,8 +63,13 @@ def _stopped_result(codec: Codec, snapshot: Snapshot) -> RunResult:
     run, link = snapshot.run, stopped_link(snapshot)
     if link is None:
         return RunResult(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
+    error, traceback = error_of_link(codec, run.id, link)
+    return RunResult(run, error=error, traceback=traceback)
+
+
+def error_of_link(codec: Codec, run_id: str, link: Link) -> tuple[Exception, str | None]:
+    """Return the exception and the traceback of a link that has failed, parked or raised `Ignore`."""
     if link.state == "IGNORED":
-        stopped = RunStopped("It raised Ignore. To run it again, rewind to it.", run_id=run.id, link=link.name)
-        return RunResult(run, error=stopped)
+        return RunStopped("It raised Ignore. To run it again, rewind to it.", run_id=run_id, link=link.name), None
     failure = Failure.decode(link.error, codec)
-    return RunResult(run, error=failure.to_exception(run.id, link.name), traceback=failure.traceback or None)
+    return failure.to_exception(run_id, link.name), failure.traceback or None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from celery_ckpt import signals
 from celery_ckpt.adapter.protocols import App, RequestFields
+from celery_ckpt.engine import unsent
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
 from celery_ckpt.model.commands import Change
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
-_ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed")
+_ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed", unsent.ACTION)
 _PARENT = "traceparent"
 
 

@@ -77,3 +77,9 @@ def erase_records(label: str, keys: Sequence[str]) -> None:
 @lru_cache(maxsize=16)
 def _cached_databases(label: str, _minute: float) -> list[AppDatabase]:
     return find_databases(label, 0.0)
+
+
+def close_old_django_connections() -> None:
+    """Close this thread's Django connections that are broken or too old, as Django does around a request."""
+    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
+        db.close_old_connections()

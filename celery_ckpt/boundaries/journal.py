@@ -86,6 +86,7 @@ class Journal:
         self.refusals: list[tuple[Boundary, RestoreMark]] = []
         self.writes = 0
         self.in_body = False
+        self.inside: str | None = None  # the boundary that is running
         self.fingerprint: str | None = None
         self.seconds = 0.0  # of the body's, spent on checkpoints
         # Once set, it is the attempt's outcome, even if the body catches the interruption.
@@ -131,20 +132,26 @@ class Journal:
     @contextmanager
     def exclusively(self, name: str, *, may_be_in_transaction: bool = False) -> Iterator[None]:
         """Keep other boundaries out of the block, and refuse one that comes from a hook or an open transaction."""
-        if self.ending:
-            raise Interrupted
+        self.raise_if_ended()
         if not self.in_body:
             raise self.usage_error(f"{name!r} came from a hook. Boundaries belong in the task's body.")
         if not self._busy.acquire(blocking=False):
             raise self.usage_error(f"{name!r} began inside another boundary, or beside one. They nest only in iterate.")
         try:
+            self.inside = name
             if not may_be_in_transaction:
                 self.refuse_uncommitted(name)
             yield
         finally:
+            self.inside = None
             self._busy.release()
         if self._deferred:
             raise self._deferred.pop()
+
+    def raise_if_ended(self) -> None:
+        """Interrupt a body again that has caught the end of its attempt."""
+        if self.ending:
+            raise Interrupted
 
     @property
     def in_boundary(self) -> bool:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import NoReturn
 
 from celery_ckpt.boundaries.journal import Journal
-from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary
+from celery_ckpt.model.boundaries import WRITES, Boundary
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.members import as_member, has_own_name
 
@@ -69,7 +69,7 @@ def park_if_passed_over(journal: Journal, stored: Boundary | None) -> None:
         return
     if journal.attempt.link.last_write == stored.name:  # as on any plain retry, which is spared the listing
         return
-    writes = partial(journal.engine.store.list_boundaries, journal.attempt.run_id, [journal.link], KEPT_ON_REWIND)
+    writes = partial(journal.engine.store.list_boundaries, journal.attempt.run_id, [journal.link], WRITES)
     for other in journal.retrying(writes):
         may_be_done = other.state in ("done", "open")
         if may_be_done and other.at > stored.at and other.place is None and other.name not in journal.used:

@@ -4,13 +4,16 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from celery_ckpt.adapter import later_links
 from celery_ckpt.adapter.apps import engine_of
-from celery_ckpt.adapter.continuations import CHAIN_TYPE
-from celery_ckpt.adapter.messages import ERRBACKS, FAILED, SUCCEEDED
+from celery_ckpt.adapter.continuations import CHAIN_TYPE, CHORD_TYPE, GROUP_TYPE
+from celery_ckpt.adapter.messages import APPLY_ASYNC, ERRBACKS, FAILED, SUCCEEDED
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Args, Kwargs, Request, Task
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
+from celery_ckpt.canvas.groups import chord, group
+from celery_ckpt.canvas.signature import RunSignature
 from celery_ckpt.engine.core import log
 from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.errors import LinkFailed, StoreUnavailable
@@ -20,9 +23,11 @@ from celery_ckpt.ops.run import Run
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.settings import TaskOptions, setting_names
 from celery_ckpt.worker.current import outside_link
+from celery_ckpt.worker.replacement import OWN_RESULT
 
 # What the app's base sets for its own tasks does not fit ours.
 _UNLIMITED = {**dict.fromkeys(("time_limit", "soft_time_limit", "rate_limit", "expires")), "autoretry_for": ()}
+_CANVASES: dict[str, type[RunSignature]] = {CHAIN_TYPE: chain, GROUP_TYPE: group, CHORD_TYPE: chord}
 
 
 def register(app: App, checkpoint_task: type) -> None:
@@ -32,9 +37,8 @@ def register(app: App, checkpoint_task: type) -> None:
 
     # From the app's own base, as Celery's built-in tasks are: an add-on's signal handlers may call its methods.
     bases = (app.Task,) if issubclass(app.Task, checkpoint_task) else (checkpoint_task, app.Task)
-    base = type(
-        "Builtin", bases, _UNLIMITED | {name: getattr(checkpoint_task, name) for name in setting_names(TaskOptions)}
-    )
+    defaults = {name: getattr(checkpoint_task, name) for name in setting_names(TaskOptions)}
+    base = type("Builtin", bases, _UNLIMITED | defaults | {"ckpt_call_apply_async": False})
 
     def add(name: str, function: Callable[..., object], *, checkpointed: bool = False, **options: object) -> None:
         app.task(name=name, base=base, shared=False, lazy=False, ckpt_enabled=checkpointed, **options)(function)
@@ -83,13 +87,19 @@ def register(app: App, checkpoint_task: type) -> None:
             with outside_link():
                 part()
 
-    def start(self: Task, *args: Any, **kwargs: Any) -> str:
-        """For a sender that could only send the chain by name."""
-        return _rebuilt(app, args, kwargs).apply_async(run_id=self.request.id).id
+    def apply_async(ticket: str) -> None:
+        later_links.call_override(app, engine_of(app), Ticket.decode(ticket))
 
-    def send_chain(self: Task, args: Args | None = None, kwargs: Kwargs | None = None, **options: Any) -> Run:
+    def own_result(value: Any) -> Any:
+        return value
+
+    def start(self: Task, *args: Any, **kwargs: Any) -> str:
+        """For a sender that could only send the canvas by name."""
+        return _rebuilt(self, args, kwargs).apply_async(run_id=self.request.id).id
+
+    def send_canvas(self: Task, args: Args | None = None, kwargs: Kwargs | None = None, **options: Any) -> Run:
         """Beat takes a signature apart, and sends it through the task of its name."""
-        return _rebuilt(app, args or (), kwargs or {}).apply_async(**options)
+        return _rebuilt(self, args or (), kwargs or {}).apply_async(**options)
 
     for name in MAPS.values():
         add(name, each, checkpointed=True, bind=True, ckpt_on_crash=None)
@@ -117,8 +127,11 @@ def register(app: App, checkpoint_task: type) -> None:
         retry_backoff=5,
         max_retries=10,
     )
-    add(CHAIN_TYPE, start, bind=True, apply_async=send_chain, acks_late=True)
+    add(APPLY_ASYNC, apply_async, ignore_result=True)
+    add(OWN_RESULT, own_result, checkpointed=True, ignore_result=True)
+    for name in _CANVASES:
+        add(name, start, bind=True, apply_async=send_canvas, acks_late=True)
 
 
-def _rebuilt(app: App, args: Args, kwargs: Kwargs) -> chain:
-    return chain.from_dict({"args": args, "kwargs": kwargs, "options": {}}, app=app)
+def _rebuilt(task: Task, args: Args, kwargs: Kwargs) -> RunSignature:
+    return _CANVASES[task.name].from_dict({"args": args, "kwargs": kwargs, "options": {}}, app=task.app)

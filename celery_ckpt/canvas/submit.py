@@ -1,7 +1,10 @@
-"""Turns a chain that is being sent into a submission."""
+"""Turns a canvas that is being sent into a stored run."""
 
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 from celery.result import EagerResult
 
@@ -10,14 +13,18 @@ from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.context import CORRECTION, DELIVERY
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.adapter.protocols import App, Args, Canvas, Kwargs, Options, Task
+from celery_ckpt.appdb.locks import refuse_own_lock
+from celery_ckpt.boundaries.sends import Send
+from celery_ckpt.canvas import first_links
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submit import submit
-from celery_ckpt.errors import InvalidRunId, LinkFailed, UnknownRun
+from celery_ckpt.errors import LinkFailed, UnknownRun
 from celery_ckpt.model.commands import Submission
 from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
-from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.run import GroupRun, Run
 from celery_ckpt.planner.compile import plan_of
+from celery_ckpt.planner.links import Origin
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.worker.current import current_execution
 
@@ -29,40 +36,85 @@ _CONTINUATION = {
 }
 
 
-def run_id_for(given: object) -> str:
-    """Return the given run id, validated, or else a random one. Inside a link one must be given."""
-    if given is not None:
-        return validate_run_id(given)
-    if execution := current_execution.get():
-        raise InvalidRunId(
-            "A chain sent from inside a link needs a run id, because this body may run again. "
-            'Pass run_id=f"{self.ckpt.key}:...".',
-            run_id=execution.attempt.run_id,
-            link=execution.attempt.link.name,
+class Prepared:
+    """A canvas that has been checked and has its `run`, which `start` stores and sends."""
+
+    def __init__(self, app: App, canvas: Canvas, *, applied: bool = False) -> None:
+        """Compile the canvas and give it a run id. `applied` runs it in memory, for `apply()`."""
+        options = canvas["options"]
+        given = None if options.get("run_id") is None else validate_run_id(options["run_id"])
+        self._app, self._engine = app, engine_of(app, eager=applied)
+        self._sender = None if canvas.get("is_lone") else current_execution.get()
+        self._is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
+        submission = _submission(app, self._engine, canvas, is_sent=self._is_sent)
+        self._send: Send | None = None
+        if self._sender and given is None:
+            self._send = self._sender.match_send(self._sender.sends, submission.plan, self._engine)
+        run_id = self._send.id if self._send else given or str(uuid.uuid4())
+        # A body that comes by again, as after each sleep, has not asked for its run to be resumed.
+        self._resume: bool = options.get("resume", self._send is None or not self._is_sent)
+        self._submission = replace(
+            submission,
+            run_id=run_id,
+            named=given is not None or self._send is not None,
+            trace=telemetry.submission_span(run_id),
+            continuations=_continuations(app, self._engine, run_id, options),
         )
-    return str(uuid.uuid4())
+        is_group = any(link.name == submission.plan.last and link.plan.kind == "join" for link in submission.plan.links)
+        self.run = (GroupRun if is_group else Run)(run_id, app)
+        self.run._applied = applied
+
+    def record(self) -> None:
+        """Store with the sending link that it sends this, if its id was made for it."""
+        if self._sender and self._send:
+            self._sender.sends.record(self._send)
+
+    def start(self) -> Run:
+        """Store the run and send its first links. Return the run, or what a first link's own `apply_async` does."""
+        engine, submission = self._engine, self._submission
+        refuse_own_lock(engine.settings.store_url)
+        self.record()
+        if self._sender:
+            parent, mark = self._sender.attempt.run, self._sender.attempt.answer.mark
+            since = (parent.trusted_since or parent.created_at) if mark.covers(parent) else None
+            submission = replace(submission, parent_run=parent.id, trusted_since=since)
+        store = partial(submit, engine, resume=self._resume, compare=self._send is None)
+        sent: object = self.run
+        # An override may take a lock that only a link which runs would free.
+        if (links := first_links.with_overrides(engine, submission)) and not self._is_taken():
+            sent = first_links.send(self._app, engine, submission, links, self.run, store)
+        else:
+            store(submission)
+        if sent is self.run and not engine.publisher.eager and (task := self._app.current_worker_task):
+            task.add_trail(self._app.AsyncResult(self.run.id))
+        return cast(Run, sent)
+
+    def _is_taken(self) -> bool:
+        with suppress(UnknownRun):
+            return bool(self._submission.named and self._engine.store.run_record(self.run.id))
+        return False
 
 
-def send(app: App, chain: Canvas, *, applied: bool = False) -> Run:
-    """Store a chain's run, and send its first links. `applied` runs it in memory, for `apply()`."""
-    run, start = prepare(app, chain, applied=applied)
-    start()
-    return run
+def send(app: App, canvas: Canvas, *, applied: bool = False) -> Run:
+    """Store a canvas's run, and send its first links. `applied` runs it in memory, for `apply()`."""
+    return Prepared(app, canvas, applied=applied).start()
 
 
-def prepare(app: App, chain: Canvas, *, applied: bool = False) -> tuple[Run, Callable[[], None]]:
-    """Check a chain and encode its arguments. Return its `Run`, and the function that stores and starts it."""
-    run = Run(run_id_for(chain["options"].get("run_id")), app)
-    run._applied = applied
-    engine = engine_of(app, eager=applied)
-    submission, resume = _submission(app, engine, run.id, chain), chain["options"].get("resume", True)
-    return run, lambda: submit(engine, submission, resume=resume)
+def fix_run_id(app: App, canvas: Canvas) -> str:
+    """Return the id that a canvas has, or that sending it now would give it."""
+    if (given := canvas["options"].get("run_id")) is not None:
+        return validate_run_id(given)
+    if current_execution.get() is None:
+        return str(uuid.uuid4())
+    prepared = Prepared(app, canvas)
+    prepared.record()
+    return prepared.run.id
 
 
-def apply(app: App, chain: Canvas, throw: bool | None) -> Run:
-    """Run a chain in this process, and raise its error if `throw` or `task_eager_propagates` says so."""
-    run = send(app, chain, applied=True)
-    if (app.conf.task_eager_propagates if throw is None else throw) and run.failed():
+def apply(app: App, canvas: Canvas, throw: bool | None) -> Run:
+    """Run a canvas in this process, and raise its error if `throw` or `task_eager_propagates` says so."""
+    run = send(app, canvas, applied=True)
+    if (app.conf.task_eager_propagates if throw is None else throw) and isinstance(run, Run) and run.failed():
         raise _original_error(run)
     return run
 
@@ -99,8 +151,9 @@ def _original_error(run: Run) -> Exception:
     return raised if isinstance(raised, Exception) and same and str(raised)[:200] in str(stored) else stored
 
 
-def _submission(app: App, engine: Engine, run_id: str, chain: Canvas) -> Submission:
-    options = dict(chain["options"])
+def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> Submission:
+    """Compile a canvas to a submission that has no run id yet."""
+    options = dict(canvas["options"])
     headers = dict(options.pop("headers", None) or {})
     delivery = str(headers.pop(DELIVERY, None) or uuid.uuid4())[:64]
     context = None
@@ -109,31 +162,39 @@ def _submission(app: App, engine: Engine, run_id: str, chain: Canvas) -> Submiss
         context = (
             None if correction["publisher"] == "stock canvas" else contexts_of(engine).encode(correction["context"])
         )
+    root_id, parent_id = _ancestors(app, options)
+    origin = Origin(has_root=root_id is not None, parent_id=parent_id, is_sent=is_sent)
     for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
-    canvas = {**chain, "options": for_plan | ({"headers": headers} if headers else {})}
-    plan = plan_of(app, engine, canvas, followed=bool(options.get("chain")))
-
-    continuations = {}
-    if any(options.get(name) for name in ("task_id", "chain", "chord")):
-        fields = {"id": run_id} | {
-            field: options[name] for name, field in _CONTINUATION.items() if options.get(name) is not None
-        }
-        continuations[delivery] = engine.codec.encode(continuation_of(fields), app.conf.task_serializer)[0]
-    root_id = options.get("root_id")
+    planned = {**canvas, "options": for_plan | ({"headers": headers} if headers else {})}
+    plan = plan_of(app, engine, planned, origin, followed=bool(options.get("chain")))
     reply_to = compat.reply_address(app)
     return Submission(
-        run_id=run_id,
+        run_id="",
         plan=plan,
-        root_id=str(root_id) if is_name(root_id) else plan.links[0].task_id,
+        root_id=root_id or plan.links[0].task_id,
         reply_to=None if engine.publisher.eager else reply_to,
         event=Event("submitted", current_user()),
-        continuations=continuations,
         context=context,
-        delivery=delivery if chain.get("is_lone") else None,
-        trace=telemetry.submission_span(run_id),
-        named=options.get("run_id") is not None,
+        delivery=delivery if canvas.get("is_lone") else None,
         retention=_retention(options.get("retention")),
     )
+
+
+def _ancestors(app: App, options: Options) -> tuple[str | None, str | None]:
+    """Return the root and the parent of a canvas: those that it is given, or else those of the task that sends it."""
+    root_id, parent_id = options.get("root_id"), options.get("parent_id")
+    if sender := app.current_worker_task:
+        root_id, parent_id = root_id or sender.request.root_id or sender.request.id, parent_id or sender.request.id
+    return root_id if is_name(root_id) else None, parent_id if is_name(parent_id) else None
+
+
+def _continuations(app: App, engine: Engine, run_id: str, options: Options) -> dict[str, bytes]:
+    """Return the stock canvas around a submission, if it has one, under the id that its copies share."""
+    if not any(options.get(name) for name in ("task_id", "chain", "chord")):
+        return {}
+    delivery = str((options.get("headers") or {}).get(DELIVERY) or uuid.uuid4())[:64]
+    fields = {field: options[name] for name, field in _CONTINUATION.items() if options.get(name) is not None}
+    return {delivery: engine.codec.encode(continuation_of({"id": run_id} | fields), app.conf.task_serializer)[0]}
 
 
 def _retention(given: object) -> float | None:

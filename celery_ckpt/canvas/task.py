@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, Literal, cast
 
 from celery import Celery, Signature, Task
+from celery.contrib.abortable import AbortableTask
 from celery.exceptions import Retry
 from celery.result import EagerResult
 
-from celery_ckpt.adapter import compat
+from celery_ckpt.adapter import compat, overrides, result_backend
 from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.protocols import Args, Kwargs, Options, ResultBackend
@@ -19,6 +20,7 @@ from celery_ckpt.canvas import builtins
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.canvas.context import LinkContext
+from celery_ckpt.canvas.pipe import pipeable
 from celery_ckpt.canvas.submit import apply_alone
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
@@ -52,6 +54,7 @@ class CheckpointTask(compat.TracedTask):
         ckpt_inputs       a function of its arguments that fingerprints what it reads
         ckpt_ttl          how long its result may be used before it runs again
         ckpt_keep_result  False drops its result once later links have used it
+        ckpt_call_apply_async  True has a run call the task's own `apply_async` for each link
     """
 
     ckpt_enabled: bool = True
@@ -63,11 +66,16 @@ class CheckpointTask(compat.TracedTask):
     ckpt_inputs: Callable[..., Any] | None = None
     ckpt_ttl: float | timedelta | None = None
     ckpt_keep_result: bool = True
+    ckpt_call_apply_async: bool | None = None
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         checked_options(cls)
         cls.__call__ = _outermost_call(cls)  # type: ignore[method-assign]
+        if cls.ckpt_call_apply_async:
+            cls.apply_async = _outermost_apply_async(cls)  # type: ignore[method-assign]
+        if issubclass(cls, AbortableTask):
+            cls.is_aborted = _also_by_run_id(cls.is_aborted)
 
     @classmethod
     def bind(cls, app: Celery) -> object:
@@ -108,10 +116,11 @@ class CheckpointTask(compat.TracedTask):
         self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any
     ) -> Any:
         """Send the task, as Celery does. With `run_id`, it runs as a chain of one and a `Run` is returned."""
+        if overrides.is_catching(self.name):  # it is a link already
+            return super().apply_async(args, kwargs, *positional, **options)
         if options.get("run_id") is not None:
-            if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
-                raise InvalidChain(f"{self.name} has a run_id inside a stock canvas. Use celery_ckpt.chain for it.")
-            return chain(self.signature(args, kwargs)).apply_async(**options)
+            with overrides.going_on_with(self, super().apply_async):
+                return _send_as_run(self, args, kwargs, options)
         if is_checkpointed(self):
             # Celery reuses task ids, so each send is told apart by an id of its own.
             options["headers"] = {DELIVERY: uuid.uuid4().hex, **(options.get("headers") or {})}
@@ -122,12 +131,21 @@ class CheckpointTask(compat.TracedTask):
 
         The run is kept in memory, unless `task_always_eager` and `ckpt_store_url` are both set.
         """
+        if overrides.is_catching(self.name):  # in eager mode, Celery's `apply_async` ends here
+            return overrides.caught(args, kwargs, options)
         if not is_checkpointed(self):
             return super().apply(args, kwargs, *positional, **options)
         options.update(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False))
         if options.get("run_id") is not None:
             return chain(self.signature(args, kwargs)).apply(**options)
         return apply_alone(self, args, kwargs, options)
+
+    def signature(self, args: Args | None = None, *positional: Any, **options: Any) -> Signature:
+        """Return a signature, as Celery does. Under `ckpt_pipe_makes_run`, its `|` makes a `celery_ckpt.chain`."""
+        made = super().signature(args, *positional, **options)
+        return pipeable(made) if self.app.conf.get("ckpt_pipe_makes_run") and is_checkpointed(self) else made
+
+    subtask = signature
 
     def apply_link(self, engine: Engine, ticket: Ticket, options: Options) -> EagerResult | None:
         """Run one link in this process, as a worker would. Eager mode calls this; it is not for users."""
@@ -181,6 +199,21 @@ class CheckpointTask(compat.TracedTask):
             raise execution.ask_replacement(sig)
         return super().on_replace(sig)
 
+    def add_to_chord(self, sig: Signature, lazy: bool = False) -> Any:
+        """Add a member to the task's group, as Celery does. In a run, it is added once, when this link commits."""
+        execution = self._execution
+        if execution is None or not execution.is_member:
+            return super().add_to_chord(sig, lazy)
+        if lazy:
+            return _LazyMember(sig, self)
+        return self.app.AsyncResult(execution.add_member(sig))
+
+    def update_state(self, task_id: str | None = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
+        """Store the task's state, as Celery does. A link's body also stores it under its run's id."""
+        super().update_state(task_id, state, meta, **kwargs)
+        if (execution := self._execution) and task_id in (None, self.request.id) and not execution.attempt.ended:
+            result_backend.update_run_state(self.app, execution.attempt.engine, execution.attempt.run, state, meta)
+
     def _request_base(self) -> type | None:
         return LinkRequest if is_checkpointed(self) else None
 
@@ -193,6 +226,49 @@ class CheckpointTask(compat.TracedTask):
     def _execution(self) -> Execution | None:
         execution = current_execution.get()
         return execution if execution is not None and execution.task is self else None
+
+
+class _LazyMember(Signature):  # type: ignore[misc]
+    """What `add_to_chord(lazy=True)` returns. Sending it adds it."""
+
+    def __init__(self, member: Signature, adder: CheckpointTask) -> None:
+        super().__init__(member, app=adder.app)
+        self._adder = adder
+
+    def apply_async(self, args: Args | None = None, kwargs: Kwargs | None = None, **options: Any) -> Any:
+        return self._adder.add_to_chord(self.clone(args, kwargs, **options))
+
+
+def _send_as_run(task: CheckpointTask, args: Args | None, kwargs: Kwargs | None, options: Options) -> Any:
+    if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
+        raise InvalidChain(f"{task.name} has a run_id inside a stock canvas. Use celery_ckpt.chain for it.")
+    return chain(task.signature(args, kwargs)).apply_async(**options)
+
+
+def _outermost_apply_async(cls: type[CheckpointTask]) -> Callable[..., Any]:
+    """Return an `apply_async` that looks at `run_id` before the task's own does, which a taken id must not reach."""
+    own = vars(cls).get("apply_async")
+
+    def apply_async(
+        self: CheckpointTask, args: Args | None = None, kwargs: Kwargs | None = None, *rest: object, **options: Any
+    ) -> Any:
+        if type(self) is cls and options.get("run_id") is not None and not overrides.is_catching(self.name):
+            return _send_as_run(self, args, kwargs, options)
+        return (partial(own, self) if own else super(cls, self).apply_async)(args, kwargs, *rest, **options)
+
+    return apply_async
+
+
+def _also_by_run_id(is_aborted: Callable[..., bool]) -> Callable[..., bool]:
+    """Return an `is_aborted` that also asks whether the link's run id has been aborted."""
+
+    def either(self: CheckpointTask, **kwargs: object) -> bool:
+        execution = None if "task_id" in kwargs else self._execution
+        if execution is None:
+            return is_aborted(self, **kwargs)
+        return any(is_aborted(self, **kwargs, task_id=one) for one in (self.request.id, execution.attempt.run_id))
+
+    return either
 
 
 def _outermost_call(cls: type[CheckpointTask]) -> Callable[..., Any]:

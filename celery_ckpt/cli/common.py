@@ -30,6 +30,7 @@ def command(name: str, group: click.Group | None = None) -> Decorator:
     def decorate(function: Function) -> click.Command:
         @functools.wraps(function)
         def guarded(**options: object) -> None:
+            _set_up_django()
             try:
                 function(click.get_current_context().obj.app, **options)
             except CheckpointError as error:
@@ -46,6 +47,12 @@ def command(name: str, group: click.Group | None = None) -> Decorator:
         return made
 
     return decorate
+
+
+def _set_up_django() -> None:
+    """Load a Django project's apps, as a worker does. Its result backend may have models."""
+    if os.environ.get("DJANGO_SETTINGS_MODULE") and (django := sys.modules.get("django")):
+        django.setup()
 
 
 def stack(*decorators: Decorator) -> Decorator:

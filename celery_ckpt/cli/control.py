@@ -166,7 +166,7 @@ def skip(app: Celery, run_id: str, link: str, value: str, how: ActionOptions) ->
 @_attempt
 @action_options
 def rerun(app: Celery, run_id: str, link: str | None, every: bool, how: ActionOptions) -> None:
-    """Let a link run that parked after a crash, or over a changed list."""
+    """Let a link run that parked after a crash, or over a changed list or send."""
     if link is None and (not every or how.attempt is not None):
         raise click.UsageError("Name the link, or pass --all with no --attempt.")
     run, what = Run(run_id, app), "the unmatched members" if every else repr(link)

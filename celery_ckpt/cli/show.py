@@ -89,6 +89,8 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
     status, links = details.status, list(details.status.links)
     states = Counter(link.state for link in links)
     yield Text.assemble(f"{printable(status.id)}: ", state_text(status.state), f" (revision {status.revision})")
+    if status.parent_run:
+        yield Text(f"sent by run {printable(status.parent_run)}")
     if status.reason:
         yield Text(printable(status.reason))
     if details.stalled:

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
@@ -17,7 +17,7 @@ from celery_ckpt.model.commands import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.names import blob_folder, clean_text
 from celery_ckpt.model.records import Notice
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.payload.codec import Codec
+from celery_ckpt.payload.codec import Codec, headers_of
 from celery_ckpt.payload.versions import Catalog
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.store import Store
@@ -95,7 +95,28 @@ class Engine:
 
 def decode_result(codec: Codec, result: Result) -> Any:
     """Decode a link's result. A join's becomes the list of its members' results."""
-    return codec.decode(result) if isinstance(result, bytes) else [decode_result(codec, part) for part in result]
+    result = _own_result(result)
+    return codec.decode(result) if isinstance(result, bytes) else [decode_result(codec, one) for one in _spread(result)]
+
+
+def _own_result(result: Result) -> Result:
+    """Return a member's result without those of the members that it has added to its group."""
+    return result[0] if isinstance(result, tuple) and _has_additions(result) else result
+
+
+def _spread(members: tuple[Result, ...]) -> Iterator[Result]:
+    """Yield a group's results, with those of added members after the member that added them."""
+    pending = list(reversed(members))
+    while pending:
+        member = pending.pop()
+        if isinstance(member, tuple) and _has_additions(member):
+            pending += reversed(member)
+        else:
+            yield member
+
+
+def _has_additions(result: tuple[Result, ...]) -> bool:
+    return bool(result) and isinstance(result[0], bytes) and any("adds" in one for one in headers_of(result[0]))
 
 
 def decode_arguments(codec: Codec, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:

@@ -1,10 +1,11 @@
 """Starts a run, or applies the rules for a run id that is already taken."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from celery_ckpt.engine import outbox
+from celery_ckpt.engine import outbox, unsent
 from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.outcomes import has_lost_result
@@ -16,8 +17,18 @@ from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
 
 
-def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
-    """Store a run and send its first links. If the id has the same plan already, resume that run if it has failed."""
+def submit(
+    engine: Engine,
+    submission: Submission,
+    *,
+    resume: bool,
+    compare: bool = True,
+    refused: Mapping[str, Exception] | None = None,
+) -> None:
+    """Store a run and send its first links. If the id has the same plan already, resume that run if it has failed.
+
+    An id that was derived from the plan needs no `compare`. The links that are `refused` fail, with these errors.
+    """
     run_id = submission.run_id
     with ExitStack() as first_message:
         try:
@@ -26,9 +37,12 @@ def submit(engine: Engine, submission: Submission, *, resume: bool) -> None:
         except StoreUnavailable as error:
             raise StoreUnavailable(f"{error} Sending it again under this run id is safe.", run_id=run_id) from None
         if change is not None:
-            outbox.deliver(engine, change)
+            for link in engine.store.read(run_id, refused).links if refused else ():
+                unsent.fail(engine, run_id, link, (refused or {})[link.name], in_pool=False)
+            messages = tuple(one for one in change.messages if one.link.name not in (refused or ()))
+            outbox.deliver(engine, replace(change, messages=messages))
             return
-    if found := plan_difference(engine, run_id, submission.plan):
+    if compare and (found := plan_difference(engine, run_id, submission.plan)):
         advice = "Use a new run id for other work, Run(id).resume() to continue the stored run, or replan to change it."
         raise RunConflict(f"This id is taken by a different run: {found[1]}. {advice}", run_id=run_id, link=found[0])
     if resume:

@@ -63,6 +63,8 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
         changed = _run_as_new(link, at)
     elif link.parked_by == "crash":
         changed = requeue(replace(link, rerun_at=at.now, redelivered=False), at)
+    elif link.parked_by == "sends":
+        changed = requeue(link, at)
     elif link.parked_by == "missing":
         changed = requeue(replace(link, begun=None), at)
     elif link.parked_by == "changed" and link.resolved:
@@ -76,12 +78,14 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
 
 
 def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
-    """Let every member run that has parked over its list: those of one link's replacement, or all."""
+    """Let every link run that has parked over its list, or over what it sends: one link and its members, or all."""
     if parent is not None:
         find_link(snapshot, parent)
     members = (link for link in snapshot.links if parent in (None, link.plan.parent))
     held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
-    return _continue_run(snapshot, at, event, [_run_as_new(link, at) for link in held]) if held else None
+    senders = (link for link in snapshot.links if parent in (None, link.plan.parent, link.name))
+    changed = [_run_as_new(link, at) for link in held] + [requeue(s, at) for s in senders if s.parked_by == "sends"]
+    return _continue_run(snapshot, at, event, changed) if changed else None
 
 
 def _is_unmatched(link: Link) -> bool:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-BoundaryKind = Literal["step", "effect", "atomic", "loop", "sleep", "wait", "signal"]
+BoundaryKind = Literal["step", "effect", "atomic", "loop", "sleep", "wait", "signal", "send", "addition", "question"]
 BoundaryState = Literal[
     "open",  # an effect's intent, a block that may have committed, a loop's cursor, or a wait's deadline
     "done",
@@ -18,8 +18,12 @@ BoundaryKey = tuple[str, str]  # link, name
 
 # These changed the world, so they survive a rewind.
 KEPT_ON_REWIND: tuple[BoundaryKind, ...] = ("effect", "atomic")
-CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait")
-ALL_KINDS: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, *CLEARED_ON_REWIND, "signal")
+CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait", "addition", "question")
+# A run that a link has sent survives it too, and has keys of its own.
+WRITES: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, "send")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "signal")
+# The name under which a link asks whether what it sends is new. A person's `rerun` makes it done.
+QUESTION = "#is what it sends new?"
 # Signals belong to the run. They are kept under this, which is no link's name.
 SIGNALS = "#signals"
 ATOMIC_TABLE = "ckpt_atomic_records"
@@ -34,7 +38,7 @@ class Boundary:
     name: str
     kind: BoundaryKind
     state: BoundaryState
-    digest: str = ""  # of its arguments. For a wait, the name of the signal's record
+    digest: str = ""  # of its arguments. For a wait, the name of the signal's record. For a send, its id
     generation: int = 0
     at: float = 0.0  # when it was written; the store fills it in
     until: float | None = None  # a wait's deadline, or when an effect's call can no longer be in flight

@@ -59,6 +59,9 @@ class Submission:
     retention: float | None = None
     context: bytes | None = None
     continuations: Mapping[str, bytes] = field(default_factory=dict)
+    changed_calls: Mapping[str, bytes] = field(default_factory=dict)  # by a first link's own `apply_async`
+    parent_run: str | None = None
+    trusted_since: float | None = None  # its parent's, if a store that went back may have lost this very run
 
 
 @dataclass(frozen=True, kw_only=True)

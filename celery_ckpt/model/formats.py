@@ -247,6 +247,7 @@ RUN = StoredForm(
     trusted_since=Field("trusted_since", None),
     plan_version=Field("plan_version", 0),
     checked_at=Field("checked_at", None),
+    parent_run=Field("parent_run", None),
     damage=Field("damage", None),
     extra="extra",
 )

@@ -1,10 +1,12 @@
 """Treats a plan's links as a directed graph."""
 
+import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from celery_ckpt.model.commands import Plan
+from celery_ckpt.model.names import KEY_NAMESPACE
 from celery_ckpt.model.records import Link
 
 JOIN_PREFIX = "#"
@@ -61,6 +63,16 @@ def sources_of(link: Link) -> tuple[str, ...]:
     if link.replaced_by:
         return (link.replaced_by,)
     return link.plan.after if link.plan.kind == "join" and not link.plan.immutable else ()
+
+
+def join_of(link: Link) -> str | None:
+    """Return the join of the group in which a link gives a member's result, if it does."""
+    return next((name for name in link.plan.successors if name[0] == JOIN_PREFIX), None)
+
+
+def group_id(run_id: str, join: str) -> str:
+    """Return the id by which Celery's users know the group that a join ends."""
+    return str(uuid.uuid5(KEY_NAMESPACE, f"{run_id}/{join}"))
 
 
 def tasks_of(links: Sequence[Link]) -> list[Link]:

@@ -27,7 +27,7 @@ ValueKey = tuple[str, ValueKind]  # link, kind
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop", "used results"]
 ParkCause = Literal[
-    "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored"
+    "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored", "sends"
 ]
 # Why a committed link is queued again: to check its inputs, or to renew its expired result.
 Revisit = Literal["check", "renew"]
@@ -256,6 +256,7 @@ class RunRecord:
     trusted_since: float | None = None  # no earlier mark of a restored store puts its effects in doubt
     plan_version: int = 0  # grows with each rewind, replan and change of its continuations
     checked_at: float | None = None  # when a check of its inputs last passed
+    parent_run: str | None = None  # the run from whose link it was sent
     damage: str | None = None  # why it cannot be read. See `damage.py`
     extra: str | None = None  # a later release's fields
 

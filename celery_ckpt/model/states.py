@@ -12,7 +12,7 @@ LIVE_STATES: tuple[RunState, ...] = ("STARTED", "WAITING")
 
 MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {
     "PENDING": ("PENDING", "QUEUED", "SUCCESS", "PARKED"),
-    "QUEUED": ("STARTED", "QUEUED", "PENDING", "PARKED", "WAITING"),
+    "QUEUED": ("STARTED", "QUEUED", "PENDING", "PARKED", "WAITING", "FAILURE"),
     "STARTED": ("SUCCESS", "FAILURE", "PARKED", "IGNORED", "WAITING", "QUEUED"),
     "WAITING": ("QUEUED", "PENDING"),
     "PARKED": ("QUEUED", "PENDING", "SUCCESS", "PARKED"),

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from celery_ckpt.model.boundaries import KEPT_ON_REWIND
+from celery_ckpt.model.boundaries import WRITES
 from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, Submission
 from celery_ckpt.model.records import FORMAT, Event, Lease, Link, Notice, NoticeKind, OutboxEntry, ResultInfo, RunRecord
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
@@ -111,7 +111,7 @@ def apply_boundary_write(write: BoundaryWrite) -> Link:
     """Return a running link as a write from its body leaves it. The store renews the lease."""
     link = write.link
     done, total = write.progress or (link.done, link.total)
-    written = write.boundary.name if write.boundary and write.boundary.kind in KEPT_ON_REWIND else None
+    written = write.boundary.name if write.boundary and write.boundary.kind in WRITES else None
     return replace(
         link,
         writes=write.number or link.writes,
@@ -221,6 +221,8 @@ def new_run(submission: Submission) -> RunRecord:
         retention=submission.retention,
         format=FORMAT,
         context=submission.context,
+        parent_run=submission.parent_run,
+        trusted_since=submission.trusted_since,
     )
 
 

@@ -110,13 +110,14 @@ def is_as_expected(link: Link, expected: Row) -> bool:
 def of_submission(submission: Submission, grace: float) -> RunWrite:
     """Return the write that stores a run and queues its first links."""
     continuations: dict[ValueKey, bytes] = {(name, "continuation"): v for name, v in submission.continuations.items()}
+    changed: dict[ValueKey, bytes] = {(name, "retry"): call for name, call in submission.changed_calls.items()}
     return RunWrite(
         run_id=submission.run_id,
         grace=grace,
         event=submission.event,
         new=transitions.new_run(submission),
         added=submission.plan.links,
-        values=_calls(submission.plan) | continuations,
+        values=_calls(submission.plan) | changed | continuations,
     )
 
 
@@ -144,6 +145,11 @@ def of_outcome(run: RunRecord, link: Link, outcome: Outcome, at: Moment, *, if_l
         )
         values |= _calls(plan)
         expect["plan_version"], fields["shares_errbacks"] = run.plan_version, plan.shares_errbacks
+    notices: list[tuple[NoticeKind, str]] = []
+    if succeeded and run.transients and link.plan.after:
+        notices.append(("used results", name))
+    if after.state == "PARKED" and run.delivery is not None:  # a lone task's other states are Celery's to store
+        notices.append(("state", ""))
     if after.ends_run:
         expect["ended_by"], fields["ended_by"] = run.ended_by, run.ended_by or name
     return RunWrite(
@@ -156,7 +162,7 @@ def of_outcome(run: RunRecord, link: Link, outcome: Outcome, at: Moment, *, if_l
         added=added,
         releases=(name,) if succeeded and not (plan or outcome.ends_run or link.revisit) else (),
         values=values,
-        notices=(("used results", name),) if succeeded and run.transients and link.plan.after else (),
+        notices=tuple(notices),
         counter=("recoveries" if after.state == "QUEUED" else "unrecovered") if outcome.crashed else None,
         ending=Ending(
             name, link.lease.token or "", link.revisit != "check", outcome.delay, outcome.not_before, if_lapsed

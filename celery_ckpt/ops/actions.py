@@ -17,6 +17,7 @@ from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import (
     CLEARED_ON_REWIND,
     KEPT_ON_REWIND,
+    QUESTION,
     SIGNALS,
     TOMBSTONE,
     AppDatabase,
@@ -46,6 +47,7 @@ from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.planner.compile import plan_of
+from celery_ckpt.planner.links import Origin
 from celery_ckpt.planner.shapes import kind_of
 
 
@@ -72,6 +74,19 @@ class ActionPlanner:
         return replace(
             update, boundaries=self._fence_atomics(self.engine.store.list_boundaries(self.run_id, [name], ["atomic"]))
         )
+
+    def rerun(self, name: str | None, every: bool, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+        """Plan a rerun. For a link that has parked over what it sends, that answers its question."""
+        if every or name is None:
+            update = actions.rerun_unmatched(name, snapshot, at, event)
+        else:
+            update = actions.rerun(name, snapshot, at, event)
+        if update is None:
+            return None
+        changed = {link.name for link in update.links}
+        asking = [(one.name, QUESTION) for one in snapshot.links if one.parked_by == "sends" and one.name in changed]
+        questions = self.engine.store.boundaries(self.run_id, asking) if asking else {}
+        return replace(update, boundaries={key: replace(one, state="done") for key, one in questions.items()})
 
     def rewind(
         self, name: str, forget: Collection[BoundaryKey], snapshot: Snapshot, at: Moment, event: Event
@@ -243,7 +258,8 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
     if run.last_link not in old:
         raise InvalidAction("It has just been given another plan. Look at it again.", run_id=run.id)
     try:
-        plan = plan_of(app, engine, chain, followed=LinkOptions.of(old[run.last_link], engine.codec).followed)
+        first, last = (LinkOptions.of(link, engine.codec) for link in (links[0], old[run.last_link]))
+        plan = plan_of(app, engine, chain, Origin(has_root=True, parent_id=first.parent_id), followed=last.followed)
     except TypeError as error:
         raise InvalidAction(f"The new plan does not fit its tasks: {error}", run_id=run.id) from None
     new = {link.name: link for link in plan.links}
@@ -345,4 +361,4 @@ def _describe_change(
 
 
 def _comparable_options(engine: Engine, link: Link) -> tuple[object, ...]:
-    return engine.codec.records.decode(link.plan.options), link.plan.delay, link.plan.not_before
+    return LinkOptions.decode(link.plan.options, engine.codec).comparable, link.plan.delay, link.plan.not_before

@@ -1,14 +1,17 @@
 """Checks that this process's code and settings could resume every unfinished run."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from urllib.parse import urlsplit
 
 from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.catalog import checked_options
-from celery_ckpt.adapter.protocols import App, Arguments
+from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import App, Arguments, Canvas
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
 from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
@@ -20,8 +23,12 @@ from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.planner.links import is_checkpointed
+from celery_ckpt.planner.shapes import task_names
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard, newer_release_advice
+
+# How many of the newest runs are searched for stock canvases.
+_RECENT = 500
 
 
 @dataclass(frozen=True)
@@ -56,16 +63,36 @@ def check_runs(app: App) -> Report:
     if report.restored_at:
         marked = f"The store is marked as restored since {report.restored_at.isoformat(timespec='seconds')}."
         report.warnings.append(Finding(f"{marked} {restores.EXPLANATION} `db restored --clear` lifts the mark."))
-    now = engine.store.backend.now()
+    report.warnings += _stock_canvases(engine)
+    now, on_workers = engine.store.backend.now(), engine.store.tasks()
     for run in each_run(engine, Filter(states=UNFINISHED)):
         if run.needs_newer_release:
             report.problems.append(Finding(newer_release_advice(run), run.id))
         elif not (run.damage and run.cancelled):
-            _check_run(app, engine, run, report, now)
+            _check_run(app, engine, run, report, now, on_workers)
     return report
 
 
-def _check_run(app: App, engine: Engine, run: RunRecord, report: Report, now: float) -> None:
+def _stock_canvases(engine: Engine) -> list[Finding]:
+    """Warn of each task that has lately run as a lone task inside a stock chain, group or chord."""
+    found: dict[str, Finding] = {}
+    pipe = "" if engine.settings.pipe_makes_run else " For `|`, set ckpt_pipe_makes_run = True."
+    for run in islice(each_run(engine, Filter()), _RECENT):
+        with suppress(UnknownRun, RunDamaged, UnreadableValue):
+            for link in engine.store.read(run.id, [run.last_link]).links if run.delivery else ():
+                options = LinkOptions.decode(link.plan.options, engine.codec)
+                if options.followed or "group_id" in options.given:
+                    message = (
+                        f"{link.plan.task} ran in a stock {'chain' if options.followed else 'group or chord'}, which "
+                        f"is no run and cannot be resumed as one. Import chain, group and chord from celery_ckpt.{pipe}"
+                    )
+                    found.setdefault(link.plan.task, Finding(message, run.id, link.name))
+    return list(found.values())
+
+
+def _check_run(
+    app: App, engine: Engine, run: RunRecord, report: Report, now: float, on_workers: Collection[str]
+) -> None:
     try:
         whole = engine.store.read_whole(run.id)
     except UnknownRun:
@@ -75,6 +102,13 @@ def _check_run(app: App, engine: Engine, run: RunRecord, report: Report, now: fl
         report.problems.append(Finding(str(error).removeprefix(f"run {run.id!r}: "), run.id))
         return
     report.runs += 1
+    for name, what, task, was_ours in _unknown_callbacks(app, engine, whole):
+        if was_ours:
+            message = f"Its {what} {task} is unknown, so it would be dropped. Keep it, or replan the run."
+            report.problems.append(Finding(message, run.id, name))
+        elif task not in on_workers:
+            message = f"No worker of this store knows its {what} {task}. Unless another service does, it is dropped."
+            report.warnings.append(Finding(message, run.id, name))
     if found := [Finding(message, run.id, link) for link, message in dict.fromkeys(_problems(app, engine, whole))]:
         report.problems += found
         return
@@ -132,6 +166,34 @@ def _problems(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
                 link.name,
                 f"Its result has a model or a version, and its task {link.plan.task} is unknown. Keep the name.",
             )
+
+
+def _unknown_callbacks(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, str, str, bool]]:
+    """Yield each callback or errback that may still fire, and that this app lacks.
+
+    Each is its link, which of the two it is, its task, and whether the run's sender is known to have had that.
+    """
+    watching: list[tuple[str, str, list[Canvas], list[str] | None]] = []
+    notified = {notice.subject for notice in whole.record.notices}
+    for link in whole.links:
+        with suppress(UnreadableValue):  # reported apart
+            options = LinkOptions.of(link, engine.codec)
+            if not link.committed or link.name in notified:
+                by_name = options.by_name if whole.record.format > 1 else None
+                watching.append((link.name, "callback", options.callbacks, by_name))
+                watching.append((link.name, "errback", options.errbacks + options.shared_errbacks, by_name))
+    for name in whole.record.continuations:
+        with suppress(UnreadableValue):
+            fields = engine.codec.decode(whole.values.get((name, "continuation"), b""))
+            watching += [
+                (whole.links[0].name, what, fields.get(f"{what}s") or [], None) for what in ("callback", "errback")
+            ]
+    seen = set()
+    for link_name, what, signatures, by_name in watching:
+        for task in (name for signature in signatures for name in task_names(signature)):
+            if task not in app.tasks and task not in seen:
+                seen.add(task)
+                yield link_name, what, task, by_name is not None and task not in by_name
 
 
 def _has_schema(whole: WholeRun, link: Link) -> bool:

@@ -148,11 +148,8 @@ def _boundaries(
     shown = []
     for one in listed[:MAX_BOUNDARIES]:
         key = idempotency_key(engine.settings.namespace, run_id, one.link, one.name, one.generation)
-        shown.append(
-            BoundaryStatus(
-                one.link, one.name, one.kind, one.state, key if one.kind in KEPT_ON_REWIND else None, time_of(one.at)
-            )
-        )
+        known_as = key if one.kind in KEPT_ON_REWIND else one.digest if one.kind in ("send", "addition") else None
+        shown.append(BoundaryStatus(one.link, one.name, one.kind, one.state, known_as, time_of(one.at)))
     return shown, Counter(one.kind for one in listed)
 
 

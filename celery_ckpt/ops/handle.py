@@ -1,21 +1,25 @@
-"""Implements the reading half of `Run`, which works as an `AsyncResult` does."""
+"""Implements the reading half of `Run`, which is an `AsyncResult` that reads the store."""
 
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, overload
 
 from celery import Celery, current_app
 from celery.exceptions import TimeoutError as CeleryTimeoutError
+from celery.result import AsyncResult, GroupResult
 
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import StoreUnavailable
+from celery_ckpt.errors import StoreUnavailable, UnknownRun
 from celery_ckpt.model.names import validate_run_id
-from celery_ckpt.model.records import RunRecord
-from celery_ckpt.model.states import LIVE_STATES, RunState
-from celery_ckpt.ops.status import entry_of, status_of
+from celery_ckpt.model.records import Link, RunRecord
+from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, RunState
+from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts_of, members_of, parent_of, result_of
+from celery_ckpt.ops.status import entry_of, status_of, time_of
 from celery_ckpt.ops.views import HistoryEntry, RunStatus
 
 
@@ -25,14 +29,50 @@ def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
     return max(0.002, waited / 32, min(waited, pace * latest.tally["PENDING"] / 2))
 
 
-class RunHandle:
+class Status(str):
+    """A run's state as text, as on an `AsyncResult`. Calling it returns the run and all its links."""
+
+    _run: "RunHandle"
+
+    def __call__(self) -> RunStatus:
+        """Return the run and all its links as they are at one moment, with the reason for its state."""
+        return _read_status(self._run)
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def _read_status(run: "RunHandle") -> RunStatus:
+    return status_of(run._engine, run._engine.store.read(run.id))
+
+
+class _StatusAttribute:
+    """Makes `status`. Like a method and unlike a property, it can be patched on one run, and called on the class."""
+
+    @overload
+    def __get__(self, run: None, owner: type) -> Callable[["RunHandle"], RunStatus]: ...
+
+    @overload
+    def __get__(self, run: "RunHandle", owner: type) -> Status: ...
+
+    def __get__(self, run: "RunHandle | None", owner: type) -> Callable[..., RunStatus]:
+        if run is None:
+            return _read_status
+        status = Status("PENDING")  # as Celery calls an id that it does not know
+        with suppress(UnknownRun):
+            status = Status(run.state)
+        status._run = run
+        return status
+
+
+class RunHandle(PollingResult):
     """A run's id, and the methods that read the run from the store."""
 
     _applied = False  # made by `apply()`, and kept in memory
+    status = _StatusAttribute()
 
     def __init__(self, id: str, app: Celery | None = None) -> None:
-        self.id = validate_run_id(id)
-        self.app = app or current_app
+        super().__init__(validate_run_id(id), app or current_app)
 
     @property
     def state(self) -> RunState:
@@ -49,6 +89,62 @@ class RunHandle:
     def traceback(self) -> str | None:
         """The traceback of the error that stopped the run, as text, or None."""
         return self._run_result().traceback
+
+    @property
+    def parent(self) -> Any:
+        """The result of the link or the group before the last one, or None."""
+        if "parent" in vars(self):
+            return vars(self)["parent"]
+        with suppress(UnknownRun):
+            links, last = self._plan()
+            return parent_of(self.app, self._engine, self.id, links, last.name)
+        return None
+
+    @parent.setter
+    def parent(self, parent: AsyncResult | None) -> None:  # a stock chain sets it in eager mode
+        self.__dict__["parent"] = parent
+
+    @property
+    def children(self) -> list[Any]:
+        """What the last link has sent, or a group's `results`."""
+        engine, (_, last) = self._engine, self._plan()
+        if last.plan.kind == "join":
+            return self.results
+        sent = sorted(engine.store.list_boundaries(self.id, [last.name], ["send"]), key=lambda one: one.at)
+        runs = {one.digest: type(self)(one.digest, self.app) for one in sent}
+        known = self.app.AsyncResult(last.task_id).children if compat.reply_address(self.app) else None
+        return [*runs.values(), *(child for child in known or () if child.id not in runs)]
+
+    @property
+    def results(self) -> list[AsyncResult | GroupResult]:
+        """The result of each member, in a run that ends in a group. Other runs have no such attribute."""
+        links, last = self._group()
+        return [result_of(self.app, self._engine, self.id, links, name) for name in members_of(last)]
+
+    def completed_count(self) -> int:
+        """Return how many members have their result, in a run that ends in a group."""
+        links, last = self._group()
+        return count_committed(links, last.name)
+
+    def join(
+        self,
+        timeout: float | None = None,
+        propagate: bool = True,
+        interval: float = 0.25,
+        callback: Callable[[str, Any], object] | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Wait for a group, and return its members' results. With `propagate=False`, errors stand in their place."""
+        members = self.results
+        values = self.get(timeout, propagate, interval, **options)
+        if callback is None and not isinstance(values, Exception):
+            return list(values)
+        values = [member.get(propagate=False, **options) for member in members]
+        if callback is None:
+            return list(values)
+        for member, value in zip(members, values, strict=True):
+            callback(member.id, value)
+        return []
 
     def ready(self) -> bool:
         """Return whether the run has ended or stopped, so that `get()` would not wait."""
@@ -69,22 +165,31 @@ class RunHandle:
         interval: float = 0.25,
         *,
         disable_sync_subtasks: bool = True,
+        callback: Callable[[str, Any], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        on_message: Callable[[dict[str, Any]], object] | None = None,
+        no_ack: bool = True,
+        follow_parents: bool = True,
     ) -> Any:
         """Wait for the run to end or stop, and return its last link's result.
 
         A failed run raises its link's exception, a parked one `RunParked`, one whose link raised `Ignore` `RunStopped`,
         and a cancelled one Celery's `TaskRevokedError`. With `propagate=False` the exception is returned. After
         `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the longest pause
-        between polls.
+        between polls. The other arguments are `AsyncResult`'s.
         """
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
         found = read_run_result(engine.store, engine.codec, self.id)
-        first = found.run
+        first, told = found.run, None
         while found.run.state in LIVE_STATES:
             if disable_sync_subtasks:
                 compat.assert_may_block()
+            if on_interval:
+                on_interval()
+            if on_message and told != (news := self._news()):
+                on_message(told := news)
             left = deadline - time.monotonic()
             if left <= 0:
                 raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
@@ -96,15 +201,14 @@ class RunHandle:
                 # The store answered at first, so this is an outage, which the run outlasts too.
                 if time.monotonic() >= deadline:
                     raise
-        if found.error is None:
-            return found.value
-        if propagate:
+        value = found.value if found.error is None else found.error
+        if on_message:
+            on_message({"task_id": self.id, "status": found.run.state, "result": value})
+        if propagate and found.error is not None:
             raise found.error
-        return found.error
-
-    def status(self) -> RunStatus:
-        """Return the run and all its links as they are at one moment, with the reason for its state."""
-        return status_of(self._engine, self._engine.store.read(self.id))
+        if callback:
+            callback(self.id, value)
+        return value
 
     def history(self) -> list[HistoryEntry]:
         """Return every attempt's start and end and every operator action, oldest first."""
@@ -118,17 +222,36 @@ class RunHandle:
         engine = self._engine
         return read_run_result(engine.store, engine.codec, self.id)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RunHandle) and other.id == self.id
+    def _plan(self) -> tuple[Links, Link]:
+        """Return the links as they were planned, and the one whose result is the run's."""
+        links = {link.name: link for link in self._engine.store.planned_links(self.id)}
+        return links, next(link for link in links.values() if not (link.plan.successors or link.plan.parent))
 
-    def __hash__(self) -> int:
-        return hash(self.id)
+    def _group(self) -> tuple[Links, Link]:
+        links, last = self._plan()
+        if last.plan.kind != "join":
+            raise AttributeError(f"Run {self.id!r} does not end in a group, so it has no members' results.")
+        return links, last
+
+    def _news(self) -> dict[str, Any]:
+        meta = self.backend.get_task_meta(self.id) if compat.reply_address(self.app) else {}
+        is_own = meta.get("status") not in (None, "PENDING", *RUN_STATES)
+        return {"task_id": self.id, "status": meta["status"] if is_own else "STARTED", "result": meta.get("result")}
+
+    def _meta(self) -> dict[str, object]:
+        found = self._run_result()
+        value = found.value if found.error is None else found.error
+        [last] = self._engine.store.read(self.id, [found.run.last_link]).links
+        done = None if found.run.state in LIVE_STATES else time_of(found.run.updated_at)
+        return facts_of(last) | {"status": found.run.state, "result": value, "date_done": done}
+
+    def __copy__(self) -> "RunHandle":
+        made = type(self)(self.id, self.app)
+        made.__dict__.update(vars(self))
+        return made
 
     def __reduce__(self) -> tuple[type["RunHandle"], tuple[str]]:
         return type(self), (self.id,)
-
-    def __str__(self) -> str:
-        return self.id
 
     def __repr__(self) -> str:
         return f"<Run: {self.id!r}>"

@@ -1,16 +1,18 @@
 """Defines `Run`: one execution of a chain, and what an operator can do to it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import Signature
+from celery.contrib.abortable import AbortableAsyncResult
 
+from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.engine.actions import Decision, Reads, apply_action, cancel_damaged
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
-from celery_ckpt.errors import InvalidAction, RunDamaged
+from celery_ckpt.errors import InvalidAction, NotSupported, RunDamaged
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
@@ -65,9 +67,24 @@ class Run(RunHandle):
                 raise
             return ActionResult(cancel_damaged(self._engine, self.id, error, dry_run=dry_run), (), ())
 
-    def revoke(self) -> ActionResult:
-        """Cancel the run. This is the name that `AsyncResult` has for it."""
-        return self.cancel()
+    def revoke(
+        self,
+        connection: Any = None,
+        terminate: bool = False,
+        signal: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> ActionResult:
+        """Cancel the run, by `AsyncResult`'s name for it. With `terminate`, its running links are terminated too."""
+        done = self.cancel()
+        if terminate and (running := [link.task_id for link in self.status().links if link.state == "STARTED"]):
+            options = {"connection": connection, "signal": signal, "reply": wait, "timeout": timeout}
+            self.app.control.revoke(running, terminate=True, **options)
+        return done
+
+    def abort(self) -> None:
+        """Have `is_aborted()` return True in each of the run's links that is an `AbortableTask`."""
+        AbortableAsyncResult(self.id, app=self.app).abort()
 
     def rewind(
         self,
@@ -97,13 +114,13 @@ class Run(RunHandle):
         dry_run: bool = False,
         if_revision: int | None = None,
     ) -> ActionResult:
-        """Let a link run that parked after a crash, over a changed list, or for going past a resolved effect.
+        """Let a link run that parked after a crash, over a changed list or send, or for going past a resolved effect.
 
         With `all`, say that every unmatched member is new: those of `link`'s replacement, or of the whole run.
         """
         if link is None and (not all or attempt is not None):
             raise InvalidAction("Name the link, or pass all=True with no attempt.", run_id=self.id)
-        decide = partial(actions.rerun_unmatched, link) if all or link is None else partial(actions.rerun, link)
+        decide = partial(self._planner(dry_run).rerun, link, all)
         detail = "all unmatched members" if all else None
         return self._act("rerun", link, decide, reason, dry_run, if_revision, detail, attempt)
 
@@ -206,6 +223,8 @@ class Run(RunHandle):
             actions.check_untouched(snapshot, since, touched_by(update) if update else ())
             return update
 
+        if not dry_run:
+            refuse_own_lock(self._engine.settings.store_url)
         event = Event(
             action,
             self._actor or current_user(),
@@ -226,6 +245,30 @@ class Run(RunHandle):
             with suppress(RunDamaged):
                 snapshot = self._engine.store.read(self.id)
         return ActionResult(update is not None, *actions.preview(snapshot, update))
+
+
+class GroupRun(Run):
+    """What sending a group returns: a `Run` that is also a sequence of its `results`, as a `GroupResult` is."""
+
+    def waiting(self) -> bool:
+        """Return whether the run is still going."""
+        return not self.ready()
+
+    def save(self) -> None:
+        """Refuse, since a restored `GroupResult` would not follow the run through a resume or a replacement."""
+        raise NotSupported("It is saved already. In place of GroupResult.restore(id), use Run(id).", run_id=self.id)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.results)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.results[index]
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def cancel_for_good(run: Run, *, dry_run: bool, **_options: object) -> ActionResult:

@@ -26,6 +26,7 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
         updated_at=time_of(run.updated_at),
         cancelled=run.cancelled,
         links=tuple(_link_status(engine, snapshot, link) for link in tasks_of(snapshot.links)),
+        parent_run=run.parent_run,
     )
 
 

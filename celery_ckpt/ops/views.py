@@ -67,6 +67,7 @@ class RunStatus:
     created_at: datetime
     updated_at: datetime
     links: tuple[LinkStatus, ...]
+    parent_run: str | None = None  # the run from whose link it was sent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,18 +9,18 @@ from celery_ckpt.adapter.protocols import App, Canvas, Options
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.planner.links import Call, PlanBuilder
-from celery_ckpt.planner.shapes import CHAINS, check_size, chunks_of, kind_of, members_of
+from celery_ckpt.planner.links import Call, Origin, PlanBuilder
+from celery_ckpt.planner.shapes import check_size, chunks_of, kind_of, members_of
 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 # Options of a canvas that are not handed on to its first tasks.
 _OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name", "fuse")
 
 
-def plan_of(app: App, engine: Engine, chain: Canvas, *, followed: bool) -> Plan:
-    """Compile a chain that is being sent. `followed` says that a stock chain goes on after it."""
+def plan_of(app: App, engine: Engine, chain: Canvas, origin: Origin, *, followed: bool) -> Plan:
+    """Compile a canvas that is being sent. `followed` says that a stock chain goes on after it."""
     options = {name: value for name, value in chain["options"].items() if name not in RUN_OPTIONS}
-    builder = PlanBuilder(app, engine, allow_plain=bool(chain["options"].get("allow_plain")))
+    builder = PlanBuilder(app, engine, origin, allow_plain=bool(chain["options"].get("allow_plain")))
     return compile_plan(builder, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
 
 
@@ -34,6 +34,8 @@ def compile_plan(
     check_size(canvas)
     parent = inherited or LinkOptions()
     scope = LinkOptions(errbacks=parent.errbacks, shared_errbacks=parent.shared_errbacks, fuse=parent.fuse)
+    if after is not None and kind_of(canvas) == "group":  # Celery makes it a chord
+        canvas = _with_errbacks(canvas, _header_errbacks(builder, scope))
     last = _add(builder, canvas, after, Call(immutable=after is not None), scope)
     if last is None or last == after:
         raise InvalidChain("The chain is empty. Give it at least one task.")
@@ -54,7 +56,7 @@ def _add(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call
             raise InvalidChain(f"The option 'fuse' must be True or False, not {fuse!r}.")
         scope = replace(scope, fuse=fuse)
     inside = replace(scope, errbacks=scope.errbacks + own)
-    if kind in CHAINS:
+    if kind == "chain":
         last = _sequence(builder, members_of(signature), after, call, inside)
     elif kind in ("group", "chunks"):
         if kind == "chunks":
@@ -103,6 +105,8 @@ def _sequence(
         inner = members_of(member) if kind_of(member) == "group" else None
         if inner is not None and len(inner) < 2 and (inner or last or following):
             member = {**member, "subtask_type": "chain", "kwargs": {"tasks": inner}}
+        elif member_scope is not scope:  # Celery makes it a chord
+            member = _with_errbacks(member, _header_errbacks(builder, scope))
         last = _add(builder, member, last, call if last == after else Call(), member_scope)
     return last
 
@@ -129,14 +133,31 @@ def _chord(builder: PlanBuilder, chord: Canvas, after: str | None, call: Call, s
     if body is None:
         raise InvalidChain("A chord has no body. Write chord(header, body).")
     header = chord["kwargs"]["header"]
-    header_call = _call(header, "group", call) if isinstance(header, Mapping) and kind_of(header) == "group" else call
-    join = _group(builder, members_of(chord), after, header_call, _share_errbacks(scope, _first_errbacks(body)))
+    header_call, errbacks = call, _header_errbacks(builder, scope)
+    if isinstance(header, Mapping) and kind_of(header) == "group":
+        header_call = _call(header, "group", call)
+        errbacks += _signatures_in(header.get("options") or {}, "link_error")
+    header_scope = replace(_share_errbacks(scope, _first_errbacks(body)), errbacks=errbacks)
+    join = _group(builder, members_of(chord), after, header_call, header_scope)
     options = {name: value for name, value in call.options.items() if name not in ("countdown", "eta")}
     return _add(builder, body, join, Call(options=options), scope)
 
 
 def _share_errbacks(scope: LinkOptions, more: list[Canvas]) -> LinkOptions:
     return LinkOptions(shared_errbacks=scope.shared_errbacks + scope.errbacks + more, fuse=scope.fuse)
+
+
+def _header_errbacks(builder: PlanBuilder, scope: LinkOptions) -> list[Canvas]:
+    """Return the errbacks that each member of a chord's header fires by itself, if the app's setting says so."""
+    if not builder.app.conf.task_allow_error_cb_on_chord_header:
+        return []
+    # Copied as Celery does, which also keeps them apart from those that the chord fires once.
+    return [compat.as_signature(errback).clone(immutable=True) for errback in scope.errbacks]
+
+
+def _with_errbacks(signature: Canvas, more: list[Canvas]) -> Canvas:
+    options = signature.get("options") or {}
+    return {**signature, "options": {**options, "link_error": _signatures_in(options, "link_error") + more}}
 
 
 def _deduplicate(scope: LinkOptions) -> LinkOptions:
@@ -146,7 +167,7 @@ def _deduplicate(scope: LinkOptions) -> LinkOptions:
 
 def _first_errbacks(signature: Canvas) -> list[Canvas]:
     """Return the errbacks of a signature's first task. In Celery, these fire when a group before it fails."""
-    first = members_of(signature)[:1] if kind_of(signature) in CHAINS else []
+    first = members_of(signature)[:1] if kind_of(signature) == "chain" else []
     return _signatures_in(signature.get("options") or {}, "link_error") + (_first_errbacks(first[0]) if first else [])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from celery_ckpt.adapter import compat
+from celery_ckpt.adapter import compat, overrides
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Kwargs, Options, Task
 from celery_ckpt.engine.core import Engine, encode_call
@@ -16,6 +16,7 @@ from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.graph import JOIN_PREFIX, connect_links
 from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
 from celery_ckpt.model.records import Link, LinkKind, LinkPlan
+from celery_ckpt.planner.shapes import task_names
 
 MAX_BYTES = 256 * 1024 * 1024
 
@@ -30,6 +31,17 @@ class Call:
     immutable: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where a plan comes from, which its tasks' requests show."""
+
+    root_id: str | None = None  # as the links are to store it
+    has_root: bool = False  # if not, each first link is the root of what follows it
+    parent_id: str | None = None
+    nesting: int = 0
+    is_sent: bool = True  # and not applied, for which Celery calls no `apply_async`
+
+
 def is_checkpointed(task: object) -> bool:
     """Return whether a task is a `CheckpointTask` with checkpoints switched on."""
     return isinstance(task, compat.TracedTask) and bool(task.ckpt_enabled) and not task.name.startswith("celery.")
@@ -42,6 +54,7 @@ class PlanBuilder:
         self,
         app: App,
         engine: Engine,
+        origin: Origin,
         *,
         allow_plain: bool,
         parent: str | None = None,
@@ -51,6 +64,7 @@ class PlanBuilder:
         self.app = app
         self._headers = dict(headers or {})
         self._engine = engine
+        self._origin = origin
         self._allow_plain = allow_plain
         self._parent = parent
         self._links: dict[str, tuple[Link, LinkOptions]] = {}
@@ -78,7 +92,9 @@ class PlanBuilder:
         name = f"{JOIN_PREFIX}{self._prefix}group{self._repeats[JOIN_PREFIX]}"
         follows = tuple(members) or ((after,) if after else ())
         plan = LinkPlan(task="", kind="join", after=follows, immutable=not members)
-        link = Link(name=name, plan=plan, task_id=str(uuid.uuid4()))
+        # What comes after it has a member as its parent, as on stock Celery.
+        before = self._links.get(follows[0]) if follows else None
+        link = Link(name=name, plan=plan, task_id=before[0].task_id if before else str(uuid.uuid4()))
         # It may get the callbacks of the link that it replaces.
         return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
 
@@ -91,6 +107,9 @@ class PlanBuilder:
         """Return the plan, whose result is that of the link `last`."""
         links, previous = [], ("", b"")
         for link, options in self._links.values():
+            if notified := [*options.callbacks, *options.errbacks, *options.shared_errbacks]:
+                names = {name for signature in notified for name in task_names(signature)}
+                options = replace(options, by_name=sorted(names - self.app.tasks.keys()))
             # Most links have the options of the one before.
             text = "" if options.has_data else repr(options)
             if not text or text != previous[0]:
@@ -99,8 +118,9 @@ class PlanBuilder:
                 link.plan,
                 parent=self._parent,
                 options=previous[1],
-                has_callbacks=bool(options.callbacks),
-                has_errbacks=bool(options.errbacks),
+                # Its task's `apply_async` may add some.
+                has_callbacks=bool(options.callbacks) or options.calls_apply_async,
+                has_errbacks=bool(options.errbacks) or options.calls_apply_async,
             )
             links.append(replace(link, plan=plan))
         shared = any(options.shared_errbacks for _, options in self._links.values())
@@ -142,9 +162,17 @@ class PlanBuilder:
         link = Link(name=name, plan=plan, task_id=task_id, retries=retries, park_on_crash=parks)
         # A task id that the app knows is one that it may revoke or look up, and that takes a message.
         scope = replace(scope, fuse=False) if call.options.get("task_id") else scope
-        return self._add(link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain))
+        calls = task is not None and self._origin.is_sent and overrides.is_called(task, plan.kind)
+        return self._add(
+            link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain, calls_apply_async=calls)
+        )
 
     def _kind(self, task_name: str, task: Task | None) -> LinkKind:
+        if compat.takes_over_execution(task):
+            raise NotSupported(
+                f"{task_name} has a Strategy of its own, so a worker would never report how it ended. "
+                "Send it from the body of a link instead."
+            )
         if is_checkpointed(task):
             return "checkpointed"
         if task is None and not is_name(task_name):
@@ -179,6 +207,13 @@ class PlanBuilder:
         return str(self._prefix + name)
 
     def _add(self, link: Link, options: LinkOptions) -> str:
+        origin, before = self._origin, self._links.get(link.plan.after[0]) if link.plan.after else None
+        # The first link's id is the run's root.
+        own_root = None if origin.has_root or not self._links else link.task_id
+        root_id = before[1].root_id if before else origin.root_id or own_root
+        parent_id = None if link.plan.after else origin.parent_id
+        if root_id or parent_id or origin.nesting:
+            options = replace(options, root_id=root_id, parent_id=parent_id, nesting=origin.nesting)
         self._links[link.name] = (link, options)
         return link.name
 

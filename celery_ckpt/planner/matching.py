@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from celery_ckpt.adapter.context import is_app_header
 from celery_ckpt.adapter.options import LinkOptions
+from celery_ckpt.adapter.protocols import Headers
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.commands import Plan
+from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.members import (
     Member,
     Members,
@@ -85,6 +87,13 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
     return replace(plan, links=tuple(links)), dump_members(members)
 
 
+def identity_of(engine: Engine, plan: Plan, passed_on: Headers) -> str:
+    """Return the digest of a plan's tasks, their order, arguments and headers, but those `passed_on` by its sender."""
+    options = {link.name: link.plan.options for link in plan.links}
+    members = _identify(engine, [*map(as_member, plan.links)], plan.calls, options, {}, passed_on)
+    return digest([(members[link.name].identity, link.plan.immutable) for link in tasks_of(plan.links)])
+
+
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:
     """Return every member that the link has had, each with its identity if its arguments are known."""
     members = read_members(engine, run.id, [parent])[parent]
@@ -106,6 +115,7 @@ def _identify(
     calls: Mapping[str, bytes],
     options: Mapping[str, bytes],
     known: Mapping[str, str],
+    passed_on: Headers | None = None,
 ) -> Members:
     """Work out members' identities. Their own headers count as arguments, as those may be all that names a tenant."""
     arguments, queues = digests_of(engine.codec, calls), {}
@@ -114,7 +124,7 @@ def _identify(
         lasting = {
             key: value
             for key, value in stored.headers.items()
-            if is_app_header(key, engine.settings.per_message_headers)
+            if is_app_header(key, engine.settings.per_message_headers) and (key, value) not in (passed_on or {}).items()
         }
         arguments[name] += digest(lasting) if lasting else ""
         queues[name] = stored.given.get("queue")

@@ -3,23 +3,29 @@
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
-from celery_ckpt.adapter.continuations import CHAIN_TYPE
+from celery.exceptions import ImproperlyConfigured
+
+from celery_ckpt.adapter.continuations import RUN_TYPES
 from celery_ckpt.adapter.protocols import Canvas
 from celery_ckpt.errors import InvalidChain
 
 MAX_LINKS = 50_000
 MAX_DEPTH = 100
-CHAINS = ("chain", CHAIN_TYPE)
+TOO_MANY_LINKS = f"A plan may have at most {MAX_LINKS} links. Split it into several runs, or use chunks."
 
 
 def kind_of(signature: object) -> str | None:
-    """Return a canvas's kind, such as "chain" or "group", or None for one task. Refuse what is no signature."""
+    """Return a canvas's kind, such as "chain" or "group", or None for one task. Refuse what is no signature.
+
+    Our canvases have the same kinds as Celery's.
+    """
     if not isinstance(signature, Mapping) or "task" not in signature:
         hint = "Write task.s(), not task." if hasattr(signature, "s") else "Use task.s(...) to make one."
         raise InvalidChain(f"A chain is made of signatures, not of {type(signature).__name__}. {hint}")
     # Celery's map, starmap and chunks name no type of their own.
     builtin = signature["task"] in ("celery.map", "celery.starmap", "celery.chunks")
-    return signature["task"].removeprefix("celery.") if builtin else signature.get("subtask_type")
+    kind: str | None = signature["task"] if builtin else signature.get("subtask_type")
+    return kind.partition(".")[2] if kind and (builtin or kind in RUN_TYPES) else kind
 
 
 def members_of(signature: Canvas) -> list[Canvas]:
@@ -40,6 +46,23 @@ def chunks_of(signature: Canvas) -> Iterator[Canvas]:
         yield {"task": "celery.starmap", "kwargs": {"task": task, "it": part}}
 
 
+def task_names(canvas: Canvas) -> Iterator[str]:
+    """Yield the name of each task in a canvas."""
+    pending = [canvas]
+    while pending:
+        one = pending.pop()
+        if (kind := kind_of(one)) in ("chain", "group", "chord"):
+            pending += members_of(one) + ([one["kwargs"]["body"]] if one["kwargs"].get("body") else [])
+        else:
+            yield one["kwargs"]["task"]["task"] if kind in ("map", "starmap", "chunks") else one["task"]
+
+
+def refuse_empty_replacement(canvas: Canvas) -> None:
+    """Raise what Celery does if a task replaces itself with an empty chain."""
+    if kind_of(canvas) == "chain" and not members_of(canvas):
+        raise ImproperlyConfigured("Cannot replace with an empty chain")
+
+
 def check_size(signature: Canvas) -> None:
     """Refuse a canvas that is too large or too deep, before any time goes into encoding its arguments."""
     count, pending = 0, [(signature, 1)]
@@ -51,9 +74,9 @@ def check_size(signature: Canvas) -> None:
         inner: list[Canvas] = []
         if kind == "chunks":
             inner = list(islice(chunks_of(one), MAX_LINKS + 1))
-        elif kind in (*CHAINS, "group", "chord"):
+        elif kind in ("chain", "group", "chord"):
             inner = members_of(one) + ([one["kwargs"]["body"]] if one["kwargs"].get("body") else [])
         count += not inner
         pending += [(member, depth + 1) for member in inner]
         if count > MAX_LINKS:
-            raise InvalidChain(f"A plan may have at most {MAX_LINKS} links. Split it into several runs, or use chunks.")
+            raise InvalidChain(TOO_MANY_LINKS)

@@ -5,7 +5,7 @@ result has expired, or a run with `ckpt_inputs` goes on after a break.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +24,7 @@ from celery_ckpt.model.commands import (
     RunUpdate,
     Submission,
 )
-from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot
+from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKey
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import queries, results
@@ -126,6 +126,12 @@ class RunChanges:
                 else self._apply(writes.of_continuation(run, name, continuation, grace))
             ):
                 return change
+
+    def change_queued(
+        self, run_id: str, move: tuple[Link, Link], values: Mapping[ValueKey, bytes], event: Event, grace: float
+    ) -> Change | None:
+        """Change a link that no worker has had yet. Return None if it has moved since it was read."""
+        return self._apply(RunWrite(run_id=run_id, grace=grace, event=event, moves=(move,), values=values))
 
     def mark_spent(self, run_id: str, name: str) -> None:
         """Record that a link's key was read after its attempt had ended."""

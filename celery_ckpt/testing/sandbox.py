@@ -167,8 +167,9 @@ class Sandbox:
         ours = chain_under_test(canvas)
         environment = self._environment(ours.app)
         with environment.paused():
-            run = submit.send(environment.app, ours.clone(run_id=run_id))
-        return environment, Trial(environment, run.id)
+            prepared = submit.Prepared(environment.app, ours.clone(run_id=run_id))
+            prepared.start()
+        return environment, Trial(environment, prepared.run.id)
 
     def _environment(self, app: App) -> Environment:
         if id(app.conf) not in self._environments:  # the app may be a proxy

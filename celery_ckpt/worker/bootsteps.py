@@ -6,13 +6,12 @@ from dataclasses import replace
 from celery import bootsteps, signals
 from kombu.asynchronous.timer import Entry
 
-from celery_ckpt.adapter import compat, shutdown
-from celery_ckpt.adapter.apps import engine_of, start_worker_engine
+from celery_ckpt.adapter import compat, monitors, shutdown
+from celery_ckpt.adapter.apps import engine_of, observe, start_worker_engine
 from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.adapter.telemetry import report_change
-from celery_ckpt.appdb.lookup import erase_records
+from celery_ckpt.appdb.lookup import close_old_django_connections, erase_records
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.maintenance.inflight import report_dead_children
@@ -58,7 +57,11 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Worker) -> None:
         """Start the four threads."""
         settings, in_flight = self._engine.settings, in_flight_of(worker.app)
-        tasks = {name: is_checkpointed(task) for name, task in worker.app.tasks.items() if is_name(name)}
+        tasks = {
+            name: is_checkpointed(task) and not compat.takes_over_execution(task)
+            for name, task in worker.app.tasks.items()
+            if is_name(name)
+        }
         in_flight.time_limited = bool(worker.time_limit or worker.soft_time_limit)
         # Steps are stopped before the pool has drained, and leases must last until it has.
         done = compat.shutdown_event(worker)
@@ -71,8 +74,12 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         send_notices = NoticeSender(self._engine, own_store).sweep
 
         def notify() -> bool:
-            while unreported:
-                report_change(worker.app, unreported.popleft())
+            is_monitored = compat.sends_task_events(worker.consumer.event_dispatcher)
+            with monitors.sending_events(worker.hostname if is_monitored else None):
+                while unreported:
+                    observe(worker.app, own_engine, unreported.popleft())
+            # A result backend may use Django's database, whose connections only a task's end would renew.
+            close_old_django_connections()
             return send_notices()
 
         def report(change: Change) -> None:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from celery.result import EagerResult
 from typing_extensions import override
 
-from celery_ckpt.adapter import compat, telemetry
+from celery_ckpt.adapter import compat, monitors, telemetry
 from celery_ckpt.adapter.catalog import options_of
 from celery_ckpt.adapter.compat import Trace, Tracer
 from celery_ckpt.adapter.context import merge_headers
@@ -96,6 +96,8 @@ class BrokerDelivery(Delivery[Trace]):
         redelivered = execution.redelivered and not execution.task.app.conf.worker_deduplicate_successful_tasks
         request["delivery_info"] = {**(request.get("delivery_info") or {}), "redelivered": redelivered}
         request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
+        request.update(execution.request_fields())
+        monitors.report_start(execution.task.app, attempt)
         with inside_link(execution), telemetry.attempt_span(attempt, request):
             try:
                 trace = tracer(request["id"], attempt.args, attempt.kwargs, request)

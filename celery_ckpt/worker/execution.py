@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import contexts_of
-from celery_ckpt.adapter.context import overriding_headers
 from celery_ckpt.adapter.continuations import CANVAS
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
 from celery_ckpt.adapter.protocols import Canvas, Options, RequestFields, Task
@@ -20,21 +20,24 @@ from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
 from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.boundaries.progress import ProgressReporter
+from celery_ckpt.boundaries.sends import Send, SendLog
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
-from celery_ckpt.engine.core import encode_call, log
+from celery_ckpt.engine.core import Engine, encode_call, log
+from celery_ckpt.engine.members import call_text
 from celery_ckpt.engine.outcomes import error_outcome, no_result_outcome
 from celery_ckpt.errors import LinkFailed, UnstorableValue
-from celery_ckpt.model.commands import Claim, Outcome
-from celery_ckpt.model.graph import JOIN_PREFIX
+from celery_ckpt.model.commands import Claim, Outcome, Plan
+from celery_ckpt.model.graph import JOIN_PREFIX, group_id, join_of, tasks_of
 from celery_ckpt.model.records import Event
 from celery_ckpt.payload.codec import is_large
 from celery_ckpt.payload.envelope import Header
 from celery_ckpt.payload.versions import result_metadata
-from celery_ckpt.planner.compile import MAPS, compile_plan
-from celery_ckpt.planner.links import PlanBuilder
-from celery_ckpt.planner.matching import match_replacement
+from celery_ckpt.planner.compile import MAPS
+from celery_ckpt.planner.matching import identity_of
+from celery_ckpt.planner.shapes import refuse_empty_replacement
 from celery_ckpt.worker.fuse import Fuser
+from celery_ckpt.worker.replacement import OWN_RESULT, Replacer
 
 _warned_of_size: set[str] = set()
 # The parts of a stock canvas that get a task's result.
@@ -53,6 +56,9 @@ class Execution:
         self.guard = TransactionGuard()
         self._serializer: str = options.given.get("serializer") or task.serializer
         self.journal = Journal(attempt, self._serializer, self.guard.open_transaction)
+        self.sends = SendLog(self.journal, "send")
+        self._additions = SendLog(self.journal, "addition")
+        self._replacer = Replacer(task.app, self.journal, options, self.sender_context or {}, self._serializer)
         self.reporter = ProgressReporter(attempt)
         self.redacts = attempt.engine.codec.cipher is not None  # its result is for the store alone
         self.context: object = None  # `self.ckpt`, made on first use
@@ -122,7 +128,7 @@ class Execution:
 
     def ask_replacement(self, canvas: Canvas) -> Ignore:
         """Make a replacement the attempt's outcome, and return the exception that the body should raise."""
-        attempt, name = self.attempt, self.attempt.link.name
+        attempt = self.attempt
         if attempt.ended:
             raise self._problem("replace() came from a hook, after the outcome was recorded. Call it from the body.")
         if self.journal.in_boundary:
@@ -131,24 +137,43 @@ class Execution:
             )
         if attempt.options.ttl is not None or attempt.link.revisit:
             raise self.journal.usage_error("A task with ckpt_ttl must return its result, and may not call replace().")
-        headers = overriding_headers(self.sender_context or {}, self.options.headers)
-        links = PlanBuilder(
-            self.task.app, attempt.engine, allow_plain=self.options.allow_plain, parent=name, headers=headers
-        )
-        plan = compile_plan(links, canvas, after=name, inherited=self.options)
-        with self.journal.parking_if_unreadable("an earlier member"):
-            plan, members = self.journal.retrying(partial(match_replacement, attempt.engine, attempt.run, name, plan))
-        if attempt.link.suspect:
-            plan = replace(plan, links=tuple(replace(link, suspect=True) for link in plan.links))
-        event, signal = Event("replaced", attempt.link.worker or ""), Ignore("Replaced by new task")
-        outcome = Outcome(state="SUCCESS", event=event, replacement=plan, members=members)
-        self._asked = (signal, replace(outcome, fingerprint=self._fingerprint()))
+        refuse_empty_replacement(canvas)
+        signal = Ignore("Replaced by new task")
+        self._asked = (signal, self._replacing(canvas, None, "replaced"))
         return signal
+
+    def add_member(self, member: Canvas) -> str:
+        """Have a task or canvas join the link's group when the link commits, and return its task id."""
+        if self.attempt.ended or not self.journal.in_body:
+            raise self._problem("add_to_chord() came from a hook. Call it from the body.")
+        if self._asked or self.attempt.options.ttl is not None or self.attempt.link.revisit:
+            raise self.journal.usage_error("add_to_chord() may not follow retry() or replace(), or go with ckpt_ttl.")
+        send = self.match_send(self._additions, self._replacer.check(member), self.attempt.engine, member)
+        self._additions.record(send)
+        return send.id
+
+    def match_send(self, log: SendLog, plan: Plan, engine: Engine, value: Canvas | None = None) -> Send:
+        """Return what the body sends, with its id. `engine` is the one that has compiled the plan."""
+        tasks = tasks_of(plan.links)
+        text = ", ".join(call_text(engine.codec, link.plan.task, plan.calls[link.name])[:100] for link in tasks[:2])
+        more = f" and {len(tasks) - 2:,} more" if tasks[2:] else ""
+        send = Send(tasks=frozenset(link.plan.task for link in tasks), text=f"[{text}{more}]", value=value)
+        return log.match(send, identity_of(engine, plan, vars(self.task.request)))
+
+    @property
+    def is_member(self) -> bool:
+        """Whether the link gives a member's result in a group of its own run."""
+        return join_of(self.attempt.link) is not None
+
+    def request_fields(self) -> RequestFields:
+        """Return what the link's request says of its place in the canvas, beyond what its message does."""
+        run, join = self.attempt.run, join_of(self.attempt.link)
+        return {} if join is None else {"group": run.id if join == run.last_link else group_id(run.id, join)}
 
     def encoded_result(self, encode: Callable[[Any], tuple[bytes, Any]], value: Any) -> tuple[bytes, Any]:
         """Encode the task's result. One that cannot be stored, and that nothing will read, is stored as None."""
         try:
-            return encode(value)
+            return encode(compat.as_tuple(value, self._serializer))
         except UnstorableValue:
             link, ignored = self.attempt.link, self.options.given.get("ignore_result", self.task.ignore_result)
             is_read = link.plan.parent or link.plan.has_callbacks or any(self.canvas.get(name) for name in _READERS)
@@ -163,12 +188,11 @@ class Execution:
         metadata = result_metadata(
             attempt.engine.catalog, attempt.args[0] if each else task.name, attempt.link, attempt.now()
         )
-        return metadata | {"each": True} if each else metadata
+        return metadata | ({"each": True} if each else {"adds": True} if task.name == OWN_RESULT else {})
 
     def raise_if_asked(self) -> None:
         """Raise again a retry, replacement or interruption that the body has caught and gone past."""
-        if self.journal.ending:
-            raise Interrupted
+        self.journal.raise_if_ended()
         if self._asked:
             raise self._asked[0]
 
@@ -182,7 +206,7 @@ class Execution:
         """Call the body and encode its result. Every other ending is raised."""
         request, link = self.task.request, self.attempt.link
         # Something for the body to clear, which is how Celery users end a chain early.
-        request.update(self.canvas)
+        request.update(self.canvas | self.request_fields())
         request.delivery_info = {**(request.delivery_info or {}), "redelivered": self.redelivered}
         followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.plan.successors)
         if followed:
@@ -212,6 +236,8 @@ class Execution:
             _warn_of_size(self.task.name)
         if self.redacts:
             request.ignore_result = True
+        if not ends_run and self._added_members():
+            return self._replacing(None, self._value, "committed")
         options = self.attempt.options
         return Outcome(
             state="SUCCESS",
@@ -222,6 +248,16 @@ class Execution:
             renewable=options.ttl is not None,
             transient=None if options.keep_result else hashlib.sha256(stored).hexdigest(),
         )
+
+    def _added_members(self) -> list[Canvas]:
+        added = self._additions.additions() if self.is_member else []
+        return [{**one.value, "options": {**one.value["options"], "task_id": one.id}} for one in added]
+
+    def _replacing(self, replacement: Canvas | None, value: Any, action: str) -> Outcome:
+        """Return the outcome that commits the link with a replacement, with added members, or with both."""
+        plan, members = self._replacer.plan(replacement, value, self._added_members())
+        event = Event(action, self.attempt.link.worker or "")
+        return Outcome(state="SUCCESS", event=event, replacement=plan, members=members, fingerprint=self._fingerprint())
 
     def _guard_inputs(self) -> None:
         found, parked = freshness.compare_inputs(self.attempt)

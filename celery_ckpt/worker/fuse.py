@@ -59,7 +59,12 @@ class Fuser:
         queued = replace(link, epoch=link.epoch + 1, queued_at=now, due_at=now)
         options = _routed(attempt, queued, Inputs(call, () if link.plan.immutable else (result,)))
         lane = lane_of(options)
-        if not LinkOptions.of(link, engine.codec).fuse or lane != attempt.link.lane or any(map(options.get, _TIMINGS)):
+        stored = LinkOptions.of(link, engine.codec)
+        if not stored.fuse or lane != attempt.link.lane or any(map(options.get, _TIMINGS)):
+            return None
+        # These are about a message, and a fused link would see the first one's properties.
+        first = LinkOptions.of(self._first.link, engine.codec)
+        if stored.calls_apply_async or stored.has_transport_options or first.has_transport_options:
             return None
         if not self._inherited:
             # Headers that the app adds when it publishes, such as a tenant's id, are handed on. A link's own are not.

@@ -59,6 +59,8 @@ def create_lone_run(
         allow_plain=True,
         followed=bool(request.get("chain")),
         continuation=delivery,
+        parent_id=request["parent_id"] if is_name(request.get("parent_id")) else None,
+        nesting=request.get("replaced_task_nesting") or 0,
     )
     link = Link(
         name=ticket.link,

@@ -19,6 +19,7 @@ from celery_ckpt.worker.fuse import LIMITED
 
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
+MONITORED = "ckpt_monitored"
 
 _in_flight: "weakref.WeakKeyDictionary[App, InFlight]" = weakref.WeakKeyDictionary()
 # Only for the consumer's own thread.
@@ -47,6 +48,7 @@ class LinkRequest(compat.WorkerRequest):
         self._in_flight = in_flight_of(self.app)
         self._received_at = time.monotonic()
         self.lone = False
+        self.request_dict[MONITORED] = self.task.send_events and compat.sends_task_events(self.eventer)
         with suppress(UnreadableValue):  # the tracer reports it
             self._in_flight_message = self._in_flight.add(*self._tickets())
             self.request_dict[HOLDER] = self._in_flight_message.holder

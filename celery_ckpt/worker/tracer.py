@@ -1,6 +1,6 @@
 """Wraps Celery's tracer, so that each message goes to the executor before any signal or hook hears of it."""
 
-from celery_ckpt.adapter import compat
+from celery_ckpt.adapter import compat, monitors
 from celery_ckpt.adapter.apps import worker_engine
 from celery_ckpt.adapter.compat import Trace, Tracer
 from celery_ckpt.adapter.context import CORRECTION, DELIVERY
@@ -14,9 +14,9 @@ from celery_ckpt.worker import executor, lone
 from celery_ckpt.worker.current import current_execution, failing_with
 from celery_ckpt.worker.delivery import BrokerDelivery
 from celery_ckpt.worker.fuse import LIMITED
-from celery_ckpt.worker.request import HOLDER, RUN_REVOKED, in_flight_of
+from celery_ckpt.worker.request import HOLDER, MONITORED, RUN_REVOKED, in_flight_of
 
-_OURS = (HEADER, HOLDER, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
+_OURS = (HEADER, HOLDER, MONITORED, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
 
 
 def checkpointing(task: Task, tracer: Tracer) -> Tracer:
@@ -27,7 +27,8 @@ def checkpointing(task: Task, tracer: Tracer) -> Tracer:
             return tracer(task_id, args, kwargs, request)
         holder = request.get(HOLDER, "")
         try:
-            return _receive(task, tracer, task_id, args, kwargs, request)
+            with monitors.sending_events(request["hostname"] if request.get(MONITORED) else None):
+                return _receive(task, tracer, task_id, args, kwargs, request)
         finally:
             # Pools that share this process do not report every way out of a body.
             in_flight_of(task.app).release(holder)

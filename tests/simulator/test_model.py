@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.planner.compile import plan_of
+from celery_ckpt.planner.links import Origin
 from simulator.generate import generate
 from simulator.history import Entry, FinalLink, FinalRun, History
 from simulator.model import judge
@@ -31,7 +32,7 @@ def around(nodes):
 def test_the_order_of_two_paths_is_the_order_that_the_planner_gives_their_links(parts):
     app = app_of("planner")
     engine = engine_of(app, eager=True)
-    plan = plan_of(app, engine, canvas_of(app, Chain(parts), "r1"), followed=False)
+    plan = plan_of(app, engine, canvas_of(app, Chain(parts), "r1"), Origin(), followed=False)
     paths = {name: engine.codec.decode(call)[0][0] for name, call in plan.calls.items()}
     before = {}
     for link in plan.links:

@@ -56,6 +56,7 @@ runs = _table(
     *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
     sa.Column("format", sa.Integer, nullable=False, server_default="1"),
     *_optional(context=BYTES, told=sa.JSON, trusted_since=sa.Double, checked_at=sa.Double, damage=TEXT, extra=TEXT),
+    *_optional(parent_run=NAME),
     sa.Column("plan_version", sa.Integer, nullable=False, server_default="0"),
     sa.Index("ckpt_runs_by_id", "id", "namespace", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),

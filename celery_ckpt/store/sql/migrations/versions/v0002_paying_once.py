@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from celery_ckpt.store.sql.migrations.column_types import BYTES, TEXT, WORD
+from celery_ckpt.store.sql.migrations.column_types import BYTES, NAME, TEXT, WORD
 from celery_ckpt.store.sql.migrations.steps import add_columns, create_procedures, create_table
 
 revision = "0002"
@@ -19,6 +19,7 @@ def upgrade() -> None:
         sa.Column("trusted_since", sa.Double),
         sa.Column("plan_version", sa.Integer, nullable=False, server_default="0"),
         sa.Column("checked_at", sa.Double),
+        sa.Column("parent_run", NAME),
         sa.Column("damage", TEXT),
         sa.Column("extra", TEXT),
     )

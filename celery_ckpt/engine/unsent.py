@@ -1,0 +1,43 @@
+"""Changes a queued link before any worker has had it, by what its task's own `apply_async` did."""
+
+from dataclasses import replace
+
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.core import Engine, current_user
+from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
+from celery_ckpt.model.records import Event, Link, OutboxEntry, ValueKey, ValueKind
+from celery_ckpt.model.transitions import Moment, enqueue, move_to
+
+ACTION = "sent by its task"
+
+
+def pass_on(
+    engine: Engine,
+    run_id: str,
+    move: tuple[Link, Link],
+    call: tuple[ValueKind, bytes] | None,
+    start: tuple[float, float | None],
+) -> None:
+    """Store the link as it was passed on, with any new `call`, and send it. `start` is its delay and earliest time.
+
+    It gets a new epoch, so of two processes that have both called, the first one's stands.
+    """
+    before, after = move
+    queued = enqueue(replace(after, lane=None), Moment(engine.store.backend.now(), engine.settings.grace), *start)
+    values: dict[ValueKey, bytes] = {(before.name, call[0]): call[1]} if call else {}
+    event = Event(ACTION, current_user(), link=before.name)
+    if change := engine.store.change_queued(run_id, (before, queued), values, event, engine.settings.grace):
+        outbox.deliver(engine, change)
+
+
+def fail(engine: Engine, run_id: str, link: Link, error: Exception, *, in_pool: bool) -> None:
+    """Fail a queued link that its task would not send, unless it has moved on."""
+    if link.state != "QUEUED":
+        return
+    event = encrypt_event(engine, error_outcome("FAILURE", "failed", link, error).event)
+    event = replace(
+        event, who=current_user(), link=link.name, attempt=link.attempts, state="FAILURE", task_id=link.task_id
+    )
+    failed = replace(move_to(link, "FAILURE"), error=event.error, outbox=OutboxEntry())
+    if change := engine.store.change_queued(run_id, (link, failed), {}, event, engine.settings.grace):
+        outbox.send_notices(engine, run_id, change.notices, in_pool=in_pool)
