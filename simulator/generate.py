@@ -3,6 +3,7 @@
 Each scenario uses only some of the features and some of the faults, so that a few meet often.
 """
 
+from dataclasses import replace
 from random import Random
 
 from simulator.faults import WEIGHTS
@@ -21,6 +22,7 @@ from simulator.scenario import (
     Pay,
     PayUnguarded,
     Scenario,
+    Send,
     Sleep,
     Statement,
     Wait,
@@ -46,6 +48,8 @@ def generate(seed: int) -> Scenario:
         f"r{n}": Job(canvases.chain(2), random.choice(("acme", "globex", "initech")), attended=random.random() < 0.85)
         for n in range(1, random.randint(2, 4) + 1)
     }
+    if (habits := Random(f"habits {seed}")).random() < 0.3:
+        jobs = {run: replace(job, canvas=_with_habits(habits, job.canvas)) for run, job in jobs.items()}
     return Scenario(
         seed,
         jobs,
@@ -59,6 +63,28 @@ def generate(seed: int) -> Scenario:
         settle=random.choice((1.0, 3.0, 10.0)),
         faults_end_at=random.choice((60.0, 120.0, 180.0)),
     )
+
+
+def _with_habits(random: Random, node: Node) -> Node:
+    """Have some payments made by a run that is sent, some tasks override `apply_async`, and some fan-outs add."""
+
+    def changed(statement: Statement) -> Statement:
+        return (
+            Send(Pay(random.choice(_EFFECTS[:2])))
+            if isinstance(statement, Pay) and random.random() < 0.5
+            else statement
+        )
+
+    match node:
+        case Work():
+            body = {name: changed(statement) for name, statement in node.body.items()}
+            return replace(node, body=body, signed=random.random() < 0.4)
+        case FanOut():
+            shape = "added" if node.shape == "group" and random.random() < 0.6 else node.shape
+            return replace(node, member=_with_habits(random, node.member), shape=shape)
+        case Chord():
+            return Chord(_with_habits(random, node.header), _with_habits(random, node.body))
+    return replace(node, parts={label: _with_habits(random, part) for label, part in node.parts.items()})
 
 
 def _some(random: Random, choices: list) -> list:

@@ -23,6 +23,7 @@ from simulator.workers import fresh_app
 from simulator.world import World
 
 SKIPPED = "skipped"
+_WORK = ("work", "careful", "signed")
 
 _COMMITTED_BLOCK = re.compile(r"The block '(.+?)' has committed, under the key ([\w-]+)")
 
@@ -52,6 +53,9 @@ def look_at(run: Run) -> View:
         if link.name not in calls:
             raise UnknownRun("The store has gone back between the two reads.")
         arguments = engine.codec.decode(calls[link.name])[0]
+        if link.task == "celery_ckpt.own_result":  # it stands for the link that has added members
+            paths[link.name] = paths[link.name.rpartition("/")[0]]
+            continue
         is_chunk = link.task == "celery_ckpt.starmap"
         paths[link.name] = tuple(path for path, _ in arguments[1]) if is_chunk else (arguments[-2],)
     return View(status, paths)
@@ -111,8 +115,8 @@ class Operator:
 
         self._spawn(reread, 3 * self._chance("reread", run))
 
-    def resume_errback(self, run: str) -> None:
-        """Resume an errback's own run, which has crashed too often."""
+    def resume_other(self, run: str) -> None:
+        """Resume an errback's own run, or one that a link has sent, which has failed."""
         self._spawn(Run(run, self.process.app).resume, 0.0)
 
     def _spawn(self, work: Callable[[], object], after: float) -> Thread:
@@ -206,7 +210,7 @@ class Operator:
         """Return a true answer to a link's question. Return None if it has none, or if the truth is not yet known."""
         world, paths, run = self._world, view.paths[link.name], view.status.id
         about, chance = partial(self._about, view, link), self._chance("answer", paths[0])
-        skip = about("skip", value=paths[0] if link.task in ("work", "careful") else SKIPPED)
+        skip = about("skip", value=paths[0] if link.task in _WORK else SKIPPED)
         if link.doubt and (link.state in ("PARKED", "FAILURE") or chance < 0.3):
             if any(payment.key == link.doubt.key for payment in self._ledger.in_flight):
                 return None
@@ -218,7 +222,7 @@ class Operator:
         if link.state == "IGNORED":
             return about("rewind")
         if link.state == "FAILURE":
-            return skip if chance < 0.1 and link.task in ("work", "careful") else Command("resume", (run,))
+            return skip if chance < 0.1 and link.task in _WORK else Command("resume", (run,))
         match link.parked_by if link.state == "PARKED" else None:
             case "crash":
                 if self._may_still_pay(paths):
@@ -243,13 +247,16 @@ class Operator:
                 return about("resolve", block[0], happened=True, value=self._ledger.receipts[block[1]])
             case "changed":
                 return about("rewind") if "start the loop again" in link.error else skip
+            case "sends":  # each send is one piece of business, so other arguments are a correction
+                return skip
             case "missing":
                 return about("rerun")
         return None
 
     def _if_new(self, paths: tuple[str, ...], rerun: Command, skip: Command) -> Command | None:
-        """Let a member run if none of its business has been paid, in any form."""
-        if any(is_under(business, path) for business in self._ledger.receipts.values() for path in paths):
+        """Let a member run if none of its business has been paid or sent for, in any form."""
+        begun = [*self._ledger.receipts.values(), *(one.about for one in self._world.recorded("sending"))]
+        if any(is_under(business, path) for business in begun for path in paths):
             return skip
         return None if self._may_still_pay(paths) else rerun
 

@@ -61,16 +61,24 @@ class Loop:
     every: int
 
 
-Statement = Pay | PayUnguarded | Compute | Sleep | Wait | Fail | Loop
+@dataclass(frozen=True)
+class Send:
+    """Send a run with no id of its own, which pays."""
+
+    pay: Pay
+
+
+Statement = Send | Pay | PayUnguarded | Compute | Sleep | Wait | Fail | Loop
 
 
 @dataclass(frozen=True)
 class Work:
-    """One task, with the statements of its body by name."""
+    """One task, with the statements of its body by name. A `signed` one overrides `apply_async`."""
 
     body: dict[str, Statement]
     parks: bool = False
     errback: bool = False
+    signed: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,11 +106,12 @@ class Chord:
 class FanOut:
     """A task that reads a list (path `1`), and one that replaces itself (`2`) with a member for each item (`3.A`).
 
-    A chord's body has the path `4`. `checked` gives the reader `ckpt_inputs`.
+    A chord's body has the path `4`. `checked` gives the reader `ckpt_inputs`. For "added", the second task is in a
+    group, and adds the members to that.
     """
 
     member: Node
-    shape: Literal["group", "named", "chord", "chunks"]
+    shape: Literal["group", "named", "chord", "chunks", "added"]
     checked: bool = False
 
 

@@ -87,7 +87,7 @@ class _Simulation:
             self._operators[0].send(name)
         elif name not in self._world.scenario.jobs:
             if run.state == "FAILURE":
-                self._operators[0].resume_errback(name)
+                self._operators[0].resume_other(name)
         elif run.cancelled or run.doubts or any(map(run.tally.get, ("PARKED", "FAILURE", "IGNORED", "WAITING"))):
             for operator in self._operators:
                 operator.attend(name)

@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 
-from celery import Celery, Signature, Task, chord, group, signals
+from celery import Celery, Signature, Task, signals
 from celery.exceptions import Ignore, Reject
 
-from celery_ckpt import CheckpointTask, chain
+from celery_ckpt import CheckpointTask, chain, chord, group
 from celery_ckpt.errors import WaitTimeout
 from simulator.broker import Broker
 from simulator.receivers import Bank, Books, Declined, Timeout, Transaction
@@ -25,6 +25,7 @@ from simulator.scenario import (
     Node,
     Pay,
     PayUnguarded,
+    Send,
     Sleep,
     Wait,
     Work,
@@ -68,17 +69,29 @@ class _App(Celery):
         return nullcontext(producer or services.broker)
 
 
+class _Signing(CheckpointTask):
+    """Names the tenant in a header of its own, from whichever thread calls it."""
+
+    ckpt_call_apply_async = True
+
+    def apply_async(self, args: tuple = (), kwargs: dict | None = None, **options: object) -> object:
+        headers = {**(options.get("headers") or {}), "signed": tenant.get()}
+        return super().apply_async(args, kwargs, **options | {"headers": headers})
+
+
 @cache
 def app_of(process: str) -> Celery:
     """Return a process's app. Each has its own, as the product keeps its engine there."""
     app = _App(process, broker="memory://", set_as_current=False)
     app.conf.update(ckpt_store_url="simulated", ckpt_sweep_interval=4, task_ignore_result=True)
 
-    def add(name: str, function: object, **options: object) -> None:
-        app.task(name=name, base=CheckpointTask, bind=True, shared=False, lazy=False, **options)(function)
+    def add(name: str, function: object, base: type = CheckpointTask, **options: object) -> None:
+        app.task(name=name, base=base, bind=True, shared=False, lazy=False, **options)(function)
 
     add("work", _work)
     add("careful", _work, ckpt_on_crash="park")
+    add("signed", _work, _Signing)
+    add("child", _child)
     add("read", _read)
     add("checked", _read, ckpt_inputs=lambda *arguments: _items(arguments[-2].removesuffix(".1")))
     add("fan", _fan)
@@ -91,7 +104,7 @@ def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
     """Build a node's signature. Each task's last arguments are its path, and the items of the fan-outs around it."""
     match node:
         case Work():
-            signature = app.tasks["careful" if node.parks else "work"].s(path, payee)
+            signature = app.tasks["careful" if node.parks else "signed" if node.signed else "work"].s(path, payee)
             return signature.on_error(app.tasks["errback"].s(path)) if node.errback else signature
         case Chain():
             parts = chain(*(canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()))
@@ -107,7 +120,9 @@ def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
             )
             return chord(header, body, app=app)
     reader = app.tasks["checked" if node.checked else "read"]
-    return chain(reader.s(f"{path}.1", payee), app.tasks["fan"].s(f"{path}.2", payee))
+    fan = app.tasks["fan"].s(f"{path}.2", payee)
+    # A chain would unwrap a group of one.
+    return chain(reader.s(f"{path}.1", payee), group(fan, chain(app=app)) if node.shape == "added" else fan)
 
 
 def _items(path: str) -> list[str]:
@@ -125,7 +140,7 @@ def _read(task: Task, *arguments: object) -> list[str]:
     return _items(path.removesuffix(".1"))
 
 
-def _fan(task: Task, items: list[str], path: str, payee: str) -> None:
+def _fan(task: Task, items: list[str], path: str, payee: str) -> list:
     _start(path, items=items)
     app, path = task.app, path.removesuffix(".2")
     node: FanOut = node_at(services.world.scenario, path)
@@ -133,6 +148,10 @@ def _fan(task: Task, items: list[str], path: str, payee: str) -> None:
     if node.shape == "chunks":
         return task.replace(app.tasks["careful" if node.member.parks else "work"].chunks(list(calls.values()), 2))
     members = {name: canvas_of(app, node.member, *call) for name, call in calls.items()}
+    if node.shape == "added":
+        for member in members.values():
+            task.add_to_chord(member)
+        return []
     if node.shape == "named":
         members = {name: member.set(ckpt_name=name) for name, member in members.items()}
     members = group(list(members.values()), app=app)
@@ -148,10 +167,15 @@ def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:
     *received, path, payee = arguments
     _start(path, received=received)
     world, ckpt = services.world, task.ckpt
+    if task.name == "signed":
+        world.record("signed", path, tenant=task.request.get("signed"))
     for name, statement in node_at(world.scenario, path).body.items():
         match statement:
             case Pay():
                 _pay(task, statement, path, name, payee, by_voucher)
+            case Send():
+                world.record("sending", f"{path}:{name}")
+                chain(task.app.tasks["child"].s(name, path, payee)).delay()
             case PayUnguarded():
                 services.bank.pay(f"{path}:{name}", f"{path}:{name}", "unguarded")
             case Compute():
@@ -170,6 +194,11 @@ def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:
                 for item in ckpt.iterate(name, items, key=letter, every=statement.every):
                     _pay(task, statement.pay, path, f"{name}@{letter(item)}", payee + item)
     return path
+
+
+def _child(task: Task, name: str, path: str, payee: str) -> None:
+    services.world.record("child", path, tenant=tenant.get())
+    _pay(task, node_at(services.world.scenario, path).body[name].pay, path, name, payee)
 
 
 def _fail(task: Task, fail: Fail) -> None:

@@ -13,7 +13,7 @@ from celery_ckpt.adapter.protocols import Args, Canvas, Kwargs
 from celery_ckpt.canvas.signature import RunSignature, first_app, is_several
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.ops.run import Run
-from celery_ckpt.planner.shapes import kind_of, refuse_empty_replacement
+from celery_ckpt.planner.shapes import is_empty_chain, kind_of, refuse_empty_replacement
 
 
 class chain(RunSignature):
@@ -34,7 +34,7 @@ class chain(RunSignature):
     def apply_async(
         self, args: Args | None = None, kwargs: Kwargs | None = None, route_name: str | None = None, **options: Any
     ) -> Run:
-        if not self.tasks and "parent_id" in options:  # it is a callback, and as on stock Celery does nothing
+        if "parent_id" in options and is_empty_chain(self):  # it is a callback, and as on stock Celery does nothing
             return cast(Run, None)
         return super().apply_async(args, kwargs, **options)
 
@@ -58,7 +58,8 @@ class chain(RunSignature):
 
     @override
     def _for_stock(self, cloner: compat.Cloner) -> Signature:
-        return self if self.tasks else self._as_stock()  # Celery passes over only its own empty chain
+        # Celery passes over only its own empty chain.
+        return stock_chain(app=self.app) if is_empty_chain(self) else self
 
     @override
     def _followed_by(self, other: Signature) -> RunSignature:

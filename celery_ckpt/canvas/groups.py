@@ -1,6 +1,7 @@
 """Defines `group` and `chord`: tasks that run side by side, as a stored run."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias, cast
 
@@ -138,9 +139,8 @@ class chord(RunSignature):
     @classmethod
     def _from_parts(cls, parts: Kwargs, app: Celery | None) -> Self:
         header = parts["header"]
-        if is_several(header):
-            header = [compat.as_signature(task, app=app) for task in header]
-        return cls(compat.as_signature(header, app=app), compat.as_signature(parts["body"], app=app), app=app)
+        rebuilt = partial(compat.as_signature, app=app)
+        return cls([*map(rebuilt, header)] if is_several(header) else rebuilt(header), rebuilt(parts["body"]), app=app)
 
     @override
     def _as_stock(self) -> Signature:

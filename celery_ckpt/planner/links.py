@@ -93,7 +93,7 @@ class PlanBuilder:
         follows = tuple(members) or ((after,) if after else ())
         plan = LinkPlan(task="", kind="join", after=follows, immutable=not members)
         # What comes after it has a member as its parent, as on stock Celery.
-        before = self._links.get(follows[0]) if follows else None
+        before = self._links.get(follows[-1]) if follows else None
         link = Link(name=name, plan=plan, task_id=before[0].task_id if before else str(uuid.uuid4()))
         # It may get the callbacks of the link that it replaces.
         return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
@@ -207,7 +207,7 @@ class PlanBuilder:
         return str(self._prefix + name)
 
     def _add(self, link: Link, options: LinkOptions) -> str:
-        origin, before = self._origin, self._links.get(link.plan.after[0]) if link.plan.after else None
+        origin, before = self._origin, self._links.get(link.plan.after[-1]) if link.plan.after else None
         # The first link's id is the run's root.
         own_root = None if origin.has_root or not self._links else link.task_id
         root_id = before[1].root_id if before else origin.root_id or own_root

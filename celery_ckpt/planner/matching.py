@@ -89,8 +89,8 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
 
 def identity_of(engine: Engine, plan: Plan, passed_on: Headers) -> str:
     """Return the digest of a plan's tasks, their order, arguments and headers, but those `passed_on` by its sender."""
-    options = {link.name: link.plan.options for link in plan.links}
-    members = _identify(engine, [*map(as_member, plan.links)], plan.calls, options, {}, passed_on)
+    arguments = _arguments(engine, plan.calls, {link.name: link.plan.options for link in plan.links}, passed_on)
+    members = identify([*map(as_member, plan.links)], arguments, {}, {})
     return digest([(members[link.name].identity, link.plan.immutable) for link in tasks_of(plan.links)])
 
 
@@ -115,20 +115,26 @@ def _identify(
     calls: Mapping[str, bytes],
     options: Mapping[str, bytes],
     known: Mapping[str, str],
-    passed_on: Headers | None = None,
 ) -> Members:
-    """Work out members' identities. Their own headers count as arguments, as those may be all that names a tenant."""
-    arguments, queues = digests_of(engine.codec, calls), {}
+    """Work out members' identities. One with a name of its own is known by that."""
+    queues = {name: LinkOptions.decode(options[name], engine.codec).given.get("queue") for name in calls}
+    named = {one.name: one.name for one in links if has_own_name(one)}
+    return identify(links, _arguments(engine, calls, options, {}), {**known, **named}, queues)
+
+
+def _arguments(
+    engine: Engine, calls: Mapping[str, bytes], options: Mapping[str, bytes], passed_on: Headers
+) -> dict[str, str]:
+    """Return the digest of each link's arguments. Its own headers count, as those may be all that names a tenant."""
+    arguments = digests_of(engine.codec, calls)
     for name in arguments:
-        stored = LinkOptions.decode(options[name], engine.codec)
         lasting = {
             key: value
-            for key, value in stored.headers.items()
-            if is_app_header(key, engine.settings.per_message_headers) and (key, value) not in (passed_on or {}).items()
+            for key, value in LinkOptions.decode(options[name], engine.codec).headers.items()
+            if is_app_header(key, engine.settings.per_message_headers) and (key, value) not in passed_on.items()
         }
         arguments[name] += digest(lasting) if lasting else ""
-        queues[name] = stored.given.get("queue")
-    return identify(links, arguments, {**known, **{one.name: one.name for one in links if has_own_name(one)}}, queues)
+    return arguments
 
 
 def _started_by_format_1(engine: Engine, run: RunRecord, parent: str, members: Members) -> Members:

@@ -57,9 +57,14 @@ def task_names(canvas: Canvas) -> Iterator[str]:
             yield one["kwargs"]["task"]["task"] if kind in ("map", "starmap", "chunks") else one["task"]
 
 
+def is_empty_chain(canvas: Canvas) -> bool:
+    """Return whether a canvas is a chain of nothing, or only of such chains."""
+    return kind_of(canvas) == "chain" and all(map(is_empty_chain, members_of(canvas)))
+
+
 def refuse_empty_replacement(canvas: Canvas) -> None:
     """Raise what Celery does if a task replaces itself with an empty chain."""
-    if kind_of(canvas) == "chain" and not members_of(canvas):
+    if is_empty_chain(canvas):
         raise ImproperlyConfigured("Cannot replace with an empty chain")
 
 

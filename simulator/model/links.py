@@ -63,7 +63,7 @@ def cancels_hold(seen: Evidence) -> Iterator[Violation]:
 
 
 def context_is_kept(seen: Evidence) -> Iterator[Violation]:
-    for entry in (*seen["started"], *seen["errback"]):
+    for entry in (*seen["started"], *seen["errback"], *seen["signed"], *seen["child"]):
         if entry.facts["tenant"] != seen.scenario.jobs[entry.run].tenant:
             who = f"the errback of {entry.about}" if entry.kind == "errback" else entry.about
             yield Violation("context is kept", f"{who} ran as {entry.facts['tenant']!r}", entry.at)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from simulator.history import Entry, FinalLink
 from simulator.model.evidence import Evidence, Violation
-from simulator.scenario import FanOut, Loop, Node, Pay, PayUnguarded, Statement, Work, is_under, letter, node_at
+from simulator.scenario import FanOut, Loop, Node, Pay, PayUnguarded, Send, Statement, Work, is_under, letter, node_at
 
 
 def paid_at_most_once(seen: Evidence) -> Iterator[Violation]:
@@ -22,7 +22,7 @@ def _repeats_allowed(seen: Evidence, payment: Entry) -> float:
     rewinds = [one for one in seen.rewinds_of(path) if one.at < payment.at]
     losses = [loss for loss in seen["went back"] if loss.at < payment.at]
     statement = node_at(seen.scenario, path).body[name.partition("@")[0]]
-    pay = statement.pay if isinstance(statement, Loop) else statement
+    pay = statement.pay if isinstance(statement, Loop | Send) else statement
     # A run that a store lost whole is new to it, and only a receiver that knows the key can tell.
     lost_runs = sum(payment.run in loss.facts["lost"] for loss in losses)
     if isinstance(pay, PayUnguarded):
@@ -90,6 +90,6 @@ def _is_paid(seen: Evidence, business: str, statement: Statement) -> bool:
             return any(all(seen["paid", f"{business}@{letter(item)}"] for item in items) for items in lists)
         case Pay(fallback="give up") if seen["declined", business]:
             return True
-        case Pay() | PayUnguarded():
+        case Pay() | PayUnguarded() | Send():
             return bool(seen["paid", business])
     return True

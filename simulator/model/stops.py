@@ -68,6 +68,8 @@ def _has_reason_to_park(seen: Evidence, path: str, cause: str, error: str, at: f
             return has_other_arguments or bool(so_far("fallback")) or seen.is_excused(path)
         case "inputs":
             return isinstance(node, FanOut) and node.checked and has_own_changed
+        case "sends":
+            return has_other_arguments or seen.is_excused(path)
         case "missing":
             return has_own_changed
         case "restored":

@@ -21,6 +21,7 @@ from kombu.utils.encoding import bytes_to_str
 
 from celery_ckpt import CheckpointTask, chain
 from tests.support.canvas_tasks import add_canvas_tasks
+from tests.support.habit_tasks import add_habit_tasks
 from tests.support.lifecycle_tasks import add_lifecycle_tasks
 from tests.support.money_tasks import add_money_tasks
 from tests.support.tenant_tasks import add_tenant_tasks
@@ -122,13 +123,11 @@ def make_app(conf, out):
         return self.retry(exc=Declined(self.request.retries), throw=style != "return", **options)
 
     def misuse(self, how):
-        if how == "no run id":
-            chain(tasks.count.s(0)).delay()
-        elif how == "child run":
+        if how == "child run":
             return chain(tasks.work.s([], "child")).apply_async(run_id=f"{self.ckpt.key}:child").id
-        elif how == "no connection":
+        if how == "no connection":
             return self.ckpt.connection
-        elif how == "key in a thread":
+        if how == "key in a thread":
             ThreadPoolExecutor(1).submit(lambda: self.ckpt.key).result()
         elif how == "call another":
             return [self.ckpt.key, tasks.work([], "called"), self.ckpt.key]
@@ -177,6 +176,7 @@ def make_app(conf, out):
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
     add_canvas_tasks(app, task, tasks, out)
+    add_habit_tasks(app, task, tasks, out)
     add_lifecycle_tasks(app, task, out)
     add_money_tasks(app, task, out)
     add_tenant_tasks(app, task, tasks, out)

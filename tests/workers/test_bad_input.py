@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_ckpt import CheckpointError, InvalidRunId, RunParked, UnstorableValue, chain
+from celery_ckpt import CheckpointError, RunParked, UnstorableValue, chain
 from tests.support.site import link_of, result, stopped
 from tests.support.tasks import Declined
 from tests.support.waiting import until
@@ -88,7 +88,6 @@ def test_inside_a_link(site):
         return chain(site.tasks.misuse.s(how)).delay()
 
     for how, error, advice in [
-        ("no run id", InvalidRunId, r"self\.ckpt\.key"),
         ("no connection", CheckpointError, "ckpt_atomic"),
         ("key in a thread", CheckpointError, "pass it on"),
     ]:
