@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.example
 	$(VENV)/bin/python -m example_project
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(if $(THOROUGH),$(VENV)/.addons .tools/pyright)
 	$(VENV)/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -33,6 +33,16 @@ $(VENV)/.bench: $(VENV)/.dev
 	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(VENV)/bin/python -m pip install --quiet --group bench
 	touch $@
+
+# Celery's stubs go in a folder of their own, since the source is checked without them.
+$(VENV)/.addons: $(VENV)/.dev
+	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(VENV)/bin/python -m pip install --quiet --group addons
+	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target .tools/celery-types celery-types
+	touch $@
+
+.tools/pyright:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge pyright "nodejs>=20"
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

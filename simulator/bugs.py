@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
-from celery_ckpt.adapter import callbacks, context
-from celery_ckpt.boundaries import effect, journal, parks
+from celery_ckpt.adapter import callbacks, context, publisher
+from celery_ckpt.boundaries import effect, journal, parks, sends
 from celery_ckpt.model import actions, records
 from celery_ckpt.planner import matching
 from celery_ckpt.store.store import Store
@@ -107,6 +107,21 @@ def _needless_park() -> AbstractContextManager:
     return patch.object(effect, "_resolve_doubt", lambda journal, *_: journal.end(parks.doubt_outcome(journal, "")))
 
 
+def _send_forgotten() -> AbstractContextManager:
+    """A run that a link sends gets a new id on each attempt."""
+    numbered = sends.SendLog._numbered
+
+    def by_attempt(log: sends.SendLog, send: sends.Send, scope: str, identity: str) -> sends.Send:
+        return numbered(log, send, f"{scope} {log._journal.attempt.link.attempts}", identity)
+
+    return patch.object(sends.SendLog, "_numbered", by_attempt)
+
+
+def _override_called_anywhere() -> AbstractContextManager:
+    """A sweeper or an operator calls a task's own `apply_async`, outside its run's context."""
+    return patch.object(publisher, "current_run", lambda: ANY)
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -122,5 +137,7 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _cancel_ignored,
         _errback_dropped,
         _needless_park,
+        _send_forgotten,
+        _override_called_anywhere,
     )
 }

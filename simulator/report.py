@@ -43,7 +43,8 @@ def _outline(node: Node, path: str) -> Iterator[str]:
             yield from _outline(node.member, f"{path}.3.*")
         case _:
             body = ", ".join(f"{name}={statement}" for name, statement in node.body.items()) or "nothing"
-            yield f"{path:14} {body}{', parks on a crash' * node.parks}{', with an errback' * node.errback}"
+            signed = ", with its own apply_async" * node.signed
+            yield f"{path:14} {body}{', parks on a crash' * node.parks}{', with an errback' * node.errback}{signed}"
 
 
 def _words(entry: Entry) -> str | None:

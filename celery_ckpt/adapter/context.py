@@ -25,6 +25,8 @@ _OURS = frozenset((HEADER, DELIVERY, CORRECTION, "ckpt_serializer"))
 _SET_BY_US = _OURS | {"ignore_result"}
 # Sentry's and RabbitMQ's, which describe one message.
 _PER_MESSAGE = ("sentry-task-enqueued-time", "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
+# A tracer's, which name the span of the attempt that publishes.
+_TRACING = ("traceparent", "tracestate", "baggage", "sentry-trace")
 
 # Who publishes: a link of the run, a lone task going on with its stock canvas, or anyone else.
 Sender = Literal["link", "stock canvas", "other"]
@@ -99,6 +101,18 @@ def merge_headers(headers: Headers, context: Headers, own: Headers) -> Headers:
 def overriding_headers(context: Headers, own: Headers) -> Headers:
     """Return those of a link's own headers that replace the context's. As on stock Celery, what it sends has them."""
     return {name: value for name, value in own.items() if name in context and name != _COPY}
+
+
+def switched_headers(context: Headers, own: Headers) -> Headers:
+    """Return those of a new run's context that its sender may have set on purpose, such as another tenant.
+
+    `own` is the context of the sender's run.
+    """
+    return {
+        name: value
+        for name, value in context.items()
+        if isinstance(value, str | int | None) and value != own.get(name) and name not in _TRACING
+    }
 
 
 def is_app_header(name: str, per_message: Collection[str]) -> bool:

@@ -145,7 +145,11 @@ class Journal:
         finally:
             self.inside = None
             self._busy.release()
-        if self._deferred:
+        self.raise_if_timed_out()
+
+    def raise_if_timed_out(self) -> None:
+        """Raise a soft time limit that struck while the store was being called, unless a boundary is still running."""
+        if self._deferred and not self.in_boundary:
             raise self._deferred.pop()
 
     def raise_if_ended(self) -> None:

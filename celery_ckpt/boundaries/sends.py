@@ -7,18 +7,21 @@ it is made in. A later attempt may pass over a finished scope, so sends are coun
 import threading
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from celery_ckpt.boundaries.effect import save_refusals
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.boundaries.parks import park_unless_safe_to_start
+from celery_ckpt.engine.core import retry_while_unavailable
 from celery_ckpt.model.boundaries import QUESTION, Boundary
 from celery_ckpt.model.names import KEY_NAMESPACE
 from celery_ckpt.payload.digest import digest
+
+T = TypeVar("T")
 
 _LISTED = 3
 _MAX_BATCH = 1000
@@ -33,6 +36,7 @@ class Send:
     value: Any = None  # an added member's signature
     # `SendLog.match` sets these.
     id: str = ""
+    equal: str = ""  # what it has in common with the sends that are equal to it
     scope: str = ""
     is_recorded: bool = False
 
@@ -69,7 +73,7 @@ class SendLog:
                 return self._from_hook(send, identity)
             journal.raise_if_ended()
             scope = digest([self._kind, journal.inside, [(at.loop, at.key) for at in journal.loops]])[:32]
-            send = replace(send, id=self._next_id(scope, identity), scope=scope)
+            send = self._numbered(send, scope, identity)
             unmatched = self._series_of(scope).unmatched[scope]
             if earlier := unmatched.pop(send.id, None):
                 journal.used.add(earlier[0])
@@ -99,6 +103,20 @@ class SendLog:
         if not journal.in_boundary:  # an effect that is cut short would be in doubt
             journal.stop_if_halted(read)
 
+    def waiting_for_store(self, operation: Callable[[], T]) -> T:
+        """Call the store until it answers. A body that heard of an outage might send again, or go another way."""
+        journal = self._journal
+        if not journal.in_body:
+            return retry_while_unavailable(journal.engine, operation)
+        answer = journal.retrying(operation)
+        journal.raise_if_timed_out()
+        return answer
+
+    def take_back(self, send: Send) -> None:
+        """Give the next equal send this one's id, because the body has been told that this one was not made."""
+        with self._lock:
+            self._counts[send.equal] -= 1
+
     def additions(self) -> list[Send]:
         """Return every member that the link's attempts have added since it was last rewound, in order."""
         self._series_of("")
@@ -110,12 +128,12 @@ class SendLog:
         # Each failure is news. A success that a rewind repeats is not.
         is_news = attempt.outcome is not None and attempt.outcome.state != "SUCCESS"
         scope = f"after attempt {attempt.link.attempts}" if is_news else "after" if attempt.ended else "before"
-        return replace(send, id=self._next_id(scope, identity), is_recorded=True)
+        return replace(self._numbered(send, scope, identity), is_recorded=True)
 
-    def _next_id(self, scope: str, identity: str) -> str:
+    def _numbered(self, send: Send, scope: str, identity: str) -> Send:
         key = f"{self._journal.attempt.read_key()}/{scope}/{identity}"
         self._counts[key] += 1
-        return str(uuid.uuid5(KEY_NAMESPACE, f"{key}/{self._counts[key]}"))
+        return replace(send, id=str(uuid.uuid5(KEY_NAMESPACE, f"{key}/{self._counts[key]}")), equal=key, scope=scope)
 
     def _name(self, scope: str, number: int) -> str:
         # Additions are needed all together, when the link commits.

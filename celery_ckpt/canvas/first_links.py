@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import Protocol
 
 from celery_ckpt.adapter import overrides
 from celery_ckpt.adapter.options import LinkOptions
@@ -15,12 +14,8 @@ from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Link
 from celery_ckpt.ops.run import Run
 
-
-class Store(Protocol):
-    """`engine.submit.submit`, with its other arguments given."""
-
-    def __call__(self, submission: Submission, *, refused: dict[str, Exception]) -> None:
-        """Store a run and send it. The links that are `refused` fail, with these errors."""
+# Stores a run and sends it. The named links fail, with these errors.
+Store = Callable[[Submission, dict[str, Exception]], None]
 
 
 def with_overrides(engine: Engine, submission: Submission) -> list[Link]:
@@ -35,7 +30,7 @@ def send(app: App, engine: Engine, submission: Submission, links: list[Link], ru
     if sum(not link.plan.after for link in tasks_of(submission.plan.links)) == 1:
         # From inside the override, which may then use the result, or free its lock if the store is away.
         def store_run(kept: Kept) -> Run:
-            store(_as_passed_on(engine, submission, [kept]), refused={})
+            store(_as_passed_on(engine, submission, [kept]), {})
             return run
 
         return _call(app, engine, submission, links[0], store_run)
@@ -59,7 +54,7 @@ def send(app: App, engine: Engine, submission: Submission, links: list[Link], ru
         if links[0].name not in endings:
             raise refused[links[0].name]
         return endings[links[0].name]
-    store(_as_passed_on(engine, submission, list(passed.values())), refused=refused)
+    store(_as_passed_on(engine, submission, list(passed.values())), refused)
     return run
 
 

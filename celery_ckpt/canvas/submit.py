@@ -1,18 +1,19 @@
 """Turns a canvas that is being sent into a stored run."""
 
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 from celery.result import EagerResult
 
 from celery_ckpt.adapter import compat, telemetry
 from celery_ckpt.adapter.apps import contexts_of, engine_of
-from celery_ckpt.adapter.context import CORRECTION, DELIVERY
+from celery_ckpt.adapter.context import CORRECTION, DELIVERY, switched_headers
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
-from celery_ckpt.adapter.protocols import App, Args, Canvas, Kwargs, Options, Task
+from celery_ckpt.adapter.protocols import App, Args, Canvas, Headers, Kwargs, Options, Task
 from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.boundaries.sends import Send
 from celery_ckpt.canvas import first_links
@@ -27,6 +28,8 @@ from celery_ckpt.planner.compile import plan_of
 from celery_ckpt.planner.links import Origin
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.worker.current import current_execution
+
+T = TypeVar("T")
 
 # What a stock canvas passes to one of its parts, and the request fields that they become.
 _CONTINUATION = {
@@ -48,8 +51,10 @@ class Prepared:
         self._is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
         submission = _submission(app, self._engine, canvas, is_sent=self._is_sent)
         self._send: Send | None = None
+        self._is_stored = False
         if self._sender and given is None:
-            self._send = self._sender.match_send(self._sender.sends, submission.plan, self._engine)
+            switched = _switched_context(self._engine, submission, self._sender.sender_context)
+            self._send = self._sender.match_run(submission.plan, self._engine, switched)
         run_id = self._send.id if self._send else given or str(uuid.uuid4())
         # A body that comes by again, as after each sleep, has not asked for its run to be resumed.
         self._resume: bool = options.get("resume", self._send is None or not self._is_sent)
@@ -71,6 +76,16 @@ class Prepared:
 
     def start(self) -> Run:
         """Store the run and send its first links. Return the run, or what a first link's own `apply_async` does."""
+        try:
+            sent = self._start()
+        finally:
+            if self._sender and self._send and not self._is_stored:
+                self._sender.sends.take_back(self._send)
+        if self._is_stored and not self._engine.publisher.eager and (task := self._app.current_worker_task):
+            task.add_trail(self._app.AsyncResult(self.run.id))
+        return cast(Run, sent)
+
+    def _start(self) -> object:
         engine, submission = self._engine, self._submission
         refuse_own_lock(engine.settings.store_url)
         self.record()
@@ -78,21 +93,26 @@ class Prepared:
             parent, mark = self._sender.attempt.run, self._sender.attempt.answer.mark
             since = (parent.trusted_since or parent.created_at) if mark.covers(parent) else None
             submission = replace(submission, parent_run=parent.id, trusted_since=since)
-        store = partial(submit, engine, resume=self._resume, compare=self._send is None)
-        sent: object = self.run
         # An override may take a lock that only a link which runs would free.
-        if (links := first_links.with_overrides(engine, submission)) and not self._is_taken():
-            sent = first_links.send(self._app, engine, submission, links, self.run, store)
-        else:
-            store(submission)
-        if sent is self.run and not engine.publisher.eager and (task := self._app.current_worker_task):
-            task.add_trail(self._app.AsyncResult(self.run.id))
-        return cast(Run, sent)
+        if (links := first_links.with_overrides(engine, submission)) and not self._on_store(self._is_taken):
+            return first_links.send(self._app, engine, submission, links, self.run, self._store)
+        self._store(submission, {})
+        return self.run
+
+    def _store(self, submission: Submission, refused: dict[str, Exception]) -> None:
+        compare = self._send is None
+        self._on_store(partial(submit, self._engine, submission, resume=self._resume, compare=compare, refused=refused))
+        self._is_stored = True
 
     def _is_taken(self) -> bool:
         with suppress(UnknownRun):
             return bool(self._submission.named and self._engine.store.run_record(self.run.id))
         return False
+
+    def _on_store(self, operation: Callable[[], T]) -> T:
+        if self._sender and self._send and not self._engine.publisher.eager:
+            return self._sender.sends.waiting_for_store(operation)
+        return operation()
 
 
 def send(app: App, canvas: Canvas, *, applied: bool = False) -> Run:
@@ -178,6 +198,21 @@ def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> S
         delivery=delivery if canvas.get("is_lone") else None,
         retention=_retention(options.get("retention")),
     )
+
+
+def _switched_context(engine: Engine, submission: Submission, own: Headers | None) -> Headers:
+    """Return the headers that publishing would add now, and that differ from those of the sending link's run.
+
+    A body that sends the same canvas for each tenant has nothing else that tells its sends apart.
+    """
+
+    def probe() -> Headers:
+        with engine.publisher.first_message(replace(submission, run_id="unsent")) as context:
+            return switched_headers(contexts_of(engine).decode(context) or {}, own or {})
+
+    # One that is new for each message, such as a time, says nothing of the work.
+    first = probe()
+    return dict(first.items() & probe().items()) if first else {}
 
 
 def _ancestors(app: App, options: Options) -> tuple[str | None, str | None]:

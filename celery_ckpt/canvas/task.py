@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from celery import Celery, Signature, Task
 from celery.contrib.abortable import AbortableTask
@@ -33,6 +33,13 @@ from celery_ckpt.worker.execution import Execution
 from celery_ckpt.worker.redaction import RedactedBackend, guard_hooks
 from celery_ckpt.worker.request import LinkRequest
 from celery_ckpt.worker.tracer import checkpointing, refusing_links
+
+if TYPE_CHECKING:
+
+    class _TaskSignature(Signature):  # type: ignore[misc]
+        """Celery's signature, whose stubs know neither `run_id` nor `ckpt_name`."""
+
+        def set(self, immutable: bool | None = None, **options: Any) -> "_TaskSignature": ...
 
 
 class CheckpointTask(compat.TracedTask):
@@ -146,6 +153,14 @@ class CheckpointTask(compat.TracedTask):
         return pipeable(made) if self.app.conf.get("ckpt_pipe_makes_run") and is_checkpointed(self) else made
 
     subtask = signature
+
+    if TYPE_CHECKING:
+
+        def s(self, *args: Any, **kwargs: Any) -> _TaskSignature:
+            """Return a signature with these arguments."""
+
+        def si(self, *args: Any, **kwargs: Any) -> _TaskSignature:
+            """Return a signature with these arguments, and no others."""
 
     def apply_link(self, engine: Engine, ticket: Ticket, options: Options) -> EagerResult | None:
         """Run one link in this process, as a worker would. Eager mode calls this; it is not for users."""

@@ -35,7 +35,7 @@ def submit(
             context = first_message.enter_context(engine.publisher.first_message(submission))
             change = engine.store.create(replace(submission, context=context), engine.settings.grace)
         except StoreUnavailable as error:
-            raise StoreUnavailable(f"{error} Sending it again under this run id is safe.", run_id=run_id) from None
+            raise type(error)(f"{error} Sending it again under this run id is safe.", run_id=run_id) from None
         if change is not None:
             for link in engine.store.read(run_id, refused).links if refused else ():
                 unsent.fail(engine, run_id, link, (refused or {})[link.name], in_pool=False)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 from celery import Celery, current_app
 from celery.exceptions import TimeoutError as CeleryTimeoutError
@@ -69,7 +69,7 @@ class RunHandle(PollingResult):
     """A run's id, and the methods that read the run from the store."""
 
     _applied = False  # made by `apply()`, and kept in memory
-    status = _StatusAttribute()
+    status: ClassVar[_StatusAttribute] = _StatusAttribute()
 
     def __init__(self, id: str, app: Celery | None = None) -> None:
         super().__init__(validate_run_id(id), app or current_app)

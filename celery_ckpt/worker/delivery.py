@@ -97,7 +97,7 @@ class BrokerDelivery(Delivery[Trace]):
         request["delivery_info"] = {**(request.get("delivery_info") or {}), "redelivered": redelivered}
         request.update(args=attempt.args, kwargs=attempt.kwargs, retries=attempt.link.retries)
         request.update(execution.request_fields())
-        monitors.report_start(execution.task.app, attempt)
+        monitors.report_start(execution.task.app, attempt.link)
         with inside_link(execution), telemetry.attempt_span(attempt, request):
             try:
                 trace = tracer(request["id"], attempt.args, attempt.kwargs, request)

@@ -14,7 +14,7 @@ from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import contexts_of
 from celery_ckpt.adapter.continuations import CANVAS
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
-from celery_ckpt.adapter.protocols import Canvas, Options, RequestFields, Task
+from celery_ckpt.adapter.protocols import Canvas, Headers, Options, RequestFields, Task
 from celery_ckpt.appdb.guard import TransactionGuard
 from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
@@ -31,6 +31,7 @@ from celery_ckpt.model.commands import Claim, Outcome, Plan
 from celery_ckpt.model.graph import JOIN_PREFIX, group_id, join_of, tasks_of
 from celery_ckpt.model.records import Event
 from celery_ckpt.payload.codec import is_large
+from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.envelope import Header
 from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.planner.compile import MAPS
@@ -148,17 +149,18 @@ class Execution:
             raise self._problem("add_to_chord() came from a hook. Call it from the body.")
         if self._asked or self.attempt.options.ttl is not None or self.attempt.link.revisit:
             raise self.journal.usage_error("add_to_chord() may not follow retry() or replace(), or go with ckpt_ttl.")
-        send = self.match_send(self._additions, self._replacer.check(member), self.attempt.engine, member)
+        send, identity = self._describe(self._replacer.check(member), self.attempt.engine)
+        send = self._additions.match(replace(send, value=member), identity)
         self._additions.record(send)
         return send.id
 
-    def match_send(self, log: SendLog, plan: Plan, engine: Engine, value: Canvas | None = None) -> Send:
-        """Return what the body sends, with its id. `engine` is the one that has compiled the plan."""
-        tasks = tasks_of(plan.links)
-        text = ", ".join(call_text(engine.codec, link.plan.task, plan.calls[link.name])[:100] for link in tasks[:2])
-        more = f" and {len(tasks) - 2:,} more" if tasks[2:] else ""
-        send = Send(tasks=frozenset(link.plan.task for link in tasks), text=f"[{text}{more}]", value=value)
-        return log.match(send, identity_of(engine, plan, vars(self.task.request)))
+    def match_run(self, plan: Plan, engine: Engine, context: Headers) -> Send:
+        """Return a run that the body sends, with its id. `context` has the headers that the body has switched to."""
+        send, identity = self._describe(plan, engine)
+        if context:
+            advice = "name those that say nothing of the work in ckpt_per_message_headers"
+            send = replace(send, text=f"{send.text} with the headers {context!r:.150} ({advice})")
+        return self.sends.match(send, identity + digest(context) if context else identity)
 
     @property
     def is_member(self) -> bool:
@@ -248,6 +250,14 @@ class Execution:
             renewable=options.ttl is not None,
             transient=None if options.keep_result else hashlib.sha256(stored).hexdigest(),
         )
+
+    def _describe(self, plan: Plan, engine: Engine) -> tuple[Send, str]:
+        """Return what the body sends, and the digest by which it is matched. `engine` has compiled the plan."""
+        tasks = tasks_of(plan.links)
+        text = ", ".join(call_text(engine.codec, link.plan.task, plan.calls[link.name])[:100] for link in tasks[:2])
+        more = f" and {len(tasks) - 2:,} more" if tasks[2:] else ""
+        send = Send(tasks=frozenset(link.plan.task for link in tasks), text=f"[{text}{more}]")
+        return send, identity_of(engine, plan, vars(self.task.request))
 
     def _added_members(self) -> list[Canvas]:
         added = self._additions.additions() if self.is_member else []

@@ -44,6 +44,32 @@ def moving(page):
     assert chain(page.pay_all.s(INVOICES)).delay().get() == [10, 20]
 
 
+def sending(page):
+    paid, invoices = [], [7, 8]
+    page.task("pay", paid.append), page.task("mail", str)
+    page.run("def pay_all", unpaid=lambda day: invoices)
+    run = chain(page.pay_all.s("2026-12-24")).delay()
+    invoices.append(9)
+    run.rewind("pay_all")
+    assert (paid, [child.status().parent_run for child in run.children]) == ([7, 8, 9], [run.id] * 3)
+
+
+def overrides(page):
+    page.run("class Audited", audit=Stub(note=(noted := []).append))
+    assert chain(page.pay.s(1), page.pay.s()).delay().get() == 1
+    assert noted == [page.pay.name] * 2
+
+
+def schedules(page):
+    days = []
+    page.task("read", days.append), page.task("post", str)
+    page.run("def start_night")
+    page.run("beat_schedule")
+    for _ in range(2):
+        page.app.tasks[page.app.conf.beat_schedule["night"]["task"]].delay()
+    assert len(days) == 1
+
+
 def approvals(page):
     asked, payout = [], {"amount": 500}
     page.run("def approve", LIMIT=100, mail=Stub(ask_for_approval=lambda key, payout: asked.append(payout)))

@@ -1,5 +1,6 @@
 """The command line, in this process."""
 
+import re
 import subprocess
 
 import pytest
@@ -194,3 +195,19 @@ def test_a_cancel_shows_on_a_parked_run_and_is_not_lifted_unawares(lab, runs):
     assert "it is cancelled" in lab.cli("show", "crashed")
     assert "lifts the cancel" in lab.cli("rerun", "crashed", "pay", code=1)
     assert [run["id"] for run in lab.cli("resume", "--state", "PARKED", "--yes", "--json")] == ["changed"]
+
+
+def test_check_finds_callbacks_and_errbacks_that_no_worker_knows(lab):
+    fail, mail = lab.task(lambda task: 1 / 0, name="fail"), lab.task(lambda task, _: None, name="mail")
+    page = lab.task(lambda request, error, traceback: None, name="page", bind=False)
+    lab.start(fail.s().set(link=chain(mail.s(), lab.app.signature("crm.note"))), link_error=page.s())
+
+    def found(kind, code):
+        report = lab.cli("check", "--json", code=code)
+        return [re.search(r"(callback|errback) \S+\w", one["message"])[0] for one in report[kind] if one["run"]]
+
+    assert found("warnings", 0) == ["callback crm.note"]
+    lab.engine.store.register_tasks({"crm.note": False, "mail": True, "page": True})
+    assert found("warnings", 0) == []
+    del lab.app.tasks["mail"], lab.app.tasks["page"]
+    assert found("problems", 1) == ["callback mail", "errback page"]

@@ -153,6 +153,27 @@ def test_a_send_inside_an_effect_and_a_frozen_one_are_found_again(lab, payroll, 
     assert (sender.again(""), payroll.paid) == ("SUCCESS", "AB")
 
 
+def test_a_send_that_was_refused_and_tried_again_is_one_send(lab, payroll, sender):
+    refusals = [BlockingIOError()]
+
+    class Locking(CheckpointTask):
+        def apply_async(self, *args, **options):
+            if refusals:
+                raise refusals.pop()
+            return super().apply_async(*args, **options)
+
+    def send(task):
+        try:
+            sender.send_one("A")
+        except BlockingIOError:
+            sender.send_one("A")
+
+    sender.pay = lab.task(payroll.pay.run.__func__, name="locking", base=Locking, ckpt_call_apply_async=True)
+    sender.send = send
+    sender.start("")
+    assert (sender.again(""), payroll.paid) == ("SUCCESS", "A")
+
+
 def test_a_member_that_has_sent_is_spent(lab, payroll):
     forward = lab.task(lambda task, payee: chain(payroll.pay.s(payee)).delay().id, name="forward")
     payroll.shape = lambda payees: group(forward.s(payee) for payee in payees)
@@ -200,3 +221,21 @@ def test_a_killed_sender_sends_nothing_twice(site):
         result(site.run(sent))
     assert run.status().links[0].attempts == 2
     assert sorted(site.out.names()) == ["a", "b", "member a", "member b"]
+
+
+def test_equal_sends_for_several_tenants_are_matched_by_tenant(make_site):
+    site = make_site(test_tenants="signal")
+    site.worker(concurrency=2)
+    (site.folder / "tenants").write_text("acme globex")
+    run = chain(site.tasks.send_for_tenants.s()).delay()
+    for tenants, state in ("globex acme initech", "SUCCESS"), ("hooli acme globex initech", "PARKED"):
+        result(run)
+        (site.folder / "tenants").write_text(tenants)
+        run.rewind("send_for_tenants")
+        run.get(timeout=60, propagate=False)
+        assert run.state == state
+    run.rerun("send_for_tenants")
+    result(run)
+    for child in run.children:
+        result(child)
+    assert sorted(one["tenant"] for one in site.out.effects("sent for")) == ["acme", "globex", "hooli", "initech"]

@@ -10,7 +10,7 @@ from celery_once import QueueOnce
 from celery_singleton import Singleton
 
 from celery_ckpt import CheckpointTask, chain, group
-from tests.support.tenant_tasks import tenant
+from tests.support.tenant_tasks import as_tenant, tenant
 
 HOOKS = ("before_start", "on_success", "on_failure", "on_retry", "after_return")
 REQUEST = ("id", "parent_id", "root_id", "replaced_task_nesting", "group", "group_index", "retries", "called_directly")
@@ -46,6 +46,14 @@ def add_habit_tasks(app, task, tasks, out):
             os.kill(os.getpid(), signal.SIGKILL)
         return [run.id for run in runs]
 
+    def send_for_tenants(self):
+        for name in (out.folder / "tenants").read_text().split():
+            with as_tenant(name):
+                chain(tasks.note_tenant.s()).delay()
+
+    def note_tenant(self):
+        out.record("sent for", tenant=tenant.get())
+
     def add_members(self, names):
         for name in names:
             self.add_to_chord(tasks.node.s(name=name))
@@ -65,6 +73,10 @@ def add_habit_tasks(app, task, tasks, out):
         seen |= {"queue": self.request.delivery_info["routing_key"], "group": self.request.properties.get("GroupId")}
         out.record("message", **seen)
         return seen
+
+    def approved(self):
+        self.ckpt.wait_for("yes")
+        out.wait_for("finish")
 
     def mail(self, to, gate=None):
         out.record("mail", to=to)
@@ -87,7 +99,7 @@ def add_habit_tasks(app, task, tasks, out):
     task("stock_observed", observed, base=hooks)
     task("observed", observed, base=base(CheckpointTask, hooks))
     tasks.told = app.task(told, name="tests.told", shared=False, lazy=False)
-    for function in (send_runs, add_members, start_others, describe_message):
+    for function in (send_runs, send_for_tenants, note_tenant, add_members, start_others, describe_message, approved):
         task(function.__name__, function)
     task("abortable", report, base=base(AbortableTask, CheckpointTask))
     called = {"ckpt_call_apply_async": True}

@@ -28,6 +28,8 @@ _ONLY_WHEN_THOROUGH = (
     r"touches_nothing_live_and_cleans_up\[postgres",
     r"a_public_statement\[bom",
 )
+# These need packages that only `THOROUGH=1 make test` installs.
+_NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")
 _EDGE = (
     r"/(unit|canvas)/",
     r"test_(resume|retries|stopping|fusing)\.py",
@@ -49,7 +51,7 @@ def _among(patterns, test_id):
 
 
 def is_wanted(test_id):
-    return THOROUGH or not _among(_ONLY_WHEN_THOROUGH, test_id)
+    return THOROUGH or not _among((*_ONLY_WHEN_THOROUGH, *_NEED_ADDONS), test_id)
 
 
 def is_edge(test_id):

@@ -57,9 +57,9 @@ class Site:
         process = ForkedCelery("command", self.celery(*arguments), log, **options)
         return Finished(process.start().wait(), process.logs(), errors.read_text())
 
-    def launch(self, *options, pool="prefork", concurrency=1, **conf):
+    def launch(self, *options, pool="prefork", concurrency=1, gossip=False, **conf):
         name = f"w{len(self.workers)}@test"
-        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        quiet = ["--without-mingle", "--without-heartbeat", *([] if gossip else ["--without-gossip"])]
         command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
         kind = LocalProcess if pool == "gevent" else ForkedCelery
         process = kind(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
