@@ -29,10 +29,9 @@ def call_override(app: App, engine: Engine, ticket: Ticket) -> None:
     """
     snapshot = engine.store.read(ticket.run, [ticket.link])
     current = [link for link in snapshot.links if (link.state, link.epoch) == ("QUEUED", ticket.epoch)]
-    if not current or snapshot.run.halted:
+    if snapshot.run.halted or not (current and (link := unsent.take(engine, ticket.run, current[0], snapshot.now))):
         return
-    [link], has_sent = current, False
-    stored, task = LinkOptions.of(link, engine.codec), app.tasks.get(link.plan.task)
+    stored, task, has_sent = LinkOptions.of(link, engine.codec), app.tasks.get(link.plan.task), False
     try:
         inputs = engine.store.inputs(ticket.run, link)
         arguments = decode_arguments(engine.codec, inputs)
@@ -74,7 +73,8 @@ def delegation(
     It goes where the link before went, and has that link's headers: on stock Celery, that worker would make the call.
     """
     before = _task_before(engine, message.run_id, message.link)
-    given = LinkOptions.of(before, engine.codec).given
+    stored = LinkOptions.of(before, engine.codec)
+    given = stored.given | stored.passed
     route = route_of(before.lane) if before.lane else {name: given[name] for name in ("queue",) if name in given}
     options = compat.route(app, route, before.plan.task, ((), {}), app.tasks.get(before.plan.task))
     ticket = replace(ticket, lane=lane_of(options))

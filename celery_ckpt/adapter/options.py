@@ -52,6 +52,7 @@ class LinkOptions:
     followed: bool = False  # it is the last of its run, and a stock chain goes on after it
     continuation: str | None = None  # a lone task's, which its body can see
     calls_apply_async: bool = False  # its task's own `apply_async` is still to be called
+    passed: Options = field(default_factory=dict)  # what that passed on for a first link, which a rewind leaves
     by_name: list[str] = field(default_factory=list)  # the tasks of its callbacks and errbacks that its sender lacked
     # For its request. The root is here only where it is not the run's, and the parent where no link comes before.
     root_id: str | None = None
@@ -85,17 +86,26 @@ class LinkOptions:
         """Whether the options may hold the app's data, and not only routing."""
         callbacks = self.callbacks or self.errbacks or self.shared_errbacks
         headers = "headers" in self.given or "stamped_headers" in self.given
-        return bool(callbacks or self.extra or headers or self.has_transport_options)
+        return bool(callbacks or self.extra or self.passed or headers or self.has_transport_options)
 
     @property
     def has_transport_options(self) -> bool:
         """Whether it has options that Celery does not know, which become properties of its message."""
-        return bool(self.given.keys() - _CELERYS - set(self.given.get("stamped_headers") or ()))
+        return bool(self._transport_names)
+
+    @property
+    def destination(self) -> Options:
+        """The options that say where its work is done: its queue, and those for the transport."""
+        return {name: self.given[name] for name in (*ROUTING[:3], *self._transport_names) if name in self.given}
+
+    @property
+    def _transport_names(self) -> set[str]:
+        return self.given.keys() - _CELERYS - set(self.given.get("stamped_headers") or ())
 
     @property
     def comparable(self) -> "LinkOptions":
         """The options without what differs each time that one canvas is compiled."""
-        return replace(self, by_name=[], root_id=None, parent_id=None)
+        return replace(self, passed={}, by_name=[], root_id=None, parent_id=None)
 
     def encode(self, codec: Codec) -> bytes:
         """Encode the options, encrypted if they may hold the app's data."""
@@ -120,6 +130,7 @@ _FORM = StoredForm(
     followed="followed",
     continuation="continuation",
     calls_apply_async="calls_apply_async",
+    passed="passed",
     by_name="by_name",
     root_id="root_id",
     parent_id="parent_id",

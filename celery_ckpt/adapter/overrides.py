@@ -43,6 +43,15 @@ class _Catch:
     has_sent: bool = False
 
 
+class _TaskId(str):
+    """A link's task id, by which its send is known even if the override puts that off, as until a commit."""
+
+    catch: _Catch
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
 _catch: ContextVar[_Catch | None] = ContextVar("celery_ckpt.catch", default=None)
 # A task whose `apply_async` is under way in this thread, and what is left of that to call.
 _under_way: ContextVar[tuple[Task, Callable[..., object]] | None] = ContextVar("celery_ckpt.under_way", default=None)
@@ -87,26 +96,34 @@ def call(task: Task, arguments: Arguments, options: Options, on_send: Callable[[
     compat.wrap_send_task(task.app, _send_task)
     under_way = _under_way.get()
     apply_async = under_way[1] if under_way and under_way[0] is task else task.apply_async
-    previous = _catch.set(_Catch(task.name, on_send)), _under_way.set(None)
+    task_id = _TaskId(options["task_id"])
+    task_id.catch = _Catch(task.name, on_send)
+    previous = _catch.set(task_id.catch), _under_way.set(None)
     try:
-        return apply_async(tuple(arguments[0]), arguments[1], **options)
+        return apply_async(tuple(arguments[0]), arguments[1], **options | {"task_id": task_id})
     finally:
         _catch.reset(previous[0])
         _under_way.reset(previous[1])
 
 
-def is_catching(task_name: str) -> bool:
-    """Return whether this thread is in `call` for the task, and it has not sent yet."""
-    catch = _catch.get()
+def is_catching(task_name: str, options: Options) -> bool:
+    """Return whether a send with these options is the one that `call` waits for."""
+    catch = _catch_of(options)
     return catch is not None and catch.task_name == task_name and not catch.has_sent
 
 
 def caught(args: Args | None, kwargs: Kwargs | None, options: Options) -> object:
-    """Hand a send to `call`'s caller. Only call this while `is_catching`."""
-    catch = _catch.get()
+    """Hand a send to `call`'s caller. Only call this if `is_catching`."""
+    catch, task_id = _catch_of(options), options.get("task_id")
     assert catch
     catch.has_sent = True
+    options = options | {"task_id": str(task_id)} if isinstance(task_id, _TaskId) else options
     return catch.on_send(Passed(args or (), kwargs or {}, options))
+
+
+def _catch_of(options: Options) -> _Catch | None:
+    task_id = options.get("task_id")
+    return task_id.catch if isinstance(task_id, _TaskId) else _catch.get()
 
 
 def _send_task(
@@ -117,7 +134,11 @@ def _send_task(
     *positional: object,
     **options: object,
 ) -> object:
-    return caught(args, kwargs, options) if is_catching(name) else send(name, args, kwargs, *positional, **options)
+    return (
+        caught(args, kwargs, options)
+        if is_catching(name, options)
+        else send(name, args, kwargs, *positional, **options)
+    )
 
 
 def options_for(link: Link, stored: LinkOptions) -> Options:

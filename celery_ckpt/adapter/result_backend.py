@@ -24,7 +24,9 @@ def copy_run_result(app: App, engine: Engine, run_id: str) -> int:
     if run.delivery is not None:  # a lone task that has parked, if it keeps results
         given = LinkOptions.of(engine.store.read(run_id, [run.last_link]).links[0], engine.codec).given
         is_kept = compat.reply_address(app) and not (engine.publisher.eager or given.get("ignore_result"))
-        reply_to = given.get("reply_to", "") if is_kept else None
+        # A stock chord may poll it, and would fail for good.
+        is_final = "group_id" in given and engine.settings.parked_state in states.READY_STATES
+        reply_to = given.get("reply_to", "") if is_kept and not is_final else None
     if reply_to is not None and not (run.state in LIVE_STATES and _state_of(app, run_id) == ABORTED):
         _store(app, engine, found, _request(run_id, reply_to))
     return run.state_revision

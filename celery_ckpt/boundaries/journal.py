@@ -87,6 +87,7 @@ class Journal:
         self.writes = 0
         self.in_body = False
         self.inside: str | None = None  # the boundary that is running
+        self.is_inside_write = False  # that is an effect or an atomic block
         self.fingerprint: str | None = None
         self.seconds = 0.0  # of the body's, spent on checkpoints
         # Once set, it is the attempt's outcome, even if the body catches the interruption.
@@ -113,6 +114,7 @@ class Journal:
             if name in self.used:
                 raise self._used_twice(name)
             self.used.add(name)
+            self.is_inside_write = kind in KEPT_ON_REWIND
             read = self._look_up(name, kind)
             self.stop_if_halted(read)
             stored = read.found.get((self.link, name))
@@ -143,7 +145,7 @@ class Journal:
                 self.refuse_uncommitted(name)
             yield
         finally:
-            self.inside = None
+            self.inside, self.is_inside_write = None, False
             self._busy.release()
         self.raise_if_timed_out()
 

@@ -17,7 +17,8 @@ from celery_ckpt.boundaries.effect import save_refusals
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.boundaries.parks import park_unless_safe_to_start
 from celery_ckpt.engine.core import retry_while_unavailable
-from celery_ckpt.model.boundaries import QUESTION, Boundary
+from celery_ckpt.model.boundaries import QUESTION, Boundary, BoundaryState
+from celery_ckpt.model.commands import BoundaryRead
 from celery_ckpt.model.names import KEY_NAMESPACE
 from celery_ckpt.payload.digest import digest
 
@@ -38,7 +39,8 @@ class Send:
     id: str = ""
     equal: str = ""  # what it has in common with the sends that are equal to it
     scope: str = ""
-    is_recorded: bool = False
+    name: str | None = None  # of its record, once it has one
+    is_made: bool = False  # it is on record as made
 
 
 @dataclass
@@ -46,14 +48,14 @@ class _Series:
     """The records that are numbered together."""
 
     size: int = 0
-    # By scope and id, the names and contents of earlier attempts' sends that this one has yet to make.
-    unmatched: defaultdict[str, dict[str, tuple[str, Send]]] = field(default_factory=lambda: defaultdict(dict))
+    # By scope and id, earlier attempts' sends that this one has yet to make.
+    unmatched: defaultdict[str, dict[str, Send]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class SendLog:
-    """One attempt's sends of one kind."""
+    """One attempt's sends of one kind. An addition is `kept` by a rewind, with the effect or block that made it."""
 
-    def __init__(self, journal: Journal, kind: Literal["send", "addition"]) -> None:
+    def __init__(self, journal: Journal, kind: Literal["send", "addition", "kept addition"]) -> None:
         self._journal = journal
         self._kind = kind
         self._counts: Counter[str] = Counter()
@@ -76,32 +78,39 @@ class SendLog:
             send = self._numbered(send, scope, identity)
             unmatched = self._series_of(scope).unmatched[scope]
             if earlier := unmatched.pop(send.id, None):
-                journal.used.add(earlier[0])
-                return replace(send, is_recorded=True)
+                journal.used.add(earlier.name or "")
+                return replace(send, name=earlier.name, is_made=earlier.is_made)
             # It may be the fallback of a write that is in doubt.
             park_unless_safe_to_start(journal, journal.inside or send.text)
-            if alike := [one for _, one in unmatched.values() if one.tasks <= send.tasks or send.tasks <= one.tasks]:
+            if alike := [one for one in unmatched.values() if one.tasks & send.tasks]:
                 self._park_unless_answered(send, alike)
             return send
 
-    def record(self, send: Send) -> None:
-        """Store that the send is being made, unless that is known. End the attempt if its run has halted."""
+    def record(self, send: Send) -> Send:
+        """Store that the send is about to be made, unless that is known. End the attempt if its run has halted."""
         journal = self._journal
-        if send.is_recorded or not journal.in_body:
-            return
+        if send.name or not journal.in_body:
+            return send
         with self._lock:
             save_refusals(journal)
             series = self._series_of(send.scope)
-            name = self._name(send.scope, series.size)
-            data, stored = journal.encode(name, [send.scope, sorted(send.tasks), send.text, send.value])
-            record = Boundary(link=journal.link, name=name, kind=self._kind, state="done", digest=send.id, data=data)
-            read = journal.write(record, is_progress=True)
-            journal.used.add(name)
+            # An addition is only its record, until the link commits.
+            send = replace(send, name=self._name(send.scope, series.size), is_made=self._kind != "send")
+            read, value = self._write(send)
+            journal.used.add(send.name or "")
             series.size += 1
-            if self._kind == "addition":
-                self._additions.append(replace(send, value=stored[-1]))
+            if self._kind != "send":
+                self._additions.append(replace(send, value=value))
         if not journal.in_boundary:  # an effect that is cut short would be in doubt
             journal.stop_if_halted(read)
+        return send
+
+    def record_made(self, send: Send) -> None:
+        """Store that a recorded run exists, so that no later attempt makes it again, even in another store."""
+        if send.name and not send.is_made and self._journal.in_body:
+            self._journal.fault_point("after_work", send.name)
+            with self._lock:
+                self._write(replace(send, is_made=True))
 
     def waiting_for_store(self, operation: Callable[[], T]) -> T:
         """Call the store until it answers. A body that heard of an outage might send again, or go another way."""
@@ -118,7 +127,7 @@ class SendLog:
             self._counts[send.equal] -= 1
 
     def additions(self) -> list[Send]:
-        """Return every member that the link's attempts have added since it was last rewound, in order."""
+        """Return every member that the link's attempts have added, and that no rewind has cleared, in order."""
         self._series_of("")
         return self._additions
 
@@ -128,16 +137,18 @@ class SendLog:
         # Each failure is news. A success that a rewind repeats is not.
         is_news = attempt.outcome is not None and attempt.outcome.state != "SUCCESS"
         scope = f"after attempt {attempt.link.attempts}" if is_news else "after" if attempt.ended else "before"
-        return replace(self._numbered(send, scope, identity), is_recorded=True)
+        return self._numbered(send, scope, identity)
 
     def _numbered(self, send: Send, scope: str, identity: str) -> Send:
-        key = f"{self._journal.attempt.read_key()}/{scope}/{identity}"
+        attempt = self._journal.attempt
+        # A lone task's run id, and so its key, may come again once that run is pruned.
+        key = f"{attempt.read_key()}{attempt.run.delivery or ''}/{scope}/{identity}"
         self._counts[key] += 1
         return replace(send, id=str(uuid.uuid5(KEY_NAMESPACE, f"{key}/{self._counts[key]}")), equal=key, scope=scope)
 
     def _name(self, scope: str, number: int) -> str:
         # Additions are needed all together, when the link commits.
-        return f"#send {scope} {number}" if self._kind == "send" else f"#addition {number}"
+        return f"#send {scope} {number}" if self._kind == "send" else f"#{self._kind} {number}"
 
     def _series_of(self, scope: str) -> _Series:
         if (first := self._name(scope, 0)) not in self._series:
@@ -145,9 +156,9 @@ class SendLog:
             for stored in self._read(scope):
                 its_scope, tasks, text, value = self._journal.decode(stored.name, stored.data)
                 send = Send(tasks=frozenset(tasks), text=text, value=value, id=stored.digest, scope=its_scope)
-                series.unmatched[its_scope][send.id] = (stored.name, send)
+                series.unmatched[its_scope][send.id] = replace(send, name=stored.name, is_made=stored.state == "done")
                 series.size += 1
-                if self._kind == "addition":
+                if self._kind != "send":
                     self._additions.append(send)
             self._series[first] = series
         return self._series[first]
@@ -155,7 +166,7 @@ class SendLog:
     def _read(self, scope: str) -> Iterator[Boundary]:
         """Yield earlier attempts' records. They are read by name, since a listing may scan the whole run."""
         journal, attempt, start = self._journal, self._journal.attempt, 0
-        if not (attempt.link.writes or (attempt.run.reshaped and self._kind == "send")):
+        if not (attempt.link.writes or (attempt.run.reshaped and attempt.link.attempts > 1)):
             return
         for doublings in count(2):
             names = [self._name(scope, n) for n in range(start, start + min(1 << doublings, _MAX_BATCH))]
@@ -177,11 +188,33 @@ class SendLog:
             return
         question = Boundary(link=journal.link, name=QUESTION, kind="question", state="open", digest=send.scope)
         journal.write(replace(question, generation=attempt))
-        listed = ", ".join(f"{one.text} as {one.id}" for one in earlier[:_LISTED])
-        more = f" and {len(earlier) - _LISTED:,} more" if earlier[_LISTED:] else ""
+        listed = ", ".join(map(self._describe, earlier[:_LISTED]))
+        listed += f" and {len(earlier) - _LISTED:,} more" if earlier[_LISTED:] else ""
+        rerun = f"call rerun({journal.link!r}, attempt={attempt})"
+        if self._kind == "send":
+            journal.park(
+                "sends",
+                f"It sends {send.text}, which may be a corrected form of what an earlier attempt sent: {listed}. If it "
+                f"is new, {rerun}. If not, put the arguments back and resume, "
+                f"or call skip({journal.link!r}, value=...).",
+            )
+        afresh = f" To drop the earlier ones, call rewind({journal.link!r})." if self._kind == "addition" else ""
         journal.park(
-            "sends",
-            f"It sends {send.text}, which may be a corrected form of what an earlier attempt sent: {listed}{more}. "
-            f"If what it sends is new, call rerun({journal.link!r}, attempt={attempt}). If not, put the arguments back "
-            f"and resume, or call skip({journal.link!r}, value=...).",
+            "additions",
+            f"It adds {send.text} to its group, which may be a corrected form of what an earlier attempt added: "
+            f"{listed}. Added members start only when it commits, so a skip would drop them all. To have both, "
+            f"{rerun}.{afresh}",
         )
+
+    def _describe(self, send: Send) -> str:
+        if self._kind != "send":
+            return send.text
+        return f"{send.text} as run {send.id}" + ("" if send.is_made else ", unless no run has that id")
+
+    def _write(self, send: Send) -> tuple[BoundaryRead, Any]:
+        """Store a send's record. Return the store's answer, and the send's value as a later attempt will read it."""
+        journal, name = self._journal, send.name or ""
+        data, stored = journal.encode(name, [send.scope, sorted(send.tasks), send.text, send.value])
+        state: BoundaryState = "done" if send.is_made else "open"
+        record = Boundary(link=journal.link, name=name, kind=self._kind, state=state, digest=send.id, data=data)
+        return journal.write(record, is_progress=send.is_made), stored[-1]

@@ -37,8 +37,13 @@ def send(app: App, engine: Engine, submission: Submission, links: list[Link], ru
     passed: dict[str, Kept] = {}
     endings: dict[str, object] = {}
     refused: dict[str, Exception] = {}
+    is_late = False
 
     def hold(kept: Kept) -> object:
+        nonlocal is_late
+        if is_late:  # as on a commit. The others' overrides are called again, in a pool
+            is_late = False
+            store(_as_passed_on(engine, submission, [kept]), {})
         passed[kept.link.name] = kept
         return app.tasks[kept.link.plan.task].AsyncResult(kept.link.task_id)
 
@@ -51,6 +56,7 @@ def send(app: App, engine: Engine, submission: Submission, links: list[Link], ru
         if link.name not in passed:
             refused[link.name] = error
     if all(link.name in refused for link in tasks_of(submission.plan.links) if not link.plan.after):
+        is_late = True
         if links[0].name not in endings:
             raise refused[links[0].name]
         return endings[links[0].name]
@@ -75,7 +81,7 @@ def _as_passed_on(engine: Engine, submission: Submission, passed: list[Kept]) ->
     links = {link.name: link for link in submission.plan.links}
     for kept in passed:
         # A rewind has the override called again, in a pool that only these options may lead to.
-        planned = replace(LinkOptions.of(links[kept.link.name], engine.codec), given=kept.options.given)
+        planned = replace(LinkOptions.of(links[kept.link.name], engine.codec), passed=kept.options.given)
         plan = replace(
             kept.link.plan, options=planned.encode(engine.codec), delay=kept.start[0], not_before=kept.start[1]
         )

@@ -126,7 +126,7 @@ class RunSignature(Signature):  # type: ignore[misc]
         if _id or positional or canvas:
             # A stock canvas is fixing the task id under which it will look for this one's result.
             return cast(Run, super().freeze(_id, *positional, **canvas))
-        self.options["run_id"] = submit.fix_run_id(self.app, self)
+        self.options.update(submit.fixed_options(self.app, self))
         return Run(self.options["run_id"], self.app)
 
     def AsyncResult(self, task_id: str) -> StockResult:

@@ -61,7 +61,7 @@ class Prepared:
         self._submission = replace(
             submission,
             run_id=run_id,
-            named=given is not None or self._send is not None,
+            named=self._send is not None or not (given is None or canvas.get("is_lone")),
             trace=telemetry.submission_span(run_id),
             continuations=_continuations(app, self._engine, run_id, options),
         )
@@ -72,21 +72,25 @@ class Prepared:
     def record(self) -> None:
         """Store with the sending link that it sends this, if its id was made for it."""
         if self._sender and self._send:
-            self._sender.sends.record(self._send)
+            self._send = self._sender.sends.record(self._send)
 
     def start(self) -> Run:
         """Store the run and send its first links. Return the run, or what a first link's own `apply_async` does."""
         try:
             sent = self._start()
-        finally:
+        except Exception:
             if self._sender and self._send and not self._is_stored:
                 self._sender.sends.take_back(self._send)
+            raise
         if self._is_stored and not self._engine.publisher.eager and (task := self._app.current_worker_task):
             task.add_trail(self._app.AsyncResult(self.run.id))
         return cast(Run, sent)
 
     def _start(self) -> object:
         engine, submission = self._engine, self._submission
+        if self._send and self._send.is_made and not (self._resume or submission.continuations):
+            self._is_stored = True
+            return self.run
         refuse_own_lock(engine.settings.store_url)
         self.record()
         if self._sender:
@@ -103,6 +107,8 @@ class Prepared:
         compare = self._send is None
         self._on_store(partial(submit, self._engine, submission, resume=self._resume, compare=compare, refused=refused))
         self._is_stored = True
+        if self._sender and self._send:
+            self._sender.sends.record_made(self._send)
 
     def _is_taken(self) -> bool:
         with suppress(UnknownRun):
@@ -120,15 +126,15 @@ def send(app: App, canvas: Canvas, *, applied: bool = False) -> Run:
     return Prepared(app, canvas, applied=applied).start()
 
 
-def fix_run_id(app: App, canvas: Canvas) -> str:
-    """Return the id that a canvas has, or that sending it now would give it."""
+def fixed_options(app: App, canvas: Canvas) -> Options:
+    """Return the options that fix a canvas's run id: the one that it has, or that sending it now would give it."""
     if (given := canvas["options"].get("run_id")) is not None:
-        return validate_run_id(given)
+        return {"run_id": validate_run_id(given)}
     if current_execution.get() is None:
-        return str(uuid.uuid4())
+        return {"run_id": str(uuid.uuid4())}
     prepared = Prepared(app, canvas)
     prepared.record()
-    return prepared.run.id
+    return {"run_id": prepared.run.id, "resume": canvas["options"].get("resume", False)}
 
 
 def apply(app: App, canvas: Canvas, throw: bool | None) -> Run:
@@ -145,7 +151,7 @@ def apply_alone(task: Task, args: Args | None, kwargs: Kwargs | None, options: O
     options = {name: value for name, value in options.items() if name not in ("throw", "logfile", "loglevel")}
     options["headers"] = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
     try:
-        engine_of(task.app, eager=True).store.read(validate_run_id(task_id), ())
+        engine_of(task.app, eager=True).store.run_record(validate_run_id(task_id))
         run_id = f"{task_id[:160]}~{uuid.uuid4().hex[:16]}"
     except UnknownRun:
         run_id = task_id

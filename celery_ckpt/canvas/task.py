@@ -123,7 +123,7 @@ class CheckpointTask(compat.TracedTask):
         self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any
     ) -> Any:
         """Send the task, as Celery does. With `run_id`, it runs as a chain of one and a `Run` is returned."""
-        if overrides.is_catching(self.name):  # it is a link already
+        if overrides.is_catching(self.name, options):  # it is a link already
             return super().apply_async(args, kwargs, *positional, **options)
         if options.get("run_id") is not None:
             with overrides.going_on_with(self, super().apply_async):
@@ -138,7 +138,7 @@ class CheckpointTask(compat.TracedTask):
 
         The run is kept in memory, unless `task_always_eager` and `ckpt_store_url` are both set.
         """
-        if overrides.is_catching(self.name):  # in eager mode, Celery's `apply_async` ends here
+        if overrides.is_catching(self.name, options):  # in eager mode, Celery's `apply_async` ends here
             return overrides.caught(args, kwargs, options)
         if not is_checkpointed(self):
             return super().apply(args, kwargs, *positional, **options)
@@ -267,7 +267,7 @@ def _outermost_apply_async(cls: type[CheckpointTask]) -> Callable[..., Any]:
     def apply_async(
         self: CheckpointTask, args: Args | None = None, kwargs: Kwargs | None = None, *rest: object, **options: Any
     ) -> Any:
-        if type(self) is cls and options.get("run_id") is not None and not overrides.is_catching(self.name):
+        if type(self) is cls and options.get("run_id") is not None and not overrides.is_catching(self.name, options):
             return _send_as_run(self, args, kwargs, options)
         return (partial(own, self) if own else super(cls, self).apply_async)(args, kwargs, *rest, **options)
 

@@ -6,9 +6,15 @@ from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
 from celery_ckpt.model.records import Event, Link, OutboxEntry, ValueKey, ValueKind
-from celery_ckpt.model.transitions import Moment, enqueue, move_to
+from celery_ckpt.model.transitions import Moment, enqueue, move_to, schedule_send
 
 ACTION = "sent by its task"
+
+
+def take(engine: Engine, run_id: str, link: Link, now: float) -> Link | None:
+    """Keep others from calling a link's `apply_async` for one lease. Return the link, or None if another was first."""
+    taken = replace(schedule_send(link, now + engine.settings.lease), epoch=link.epoch + 1)
+    return taken if engine.store.change_queued(run_id, (link, taken), {}, None, 0.0) else None
 
 
 def pass_on(
@@ -20,7 +26,7 @@ def pass_on(
 ) -> None:
     """Store the link as it was passed on, with any new `call`, and send it. `start` is its delay and earliest time.
 
-    It gets a new epoch, so of two processes that have both called, the first one's stands.
+    Nothing happens if the link has moved on, or been taken by another.
     """
     before, after = move
     queued = enqueue(replace(after, lane=None), Moment(engine.store.backend.now(), engine.settings.grace), *start)

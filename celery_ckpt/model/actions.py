@@ -14,7 +14,7 @@ from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.graph import downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
-from celery_ckpt.model.records import Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
+from celery_ckpt.model.records import ASKING, Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
 from celery_ckpt.model.transitions import Moment, enqueue, move_to
 from celery_ckpt.settings import suggestion
 
@@ -63,7 +63,7 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
         changed = _run_as_new(link, at)
     elif link.parked_by == "crash":
         changed = requeue(replace(link, rerun_at=at.now, redelivered=False), at)
-    elif link.parked_by == "sends":
+    elif link.parked_by in ASKING:
         changed = requeue(link, at)
     elif link.parked_by == "missing":
         changed = requeue(replace(link, begun=None), at)
@@ -84,7 +84,7 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
     members = (link for link in snapshot.links if parent in (None, link.plan.parent))
     held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
     senders = (link for link in snapshot.links if parent in (None, link.plan.parent, link.name))
-    changed = [_run_as_new(link, at) for link in held] + [requeue(s, at) for s in senders if s.parked_by == "sends"]
+    changed = [_run_as_new(link, at) for link in held] + [requeue(s, at) for s in senders if s.parked_by in ASKING]
     return _continue_run(snapshot, at, event, changed) if changed else None
 
 

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-BoundaryKind = Literal["step", "effect", "atomic", "loop", "sleep", "wait", "signal", "send", "addition", "question"]
+BoundaryKind = Literal[
+    "step", "effect", "atomic", "loop", "sleep", "wait", "signal", "send", "addition", "kept addition", "question"
+]
 BoundaryState = Literal[
     "open",  # an effect's intent, a block that may have committed, a loop's cursor, or a wait's deadline
     "done",
@@ -21,7 +23,7 @@ KEPT_ON_REWIND: tuple[BoundaryKind, ...] = ("effect", "atomic")
 CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait", "addition", "question")
 # A run that a link has sent survives it too, and has keys of its own.
 WRITES: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, "send")
-ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "signal")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "kept addition", "signal")
 # The name under which a link asks whether what it sends is new. A person's `rerun` makes it done.
 QUESTION = "#is what it sends new?"
 # Signals belong to the run. They are kept under this, which is no link's name.

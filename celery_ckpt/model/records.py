@@ -27,8 +27,20 @@ ValueKey = tuple[str, ValueKind]  # link, kind
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
 NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop", "used results"]
 ParkCause = Literal[
-    "crash", "unreadable", "unsendable", "doubt", "changed", "inputs", "unmatched", "missing", "restored", "sends"
+    "crash",
+    "unreadable",
+    "unsendable",
+    "doubt",
+    "changed",
+    "inputs",
+    "unmatched",
+    "missing",
+    "restored",
+    "sends",
+    "additions",
 ]
+# The causes for which a link has stored a question, which `rerun` answers.
+ASKING: tuple[ParkCause, ...] = ("sends", "additions")
 # Why a committed link is queued again: to check its inputs, or to renew its expired result.
 Revisit = Literal["check", "renew"]
 # What a link `needs` while the run's inputs are being checked.

@@ -221,6 +221,8 @@ def _with_plan(write: RunWrite, run: RunRecord, old: Sequence[Link], plan: Plan)
     changed = [*(link for move in moves for link in move if link), *(links[name] for name in links.keys() - before)]
     awaited = {last_of(before, name).name for link in changed for name in link.plan.after if name in before}
     calls: dict[ValueKey, bytes | None] = {(link.name, "call"): None for link in old}
+    # What a link's own `apply_async` made of its old arguments.
+    calls |= {(link.name, kind): None for link in old if link.retry_options for kind in ("retry", "retry keywords")}
     fields = {"last_link": plan.last, "reshaped": True} | ({"shares_errbacks": True} if plan.shares_errbacks else {})
     return replace(
         write,

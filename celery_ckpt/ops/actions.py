@@ -39,7 +39,7 @@ from celery_ckpt.model.members import (
     unfinished_among,
 )
 from celery_ckpt.model.names import idempotency_key, is_name, member_prefix, run_key
-from celery_ckpt.model.records import Event, Link, Snapshot
+from celery_ckpt.model.records import ASKING, Event, Link, Snapshot
 from celery_ckpt.model.resolve import clear_boundaries, forget_effects, resolve_effect
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
@@ -84,7 +84,7 @@ class ActionPlanner:
         if update is None:
             return None
         changed = {link.name for link in update.links}
-        asking = [(one.name, QUESTION) for one in snapshot.links if one.parked_by == "sends" and one.name in changed]
+        asking = [(one.name, QUESTION) for one in snapshot.links if one.parked_by in ASKING and one.name in changed]
         questions = self.engine.store.boundaries(self.run_id, asking) if asking else {}
         return replace(update, boundaries={key: replace(one, state="done") for key, one in questions.items()})
 

@@ -148,7 +148,7 @@ def _boundaries(
     shown = []
     for one in listed[:MAX_BOUNDARIES]:
         key = idempotency_key(engine.settings.namespace, run_id, one.link, one.name, one.generation)
-        known_as = key if one.kind in KEPT_ON_REWIND else one.digest if one.kind in ("send", "addition") else None
+        known_as = key if one.kind in KEPT_ON_REWIND else one.digest if one.kind == "send" else None
         shown.append(BoundaryStatus(one.link, one.name, one.kind, one.state, known_as, time_of(one.at)))
     return shown, Counter(one.kind for one in listed)
 

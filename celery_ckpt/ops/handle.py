@@ -111,7 +111,10 @@ class RunHandle(PollingResult):
         if last.plan.kind == "join":
             return self.results
         sent = sorted(engine.store.list_boundaries(self.id, [last.name], ["send"]), key=lambda one: one.at)
-        runs = {one.digest: type(self)(one.digest, self.app) for one in sent}
+        made = (type(self)(one.digest, self.app) for one in sent)
+        runs = {
+            run.id: run for one, run in zip(sent, made, strict=True) if one.state == "done" or run.status != "PENDING"
+        }
         known = self.app.AsyncResult(last.task_id).children if compat.reply_address(self.app) else None
         return [*runs.values(), *(child for child in known or () if child.id not in runs)]
 

@@ -250,6 +250,12 @@ class Run(RunHandle):
 class GroupRun(Run):
     """What sending a group returns: a `Run` that is also a sequence of its `results`, as a `GroupResult` is."""
 
+    join_native = Run.join
+
+    def get(self, *args: Any, **options: Any) -> Any:
+        """Do as `Run.get` does. A `callback` is called for each member, as `join` does it."""
+        return self.join(*args, **options) if options.get("callback") else super().get(*args, **options)
+
     def waiting(self) -> bool:
         """Return whether the run is still going."""
         return not self.ready()

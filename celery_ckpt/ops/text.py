@@ -10,7 +10,7 @@ from celery_ckpt.ops.details import RunDetails
 from celery_ckpt.ops.views import LinkStatus
 
 _MAX_ADVICE = 7
-_NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored", "sends")
+_NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored", "sends", "additions")
 
 
 def printable(value: object) -> str:
@@ -118,6 +118,9 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
             elif link.parked_by == "sends":
                 yield answer("If what it sends is new", "rerun", link)
                 yield answer("If it is not, with its result", "skip", link, options="--value null")
+            elif link.parked_by == "additions":
+                yield answer("To add the earlier members and the new ones", "rerun", link)
+                yield answer("To add only the new ones", "rewind", link)
             elif link.parked_by == "restored":
                 yield answer("If its list is as it was before the store went back", "rerun", link)
             elif link.parked_by == "missing":

@@ -12,7 +12,6 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, digests_of, dump_members, read_members
 from celery_ckpt.errors import RunParked
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.members import (
     Member,
     Members,
@@ -88,10 +87,21 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
 
 
 def identity_of(engine: Engine, plan: Plan, passed_on: Headers) -> str:
-    """Return the digest of a plan's tasks, their order, arguments and headers, but those `passed_on` by its sender."""
+    """Return the digest of a plan's tasks in order, with their arguments, headers, queues, callbacks and errbacks.
+
+    Headers that are only `passed_on` from its sender's request are left out.
+    """
     arguments = _arguments(engine, plan.calls, {link.name: link.plan.options for link in plan.links}, passed_on)
     members = identify([*map(as_member, plan.links)], arguments, {}, {})
-    return digest([(members[link.name].identity, link.plan.immutable) for link in tasks_of(plan.links)])
+    parts: list[object] = []
+    for link in plan.links:
+        options = LinkOptions.decode(link.plan.options, engine.codec)
+        notified = (options.callbacks, options.errbacks, options.shared_errbacks)
+        calls = [[[one.get(key) for key in ("task", "args", "kwargs")] for one in listed] for listed in notified]
+        parts.append(
+            [link.name in members and members[link.name].identity, link.plan.immutable, options.destination, calls]
+        )
+    return digest(parts)
 
 
 def _earlier_members(engine: Engine, run: RunRecord, parent: str) -> Members:

@@ -128,7 +128,7 @@ class RunChanges:
                 return change
 
     def change_queued(
-        self, run_id: str, move: tuple[Link, Link], values: Mapping[ValueKey, bytes], event: Event, grace: float
+        self, run_id: str, move: tuple[Link, Link], values: Mapping[ValueKey, bytes], event: Event | None, grace: float
     ) -> Change | None:
         """Change a link that no worker has had yet. Return None if it has moved since it was read."""
         return self._apply(RunWrite(run_id=run_id, grace=grace, event=event, moves=(move,), values=values))

@@ -36,7 +36,7 @@ from celery_ckpt.payload.envelope import Header
 from celery_ckpt.payload.versions import result_metadata
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.planner.matching import identity_of
-from celery_ckpt.planner.shapes import refuse_empty_replacement
+from celery_ckpt.planner.shapes import refuse_empty_replacement, task_names
 from celery_ckpt.worker.fuse import Fuser
 from celery_ckpt.worker.replacement import OWN_RESULT, Replacer
 
@@ -59,6 +59,7 @@ class Execution:
         self.journal = Journal(attempt, self._serializer, self.guard.open_transaction)
         self.sends = SendLog(self.journal, "send")
         self._additions = SendLog(self.journal, "addition")
+        self._kept_additions = SendLog(self.journal, "kept addition")
         self._replacer = Replacer(task.app, self.journal, options, self.sender_context or {}, self._serializer)
         self.reporter = ProgressReporter(attempt)
         self.redacts = attempt.engine.codec.cipher is not None  # its result is for the store alone
@@ -150,9 +151,8 @@ class Execution:
         if self._asked or self.attempt.options.ttl is not None or self.attempt.link.revisit:
             raise self.journal.usage_error("add_to_chord() may not follow retry() or replace(), or go with ckpt_ttl.")
         send, identity = self._describe(self._replacer.check(member), self.attempt.engine)
-        send = self._additions.match(replace(send, value=member), identity)
-        self._additions.record(send)
-        return send.id
+        additions = self._kept_additions if self.journal.is_inside_write else self._additions
+        return additions.record(additions.match(replace(send, value=member), identity)).id
 
     def match_run(self, plan: Plan, engine: Engine, context: Headers) -> Send:
         """Return a run that the body sends, with its id. `context` has the headers that the body has switched to."""
@@ -256,11 +256,13 @@ class Execution:
         tasks = tasks_of(plan.links)
         text = ", ".join(call_text(engine.codec, link.plan.task, plan.calls[link.name])[:100] for link in tasks[:2])
         more = f" and {len(tasks) - 2:,} more" if tasks[2:] else ""
-        send = Send(tasks=frozenset(link.plan.task for link in tasks), text=f"[{text}{more}]")
+        with_callbacks = (LinkOptions.of(link, engine.codec) for link in plan.links if link.plan.has_callbacks)
+        called = {name for options in with_callbacks for one in options.callbacks for name in task_names(one)}
+        send = Send(tasks=frozenset(called | {link.plan.task for link in tasks}), text=f"[{text}{more}]")
         return send, identity_of(engine, plan, vars(self.task.request))
 
     def _added_members(self) -> list[Canvas]:
-        added = self._additions.additions() if self.is_member else []
+        added = [*self._kept_additions.additions(), *self._additions.additions()] if self.is_member else []
         return [{**one.value, "options": {**one.value["options"], "task_id": one.id}} for one in added]
 
     def _replacing(self, replacement: Canvas | None, value: Any, action: str) -> Outcome:

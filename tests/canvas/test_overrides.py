@@ -1,10 +1,15 @@
 """Task classes that override `apply_async`, with the real celery-once and celery-singleton."""
 
+from functools import partial
+from unittest import mock
+
 import celery
 import pytest
 from celery_once import AlreadyQueued
 
 from celery_ckpt import CheckpointTask, LinkFailed, NotSupported, Run, UnknownRun, chain, group
+from celery_ckpt.adapter import later_links
+from celery_ckpt.engine import outbox
 from tests.support.kinds import on_each_store
 from tests.support.servers import redis
 from tests.support.site import link_of, result, stopped
@@ -31,7 +36,7 @@ class Office:
                 return super().apply_async(args, kwargs, **options | more)
 
         def pay(task, *args, amount=1):
-            self.bodies.append((*args, amount, task.request.headers.get("signed")))
+            self.bodies.append((*args, amount, (task.request.headers or {}).get("signed")))
             if args[-1] in self.failing:
                 self.failing.remove(args[-1])
                 raise task.retry(countdown=0) if args[-1] == "R" else ValueError()
@@ -95,6 +100,56 @@ def test_another_link_that_is_not_sent_fails_and_a_resume_asks_again(lab, office
     getattr(office, how).clear()
     run.resume()
     assert (run.state, office.calls, len(office.bodies)) == ("SUCCESS", ["A", "B", "B"], 2)
+
+
+@on_each_store
+def test_a_replan_drops_what_was_passed_on_only_where_it_changes_the_link(lab, office):
+    with mock.patch.object(lab.engine.publisher, "run_eagerly"):
+        run = chain(office.pay.s("OLD")).delay()
+        assert not run.replan(chain(office.pay.s("OLD"))).changed
+        office.calls.append("replan")
+        with mock.patch.object(office.pay, "ckpt_call_apply_async", False):
+            run.replan(chain(office.pay.s("NEW")))
+    assert (run.get(), office.calls) == ("NEW", ["OLD", "replan"])
+
+
+@pytest.mark.parametrize("canvas", [chain, group])
+def test_a_send_that_is_put_off_until_a_commit_stores_the_run_then(lab, canvas):
+    hooks, paid = [], []
+
+    class OnCommit(CheckpointTask):
+        def apply_async(self, *args, **options):
+            send = partial(super().apply_async, *args, **options)
+            return hooks.append(send) if in_transaction else send()
+
+    pay = lab.task(lambda task, payee: paid.append(payee), name="pay", base=OnCommit, ckpt_call_apply_async=True)
+    in_transaction = True
+    for _ in range(2):
+        assert canvas(pay.si("A"), pay.si("B")).apply_async(run_id="run") is None
+    assert (lab.run.status, paid) == ("PENDING", [])
+    in_transaction = False
+    for hook in hooks:
+        hook()
+    assert (lab.run.state, paid) == ("SUCCESS", ["A", "B"])
+
+
+@on_each_store
+def test_a_copy_of_the_order_to_call_it_does_nothing_while_the_call_is_under_way(lab):
+    calls = []
+
+    class Slow(CheckpointTask):
+        def apply_async(self, *args, **options):
+            calls.append(1)
+            later_links.call_override(lab.app, lab.engine, tickets[-1])
+            return super().apply_async(*args, **options)
+
+    def ticket_for(*args, make=outbox.ticket_for):
+        tickets.append(make(*args))
+        return tickets[-1]
+
+    tickets, slow = [], lab.task(lambda task: 1, name="slow", base=Slow, ckpt_call_apply_async=True)
+    with mock.patch.object(outbox, "ticket_for", ticket_for):
+        assert (lab.start(lab.task(lambda task: 0, name="first").s(), slow.si()).get(), calls) == (1, [1])
 
 
 @pytest.mark.parametrize(("option", "warnings"), [(None, 1), (False, 0)])

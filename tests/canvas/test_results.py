@@ -5,6 +5,7 @@ import json
 import pickle
 from unittest import mock
 
+import celery
 import pytest
 from celery.contrib.abortable import AbortableAsyncResult
 from celery.exceptions import TaskRevokedError
@@ -70,7 +71,7 @@ def test_a_groups_run_has_its_members_results_and_errors(lab, invert):
     run.skip("invert#2", value=10)
     assert (Run("run", lab.app).join(), member.get()) == ([0.5, 0.1, 0.25], 0.1)
     heard = []
-    run.join(callback=lambda task_id, value: heard.append((task_id, value)))
+    run.get(callback=lambda task_id, value: heard.append((task_id, value)))
     assert heard == [(member.id, member.result) for member in run]
     with pytest.raises(NotSupported, match=r"Run\(id\)"):
         run.save()
@@ -135,3 +136,15 @@ def test_a_parked_run_shows_in_the_backend_the_log_and_events(make_site, state):
     site.out.set("fixed")
     site.run(lone.id).rerun("careful")
     until(lambda: site.app.AsyncResult(lone.id).state == "SUCCESS")
+
+
+def test_a_parked_member_does_not_fail_a_stock_chord_that_polls(make_site, tmp_path):
+    site = make_site(result_backend=f"db+sqlite:///{tmp_path / 'results.db'}")
+    site.app.AsyncResult("makes the tables").ready()
+    site.worker()
+    sent = celery.chord([site.tasks.careful.s([], "a", die_until="fixed")], site.tasks.show.s()).delay()
+    member = site.run(sent.parent.results[0].id)
+    until(lambda: member.status == "PARKED" and not site.store.read(member.id, ()).run.notices)
+    assert sent.parent.results[0].state == "PENDING"
+    member.skip("careful", value="by hand")
+    assert result(sent) == "['by hand']"

@@ -50,7 +50,16 @@ def test_what_a_step_or_an_earlier_try_added_is_not_lost(lab, payroll, adding):
     assert adding("ABCDEF", body).get() == [None, *"SABCDEFZ"]
 
 
-def test_other_arguments_on_a_later_attempt_park(lab, payroll, adding):
+def test_what_an_effect_added_survives_a_rewind_as_the_effect_does(lab, payroll, adding):
+    payroll.closed = {"A"}
+    run = adding("A", lambda task: task.ckpt.effect("add", lambda key: adding.add_each(task)))
+    payroll.closed = set()
+    run.rewind("adder")
+    assert (run.get(), payroll.paid) == (["adder", "A", "Z"], "AZ")
+
+
+@pytest.mark.parametrize(("answer", "added"), [("rerun", "AB"), ("rewind", "B")])
+def test_other_arguments_on_a_later_attempt_park(lab, payroll, adding, answer, added):
     def body(task):
         task.add_to_chord(payroll.pay.s(payroll.payees.pop(0)))
         if payroll.payees[1:]:
@@ -58,8 +67,9 @@ def test_other_arguments_on_a_later_attempt_park(lab, payroll, adding):
 
     run = adding("ABB", body)
     assert (run.state, payroll.paid) == ("PARKED", "Z")
-    run.rerun("adder")
-    assert run.get() == [None, "A", "B", "Z"]
+    assert f"{answer} --attempt 2" in lab.cli("show", "run")
+    getattr(run, answer)("adder")
+    assert run.get() == [None, *added, "Z"]
 
 
 def test_an_added_member_can_add_fail_and_be_resumed_and_the_adder_can_replace_itself(lab, payroll, adding):

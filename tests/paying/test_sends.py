@@ -84,10 +84,35 @@ def test_a_group_that_has_grown_parks_and_other_tasks_do_not(lab, payroll, sende
     sender.send = lambda task: group(payroll.pay.s(payee) for payee in payroll.payees).delay()
     sender.start("AB")
     assert sender.again("ABC") == "PARKED"
-    sender.send = lambda task: chain(payroll.fetch.s("A"), payroll.pay.s()).delay()
-    assert sender.again("A") == "PARKED"
     sender.send = lambda task: chain(payroll.fetch.s("A")).delay()
     assert (sender.again("A"), payroll.paid) == ("SUCCESS", "AB")
+
+
+@pytest.mark.parametrize("apart", ["callback", "queue", "tail"])
+def test_a_send_that_differs_only_in_this_is_no_match(lab, payroll, sender, apart):
+    tails = {"A": payroll.pay, "B": sender.task}
+    canvases = {
+        "callback": lambda payee: chain(payroll.fetch.s(0), link=payroll.pay.si(payee)),
+        "queue": lambda payee: chain(payroll.fetch.s(0), queue=payee),
+        "tail": lambda payee: chain(payroll.fetch.s(0), tails[payee].si(*"A"[: payee == "A"])),
+    }
+    sender.send = lambda task: [canvases[apart](payee).delay() for payee in payroll.payees]
+    sender.start("A")
+    assert (sender.again("B"), sender.again("A")) == ("PARKED", "SUCCESS")
+
+
+def test_a_sender_that_is_moved_to_another_store_without_its_runs_does_not_send_them_again(lab, payroll, sender):
+    sender.start("A")
+    lab.engine.store.erase(sender.sent[0].id)
+    assert (sender.again("A"), payroll.paid) == ("SUCCESS", "A")
+
+
+def test_a_lone_task_whose_id_comes_again_sends_again(lab, payroll):
+    rent = lab.task(lambda task: chain(payroll.pay.s("R")).delay().id, name="rent")
+    for _ in range(2):
+        rent.apply_async(task_id="monthly")
+        lab.cli("prune", "--state", "SUCCESS", "--older-than", "0s", "--yes")
+    assert payroll.paid == "RR"
 
 
 def test_an_own_run_id_does_not_park(lab, payroll, sender):
@@ -139,6 +164,7 @@ def test_a_send_is_no_way_around_a_doubt_or_a_cancel(lab, payroll, sender):
     assert (sender.start("").state, lab.link().parked_by, payroll.paid) == ("PARKED", "doubt", "")
     sender.send = lambda task: [sender.send_one("A"), lab.run.cancel(), sender.send_one("B")]
     assert (lab.start(sender.task.s(), run_id="other").state, payroll.paid) == ("REVOKED", "A")
+    assert lab.run.children == sender.sent[:1]
 
 
 def test_a_send_inside_an_effect_and_a_frozen_one_are_found_again(lab, payroll, sender):
@@ -149,8 +175,12 @@ def test_a_send_inside_an_effect_and_a_frozen_one_are_found_again(lab, payroll, 
 
     sender.send = send
     lab.crash_at("after_work", "start")
+    payroll.closed = {"B"}
     sender.start("")
-    assert (sender.again(""), payroll.paid) == ("SUCCESS", "AB")
+    payroll.closed = set()
+    assert (sender.again(""), payroll.paid) == ("SUCCESS", "A")
+    lab.run.children[1].resume()
+    assert payroll.paid == "AB"
 
 
 def test_a_send_that_was_refused_and_tried_again_is_one_send(lab, payroll, sender):

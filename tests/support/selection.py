@@ -8,7 +8,7 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 # Slow cases of tests that always run on some other store, broker or pool.
 _ONLY_WHEN_THOROUGH = (
     r"^(?!.*(conformance|fault_point|test_sql)).*\bmysql\b",
-    r"/(paying|lifecycle|ops)/.*[\[-]mariadb",
+    r"/(paying|lifecycle|ops|canvas)/.*[\[-]mariadb",
     r"conformance_(guards|sweeps|graphs|outbox).*\[(redis-tls|redis-sentinel|pgbouncer(?!-psycopg2))",
     r"conformance_(guards|graphs|runs).*\[mysql",
     r"fault_point\[mysql",
@@ -27,6 +27,21 @@ _ONLY_WHEN_THOROUGH = (
     r"sending_on_commit\[mariadb",
     r"touches_nothing_live_and_cleans_up\[postgres",
     r"a_public_statement\[bom",
+    r"test_(state_machine|store_faults|kills|connections)\.py.*\[mariadb(?!-before the commit)",
+    r"happen_once_under_kills\[postgres-mariadb",
+    r"ends_for_idling.*\[(mariadb|postgres-before)",
+    r"sending_on_commit\[postgres",
+    r"/addons/test_context.*without-sentry",
+    r"fault_point\[.*-gevent-.*-True",
+    r"broker_is_away\[classic",
+    r"wiped_again_and_again\[redis",
+    r"keeps_the_lease_until_the_link_ends\[threads",
+    r"every_way_of_sending_a_link\[signal-redis-classic",
+    r"outage_longer_than_a_lease.*\[redis-freeze",
+    r"only_what_is_new.*\[(nested|chunks of one)",
+    r"a_known_bug_is_found\[(?!members|errback|restore|call-after|cancel|send)",
+    r"conformance_(outbox|sweeps).*\[(mysql|redis-cluster)",
+    r"shows_in_the_backend_the_log_and_events\[PARKED",
 )
 # These need packages that only `THOROUGH=1 make test` installs.
 _NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")
