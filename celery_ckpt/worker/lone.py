@@ -90,10 +90,10 @@ def canvas_of(attempt: Attempt, continuation: str | None) -> RequestFields:
     if continuation is None:
         return {}
     engine = attempt.engine
-    stored = retry_while_unavailable(
-        engine, lambda: engine.store.values(attempt.run_id, "continuation", [continuation])
-    )
-    with suppress(UnreadableValue):
+    # If a store that went back has lost the run, the attempt ends at its next write.
+    with suppress(UnreadableValue, UnknownRun):
+        read = partial(engine.store.values, attempt.run_id, "continuation", [continuation])
+        stored = retry_while_unavailable(engine, read)
         fields = engine.codec.decode(stored.get(continuation, b""))
         return {name: fields.get(name) for name in CANVAS}
     return {}

@@ -350,3 +350,8 @@ def test_a_worker_that_thaws_on_a_store_that_went_back_to_its_intent_does_not_pa
     mark(operator)
     frozen.kill("SIGCONT")
     assert (result(run), bank.paid()) == (paid, {"one": 1})
+
+
+def test_a_lone_task_whose_run_is_lost_before_it_reads_its_canvas_raises_nothing(lab):
+    attempt = SimpleNamespace(engine=lab.engine, run_id="lost")
+    assert lone.canvas_of(attempt, "delivery") == {}

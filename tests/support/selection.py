@@ -27,7 +27,7 @@ _ONLY_WHEN_THOROUGH = (
     r"sending_on_commit\[mariadb",
     r"touches_nothing_live_and_cleans_up\[postgres",
     r"a_public_statement\[bom",
-    r"test_(state_machine|store_faults|kills|connections)\.py.*\[mariadb(?!-before the commit)",
+    r"test_(state_machine|store_faults|kills|connections)\.py.*(?<!stalled_is_made_again)\[mariadb(?!-before the commit)",
     r"happen_once_under_kills\[postgres-mariadb",
     r"ends_for_idling.*\[(mariadb|postgres-before)",
     r"sending_on_commit\[postgres",
