@@ -321,9 +321,9 @@ def group_result(app: Celery, id: str, members: list[result.AsyncResult]) -> res
     return app.GroupResult(id, members, ready_barrier=barrier())
 
 
-def as_tuple(value: object, serializer: str) -> object:
-    """Turn a returned `AsyncResult` or `GroupResult` into its tuple, as a result backend does."""
-    return value.as_tuple() if serializer != "pickle" and isinstance(value, result.ResultBase) else value
+def is_result(value: object) -> bool:
+    """Return whether a value is an `AsyncResult` or a `GroupResult`."""
+    return isinstance(value, result.ResultBase)
 
 
 # Sending.

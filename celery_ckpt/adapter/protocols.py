@@ -59,7 +59,7 @@ class ResultBackend(Protocol):
     """Celery's result backend."""
 
     store_result: Callable[..., object]
-    get_task_meta: Callable[..., dict[str, Any]]
+    get_task_meta: Callable[[str], dict[str, Any]]
     mark_as_done: Callable[..., object]
     mark_as_failure: Callable[..., object]
     mark_as_retry: Callable[..., object]

@@ -59,7 +59,7 @@ def _store(app: App, engine: Engine, found: RunResult, request: Request) -> None
 
 
 def _state_of(app: App, run_id: str) -> object:
-    return app.backend.get_task_meta(run_id, cache=False)["status"]
+    return app.backend.get_task_meta(run_id)["status"]
 
 
 def _request(run_id: str, reply_to: str) -> Request:

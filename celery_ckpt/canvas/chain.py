@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from celery import Celery, Signature
 from celery import chain as stock_chain
-from typing_extensions import Self, override
+from typing_extensions import override
 
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.continuations import CHAIN_TYPE
@@ -46,11 +46,6 @@ class chain(RunSignature):
 
     def __repr__(self) -> str:
         return f"celery_ckpt.chain({', '.join(map(repr, self.tasks))})"
-
-    @override
-    @classmethod
-    def _from_parts(cls, parts: Kwargs, app: Celery | None) -> Self:
-        return cls([compat.as_signature(task, app=app) for task in parts["tasks"]], app=app)
 
     @override
     def _as_stock(self) -> Signature:

@@ -57,11 +57,6 @@ class group(RunSignature):
         return f"celery_ckpt.group({', '.join(map(repr, self.tasks))})"
 
     @override
-    @classmethod
-    def _from_parts(cls, parts: Kwargs, app: Celery | None) -> Self:
-        return cls([compat.as_signature(task, app=app) for task in parts["tasks"]], app=app)
-
-    @override
     def _as_stock(self) -> Signature:
         return stock_group(self.tasks, app=self.app, **self.options)
 

@@ -157,7 +157,7 @@ class RunSignature(Signature):  # type: ignore[misc]
 
     @classmethod
     def _from_parts(cls, parts: Kwargs, app: Celery | None) -> Self:
-        raise NotImplementedError
+        return cls([compat.as_signature(task, app=app) for task in parts["tasks"]], app=app)
 
     def _parts(self) -> Kwargs:
         """Return the signatures that it is made of, under their names in `kwargs`."""

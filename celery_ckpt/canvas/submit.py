@@ -47,9 +47,10 @@ class Prepared:
         options = canvas["options"]
         given = None if options.get("run_id") is None else validate_run_id(options["run_id"])
         self._app, self._engine = app, engine_of(app, eager=applied)
-        self._sender = None if canvas.get("is_lone") else current_execution.get()
-        self._is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
-        submission = _submission(app, self._engine, canvas, is_sent=self._is_sent)
+        # `apply()` is a call, which a body that runs again makes again.
+        is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
+        self._sender = current_execution.get() if is_sent else None
+        submission = _submission(app, self._engine, canvas, is_sent=is_sent)
         self._send: Send | None = None
         self._is_stored = False
         if self._sender and given is None:
@@ -57,7 +58,7 @@ class Prepared:
             self._send = self._sender.match_run(submission.plan, self._engine, switched)
         run_id = self._send.id if self._send else given or str(uuid.uuid4())
         # A body that comes by again, as after each sleep, has not asked for its run to be resumed.
-        self._resume: bool = options.get("resume", self._send is None or not self._is_sent)
+        self._resume: bool = options.get("resume", self._send is None)
         self._submission = replace(
             submission,
             run_id=run_id,

@@ -174,8 +174,10 @@ class Execution:
 
     def encoded_result(self, encode: Callable[[Any], tuple[bytes, Any]], value: Any) -> tuple[bytes, Any]:
         """Encode the task's result. One that cannot be stored, and that nothing will read, is stored as None."""
+        if compat.is_result(value) and self._serializer != "pickle":  # as a result backend does
+            value = self.journal.retrying(value.as_tuple)
         try:
-            return encode(compat.as_tuple(value, self._serializer))
+            return encode(value)
         except UnstorableValue:
             link, ignored = self.attempt.link, self.options.given.get("ignore_result", self.task.ignore_result)
             is_read = link.plan.parent or link.plan.has_callbacks or any(self.canvas.get(name) for name in _READERS)

@@ -148,3 +148,15 @@ def test_a_parked_member_does_not_fail_a_stock_chord_that_polls(make_site, tmp_p
     assert sent.parent.results[0].state == "PENDING"
     member.skip("careful", value="by hand")
     assert result(sent) == "['by hand']"
+
+
+def test_progress_and_the_result_reach_the_sender_over_rpc(make_site):
+    site = make_site(result_backend="rpc://")
+    site.worker()
+    run = chain(site.tasks.approved.s()).delay()
+    seen = site.app.AsyncResult(run.id)
+    until(lambda: seen.state == "WAITING")
+    run.signal("yes")
+    until(lambda: seen.state == "PROGRESS")
+    site.out.set("finish")
+    assert result(seen) is None

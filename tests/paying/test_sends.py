@@ -107,6 +107,15 @@ def test_a_sender_that_is_moved_to_another_store_without_its_runs_does_not_send_
     assert (sender.again("A"), payroll.paid) == ("SUCCESS", "A")
 
 
+def test_sends_and_their_runs_move_to_another_store(lab, payroll, sender, new_store, tmp_path):
+    sender.start("AB")
+    (path := tmp_path / "runs.jsonl").write_text(lab.cli("export"))
+    lab.app.conf.update(new_store("postgres"))
+    lab.cli("import", path)
+    assert (sender.again("AC"), sender.again("BA"), payroll.paid) == ("PARKED", "SUCCESS", "AB")
+    assert sender.sent[0].status().parent_run == "run"
+
+
 def test_a_lone_task_whose_id_comes_again_sends_again(lab, payroll):
     rent = lab.task(lambda task: chain(payroll.pay.s("R")).delay().id, name="rent")
     for _ in range(2):

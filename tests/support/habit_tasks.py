@@ -76,6 +76,7 @@ def add_habit_tasks(app, task, tasks, out):
 
     def approved(self):
         self.ckpt.wait_for("yes")
+        self.update_state(state="PROGRESS")
         out.wait_for("finish")
 
     def mail(self, to, gate=None):

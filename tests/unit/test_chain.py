@@ -10,6 +10,7 @@ import pytest
 from kombu.utils import json
 
 from celery_ckpt import (
+    CheckpointTask,
     InvalidChain,
     InvalidRunId,
     InvalidSetting,
@@ -144,3 +145,13 @@ def test_joining_in_place_keeps_a_checkpointed_chain_and_the_reach_of_fuse(local
     run = steps.delay()
     links = local.store.read(run.id).links
     assert [LinkOptions.of(link, local.engine.codec).fuse for link in links] == [False, False, True]
+
+
+def test_a_canvas_that_a_body_applies_runs_each_time(local):
+    @local.app.task(base=CheckpointTask, bind=True, shared=False, lazy=False)
+    def poll(task):
+        chain(local.tasks.work.s([], "ask")).apply()
+        if not task.request.retries:
+            raise task.retry(countdown=0)
+
+    assert (poll.apply().state, local.out.names()) == ("SUCCESS", ["ask", "ask"])
