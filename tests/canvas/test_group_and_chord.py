@@ -149,9 +149,9 @@ def test_inside_stock_canvases_and_from_beat_they_give_what_celerys_own_do(site,
             celery.group(kit.chord(both(), n("lone c")), p("q")),
             celery.chain(empty, p("p"), empty, p("q"), empty),
             celery.chain(p("p"), kit.chain(empty, app=site.app), p("q")),
-            celery.group(p("p"), empty, p("q")),
-            celery.chord([p("p"), empty], p("r")),
             p("p").set(link=empty),
+            # Celery 5.5 fails on its own empty chain as a member.
+            *[celery.group(p("p"), empty, p("q")), celery.chord([p("p"), empty], p("r"))] * (celery.VERSION >= (5, 7)),
         ]
 
     stock, ours = ([canvas.delay(1) for canvas in canvases(kit)] for kit in (celery, celery_ckpt))

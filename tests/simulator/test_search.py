@@ -15,17 +15,19 @@ LAST_LINE = re.compile(r"(\d+) runs, (\d+) faults, (\d+) violations")
 # Where the search starts, and what it must find. A change may move a seed: `--bug NAME` finds the new one.
 FOUND = {
     "members-by-position": (23, "stops are true"),
-    "errback-on-every-stop": (64, "one errback for each failure"),
-    "doubt-of-the-attempt": (4, "every run ends"),
-    "answer-to-any-attempt": (2, "paid at most once"),
+    "errback-on-every-stop": (29, "one errback for each failure"),
+    "doubt-of-the-attempt": (3, "paid at most once"),
+    "answer-to-any-attempt": (4, "paid at most once"),
     "restore-unmarked": (1, "paid at most once"),
     "call-after-a-late-reply": (37, "paid at most once"),
     "no-fence": (25, "a stale attempt commits nothing"),
     "context-lost": (0, "context is kept"),
     "no-resend": (0, "every run ends"),
     "cancel-ignored": (1, "a cancel holds"),
-    "errback-dropped": (69, "one errback for each failure"),
+    "errback-dropped": (6, "one errback for each failure"),
     "needless-park": (1, "stops are true"),
+    "send-forgotten": (4, "paid at most once"),
+    "override-called-anywhere": (4, "context is kept"),
 }
 
 
