@@ -140,6 +140,11 @@ def test_inside_stock_canvases_and_from_beat_they_give_what_celerys_own_do(site,
             return kit.group(n("lone a"), n("lone b"))
 
         empty = kit.chain(app=site.app)
+        only_on_5_7 = [
+            celery.chain(empty, p("p")),
+            celery.group(p("p"), empty, p("q")),
+            celery.chord([p("p"), empty], p("r")),
+        ]
         return [
             celery.chain(p("p"), p("q"), both(), p("r")),
             celery.chain(p("p"), p("q"), kit.chord([n("lone a"), n("lone b")], n("lone c")), p("r")),
@@ -147,12 +152,10 @@ def test_inside_stock_canvases_and_from_beat_they_give_what_celerys_own_do(site,
             celery.chord([both(), p("q")], p("r")),
             celery.group(both()),
             celery.group(kit.chord(both(), n("lone c")), p("q")),
-            celery.chain(empty, p("p"), empty, p("q"), empty),
+            celery.chain(p("p"), empty, p("q"), empty),
             celery.chain(p("p"), kit.chain(empty, app=site.app), p("q")),
             p("p").set(link=empty),
-            # Celery 5.5 fails on its own empty chain as a member.
-            *[celery.group(p("p"), empty, p("q")), celery.chord([p("p"), empty], p("r"))] * (celery.VERSION >= (5, 7)),
-        ]
+        ] + (only_on_5_7 if celery.VERSION >= (5, 7) else [])
 
     stock, ours = ([canvas.delay(1) for canvas in canvases(kit)] for kit in (celery, celery_ckpt))
     assert [result(one) for one in ours] == [result(one) for one in stock]

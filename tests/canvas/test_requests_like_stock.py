@@ -121,8 +121,7 @@ def story(effects, canvas):
         request["group"] = bool(request["group"])
         if name in canvas.bodies:
             # Row: the parent is the member that finished last, or with us the last in order.
-            # Celery 5.5 may name the task before the chord.
-            parent = "a member" if groups[parent] or celery.VERSION < (5, 7) else parent
+            parent = "a member" if groups[parent] else parent
             root = root if canvas.has_one_root else bool(root)
             del request["group"]
         # Row: `request.chord` and `request.group_index`.

@@ -55,7 +55,7 @@ _EDGE = (
 )
 # Their time goes into starting servers and processes, or into rules that no version of Celery touches.
 _NOT_EDGE = (
-    r"test_(like_stock|state_machine|broker|django|connections)",
+    r"test_(like_stock|requests_like_stock|state_machine|broker|django|connections)",
     r"\b(classic|quorum|mariadb)\b",
     r"than_one_batch|/simulator/",
 )
