@@ -9,7 +9,7 @@ from typing import cast
 from celery.result import EagerResult
 from typing_extensions import override
 
-from celery_ckpt.adapter import later_links
+from celery_ckpt.adapter import later_links, overrides
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, LinkTask, Options
 from celery_ckpt.adapter.publisher import CeleryPublisher
@@ -92,10 +92,10 @@ class EagerPublisher(CeleryPublisher):
         link = message.link
         task = self._app.tasks[link.plan.task]
         ticket = outbox.ticket_for(self.engine, message.run_id, link, message.stamp)
-        if (stored := LinkOptions.of(link, self._codec)).calls_apply_async:
+        if overrides.is_due(link, self._codec):
             later_links.call_override(self._app, self.engine, ticket)
             return None
-        options: Options = stored.given | {"task_id": link.task_id, "throw": False}
+        options: Options = LinkOptions.of(link, self._codec).given | {"task_id": link.task_id, "throw": False}
         if link.plan.kind == "checkpointed":
             return cast(LinkTask, task).apply_link(self.engine, ticket, options)
         context = self.contexts.decode(message.context)

@@ -108,9 +108,9 @@ class MessageBuilder:
             options["shadow"] = task.shadow_name(*call, options)
         return self._routed(message, task, call, options)
 
-    def refuse_expired(self, message: OutboxMessage, stored: LinkOptions) -> None:
+    def refuse_expired(self, message: OutboxMessage) -> None:
         """Raise `Expired` if it is too late to send the link."""
-        self._options(message, self._app.tasks.get(message.link.plan.task), stored)
+        self._options(message, self._app.tasks.get(message.link.plan.task), LinkOptions.of(message.link, self._codec))
 
     def _headers(self, message: OutboxMessage, own: Headers) -> Headers:
         try:

@@ -73,6 +73,12 @@ def is_called(task: Task, kind: LinkKind) -> bool:
     return False
 
 
+def is_due(link: Link, codec: Codec) -> bool:
+    """Return whether a link's override is still to be called."""
+    # Such a link is planned with callbacks, which spares decoding the options of most others.
+    return link.plan.has_callbacks and LinkOptions.of(link, codec).calls_apply_async
+
+
 def _has_override(task: Task) -> bool:
     bases, under_way = type(task).__mro__, _under_way.get()
     if under_way and under_way[0] is task:  # those before ours have been called

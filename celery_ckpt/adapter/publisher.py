@@ -8,7 +8,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 from typing_extensions import override
 
-from celery_ckpt.adapter import compat, later_links, shutdown
+from celery_ckpt.adapter import compat, later_links, overrides, shutdown
 from celery_ckpt.adapter.callbacks import Notifier
 from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers, overriding_headers
 from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
@@ -88,10 +88,10 @@ class CeleryPublisher(Publisher):
                 return held.send(self._app, ticket.stamp)
         name = message.link.plan.task
         try:
-            if not (stored := LinkOptions.of(message.link, self._codec)).calls_apply_async:
+            if not overrides.is_due(message.link, self._codec):
                 ticket, send_options = self.builder.build(message, ticket)
             else:
-                self.builder.refuse_expired(message, stored)
+                self.builder.refuse_expired(message)
                 if current_run() == message.run_id:
                     later_links.call_override(self._app, self.engine, ticket)
                     return ticket

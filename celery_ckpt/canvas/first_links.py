@@ -20,9 +20,7 @@ Store = Callable[[Submission, dict[str, Exception]], None]
 
 def with_overrides(engine: Engine, submission: Submission) -> list[Link]:
     """Return the first links whose overrides are to be called."""
-    # Such a link is planned with callbacks, which spares decoding the options of most others.
-    firsts = (link for link in submission.plan.links if not link.plan.after and link.plan.has_callbacks)
-    return [link for link in firsts if LinkOptions.of(link, engine.codec).calls_apply_async]
+    return [link for link in submission.plan.links if not link.plan.after and overrides.is_due(link, engine.codec)]
 
 
 def send(app: App, engine: Engine, submission: Submission, links: list[Link], run: Run, store: Store) -> object:

@@ -142,7 +142,7 @@ class RunHandle(PollingResult):
         values = self.get(timeout, propagate, interval, **options)
         if callback is None and not isinstance(values, Exception):
             return list(values)
-        values = [member.get(propagate=False, **options) for member in members]
+        values = [member.get(timeout, propagate=False, **options) for member in members]
         if callback is None:
             return list(values)
         for member, value in zip(members, values, strict=True):

@@ -109,7 +109,7 @@ class PlanBuilder:
         for link, options in self._links.values():
             if notified := [*options.callbacks, *options.errbacks, *options.shared_errbacks]:
                 names = {name for signature in notified for name in task_names(signature)}
-                options = replace(options, by_name=sorted(names - self.app.tasks.keys()))
+                options = replace(options, by_name=sorted(name for name in names if name not in self.app.tasks))
             # Most links have the options of the one before.
             text = "" if options.has_data else repr(options)
             if not text or text != previous[0]:

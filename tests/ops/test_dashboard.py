@@ -151,3 +151,17 @@ def test_the_page_of_a_group_of_ten_thousand_stays_small(local):  # noqa: F811
     page = get(client, "/run", id=run.id)
     assert (len(page) < 100_000, "10,000 links" in page, "Page 1 of 201" in page) == (True, True, True)
     assert "count#9876" in get(client, "/run", id=run.id, find="9876")
+
+
+def test_a_sent_run_leads_to_its_sender_whose_changed_send_can_be_let_through(lab):
+    payees, sent = ["A"], []
+    pay = lab.task(lambda task, payee: payee, name="pay")
+    run = lab.start(lab.task(lambda task: sent.append(chain(pay.s(payees[0])).delay()), name="sender").s())
+    payees[0] = "B"
+    run.rewind("sender")
+    client = client_of(lab)
+    assert re.search(r'sent by <a [^>]*href="[^"]*id=run">run</a>', get(client, "/run", id=sent[0].id))
+    assert sent[0].id in get(client, "/link", id="run", link="sender")
+    url, fields = form_of(client, run, "What it sends is new")
+    client.post(url, data=fields, auth=ANN)
+    assert (run.state, [one.get() for one in sent]) == ("SUCCESS", ["A", "B"])
