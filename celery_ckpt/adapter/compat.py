@@ -21,6 +21,7 @@ from celery.app.routes import MapRoute
 from celery.app.task import Context
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.events import EventDispatcher
 from celery.exceptions import Ignore, Reject, Retry
@@ -373,6 +374,12 @@ def checked_arguments(task: Task, args: Args, kwargs: Kwargs, skip: int, seriali
 def reply_address(app: Celery) -> str | None:
     """Return where the result backend is to send this thread's results, or None if the app has no backend."""
     return None if isinstance(app.backend, DisabledBackend) else cast(str, app.thread_oid)
+
+
+def reorders_states(app: Celery) -> bool:
+    """Return whether a poll of the result backend can put an unfinished state behind a later one, and so lose that."""
+    # `rpc://` requeues what it has polled, and only AMQP puts that back in its place.
+    return isinstance(app.backend, RPCBackend) and producer_connection(app).transport.driver_type != "amqp"
 
 
 def producer_connection(app: Celery) -> Connection:

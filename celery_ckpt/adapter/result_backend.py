@@ -13,7 +13,7 @@ from celery_ckpt.adapter.result import RunResult, read_run_result, redact_error
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import UnstorableValue
 from celery_ckpt.model.records import RunRecord
-from celery_ckpt.model.states import LIVE_STATES
+from celery_ckpt.model.states import LIVE_STATES, RUN_STATES
 from celery_ckpt.payload.codec import REDACTED
 
 
@@ -27,7 +27,7 @@ def copy_run_result(app: App, engine: Engine, run_id: str) -> int:
         # A stock chord may poll it, and would fail for good.
         is_final = "group_id" in given and engine.settings.parked_state in states.READY_STATES
         reply_to = given.get("reply_to", "") if is_kept and not is_final else None
-    if reply_to is not None and not (run.state in LIVE_STATES and _state_of(app, run_id) == ABORTED):
+    if reply_to is not None and _may_copy(app, engine, run):
         _store(app, engine, found, _request(run_id, reply_to))
     return run.state_revision
 
@@ -35,8 +35,21 @@ def copy_run_result(app: App, engine: Engine, run_id: str) -> int:
 def update_run_state(app: App, engine: Engine, run: RunRecord, state: str | None, meta: Any) -> None:
     """Copy what a running link has passed to `update_state`, unless that would end the run there or undo an abort."""
     final = (*states.READY_STATES, ABORTED, engine.settings.parked_state)
-    if run.reply_to is not None and state not in final and _state_of(app, run.id) not in final:
+    if run.reply_to is None or state in final or compat.reorders_states(app):
+        return
+    if _state_of(app, run.id) not in final:
         app.backend.store_result(run.id, meta, state, request=_request(run.id, run.reply_to))
+
+
+def _may_copy(app: App, engine: Engine, run: RunRecord) -> bool:
+    """Return whether the run's state can be stored without hiding a later result, an abort or a link's progress."""
+    parked = engine.settings.parked_state
+    if run.state not in LIVE_STATES:
+        return run.state != "PARKED" or parked in states.READY_STATES or not compat.reorders_states(app)
+    if compat.reorders_states(app):
+        return False
+    shown = _state_of(app, run.id)
+    return shown in (states.PENDING, parked, *RUN_STATES) if run.state == "STARTED" else shown != ABORTED
 
 
 def _store(app: App, engine: Engine, found: RunResult, request: Request) -> None:

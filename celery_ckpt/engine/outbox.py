@@ -27,8 +27,10 @@ def backoff(engine: Engine, earlier_sends: int) -> float:
 
 def deliver(engine: Engine, change: Change) -> None:
     """Publish a change that a client has made, such as a submission or an action."""
+    # The run's state goes first, or it could overwrite what the link then passes to `update_state`.
+    send_notices(engine, change.run.id, [notice for notice in change.notices if notice.kind == "state"])
     confirm_sent(engine, publish(engine, change.messages))
-    send_notices(engine, change.run.id, change.notices)
+    send_notices(engine, change.run.id, [notice for notice in change.notices if notice.kind != "state"])
     engine.publisher.run_eagerly(change.run.id)
 
 

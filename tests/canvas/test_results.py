@@ -12,6 +12,8 @@ from celery.exceptions import TaskRevokedError
 from celery.result import AsyncResult, GroupResult, ResultSet, result_from_tuple
 
 from celery_ckpt import NotSupported, Run, RunParked, UnknownRun, chain, chord, group
+from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.engine import outbox
 from tests.canvas.test_events import monitor
 from tests.support.site import link_of, result, stopped
 from tests.support.waiting import until
@@ -150,13 +152,46 @@ def test_a_parked_member_does_not_fail_a_stock_chord_that_polls(make_site, tmp_p
     assert result(sent) == "['by hand']"
 
 
-def test_progress_and_the_result_reach_the_sender_over_rpc(make_site):
-    site = make_site(result_backend="rpc://")
+@pytest.mark.parametrize(("broker", "conf"), [("redis", {}), ("classic", {"result_backend": "rpc://"})])
+def test_progress_follows_a_wait_however_slow_the_signals_sender_is(make_site, broker, conf):
+    site = make_site(broker=broker, **conf)
+    site.worker()
+    run = chain(site.tasks.approved.s()).delay()
+    seen, confirm_sent = site.app.AsyncResult(run.id), outbox.confirm_sent
+    until(lambda: seen.state == "WAITING" and not site.store.run_record(run.id).notices)
+
+    def slowly(*args):
+        until(lambda: seen.state == "PROGRESS")
+        confirm_sent(*args)
+
+    with mock.patch.object(outbox, "confirm_sent", slowly):
+        run.signal("yes")
+    assert seen.state == "PROGRESS"
+    site.out.set("finish")
+    assert result(seen) is None
+
+
+def test_progress_outlasts_a_notice_that_a_sweeper_gives_late(site):
     site.worker()
     run = chain(site.tasks.approved.s()).delay()
     seen = site.app.AsyncResult(run.id)
     until(lambda: seen.state == "WAITING")
-    run.signal("yes")
-    until(lambda: seen.state == "PROGRESS")
+    with mock.patch.object(outbox, "send_notices"):
+        run.signal("yes")
+    until(lambda: seen.state == "PROGRESS" and not site.store.run_record(run.id).notices)
+    engine_of(site.app).publisher.store_run_result(run.id)
+    assert seen.state == "PROGRESS"
     site.out.set("finish")
     assert result(seen) is None
+
+
+def test_rpc_over_redis_gets_no_state_that_a_poll_could_put_behind_the_result(make_site):
+    site = make_site(result_backend="rpc://")
+    site.worker()
+    site.out.set("finish")
+    run = chain(site.tasks.approved.s()).delay()
+    heard = []
+    until(lambda: run.state == "WAITING" and not site.store.run_record(run.id).notices)
+    run.signal("yes")
+    site.app.AsyncResult(run.id).get(60, on_message=heard.append)
+    assert [news["status"] for news in heard if news["task_id"] == run.id] == ["SUCCESS"]

@@ -113,8 +113,6 @@ def test_the_result_backend_follows_the_run(make_site, backend):
     site.out.set("fixed")
     run.resume()
     result(run)
-    # A poll of rpc:// puts an unfinished state back on its queue, behind a result that comes meanwhile, and loses that.
-    until(lambda: not site.store.run_record("night").notices)
     until(lambda: site.app.AsyncResult("night").state == "SUCCESS")
     assert site.app.AsyncResult("night").get(timeout=60) == ["a", "b"]
 
