@@ -25,6 +25,11 @@ class RunResult:
     traceback: str | None = None
     large: bool = False
 
+    @property
+    def value_or_error(self) -> Any:
+        """What `AsyncResult.result` would be."""
+        return self.value if self.error is None else self.error
+
 
 def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
     """Read a run's result. The read is repeated if the run changes state meanwhile."""

@@ -44,10 +44,12 @@ def update_run_state(app: App, engine: Engine, run: RunRecord, state: str | None
 def _may_copy(app: App, engine: Engine, run: RunRecord) -> bool:
     """Return whether the run's state can be stored without hiding a later result, an abort or a link's progress."""
     parked = engine.settings.parked_state
-    if run.state not in LIVE_STATES:
-        return run.state != "PARKED" or parked in states.READY_STATES or not compat.reorders_states(app)
-    if compat.reorders_states(app):
+    is_live = run.state in LIVE_STATES
+    is_unfinished = is_live or (run.state == "PARKED" and parked not in states.READY_STATES)
+    if is_unfinished and compat.reorders_states(app):
         return False
+    if not is_live:
+        return True
     shown = _state_of(app, run.id)
     return shown in (states.PENDING, parked, *RUN_STATES) if run.state == "STARTED" else shown != ABORTED
 

@@ -11,6 +11,7 @@ from weakref import WeakSet
 import sqlalchemy as sa
 
 from celery_ckpt.appdb.alchemy import autocommits
+from celery_ckpt.appdb.lookup import django_connections
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -50,12 +51,9 @@ class TransactionGuard:
 
 
 def _django_depths() -> dict[str, int]:
-    db = sys.modules.get("django.db")
-    if db is None or not sys.modules["django.conf"].settings.configured:
-        return {}
     return {
         connection.alias: len(connection.savepoint_ids) + (not connection.autocommit)
-        for connection in db.connections.all(initialized_only=True)
+        for connection in django_connections()
         if connection.connection is not None
     }
 

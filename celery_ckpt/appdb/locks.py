@@ -5,7 +5,6 @@ A write to the store would wait for that transaction, which cannot end until the
 
 import os
 import sqlite3
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from celery_ckpt.appdb.lookup import django_connections
 from celery_ckpt.errors import StoreUnavailable
 
 # Time for another process's write to end, in case this thread has only read.
@@ -40,8 +40,7 @@ def refuse_own_lock(store_url: str) -> None:
 def _in_transaction() -> Iterator[sqlite3.Connection]:
     entries = (entry for reference in _threads.keyrefs() if (entry := reference()))
     mine = [entry.dbapi_connection for entry in entries if _threads[entry] == threading.get_ident()]
-    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
-        mine += [wrapper.connection for wrapper in db.connections.all(initialized_only=True)]
+    mine += [wrapper.connection for wrapper in django_connections()]
     for connection in mine:
         with suppress(sqlite3.ProgrammingError):  # it is closed
             if isinstance(connection, sqlite3.Connection) and connection.in_transaction:

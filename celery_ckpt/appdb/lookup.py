@@ -15,6 +15,7 @@ from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model.boundaries import AppDatabase
 
 if TYPE_CHECKING:
+    from django.db.backends.base.base import BaseDatabaseWrapper
     from sqlalchemy.orm import Session, sessionmaker
 
 _VENDORS = ("postgresql", "mysql", "mariadb", "sqlite")
@@ -79,7 +80,15 @@ def _cached_databases(label: str, _minute: float) -> list[AppDatabase]:
     return find_databases(label, 0.0)
 
 
+def django_connections() -> list["BaseDatabaseWrapper"]:
+    """Return the Django connections that this thread has used. An app without Django has none."""
+    db = sys.modules.get("django.db")
+    if db is None or not sys.modules["django.conf"].settings.configured:
+        return []
+    return list(db.connections.all(initialized_only=True))
+
+
 def close_old_django_connections() -> None:
     """Close this thread's Django connections that are broken or too old, as Django does around a request."""
-    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
-        db.close_old_connections()
+    for connection in django_connections():
+        connection.close_if_unusable_or_obsolete()

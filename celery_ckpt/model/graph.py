@@ -60,8 +60,11 @@ def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
 
 def sources_of(link: Link) -> tuple[str, ...]:
     """Return the links whose results stand for this one's: a join's members, or the end of a replacement."""
-    if link.replaced_by:
-        return (link.replaced_by,)
+    return (link.replaced_by,) if link.replaced_by else members_of(link)
+
+
+def members_of(link: Link) -> tuple[str, ...]:
+    """Return the links whose results a join lists."""
     return link.plan.after if link.plan.kind == "join" and not link.plan.immutable else ()
 
 

@@ -15,10 +15,11 @@ from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable, UnknownRun
+from celery_ckpt.model.graph import members_of
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, RunState
-from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts_of, members_of, parent_of, result_of
+from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts_of, parent_of, result_of
 from celery_ckpt.ops.status import entry_of, status_of, time_of
 from celery_ckpt.ops.views import HistoryEntry, RunStatus
 
@@ -82,8 +83,7 @@ class RunHandle(PollingResult):
     @property
     def result(self) -> Any:
         """The last link's result, or the exception that `get()` would raise. None while the run is going."""
-        found = self._run_result()
-        return found.value if found.error is None else found.error
+        return self._run_result().value_or_error
 
     @property
     def traceback(self) -> str | None:
@@ -111,10 +111,11 @@ class RunHandle(PollingResult):
         if last.plan.kind == "join":
             return self.results
         sent = sorted(engine.store.list_boundaries(self.id, [last.name], ["send"]), key=lambda one: one.at)
-        made = (type(self)(one.digest, self.app) for one in sent)
-        runs = {
-            run.id: run for one, run in zip(sent, made, strict=True) if one.state == "done" or run.status != "PENDING"
-        }
+        runs = {}
+        for one in sent:
+            run = type(self)(one.digest, self.app)
+            if one.state == "done" or run.status != "PENDING":
+                runs[run.id] = run
         known = self.app.AsyncResult(last.task_id).children if compat.reply_address(self.app) else None
         return [*runs.values(), *(child for child in known or () if child.id not in runs)]
 
@@ -204,7 +205,7 @@ class RunHandle(PollingResult):
                 # The store answered at first, so this is an outage, which the run outlasts too.
                 if time.monotonic() >= deadline:
                     raise
-        value = found.value if found.error is None else found.error
+        value = found.value_or_error
         if on_message:
             on_message({"task_id": self.id, "status": found.run.state, "result": value})
         if propagate and found.error is not None:
@@ -243,7 +244,7 @@ class RunHandle(PollingResult):
 
     def _meta(self) -> dict[str, object]:
         found = self._run_result()
-        value = found.value if found.error is None else found.error
+        value = found.value_or_error
         [last] = self._engine.store.read(self.id, [found.run.last_link]).links
         done = None if found.run.state in LIVE_STATES else time_of(found.run.updated_at)
         return facts_of(last) | {"status": found.run.state, "result": value, "date_done": done}

@@ -13,7 +13,7 @@ from celery.result import AsyncResult, GroupResult
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.result import error_of_link
 from celery_ckpt.engine.core import Engine, decode_result
-from celery_ckpt.model.graph import group_id, last_of
+from celery_ckpt.model.graph import group_id, last_of, members_of
 from celery_ckpt.model.records import Link, Snapshot
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.ops.status import time_of
@@ -183,11 +183,6 @@ def parent_of(app: Celery, engine: Engine, run_id: str, links: Links, name: str)
         shared = set(_ancestors(links, members[-1]))
         before = tuple(one for one in _ancestors(links, members[0]) if one in shared)[:1]
     return result_of(app, engine, run_id, links, before[0]) if before else None
-
-
-def members_of(link: Link) -> tuple[str, ...]:
-    """Return the links whose results a join lists."""
-    return link.plan.after if link.plan.kind == "join" and not link.plan.immutable else ()
 
 
 def count_committed(links: Links, join: str) -> int:

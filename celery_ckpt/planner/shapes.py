@@ -36,6 +36,12 @@ def members_of(signature: Canvas) -> list[Canvas]:
     return list(islice(members, MAX_LINKS + 1))
 
 
+def _parts_of(signature: Canvas) -> list[Canvas]:
+    """Return the members of a chain, group or chord, and a chord's body."""
+    body = signature["kwargs"].get("body")
+    return members_of(signature) + ([body] if body else [])
+
+
 def chunks_of(signature: Canvas) -> Iterator[Canvas]:
     """Yield a starmap for each chunk."""
     task, items, size = (signature["kwargs"][name] for name in ("task", "it", "n"))
@@ -52,7 +58,7 @@ def task_names(canvas: Canvas) -> Iterator[str]:
     while pending:
         one = pending.pop()
         if (kind := kind_of(one)) in ("chain", "group", "chord"):
-            pending += members_of(one) + ([one["kwargs"]["body"]] if one["kwargs"].get("body") else [])
+            pending += _parts_of(one)
         else:
             yield one["kwargs"]["task"]["task"] if kind in ("map", "starmap", "chunks") else one["task"]
 
@@ -80,7 +86,7 @@ def check_size(signature: Canvas) -> None:
         if kind == "chunks":
             inner = list(islice(chunks_of(one), MAX_LINKS + 1))
         elif kind in ("chain", "group", "chord"):
-            inner = members_of(one) + ([one["kwargs"]["body"]] if one["kwargs"].get("body") else [])
+            inner = _parts_of(one)
         count += not inner
         pending += [(member, depth + 1) for member in inner]
         if count > MAX_LINKS:
