@@ -23,11 +23,14 @@ from celery_ckpt.errors import (
     InvalidSetting,
     LinkFailed,
     NotSupported,
+    RunBusy,
     RunConflict,
     RunDamaged,
+    RunOverdue,
     RunParked,
     RunPruned,
     RunStopped,
+    RunUndone,
     StoreUnavailable,
     UnknownRun,
     UnreadableValue,
@@ -42,28 +45,35 @@ if TYPE_CHECKING:
     from celery_ckpt.canvas.groups import chord, group
     from celery_ckpt.canvas.task import CheckpointTask
     from celery_ckpt.files import file_digest
+    from celery_ckpt.limits import Limit
     from celery_ckpt.ops.metrics import MetricsCollector
     from celery_ckpt.ops.run import Run
+    from celery_ckpt.payload.failed import Failed
 
 __all__ = [
     "CheckpointError",
     "CheckpointTask",
+    "Failed",
     "InvalidAction",
     "InvalidBoundary",
     "InvalidChain",
     "InvalidExport",
     "InvalidRunId",
     "InvalidSetting",
+    "Limit",
     "LinkContext",
     "LinkFailed",
     "MetricsCollector",
     "NotSupported",
     "Run",
+    "RunBusy",
     "RunConflict",
     "RunDamaged",
+    "RunOverdue",
     "RunParked",
     "RunPruned",
     "RunStopped",
+    "RunUndone",
     "StoreUnavailable",
     "UnknownRun",
     "UnreadableValue",
@@ -79,6 +89,8 @@ __all__ = [
 # Every `celery` command imports this package, so the heavy names load on first use.
 _LAZY = {
     "CheckpointTask": "celery_ckpt.canvas.task",
+    "Failed": "celery_ckpt.payload.failed",
+    "Limit": "celery_ckpt.limits",
     "LinkContext": "celery_ckpt.canvas.context",
     "MetricsCollector": "celery_ckpt.ops.metrics",
     "Run": "celery_ckpt.ops.run",

@@ -56,6 +56,20 @@ class RunStopped(CheckpointError):
     """A link raised `Ignore`."""
 
 
+class RunBusy(CheckpointError):
+    """Another run has the `exclusive` text, and `if_busy` is "raise". Nothing was stored. `holder` is that run's id."""
+
+    holder: str | None = None
+
+
+class RunUndone(CheckpointError):
+    """The run has been reversed."""
+
+
+class RunOverdue(CheckpointError):
+    """The run had not ended by its deadline, and was cancelled."""
+
+
 class LinkFailed(CheckpointError):
     """A link crashed too often, or failed with an exception that this process cannot rebuild."""
 

@@ -6,10 +6,20 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import ErrorDetails
 
 from celery_ckpt.errors import InvalidSetting
+from celery_ckpt.limits import Limit
 
 PREFIX = "ckpt_"
 IN_MEMORY = "sqlite:///eager mode?in_memory"
@@ -29,7 +39,15 @@ def _seconds(value: object) -> object:
 
 
 def _several(value: object) -> object:
-    return [value] if isinstance(value, str | bytes) else value
+    return [value] if isinstance(value, str | bytes | Limit) else value
+
+
+def check_undo(value: object) -> object:
+    """Return a value of `ckpt_undo`, or raise `ValueError`."""
+    is_task = isinstance(value, Mapping) and "task" in value and not value.get("subtask_type")
+    if not (value is False or is_task):
+        raise ValueError("give the signature of one task, such as reverse.s(), or False")
+    return value
 
 
 Duration = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False), BeforeValidator(_seconds)]
@@ -95,6 +113,8 @@ class TaskOptions(_Options):
     ttl: Period | None = None
     keep_result: bool = True
     call_apply_async: bool | None = None  # None warns of an override that is not called
+    limits: Annotated[tuple[InstanceOf[Limit], ...], BeforeValidator(_several), Field(max_length=20)] = ()
+    undo: Annotated[object, BeforeValidator(check_undo)] = None
 
     @field_validator("migrations")
     @classmethod

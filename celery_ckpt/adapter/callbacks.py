@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +17,11 @@ from celery_ckpt.adapter.options import LinkOptions, route_of
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options, Request, RequestFields, ResultBackend, Task
 from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
+from celery_ckpt.engine.deadlines import OVERDUE
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
+from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Event, Link, Notice, RunRecord
+from celery_ckpt.model.tolerance import TOLERATED
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
@@ -126,6 +130,8 @@ class Notifier:
         for link in snapshot.links:
             options = LinkOptions.of(link, self._codec)
             watching = options.errbacks if notice.kind == "errbacks" else options.shared_errbacks
+            if notice.kind == "overdue":
+                watching = self._errbacks_of_run(run_id)
             errbacks = [errback for errback in watching if errback not in fired]
             if not errbacks:
                 continue
@@ -144,6 +150,12 @@ class Notifier:
                 self._store_error(request, error, traceback)
             with _drop_on_permanent_error(run_id):
                 compat.call_errbacks(self._app, request, error, traceback)
+
+    def _errbacks_of_run(self, run_id: str) -> list[Canvas]:
+        """Return the errbacks of a whole run, which are those that its first task and its last both have."""
+        planned = [link for link in tasks_of(self._store.planned_links(run_id)) if link.plan.parent is None]
+        first, last = (LinkOptions.of(link, self._codec) for link in (planned[0], planned[-1]))
+        return [one for one in first.errbacks + first.shared_errbacks if one in last.errbacks + last.shared_errbacks]
 
     def _store_error(self, request: Request, error: Exception, traceback: str) -> None:
         if self._codec.cipher:
@@ -234,9 +246,20 @@ def _drop_on_permanent_error(run_id: str) -> Iterator[None]:
 def _find_failures(store: Store, run_id: str, notice: Notice) -> _Failures:
     if notice.kind == "errbacks":
         return _Failures(store.history(run_id, range(notice.revision, notice.revision + 1)), [])
+    if notice.kind == "overdue":
+        [event] = store.history(run_id, range(notice.revision, notice.revision + 1))
+        links = tasks_of(store.read(run_id).links)
+        late = next((link for link in links if not link.has_released), links[-1])
+        return _Failures([replace(event, link=late.name, task_id=run_id)], [])
     events = store.history(run_id, range(1, notice.revision + 1))
+    events = [replace(event, state=None) if event.detail == TOLERATED else event for event in events]
     if notice.kind == "stop":
-        return _Failures([event for event in events if event.state == "FAILURE" or event.action == "cancel"][-1:], [])
+        stops = (
+            one
+            for one in events
+            if one.state == "FAILURE" or one.action == "cancel" or (one.action == OVERDUE and one.error)
+        )
+        return _Failures([*stops][-1:], [])
     failed = {link.name for link in store.read(run_id).links if link.state == "FAILURE"}
     latest: dict[str | None, tuple[int, Event]] = {}
     resumed = 0

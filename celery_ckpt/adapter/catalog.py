@@ -7,6 +7,9 @@ from typing import get_type_hints
 
 from celery_ckpt.adapter.compat import TracedTask
 from celery_ckpt.adapter.protocols import App, Task
+from celery_ckpt.engine.limits import conflict, rules_of
+from celery_ckpt.limits import Limit
+from celery_ckpt.model.semaphores import Rule
 from celery_ckpt.payload.fields import Fields, fields_of
 from celery_ckpt.payload.versions import KnownTask
 from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate
@@ -28,6 +31,21 @@ def checked_options(task: Task | type) -> TaskOptions:
 def options_of(task: Task) -> TaskOptions:
     """Return a task's `ckpt_` options."""
     return _known(task).options
+
+
+def limits_of(app: App) -> list[Limit]:
+    """Return the limits of all the app's tasks. Raise `InvalidSetting` if one key has two numbers."""
+    tasks = [task for task in list(app.tasks.values()) if isinstance(task, TracedTask) and task.ckpt_enabled]
+    limits = [
+        (task.name, limit) for task in tasks if getattr(task, "ckpt_limits", ()) for limit in options_of(task).limits
+    ]
+    rules: dict[str, Rule] = {}
+    for name, limit in limits:
+        key = limit.key or name
+        for rule in rules_of(name, limit, key, repr(key)) if isinstance(key, str) else ():
+            if (other := rules.setdefault(rule.key, rule)).numbers != rule.numbers:
+                raise conflict(rule, other)
+    return [limit for _, limit in limits]
 
 
 def _known(task: Task) -> KnownTask:

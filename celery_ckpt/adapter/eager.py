@@ -13,12 +13,15 @@ from celery_ckpt.adapter import later_links, overrides
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, LinkTask, Options
 from celery_ckpt.adapter.publisher import CeleryPublisher
-from celery_ckpt.engine import outbox
+from celery_ckpt.engine import deadlines, outbox, rest, slots
 from celery_ckpt.engine.plain_task import Ending, record_plain_task
 from celery_ckpt.model.commands import OutboxMessage
+from celery_ckpt.model.records import CHILD
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.store.store import Store
+
+_MAX_SEMAPHORES = 1000
 
 
 class _PerThread(threading.local):
@@ -50,43 +53,50 @@ class EagerPublisher(CeleryPublisher):
 
     @override
     def run_eagerly(self, run_id: str) -> None:
-        if run_id in self._local.driving:
+        """Run a run's links, and those of the runs that it sets going: its children, and any that waited for it."""
+        local = self._local
+        if run_id in local.driving:
             return
-        self._local.driving.add(run_id)
+        # What an outer call has queued is its own to run, or the calls would nest without end.
+        others = local.driving | (local.queued.keys() - {run_id} if local.driving else set())
+        mine, unchecked = {run_id}, {run_id: None}
+        local.driving.add(run_id)
         try:
-            while queued := self._local.queued.pop(run_id, None) or self._delayed(run_id):
-                for message in queued:
-                    self._local.last = self._run(message)
+            while (queued := next((one for one in local.queued if one not in others), None)) or unchecked:
+                if queued is None:
+                    unchecked |= dict.fromkeys(self._queue_delayed(unchecked.popitem()[0]))
+                    continue
+                mine.add(queued)
+                local.driving.add(queued)
+                unchecked[queued] = None
+                for message in local.queued.pop(queued):
+                    done = self._run(message)
+                    local.last = done if queued == run_id else local.last
         finally:
-            self._local.driving.discard(run_id)
+            local.driving -= mine
 
-    def _delayed(self, run_id: str) -> deque[OutboxMessage]:
-        """Return the run's queued links, whatever their delay, as Celery's own eager mode waits for none.
+    def _queue_delayed(self, run_id: str) -> list[str]:
+        """Do a sweeper's work for a run, and return the children that it waits for.
 
-        A signal's deadline and an effect's `settle` do wait.
+        Its queued links go whatever their delay, as Celery's own eager mode waits for none. A signal's deadline and an
+        effect's `settle` do wait.
         """
-        snapshot = self._store.read(run_id)
-        if overdue := [
-            link
-            for link in snapshot.links
-            if link.state == "WAITING" and (link.outbox.send_at or math.inf) <= snapshot.now
-        ]:
-            for link in overdue:
-                self._store.wake(run_id, link.name)
-            snapshot = self._store.read(run_id)
-        return deque(
-            OutboxMessage(
-                run_id=run_id,
-                link=link,
-                inputs=None,
-                root_id=snapshot.run.root_id,
-                parent_id=None,
-                stamp=snapshot.now,
-                context=snapshot.run.context,
-            )
-            for link in snapshot.links
-            if link.state == "QUEUED" and not snapshot.run.halted
-        )
+        engine, store, snapshot = self.engine, self._store, self._store.read(run_id)
+        woken = [
+            one for one in snapshot.links if one.state == "WAITING" and (one.outbox.send_at or math.inf) <= snapshot.now
+        ]
+        for link in woken:
+            store.wake(run_id, link.name)
+        if snapshot.run.is_overdue(snapshot.now):
+            outbox.pass_on(engine, deadlines.enforce(engine, run_id))
+        if any(link.blocked_by not in (None, CHILD) for link in snapshot.links):
+            for key, _ in store.backend.next_semaphores(_MAX_SEMAPHORES):
+                outbox.pass_on(engine, slots.sweep(engine, key))
+        snapshot = store.read(run_id) if woken or snapshot.run.watched else snapshot
+        queued = [link for link in snapshot.links if link.state == "QUEUED" and not snapshot.run.halted]
+        outbox.publish(engine, [OutboxMessage.of(snapshot.run, link, None, None, snapshot.now) for link in queued])
+        waiting = [link for link in snapshot.links if link.blocked_by == CHILD]
+        return [child.id for child in rest.children_of(store, run_id, waiting)]
 
     def _run(self, message: OutboxMessage) -> EagerResult | None:
         link = message.link

@@ -27,6 +27,10 @@ SUCCEEDED, FAILED = "celery_ckpt.succeeded", "celery_ckpt.failed"
 ERRBACKS = "celery_ckpt.errbacks"
 # The task that calls a link's own `apply_async` in a worker's pool, for a sweeper or an operator.
 APPLY_ASYNC = "celery_ckpt.apply_async"
+# The tasks of the links that stand for a child run, and for its undo.
+CHILD_RUN, CHILD_UNDO = "celery_ckpt.child_run", "celery_ckpt.child_undo"
+# Is only ever called, by the process that finds such a run at rest.
+UNDO_FAILED_RUN = "celery_ckpt.undo_failed_run"
 
 
 def ticket_text(headers: Headers, callbacks: Sequence[Canvas] | None) -> str | None:

@@ -4,11 +4,12 @@ import json
 import math
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
 
 from kombu import compression
 
+from celery_ckpt.adapter import run_options
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options
 from celery_ckpt.errors import InvalidChain, UnstorableValue
 from celery_ckpt.model.formats import StoredForm, gather_unknown, spread_unknown
@@ -25,13 +26,14 @@ _CELERYS = (
 )
 # Read elsewhere, or left behind by a stock canvas that was frozen.
 _NOT_STORED = (
-    *("countdown", "eta", "ckpt_name", "link", "link_error", "fuse"),
+    *("countdown", "eta", "ckpt_name", "ckpt_undo", "ckpt_tolerate", "ckpt_concurrency", "link", "link_error", "fuse"),
     *("task_id", "retries", "use_link", "replaced_task_nesting"),
     *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
     *("publisher", "result_cls", "task_type"),
 )
-RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention")
-_OURS = (*RUN_OPTIONS, "fuse", "ckpt_name")
+RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention", *run_options.NAMES)
+LINK_OPTIONS = ("ckpt_name", "ckpt_undo", "ckpt_tolerate", "ckpt_concurrency")
+_OURS = (*RUN_OPTIONS, "fuse", *LINK_OPTIONS)
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))
 MAX_DELAY = CENTURY
 
@@ -54,6 +56,9 @@ class LinkOptions:
     calls_apply_async: bool = False  # its task's own `apply_async` is still to be called
     passed: Options = field(default_factory=dict)  # what that passed on for a first link, which a rewind leaves
     by_name: list[str] = field(default_factory=list)  # the tasks of its callbacks and errbacks that its sender lacked
+    undo: Canvas | None = None
+    needs_no_undo: bool = False
+    child: Options = field(default_factory=dict)  # the options of its child run
     # For its request. The root is here only where it is not the run's, and the parent where no link comes before.
     root_id: str | None = None
     parent_id: str | None = None
@@ -86,7 +91,9 @@ class LinkOptions:
         """Whether the options may hold the app's data, and not only routing."""
         callbacks = self.callbacks or self.errbacks or self.shared_errbacks
         headers = "headers" in self.given or "stamped_headers" in self.given
-        return bool(callbacks or self.extra or self.passed or headers or self.has_transport_options)
+        return bool(
+            callbacks or self.undo or self.child or self.extra or self.passed or headers or self.has_transport_options
+        )
 
     @property
     def has_transport_options(self) -> bool:
@@ -132,6 +139,9 @@ _FORM = StoredForm(
     calls_apply_async="calls_apply_async",
     passed="passed",
     by_name="by_name",
+    undo="undo",
+    needs_no_undo="needs_no_undo",
+    child="child",
     root_id="root_id",
     parent_id="parent_id",
     nesting="nesting",
@@ -151,7 +161,9 @@ def storable_options(app: App, options: Options) -> Options:
         elif value is None or name in _NOT_STORED:
             continue
         elif name in RUN_OPTIONS:
-            raise InvalidChain(f"{name!r} belongs to the whole run. Give it to the outermost celery_ckpt.chain.")
+            raise InvalidChain(
+                f"{name!r} belongs to the whole run. Give it to the outermost celery_ckpt.chain, or beside a run_id."
+            )
         elif name not in _CELERYS and (meant := _mistyped(name)):
             raise InvalidChain(f"Unknown option {name!r}. Did you mean {meant!r}?")
         else:
@@ -172,7 +184,7 @@ def _mistyped(name: str) -> str | None:
         one_letter_off = len(typed) == len(ours) and sum(a != b for a, b in zip(typed, ours, strict=True)) <= 1
         if one_letter_off or SequenceMatcher(None, typed, ours).ratio() >= 0.8:
             return ours
-    return "ckpt_name" if typed.startswith(PREFIX) else None
+    return get_close_matches(typed, LINK_OPTIONS, 1, 0.0)[0] if typed.startswith(PREFIX) else None
 
 
 def route_of(lane: str) -> Options:

@@ -1,5 +1,6 @@
 """Publishes links as ordinary Celery messages, and copies a run's outcome to the result backend."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from celery_ckpt.adapter import compat, later_links, overrides, shutdown
 from celery_ckpt.adapter.callbacks import Notifier
 from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers, overriding_headers
 from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
-from celery_ckpt.adapter.messages import APPLY_ASYNC, MessageBuilder
+from celery_ckpt.adapter.messages import APPLY_ASYNC, UNDO_FAILED_RUN, MessageBuilder
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Options
 from celery_ckpt.adapter.result_backend import copy_run_result
@@ -129,6 +130,15 @@ class CeleryPublisher(Publisher):
     @override
     def shutting_down(self) -> bool:
         return not self.eager and (shutdown.has_begun() or compat.is_stopping())
+
+    @override
+    def undo_failed_run(self, run_id: str) -> None:
+        self._app.loader.import_default_modules()
+        self._app.tasks[UNDO_FAILED_RUN].run(self.engine, run_id)
+
+    @override
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     @override
     def run_eagerly(self, run_id: str) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from celery.exceptions import TaskRevokedError
 
 from celery_ckpt.engine.core import decode_result
-from celery_ckpt.errors import LinkFailed, RunStopped, UnreadableValue
+from celery_ckpt.errors import LinkFailed, RunStopped, RunUndone, UnreadableValue
 from celery_ckpt.model.commands import Result
+from celery_ckpt.model.graph import counted_links
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
-from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.payload.codec import Codec, is_large
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
@@ -35,7 +35,7 @@ def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
     """Read a run's result. The read is repeated if the run changes state meanwhile."""
     while True:
         run = store.read(run_id, ()).run
-        if run.state in LIVE_STATES:
+        if run.is_live:
             return RunResult(run)
         if run.state == "SUCCESS":
             name = run.ended_by or run.last_link
@@ -43,7 +43,7 @@ def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
             # A rewind may have come between the two reads.
             if store.read(run_id, ()).run.state_revision == run.state_revision:
                 return _success_result(codec, run, name, stored)
-        elif (snapshot := store.read(run_id)).run.state == run.state:
+        elif (snapshot := store.read(run_id)).run.state == run.state and not snapshot.run.is_live:
             return _stopped_result(codec, snapshot)
 
 
@@ -54,7 +54,16 @@ def redact_error(error: BaseException | None) -> Exception:
 
 def stopped_link(snapshot: Snapshot) -> Link | None:
     """Return the first link that is in the same state as its run, and so explains it."""
-    return next((link for link in snapshot.links if link.state == snapshot.run.state), None)
+    return next((link for link in counted_links(snapshot) if link.state == snapshot.run.state), None)
+
+
+def cause_of_undo(codec: Codec, snapshot: Snapshot) -> str:
+    """Return a clause that names the link whose failure has a run reversed, or nothing if that was asked for."""
+    for link in snapshot.links if snapshot.run.undo == "failed" else ():
+        if link.state in ("FAILURE", "IGNORED") and not link.is_tolerated and link.plan.undoes is None:
+            how = "raised Ignore" if link.state == "IGNORED" else f"failed: {Failure.decode(link.error, codec).summary}"
+            return f" because link {link.name!r} {how}"
+    return ""
 
 
 def _success_result(codec: Codec, run: RunRecord, link: str, stored: Result) -> RunResult:
@@ -66,8 +75,12 @@ def _success_result(codec: Codec, run: RunRecord, link: str, stored: Result) -> 
 
 def _stopped_result(codec: Codec, snapshot: Snapshot) -> RunResult:
     run, link = snapshot.run, stopped_link(snapshot)
+    if run.state == "UNDONE":
+        message = f"It was undone{cause_of_undo(codec, snapshot)}. To start it again, call redo()."
+        return RunResult(run, error=RunUndone(message, run_id=run.id))
     if link is None:
-        return RunResult(run, error=TaskRevokedError(f"run {run.id!r} was cancelled. Resume it to go on."))
+        why = " at its deadline" if run.on_deadline == "cancelled" else ""
+        return RunResult(run, error=TaskRevokedError(f"run {run.id!r} was cancelled{why}. Resume it to go on."))
     error, traceback = error_of_link(codec, run.id, link)
     return RunResult(run, error=error, traceback=traceback)
 

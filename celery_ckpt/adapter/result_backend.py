@@ -45,6 +45,8 @@ def _may_copy(app: App, engine: Engine, run: RunRecord) -> bool:
     """Return whether the run's state can be stored without hiding a later result, an abort or a link's progress."""
     parked = engine.settings.parked_state
     is_live = run.state in LIVE_STATES
+    if run.is_live and not is_live:  # it is about to be reversed
+        return False
     is_unfinished = is_live or (run.state == "PARKED" and parked not in states.READY_STATES)
     if is_unfinished and compat.reorders_states(app):
         return False

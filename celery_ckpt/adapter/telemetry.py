@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from celery_ckpt import signals
@@ -12,6 +13,7 @@ from celery_ckpt.adapter.protocols import App, RequestFields
 from celery_ckpt.engine import unsent
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import log
+from celery_ckpt.engine.deadlines import OVERDUE
 from celery_ckpt.model.commands import Change
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
-_ROUTINE_ACTIONS = ("submitted", "started", "checking", "woke", "committed", unsent.ACTION)
+_ROUTINE_ACTIONS = ("submitted", "started", "checking", "blocked", "woke", "adopted", "committed", unsent.ACTION)
 _PARENT = "traceparent"
 
 
@@ -65,6 +67,10 @@ def report_change(app: App, change: Change) -> None:
             signals.run_submitted.send(app, run_id=run.id)
         elif event.action == "started":
             signals.link_started.send(app, run_id=run.id, link=event.link, attempt=event.attempt, worker=event.who)
+        elif event.action == OVERDUE:
+            log.warning("Run %r had not ended by its deadline.", run.id)
+            deadline = datetime.fromtimestamp(run.deadline or 0.0, timezone.utc)
+            signals.run_overdue.send(app, run_id=run.id, deadline=deadline)
         elif event.state is not None:
             details = {"attempt": event.attempt, "state": event.state, "action": event.action}
             signals.link_finished.send(app, run_id=run.id, link=event.link, **details)

@@ -7,22 +7,32 @@ from typing import Any
 from celery_ckpt.adapter import later_links
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, CHORD_TYPE, GROUP_TYPE
-from celery_ckpt.adapter.messages import APPLY_ASYNC, ERRBACKS, FAILED, SUCCEEDED
+from celery_ckpt.adapter.messages import (
+    APPLY_ASYNC,
+    CHILD_RUN,
+    CHILD_UNDO,
+    ERRBACKS,
+    FAILED,
+    SUCCEEDED,
+    UNDO_FAILED_RUN,
+)
 from celery_ckpt.adapter.options import LinkOptions
-from celery_ckpt.adapter.protocols import App, Args, Kwargs, Request, Task
+from celery_ckpt.adapter.protocols import App, Args, Canvas, Kwargs, Request, Task
 from celery_ckpt.canvas.calls import next_call_is_item
 from celery_ckpt.canvas.chain import chain
+from celery_ckpt.canvas.children import ChildLink
 from celery_ckpt.canvas.groups import chord, group
 from celery_ckpt.canvas.signature import RunSignature
-from celery_ckpt.engine.core import log
+from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.plain_task import record_plain_task
-from celery_ckpt.errors import LinkFailed, StoreUnavailable
+from celery_ckpt.errors import LinkFailed, NotSupported, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
 from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.ops import undo
 from celery_ckpt.ops.run import Run
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.settings import TaskOptions, setting_names
-from celery_ckpt.worker.current import outside_link
+from celery_ckpt.worker.current import current_execution, outside_link
 from celery_ckpt.worker.replacement import OWN_RESULT
 
 # What the app's base sets for its own tasks does not fit ours.
@@ -93,6 +103,15 @@ def register(app: App, checkpoint_task: type) -> None:
     def own_result(value: Any) -> Any:
         return value
 
+    def child_run(*args: Any, canvas: Canvas, kwargs: Kwargs) -> Any:
+        return _child_link().run(canvas, args, kwargs)
+
+    def child_undo() -> None:
+        _child_link().undo()
+
+    def undo_failed_run(engine: Engine, run_id: str) -> None:
+        undo.undo_failed_run(app, engine, run_id)
+
     def start(self: Task, *args: Any, **kwargs: Any) -> str:
         """For a sender that could only send the canvas by name."""
         return _rebuilt(self, args, kwargs).apply_async(run_id=self.request.id).id
@@ -129,8 +148,17 @@ def register(app: App, checkpoint_task: type) -> None:
     )
     add(APPLY_ASYNC, apply_async, ignore_result=True)
     add(OWN_RESULT, own_result, checkpointed=True, ignore_result=True)
+    add(CHILD_RUN, child_run, checkpointed=True, ignore_result=True)
+    add(CHILD_UNDO, child_undo, checkpointed=True, ignore_result=True)
+    add(UNDO_FAILED_RUN, undo_failed_run)
     for name in _CANVASES:
         add(name, start, bind=True, apply_async=send_canvas, acks_late=True)
+
+
+def _child_link() -> ChildLink:
+    if (execution := current_execution.get()) is None or execution.attempt.link.plan.child is None:
+        raise NotSupported("This task only stands for a child run. Nest a chain that has a run_id instead.")
+    return ChildLink(execution)
 
 
 def _rebuilt(task: Task, args: Args, kwargs: Kwargs) -> RunSignature:

@@ -14,7 +14,7 @@ from celery_ckpt.adapter.options import MAX_DELAY
 from celery_ckpt.adapter.protocols import LinkTask
 from celery_ckpt.appdb.lookup import open_database
 from celery_ckpt.boundaries.atomic import run_atomic
-from celery_ckpt.boundaries.effect import Receiver, run_effect
+from celery_ckpt.boundaries.effect import Receiver, effects_of, run_effect
 from celery_ckpt.boundaries.iterate import Items, Loop, SavedLoop
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.boundaries.parks import park_if_in_doubt
@@ -204,6 +204,20 @@ class LinkContext:
     def result_of(self, link: str) -> Any:
         """Return the result of a link that comes before this one, by its name."""
         return result_of(self._needed("result_of"), link)
+
+    def effects_of(self, link: str | None = None) -> dict[str, Any]:
+        """Return what a link's effects and atomic blocks gave, by their names. Only those that happened are there.
+
+        `link` is one that comes before this one. In an undo it is any, and by default the one that is being reversed.
+        """
+        return effects_of(self._needed("effects_of"), link)
+
+    def throttle(self) -> None:
+        """Wait for one more start under the task's rates. Call it before each request but the body's first."""
+        if self._execution is not None:
+            journal = self._execution.journal
+            journal.attempt.turn.wait_for_start(journal.retrying)
+            journal.raise_if_timed_out()
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Report how far the link has got, for `status()`, the command line and the dashboard."""

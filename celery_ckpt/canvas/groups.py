@@ -18,6 +18,7 @@ from celery_ckpt.canvas.chain import joined
 from celery_ckpt.canvas.signature import RunSignature, first_app, is_several
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.ops.run import Run
+from celery_ckpt.planner.groups import GROUP_OPTIONS
 from celery_ckpt.planner.shapes import MAX_LINKS, TOO_MANY_LINKS
 
 Members: TypeAlias = Signature | Iterable[Signature]
@@ -65,7 +66,7 @@ class group(RunSignature):
         """Become a stock group where Celery takes one apart, so that the results have the shape that they had."""
         if cloner != "group" and self.tasks:
             return self
-        if own := next((name for name in RUN_OPTIONS if name in self.options), None):
+        if own := next((name for name in (*RUN_OPTIONS, *GROUP_OPTIONS) if name in self.options), None):
             raise InvalidChain(
                 f"A stock canvas would take this group apart, and lose its {own!r}. "
                 "Use celery_ckpt's chain, group or chord around it."
@@ -165,7 +166,7 @@ Signature.register_type(CHORD_TYPE)(chord)
 
 
 def _members(given: Members) -> list[Signature]:
-    if isinstance(given, group | stock_group):
+    if isinstance(given, group | stock_group) and given.options.keys().isdisjoint(("run_id", *GROUP_OPTIONS)):
         given = given.tasks
     members = list(islice(given, MAX_LINKS + 1)) if is_several(given) else [given]
     if len(members) > MAX_LINKS:

@@ -89,6 +89,12 @@ class RunSignature(Signature):  # type: ignore[misc]
         fuse         True lets a worker go straight on to the next link, with no message
         allow_plain  True admits tasks that are not checkpointed
         retention    how long the run is kept once it has finished, in seconds or as a timedelta
+
+        exclusive        runs with the same text go one at a time, in the order sent
+        if_busy          "raise" raises `RunBusy` in place of waiting for that text
+        undo_on_failure  True reverses the run if it fails, by its links' `ckpt_undo`
+        deadline         an aware datetime, or a duration from now, after which the run is overdue
+        on_deadline      "cancel" also cancels it then
         """
         self._refuse_misplaced_run_id(kwargs, options)
         if self.app.conf.task_always_eager:
@@ -179,8 +185,8 @@ class RunSignature(Signature):  # type: ignore[misc]
 
     def _take_run_options(self, other: Signature) -> Signature:
         """Make the run options of a canvas of ours this one's, and return a copy of it without them."""
-        if not isinstance(other, RunSignature):
-            return other
+        if not isinstance(other, RunSignature) or ("run_id" in other.options and "run_id" in self.options):
+            return other  # with an id of its own, it is a child run
         other = other._with(None, None, {})
         for name in RUN_OPTIONS:
             if name in other.options and name not in self.options:

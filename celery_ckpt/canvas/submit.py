@@ -14,13 +14,14 @@ from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.context import CORRECTION, DELIVERY, switched_headers
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.adapter.protocols import App, Args, Canvas, Headers, Kwargs, Options, Task
+from celery_ckpt.adapter.run_options import run_options_of
 from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.boundaries.sends import Send
 from celery_ckpt.canvas import first_links
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submit import submit
 from celery_ckpt.errors import LinkFailed, UnknownRun
-from celery_ckpt.model.commands import Submission
+from celery_ckpt.model.commands import Parent, Submission
 from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
 from celery_ckpt.ops.run import GroupRun, Run
@@ -42,15 +43,23 @@ _CONTINUATION = {
 class Prepared:
     """A canvas that has been checked and has its `run`, which `start` stores and sends."""
 
-    def __init__(self, app: App, canvas: Canvas, *, applied: bool = False) -> None:
-        """Compile the canvas and give it a run id. `applied` runs it in memory, for `apply()`."""
+    def __init__(
+        self, app: App, canvas: Canvas, *, applied: bool = False, child_of: tuple[Parent, bytes | None] | None = None
+    ) -> None:
+        """Compile the canvas and give it a run id. `applied` runs it in memory, for `apply()`.
+
+        A child run is `child_of` the running link, with this context, and is kept where its parent is.
+        """
         options = canvas["options"]
         given = None if options.get("run_id") is None else validate_run_id(options["run_id"])
-        self._app, self._engine = app, engine_of(app, eager=applied)
+        running = current_execution.get()
+        self._app, self._engine = app, running.attempt.engine if child_of and running else engine_of(app, eager=applied)
         # `apply()` is a call, which a body that runs again makes again.
         is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
-        self._sender = current_execution.get() if is_sent else None
+        self._sender = running if is_sent else None
         submission = _submission(app, self._engine, canvas, is_sent=is_sent)
+        if child_of:
+            submission = replace(submission, parent=child_of[0], context=child_of[1])
         self._send: Send | None = None
         self._is_stored = False
         if self._sender and given is None:
@@ -193,6 +202,7 @@ def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> S
     origin = Origin(has_root=root_id is not None, parent_id=parent_id, is_sent=is_sent)
     for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
     planned = {**canvas, "options": for_plan | ({"headers": headers} if headers else {})}
+    run_options = run_options_of(options, engine.store.backend.now)
     plan = plan_of(app, engine, planned, origin, followed=bool(options.get("chain")))
     reply_to = compat.reply_address(app)
     return Submission(
@@ -204,6 +214,7 @@ def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> S
         context=context,
         delivery=delivery if canvas.get("is_lone") else None,
         retention=_retention(options.get("retention")),
+        options=run_options,
     )
 
 

@@ -2,7 +2,7 @@
 
 import socket
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -12,7 +12,7 @@ from celery.contrib.abortable import AbortableTask
 from celery.exceptions import Retry
 from celery.result import EagerResult
 
-from celery_ckpt.adapter import compat, overrides, result_backend
+from celery_ckpt.adapter import compat, overrides, result_backend, run_options
 from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.protocols import Args, Kwargs, Options, ResultBackend
@@ -24,7 +24,9 @@ from celery_ckpt.canvas.pipe import pipeable
 from celery_ckpt.canvas.submit import apply_alone
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain
+from celery_ckpt.limits import Limit
 from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.planner.groups import GROUP_OPTIONS
 from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.worker import bootsteps, executor, patches
 from celery_ckpt.worker.current import current_execution, raise_if_refused
@@ -61,6 +63,8 @@ class CheckpointTask(compat.TracedTask):
         ckpt_inputs       a function of its arguments that fingerprints what it reads
         ckpt_ttl          how long its result may be used before it runs again
         ckpt_keep_result  False drops its result once later links have used it
+        ckpt_limits       a list of `Limit`s: how many of its links run at once, and how often one starts
+        ckpt_undo         the signature that reverses it, or False if nothing needs to
         ckpt_call_apply_async  True has a run call the task's own `apply_async` for each link
     """
 
@@ -74,6 +78,8 @@ class CheckpointTask(compat.TracedTask):
     ckpt_ttl: float | timedelta | None = None
     ckpt_keep_result: bool = True
     ckpt_call_apply_async: bool | None = None
+    ckpt_limits: Sequence[Limit] = ()
+    ckpt_undo: Signature | Literal[False] | None = None
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -122,12 +128,14 @@ class CheckpointTask(compat.TracedTask):
     def apply_async(
         self, args: Args | None = None, kwargs: Kwargs | None = None, *positional: object, **options: Any
     ) -> Any:
-        """Send the task, as Celery does. With `run_id`, it runs as a chain of one and a `Run` is returned."""
+        """Send the task, as Celery does. With a run option such as `run_id`, it is a chain of one and gives a `Run`."""
         if overrides.is_catching(self.name, options):  # it is a link already
             return super().apply_async(args, kwargs, *positional, **options)
-        if options.get("run_id") is not None:
+        if _asks_for_a_run(options):
             with overrides.going_on_with(self, super().apply_async):
                 return _send_as_run(self, args, kwargs, options)
+        if lost := next((name for name in ("ckpt_undo", *GROUP_OPTIONS) if options.get(name) is not None), None):
+            raise InvalidChain(f"{self.name} has {lost!r} outside a run. Use celery_ckpt's chain, group or chord.")
         if is_checkpointed(self):
             # Celery reuses task ids, so each send is told apart by an id of its own.
             options["headers"] = {DELIVERY: uuid.uuid4().hex, **(options.get("headers") or {})}
@@ -143,7 +151,7 @@ class CheckpointTask(compat.TracedTask):
         if not is_checkpointed(self):
             return super().apply(args, kwargs, *positional, **options)
         options.update(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False))
-        if options.get("run_id") is not None:
+        if _asks_for_a_run(options):
             return chain(self.signature(args, kwargs)).apply(**options)
         return apply_alone(self, args, kwargs, options)
 
@@ -254,9 +262,15 @@ class _LazyMember(Signature):  # type: ignore[misc]
         return self._adder.add_to_chord(self.clone(args, kwargs, **options))
 
 
+def _asks_for_a_run(options: Options) -> bool:
+    return any(options.get(name) is not None for name in ("run_id", *run_options.NAMES))
+
+
 def _send_as_run(task: CheckpointTask, args: Args | None, kwargs: Kwargs | None, options: Options) -> Any:
     if any(options.get(name) is not None for name in ("chain", "chord", "group_id")):
-        raise InvalidChain(f"{task.name} has a run_id inside a stock canvas. Use celery_ckpt.chain for it.")
+        raise InvalidChain(
+            f"{task.name} has a run_id, or another run option, inside a stock canvas. Use celery_ckpt.chain for it."
+        )
     return chain(task.signature(args, kwargs)).apply_async(**options)
 
 
@@ -267,7 +281,7 @@ def _outermost_apply_async(cls: type[CheckpointTask]) -> Callable[..., Any]:
     def apply_async(
         self: CheckpointTask, args: Args | None = None, kwargs: Kwargs | None = None, *rest: object, **options: Any
     ) -> Any:
-        if type(self) is cls and options.get("run_id") is not None and not overrides.is_catching(self.name, options):
+        if type(self) is cls and _asks_for_a_run(options) and not overrides.is_catching(self.name, options):
             return _send_as_run(self, args, kwargs, options)
         return (partial(own, self) if own else super(cls, self).apply_async)(args, kwargs, *rest, **options)
 

@@ -151,7 +151,8 @@ filter_options = stack(
     click.option("--prefix", help="Runs whose id starts with this."),
     click.option("--older-than", type=duration, help="Runs submitted longer ago, such as 12h or 30d."),
     click.option("--newer-than", type=duration),
-    click.option("--stuck", is_flag=True, help="Runs that are parked, have failed, or that no worker takes up."),
+    click.option("--stuck", is_flag=True, help="Runs that are parked, failed or overdue, or that no worker takes up."),
+    click.option("--tolerated", is_flag=True, help="Runs with a failure that was tolerated."),
     click.option("--lone/--no-lone", default=None, help="Only tasks that were sent by themselves, or only the rest."),
     gathered(Filter, "wanted"),
 )

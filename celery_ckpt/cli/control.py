@@ -15,7 +15,7 @@ from celery_ckpt.errors import CheckpointError, InvalidAction, InvalidChain, Sto
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.details import hold_to
 from celery_ckpt.ops.queries import Filter, list_runs, summarize
-from celery_ckpt.ops.run import Run, cancel_for_good, resume_in_bulk
+from celery_ckpt.ops.run import Run, cancel_for_good, points_of_no_return, resume_in_bulk
 from celery_ckpt.ops.text import format_names
 
 _one_or_many = stack(
@@ -41,16 +41,19 @@ class _BulkResult(TypedDict):
 @command("resume")
 @_one_or_many
 def resume(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: int, how: ActionOptions) -> None:
-    """Continue a failed, cancelled or parked run. In bulk it takes failed runs, unless --state says otherwise."""
-    if _is_bulk(run_id, wanted, how):
-        _in_bulk(app, "resume", wanted, ("FAILURE",), rate, limit, how)
+    """Continue a failed, cancelled or parked run. In bulk it takes failed runs, unless --state says otherwise.
+
+    With --tolerated, members that failed and were tolerated run again too, and then what follows them.
+    """
+    if _is_bulk(run_id, replace(wanted, tolerated=False) if run_id else wanted, how):
+        _in_bulk(app, "resume", wanted, ("FAILURE", "SUCCESS") if wanted.tolerated else ("FAILURE",), rate, limit, how)
         return
     run = Run(run_id or "", app)
     status = run.status()
-    if status.state == "PARKED" and not run.resume(dry_run=True).changed:
+    if status.state == "PARKED" and not run.resume(tolerated=wanted.tolerated, dry_run=True).changed:
         raise InvalidAction(f"It stays parked: {status.reason}")
     hold_to(run, status.revision)
-    act(run, ("resume", "Resumed"), run.resume, how, asks=False)
+    act(run, ("resume", "Resumed"), partial(run.resume, tolerated=wanted.tolerated), how, asks=False)
 
 
 @command("cancel")
@@ -98,7 +101,9 @@ def _in_bulk(
             if run.damaged:
                 raise InvalidAction("It is damaged, so it is left alone. `show` says what to do.", run_id=run.id)
             if verb == "resume":
-                done, left = resume_in_bulk(Run(run.id, app), run.revision, reason=how.reason, dry_run=how.dry_run)
+                done, left = resume_in_bulk(
+                    Run(run.id, app), run.revision, tolerated=wanted.tolerated, reason=how.reason, dry_run=how.dry_run
+                )
             else:
                 done, left = Run(run.id, app).cancel(reason=how.reason, dry_run=how.dry_run), []
             results.append({"id": run.id, "changed": done.changed, "error": None, "left": left})
@@ -230,3 +235,23 @@ def replan(app: Celery, run_id: str, plan: str, how: ActionOptions) -> None:
         except Exception as error:
             raise InvalidChain(f"Called with the run id, {plan} raised {error!r}.") from None
     act(run, ("replan", "Replanned"), partial(run.replan, chain), how)
+
+
+@command("undo")
+@click.argument("run_id")
+@action_options
+def undo(app: Celery, run_id: str, how: ActionOptions) -> None:
+    """Reverse a run that is at rest, by its links' ckpt_undo."""
+    run = Run(run_id, app)
+    if run.undo(dry_run=True).changed and (left := points_of_no_return(run)):
+        click.echo(f"What has no ckpt_undo stays done: {format_names(left)}.", err=True)
+    act(run, ("undo", "Undoing"), run.undo, how)
+
+
+@command("redo")
+@click.argument("run_id")
+@action_options
+def redo(app: Celery, run_id: str, how: ActionOptions) -> None:
+    """Start an undone run again. The links that were reversed get new keys."""
+    run = Run(run_id, app)
+    act(run, ("redo", "Redoing"), run.redo, how)

@@ -1,4 +1,4 @@
-"""Provides the commands `ls`, `show` and `history`."""
+"""Provides the commands `ls`, `show`, `history` and `limits`."""
 
 import time
 from collections import Counter
@@ -21,10 +21,11 @@ from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops import text
 from celery_ckpt.ops.details import RunDetails, run_details
+from celery_ckpt.ops.limits import list_limits
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import next_steps
-from celery_ckpt.ops.views import LinkStatus
+from celery_ckpt.ops.views import LinkStatus, RunSummary
 
 _MAX_LINKS, _MAX_ERRORS = 40, 3
 
@@ -37,16 +38,18 @@ def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool
     """List runs, newest first."""
     runs = list_runs(app, wanted, limit=limit + 1, after=after)
     found, following = runs[:limit], runs[limit:]
-    rows = [
-        (state_text(run.state), "damaged" if run.damaged else f"{run.committed}/{run.links}", run.updated_at, run.id)
-        for run in found
-    ]
+    rows = [(state_text(run.state), _committed(run), run.updated_at, run.id) for run in found]
     if as_json:
         print_json(found)
     else:
         console().print(table(("STATE", "COMMITTED", "UPDATED", "RUN"), rows) if rows else "No runs.")
     if following:
         click.echo(f"There are more. Add: --after {found[-1].cursor}", err=True)
+
+
+def _committed(run: RunSummary) -> str:
+    notes = [f"{run.tolerated:,} tolerated"] * bool(run.tolerated) + ["overdue"] * run.overdue
+    return "damaged" if run.damaged else ", ".join([f"{run.committed}/{run.links}", *notes])
 
 
 @command("show")
@@ -59,7 +62,7 @@ def show(app: Celery, run_id: str, watch: bool, every_link: bool, as_json: bool)
     with (
         Live(console=console(), transient=True, auto_refresh=False) if watch and not as_json else nullcontext() as live
     ):
-        while watch and details.status.state in LIVE_STATES:
+        while watch and details.is_live:
             if live:
                 live.update(Group(*_overview(details, every_link)), refresh=True)
             time.sleep(0.5 + len(details.status.links) / 5000)
@@ -91,6 +94,7 @@ def _overview(details: RunDetails, every_link: bool) -> Iterator[RenderableType]
     yield Text.assemble(f"{printable(status.id)}: ", state_text(status.state), f" (revision {status.revision})")
     if status.parent_run:
         yield Text(f"sent by run {printable(status.parent_run)}")
+    yield from map(Text, text.facts_about(status))
     if status.reason:
         yield Text(printable(status.reason))
     if details.stalled:
@@ -119,7 +123,7 @@ def _row(link: LinkStatus, details: RunDetails) -> tuple[object, ...]:
     duration = text.duration_of(link, details.now)
     return (
         link.name,
-        state_text(link.state),
+        Text.assemble(state_text(link.state), f" {printable(note)}" if (note := text.note_on(link)) else ""),
         link.attempts,
         duration,
         text.format_size(link.size),
@@ -172,3 +176,22 @@ def history(app: Celery, run_id: str, as_json: bool) -> None:
         for e in entries
     ]
     console().print(table(("WHEN", "ACTION", "LINK", "ATTEMPT", "WHO", "WHY"), rows))
+
+
+@command("limits")
+@click.option("--limit", type=click.IntRange(1, 100_000), default=200, show_default=True, help="How many.")
+def limits(app: Celery, limit: int, as_json: bool) -> None:
+    """List the limits, groups and exclusive texts in use: who holds each, and how many wait."""
+    found = list_limits(app, limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            one.label,
+            f"{one.waiting:,}",
+            text.format_names([" ".join(filter(None, (h.run, h.link))) for h in one.holders], 5),
+        )
+        for one in found
+    ]
+    console().print(table(("WHAT", "WAITING", "HELD BY"), rows) if rows else "Nothing is held or waited for.")

@@ -11,14 +11,17 @@ from kombu.utils import json
 from celery_ckpt.dashboard.pages import celery
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.ops.details import acting_as, hold_to
-from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.run import Run, points_of_no_return
 from celery_ckpt.ops.views import ActionResult, LinkStatus
 
 routes = Blueprint("actions", __name__)
 
 TITLES = {
     "resume": "Resume",
+    "resume-tolerated": "Run the tolerated members again",
     "cancel": "Cancel the run",
+    "undo": "Undo",
+    "redo": "Redo",
     "rewind": "Rewind",
     "rerun": "Run it",
     "skip": "Skip",
@@ -60,14 +63,24 @@ def act() -> ResponseReturnValue:
         action(reason=given.get("reason") or None)
         return redirect(url_for("pages.run", id=run.id), 303)
     plan = action(dry_run=True)
+    left = points_of_no_return(run) if name == "undo" and plan.changed else []
     return render_template(
-        "act.html", run=status, link=link, action=name, title=TITLES[name], plan=plan, with_value=name in _WITH_VALUE
+        "act.html",
+        run=status,
+        link=link,
+        action=name,
+        title=TITLES[name],
+        plan=plan,
+        left=left,
+        with_value=name in _WITH_VALUE,
     )
 
 
 def _action(run: Run, name: str, link: LinkStatus | None, value: str) -> Callable[..., ActionResult]:
-    if name in ("resume", "cancel"):
-        return run.resume if name == "resume" else run.cancel
+    if name in ("resume", "cancel", "undo", "redo"):
+        return partial(getattr(run, name))
+    if name == "resume-tolerated":
+        return partial(run.resume, tolerated=True)
     if link is not None:
         if name in ("rewind", "rerun", "accept-inputs"):
             return partial(getattr(run, name.replace("-", "_")), link.name)

@@ -21,6 +21,7 @@ from celery_ckpt.drill.report import LogLine, Report, report
 from celery_ckpt.drill.worker import ORDERS_UP_TO, order_name
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import CheckpointError, InvalidChain, InvalidSetting
+from celery_ckpt.model.semaphores import LIMIT_LABEL
 from celery_ckpt.ops.run import Run
 
 _WORKERS = 2
@@ -127,12 +128,13 @@ def _is_moving(engine: Engine, seconds_left: float) -> bool:
     if engine.store.runs("STARTED", 1):
         return True
     runs = engine.store.runs(None, 1_000_000)
-    waiting = (engine.store.read(run.id) for run in runs if run.state == "WAITING")
+    waiting = [engine.store.read(run.id) for run in runs if run.state == "WAITING"]
     waits = (
         link.outbox.send_at - snapshot.now for snapshot in waiting for link in snapshot.links if link.outbox.send_at
     )
-    pending = any(run.state == "STARTED" or run.notices for run in runs)
-    return pending or any(wait < seconds_left for wait in waits)
+    pending = any(run.state == "STARTED" or any(one.kind != "deadline" for one in run.notices) for run in runs)
+    limited = any((link.blocked_by or "").startswith(LIMIT_LABEL) for snapshot in waiting for link in snapshot.links)
+    return pending or limited or any(wait < seconds_left for wait in waits)
 
 
 def _end(workers: list["subprocess.Popen[bytes]"]) -> None:

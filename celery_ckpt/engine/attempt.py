@@ -2,15 +2,18 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from celery_ckpt.engine import faults, outbox, revoke
+from celery_ckpt.engine import faults, outbox, revoke, slots
 from celery_ckpt.engine.core import OUT_OF_REACH, Engine, decode_arguments, log, retry_while_unavailable
-from celery_ckpt.engine.outcomes import crash_outcome, encrypt_event, error_outcome
+from celery_ckpt.engine.limits import Turn
+from celery_ckpt.engine.outcomes import crash_outcome, encrypt_event, error_outcome, with_member_result
 from celery_ckpt.errors import CheckpointError, RunDamaged, RunParked, StoreRefused, UnknownRun, UnreadableValue
-from celery_ckpt.model.boundaries import BoundaryKey
+from celery_ckpt.limits import Limit
+from celery_ckpt.model.boundaries import KEY, BoundaryKey
 from celery_ckpt.model.commands import (
     BoundaryRead,
     BoundaryWrite,
@@ -23,6 +26,7 @@ from celery_ckpt.model.commands import (
 )
 from celery_ckpt.model.names import clean_text, idempotency_key
 from celery_ckpt.model.records import Cost, Event, Snapshot
+from celery_ckpt.model.semaphores import requests_of
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import apply_boundary_write
 from celery_ckpt.settings import TaskOptions
@@ -55,18 +59,24 @@ def new_claim(
     )
 
 
-def claim(engine: Engine, wanted: Claim, *, revoked: bool = False, leases: float = 0.0) -> "Attempt | None":
+def claim(
+    engine: Engine, wanted: Claim, *, limits: Sequence[Limit] = (), revoked: bool = False, leases: float = 0.0
+) -> "Attempt | None":
     """Claim a link in the store, which starts an attempt. Return None if the message must be dropped.
 
-    `revoked` says that the run's id has been revoked, which cancels the run first. `StoreRefused` is raised after so
-    many `leases`: at once for a message that the store will send again.
+    The link is blocked instead if one of its task's `limits` has no room. `revoked` says that the run's id has been
+    revoked, which cancels the run first. `StoreRefused` is raised after so many `leases`: at once for a message that
+    the store will send again.
     """
-    ticket, began = wanted.ticket, time.monotonic()
+    ticket, began, turn = wanted.ticket, time.monotonic(), Turn(engine, limits)
     if not _is_for_this_store(engine, ticket):
         return None
     try:
         if revoked:
             retry_while_unavailable(engine, lambda: revoke.cancel_revoked_run(engine, ticket, wanted.worker))
+        if limits and not retry_while_unavailable(engine, lambda: turn.take(wanted), leases=leases):
+            log.info("Run %r, link %r waits for a limit, or its message is stale.", ticket.run, ticket.link)
+            return None
         claimed = retry_while_unavailable(engine, lambda: _claim_unless_locked(engine, wanted), leases=leases)
     except StoreRefused:
         _hand_back_if_claimed(engine, wanted)
@@ -75,6 +85,7 @@ def claim(engine: Engine, wanted: Claim, *, revoked: bool = False, leases: float
         log.error("A message is dropped: %s", error)
         return None
     if claimed is None:
+        turn.end(has_ended=False)
         log.info(
             "Run %r, link %r: dropped a message that is a copy, stale, cancelled or locked out.",
             ticket.run,
@@ -82,6 +93,7 @@ def claim(engine: Engine, wanted: Claim, *, revoked: bool = False, leases: float
         )
         return None
     attempt = Attempt(engine, wanted, claimed, time.monotonic() - began)
+    attempt.turn = turn
     attempt.fault_point("after_claim")
     return attempt
 
@@ -123,6 +135,8 @@ class Attempt:
         self.options: TaskOptions
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
+        self.turn = Turn(engine, ())
+        self.child_has_failed = False  # its child run has come to rest with no result and no doubt
         self.ended = False  # it has committed, or has found that it lost its lease
         self.outcome: Outcome | None = None  # once it is stored
         self.next_attempt: Attempt | None = None  # at that link, once the commit has claimed it
@@ -203,6 +217,7 @@ class Attempt:
         cost = Cost(self.stored_bytes, self.work_seconds, overhead)
         event = encrypt_event(engine, outcome.event)
         outcome = replace(outcome, result=result, event=event, cost=cost, may_have_read_key=self._has_read_key)
+        outcome = with_member_result(engine, self.stored_link, outcome, child_has_failed=self.child_has_failed)
         try:
             change = retry_while_unavailable(engine, lambda: self._store_outcome(outcome, next_claim))
         except UnknownRun as error:
@@ -230,8 +245,10 @@ class Attempt:
         Errbacks are called here only `in_task`, where the app's handlers have entered the run's context.
         """
         engine = self.engine
+        self.turn.end(has_ended=True)
         confirms = outbox.publish(engine, change.messages)
         self.fault_point("after_publish")
+        self._leave_places(change)
         # A plain task's message is never sent again once it is confirmed, so that cannot wait.
         if self.confirms is not None and all(one.link.plan.kind == "checkpointed" for one in change.messages):
             self.confirms, confirms = confirms, []
@@ -269,7 +286,12 @@ class Attempt:
             with suppress(UnknownRun):
                 retry_while_unavailable(self.engine, lambda: self.engine.store.mark_spent(self.run_id, self.link.name))
         self._has_read_key = True
-        return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name)
+        generation = 0
+        if self.run.redos:
+            key = (self.link.name, KEY)
+            found = retry_while_unavailable(self.engine, lambda: self.engine.store.boundaries(self.run_id, [key]))
+            generation = found[key].generation if found else 0
+        return idempotency_key(self.engine.settings.namespace, self.run_id, self.link.name, None, generation)
 
     def now(self) -> float:
         """Return the store's time, worked out from its last answer with no round trip."""
@@ -294,6 +316,14 @@ class Attempt:
         )
         log.error("Run %r, link %r is parked: %s", self.run_id, self.link.name, self.engine.codec.for_log(error))
         self.finish(error_outcome("PARKED", "parked", self.link, parked, parked_by="unreadable"))
+
+    def _leave_places(self, change: Change) -> None:
+        """Free the places of the link's members in this run, unless they go on."""
+        going_on = {request[:2] for message in change.messages for request in message.requests}
+        for rule, entry, _ in requests_of(self.run, self.link):
+            if entry.link and (rule, entry) not in going_on:
+                with outbox.leaving_to_a_sweeper(self.run_id):
+                    outbox.pass_on(self.engine, slots.release(self.engine, rule.key, entry.owner))
 
     def _may_go_on(self) -> bool:
         """Ask the store whether the attempt still has its link, and hand the link back if its run has halted."""

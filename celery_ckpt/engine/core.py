@@ -71,6 +71,12 @@ class Publisher(Protocol):
         Only a worker's pool may run the app's code, so elsewhere a call sends a message there.
         """
 
+    def undo_failed_run(self, run_id: str) -> None:
+        """Start to reverse a run for its `undo_on_failure`, or park it."""
+
+    def pause(self, seconds: float) -> None:
+        """Wait in this process, for a start under a rate."""
+
     def run_eagerly(self, run_id: str) -> None:
         """Run all of a run's queued links in this process, if it is in eager mode."""
 

@@ -1,10 +1,13 @@
 """Passes a stored change on to the broker and the result backend. What fails here, a sweeper repeats."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 
-from celery_ckpt.engine import revoke
+from celery_ckpt.engine import deadlines, follow_ups, revoke
+from celery_ckpt.engine.admission import Admission
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
 from celery_ckpt.engine.outcomes import encrypt_event
 from celery_ckpt.errors import CheckpointError, RunParked
@@ -18,6 +21,8 @@ from celery_ckpt.payload.failures import Failure
 
 MAX_DOUBLINGS = 3
 MAX_SEND_FAILURES = 3
+# The changes that this thread has yet to pass on. One run's may wake the next, in a row of any length.
+_pending: ContextVar[deque[tuple[Engine, Change]] | None] = ContextVar("celery_ckpt.pending", default=None)
 
 
 def backoff(engine: Engine, earlier_sends: int) -> float:
@@ -27,11 +32,42 @@ def backoff(engine: Engine, earlier_sends: int) -> float:
 
 def deliver(engine: Engine, change: Change) -> None:
     """Publish a change that a client has made, such as a submission or an action."""
+    _send_change(engine, change)
+    previous = _pending.set(None)  # links that run here pass their own changes on at once
+    try:
+        engine.publisher.run_eagerly(change.run.id)
+    finally:
+        _pending.reset(previous)
+
+
+def pass_on(engine: Engine, changes: Iterable[Change]) -> None:
+    """Publish the changes that a slot, a child run or a deadline has brought about, and those that they lead to."""
+    pending = deque((engine, change) for change in changes)
+    if (outer := _pending.get()) is not None:
+        outer += pending
+        return
+    previous = _pending.set(pending)
+    try:
+        while pending:
+            _send_change(*pending.popleft())
+    finally:
+        _pending.reset(previous)
+
+
+@contextmanager
+def leaving_to_a_sweeper(about: str) -> Iterator[None]:
+    """Log an error of the block, whose work on a semaphore a sweeper repeats."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("Could not take or free a slot for %r; a sweeper will try: %r", about, error)
+
+
+def _send_change(engine: Engine, change: Change) -> None:
     # The run's state goes first, or it could overwrite what the link then passes to `update_state`.
     send_notices(engine, change.run.id, [notice for notice in change.notices if notice.kind == "state"])
     confirm_sent(engine, publish(engine, change.messages))
     send_notices(engine, change.run.id, [notice for notice in change.notices if notice.kind != "state"])
-    engine.publisher.run_eagerly(change.run.id)
 
 
 def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
@@ -49,10 +85,15 @@ def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
 
 
 def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishConfirm]:
-    """Send the messages, and return a confirm for each that the broker took. The rest stay in the outbox."""
-    confirms = []
+    """Send the messages, and return a confirm for each that the broker took. The rest are blocked, or stay."""
+    confirms, admission = [], Admission(engine)
     for message in messages:
-        link = message.link
+        link, is_admitted = message.link, not message.requests
+        if not is_admitted:
+            with leaving_to_a_sweeper(message.run_id):
+                is_admitted = admission.admits(message)
+        if not is_admitted:
+            continue
         ticket = ticket_for(engine, message.run_id, link, message.stamp)
         try:
             confirms.append(
@@ -65,6 +106,7 @@ def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishCo
             _record_send_failure(engine, ticket, error)
             if isinstance(error, BrokerUnavailable):
                 break
+    pass_on(engine, admission.changes)
     return confirms
 
 
@@ -132,6 +174,12 @@ def send_notices(
                 told_state = engine.publisher.store_run_result(run_id)
             elif notice.kind == "used results":
                 _drop_used_results(engine, run_id, notice.subject)
+            elif notice.kind in follow_ups.KINDS:
+                for changes in follow_ups.follow_up(engine, run_id, notice):
+                    pass_on(engine, changes)
+            elif notice.kind == "deadline":
+                pass_on(engine, deadlines.enforce(engine, run_id))
+                continue  # the write that acts on it takes it out
             elif (parts := engine.publisher.notice_steps(run_id, notice, in_pool=in_pool)) is None:
                 continue
             else:

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import LinkFailed, RunParked
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.names import clean_text
-from celery_ckpt.model.records import Event, Link, ParkCause
+from celery_ckpt.model.records import Event, Link, OutboxEntry, ParkCause
 from celery_ckpt.model.states import LinkState
+from celery_ckpt.model.transitions import move_to
+from celery_ckpt.payload.failed import Failed
 from celery_ckpt.payload.failures import Failure
 
 
@@ -83,3 +85,27 @@ def crash_outcome(run_id: str, link: Link, cause: str) -> Outcome:
         )
         return error_outcome("FAILURE", "crashed", link, failed, crashed=True)
     return Outcome(state="QUEUED", event=Event("crashed", link.worker or "", clean_text(cause)), crashed=True)
+
+
+def failed_unsent(engine: Engine, link: Link, error: Exception) -> tuple[Link, Event]:
+    """Return a queued link as failed, with no attempt, and its line of history."""
+    event = encrypt_event(engine, error_outcome("FAILURE", "failed", link, error).event)
+    event = replace(
+        event, who=current_user(), link=link.name, attempt=link.attempts, state="FAILURE", task_id=link.task_id
+    )
+    return replace(move_to(link, "FAILURE"), error=event.error, outbox=OutboxEntry()), event
+
+
+def with_member_result(engine: Engine, link: Link, outcome: Outcome, *, child_has_failed: bool = False) -> Outcome:
+    """Give an outcome the result of the link's member, if it may end that and leave the run going."""
+    if link.revisit or all(member.tolerate == 0 for member in link.plan.groups):
+        return outcome
+    if outcome.ends_run:
+        return replace(outcome, ends_run=False, member_result=outcome.result)
+    may_have_worked = (
+        link.doubt or outcome.result_lost or link.result.lost or (link.plan.child and not child_has_failed)
+    )
+    if outcome.state not in ("FAILURE", "IGNORED") or may_have_worked:
+        return outcome
+    error = "Ignore" if outcome.state == "IGNORED" else Failure.decode(outcome.event.error, engine.codec).summary
+    return replace(outcome, member_result=engine.codec.records.encode(Failed(link.name, error), "json", own=True)[0])

@@ -1,15 +1,15 @@
 """Starts a run, or applies the rules for a run id that is already taken."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from celery_ckpt.engine import outbox, unsent
+from celery_ckpt.engine import admission, outbox, unsent
 from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.engine.outcomes import has_lost_result
-from celery_ckpt.errors import RunConflict, StoreUnavailable, UnreadableValue
+from celery_ckpt.errors import RunConflict, StoreUnavailable, UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import Plan, RunUpdate, Submission
 from celery_ckpt.model.records import Event, Link, Snapshot
@@ -33,6 +33,8 @@ def submit(
     with ExitStack() as first_message:
         try:
             context = first_message.enter_context(engine.publisher.first_message(submission))
+            if submission.options.raise_if_busy:
+                _take_text_or_raise(engine, submission, resume=resume)
             change = engine.store.create(replace(submission, context=context), engine.settings.grace)
         except StoreUnavailable as error:
             raise type(error)(f"{error} Sending it again under this run id is safe.", run_id=run_id) from None
@@ -40,7 +42,13 @@ def submit(
             for link in engine.store.read(run_id, refused).links if refused else ():
                 unsent.fail(engine, run_id, link, (refused or {})[link.name], in_pool=False)
             messages = tuple(one for one in change.messages if one.link.name not in (refused or ()))
-            outbox.deliver(engine, replace(change, messages=messages))
+            if change.run.exclusive and not messages:  # its turn goes by when it was sent, not by its countdown
+                with outbox.leaving_to_a_sweeper(run_id):
+                    outbox.pass_on(engine, admission.queue_for_text(engine, change.run))
+            if submission.parent:  # in eager mode too, a child runs once its link has begun to wait
+                outbox.pass_on(engine, [replace(change, messages=messages)])
+            else:
+                outbox.deliver(engine, replace(change, messages=messages))
             return
     if compare and (found := plan_difference(engine, run_id, submission.plan)):
         advice = "Use a new run id for other work, Run(id).resume() to continue the stored run, or replan to change it."
@@ -54,6 +62,17 @@ def submit(
         )
     for name, continuation in submission.continuations.items():
         outbox.deliver(engine, engine.store.attach(run_id, name, continuation, engine.settings.grace))
+
+
+def _take_text_or_raise(engine: Engine, submission: Submission, *, resume: bool) -> None:
+    """Raise `RunBusy` if another run has the text, unless sending this one again starts nothing."""
+    with suppress(UnknownRun):
+        if engine.store.run_record(submission.run_id).state != "FAILURE" or not resume:
+            return
+    busy, changes = admission.take_text(engine, submission.run_id, submission.options.exclusive or "")
+    outbox.pass_on(engine, changes)
+    if busy:
+        raise busy
 
 
 def _resume_if_failed(
@@ -75,7 +94,7 @@ def _resume_if_failed(
 
 def plan_difference(engine: Engine, run_id: str, plan: Plan) -> tuple[str, str] | None:
     """Compare a plan with a stored run. Return the first link that differs and how, or None."""
-    stored = [link for link in engine.store.read(run_id).links if link.plan.parent is None]
+    stored = [link for link in engine.store.read(run_id).links if link.plan.parent is None and link.plan.undoes is None]
     calls = engine.store.values(run_id, "call", [link.name for link in stored])
     for old, new in zip(stored, plan.links, strict=False):
         if found := link_difference(engine, old, calls.get(old.name, b""), new, plan.calls.get(new.name, b"")):

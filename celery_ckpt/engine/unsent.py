@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.core import Engine, current_user
-from celery_ckpt.engine.outcomes import encrypt_event, error_outcome
-from celery_ckpt.model.records import Event, Link, OutboxEntry, ValueKey, ValueKind
-from celery_ckpt.model.transitions import Moment, enqueue, move_to, schedule_send
+from celery_ckpt.engine.outcomes import failed_unsent
+from celery_ckpt.model.records import Event, Link, ValueKey, ValueKind
+from celery_ckpt.model.transitions import Moment, enqueue, schedule_send
 
 ACTION = "sent by its task"
 
@@ -40,10 +40,6 @@ def fail(engine: Engine, run_id: str, link: Link, error: Exception, *, in_pool: 
     """Fail a queued link that its task would not send, unless it has moved on."""
     if link.state != "QUEUED":
         return
-    event = encrypt_event(engine, error_outcome("FAILURE", "failed", link, error).event)
-    event = replace(
-        event, who=current_user(), link=link.name, attempt=link.attempts, state="FAILURE", task_id=link.task_id
-    )
-    failed = replace(move_to(link, "FAILURE"), error=event.error, outbox=OutboxEntry())
+    failed, event = failed_unsent(engine, link, error)
     if change := engine.store.change_queued(run_id, (link, failed), {}, event, engine.settings.grace):
         outbox.send_notices(engine, run_id, change.notices, in_pool=in_pool)

@@ -114,6 +114,7 @@ class LeaseKeeper:
         return len(lapsed) == BATCH
 
     def _end(self, run_id: str, link: Link, outcome: Outcome, *, if_lapsed: bool = False) -> None:
+        outcome = outcomes.with_member_result(self._engine, link, outcome)
         # No grace: what this queues is due at once, and the sweeper publishes it.
         if self._engine.store.complete(run_id, link.name, link.lease.token or "", outcome, 0.0, if_lapsed=if_lapsed):
             log.warning("Run %r, link %r is now %s: %r", run_id, link.name, outcome.state, outcome.event.why)

@@ -13,13 +13,21 @@ _LOG_EVERY = 30.0
 
 
 class PeriodicThread(threading.Thread):
-    """Calls `work` every `interval` seconds, and again at once while it returns True."""
+    """Calls `work` every `interval` seconds, or as often as `pause` says, and at once if it returns True."""
 
-    def __init__(self, name: str, work: Callable[[], bool], interval: float, done: threading.Event) -> None:
+    def __init__(
+        self,
+        name: str,
+        work: Callable[[], bool],
+        interval: float,
+        done: threading.Event,
+        pause: Callable[[], float] | None = None,
+    ) -> None:
         super().__init__(name=f"celery_ckpt-{name}", daemon=True)
         self._work = work
         self._interval = interval
         self._done = done
+        self._pause_after_work = pause
         self._woken = threading.Event()
         self._busy = threading.Lock()
         self._paused = False
@@ -42,6 +50,8 @@ class PeriodicThread(threading.Thread):
             self._woken.clear()
             with self._busy:
                 more = self._work_once()
+            if self._pause_after_work:
+                next_at = time.monotonic() + self._pause_after_work()
             self._woken.wait(0.001 if more else max(0.001, next_at - time.monotonic()))
 
     def _work_once(self) -> bool:

@@ -60,7 +60,10 @@ class Pruner:
         """
         engine = self._engine
         with suppress(UnknownRun):
-            if (run := engine.store.begin_pruning(run_id, may)) is None:
+            if self.is_still_needed(run := engine.store.run_record(run_id)):
+                engine.store.postpone_pruning(run)
+                return False
+            if (begun := engine.store.begin_pruning(run_id, may)) is None:
                 return engine.store.run_record(run_id).pruned == "done"
             try:
                 self._delete_blobs(run_id)
@@ -72,8 +75,15 @@ class Pruner:
             except Exception as error:
                 log.warning("Run %r is half pruned, and a worker will try again: %s", run_id, Failure.of(error).summary)
                 return False
-            engine.store.end_pruning(run)
+            engine.store.end_pruning(begun)
         return True
+
+    def is_still_needed(self, run: RunRecord) -> bool:
+        """Return whether a run is the child of one that may still go on."""
+        parents = self._engine.store.backend.records(
+            [run.parent_run or ""] if run.parent_link and not run.pruned else []
+        )
+        return any(not (parent.has_ended or parent.pruned) for parent in parents)
 
     def delete_records(self, run_id: str, atomics: Sequence[Boundary]) -> None:
         """Delete the records of the blocks that are done, and of earlier generations. A copy may go on with others."""

@@ -11,31 +11,43 @@ from dataclasses import replace
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import RunUpdate
-from celery_ckpt.model.graph import downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
+from celery_ckpt.model.graph import counted_links, downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
-from celery_ckpt.model.records import ASKING, Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
+from celery_ckpt.model.records import ASKING, CHILD, Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
+from celery_ckpt.model.tolerance import count_tolerated
 from celery_ckpt.model.transitions import Moment, enqueue, move_to
 from celery_ckpt.settings import suggestion
 
 Values = Mapping[ValueKey, bytes | None]
 
 
-def resume(snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str] = ()) -> RunUpdate | None:
-    """Queue the failed and parked links again, except those in `leaving`, and lift a cancel."""
+def resume(
+    snapshot: Snapshot, at: Moment, event: Event, leaving: Collection[str] = (), children: Collection[str] = ()
+) -> RunUpdate | None:
+    """Queue the failed and parked links again, except those in `leaving`, and lift a cancel.
+
+    The links that wait for these `children` are queued too, and resume them.
+    """
+    if snapshot.run.state == "UNDONE":
+        raise InvalidAction("It has been undone. To start it again, call redo().", run_id=snapshot.run.id)
     if snapshot.run.state == "IGNORED":
-        stopped = next(link for link in snapshot.links if link.state == "IGNORED")
+        stopped = next(link for link in counted_links(snapshot) if link.state == "IGNORED")
         raise refusal(snapshot, stopped, "It raised Ignore to stop the run. To run it again, rewind to it.")
-    stuck = [
-        link
-        for link in snapshot.links
-        if link.state in ("FAILURE", "PARKED")
-        and link.parked_by not in ("crash", "unmatched")
-        and link.name not in leaving
-    ]
+    stuck = [link for link in resumable(snapshot, children) if link.name not in leaving]
     if snapshot.run.state == "SUCCESS" or not (stuck or snapshot.run.cancelled):
         return None
     return _continue_run(snapshot, at, event, [requeue(link, at) for link in stuck])
+
+
+def resumable(snapshot: Snapshot, children: Collection[str]) -> list[Link]:
+    """Return the links that a resume queues."""
+    return [
+        link
+        for link in counted_links(snapshot)
+        if (link.state in ("FAILURE", "PARKED") and link.parked_by not in ("crash", "unmatched"))
+        or (link.blocked_by == CHILD and link.plan.child in children)
+    ]
 
 
 def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
@@ -81,7 +93,8 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
     """Let every link run that has parked over its list, or over what it sends: one link and its members, or all."""
     if parent is not None:
         find_link(snapshot, parent)
-    members = (link for link in snapshot.links if parent in (None, link.plan.parent))
+    # The undo of a skipped link parks in the same way, over another question.
+    members = (link for link in counted_links(snapshot) if link.plan.parent and parent in (None, link.plan.parent))
     held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
     senders = (link for link in snapshot.links if parent in (None, link.plan.parent, link.name))
     changed = [_run_as_new(link, at) for link in held] + [requeue(s, at) for s in senders if s.parked_by in ASKING]
@@ -105,6 +118,8 @@ def skip(name: str, result: bytes, snapshot: Snapshot, at: Moment, event: Event)
     link = find_link(snapshot, name)
     if link.state not in ("FAILURE", "PARKED"):
         raise refusal(snapshot, link, f"It is {link.state}. Only a failed or parked link can be skipped.")
+    if link.is_tolerated:
+        raise refusal(snapshot, link, "The run has gone on without it. To run it again, rewind to it.")
     _refuse_doubt(snapshot, link)
     if link.revisit == "check":
         raise refusal(
@@ -142,14 +157,31 @@ def accept_inputs(name: str, snapshot: Snapshot, at: Moment, event: Event) -> Ru
 def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: bool = False) -> RunUpdate | None:
     """Queue a link again, and clear the results of it and of all that depends on it."""
     target = find_link(snapshot, name)
-    undone = downstream_of(snapshot.links, name)
-    for link in undone:
-        if link.state == "STARTED":
-            raise refusal(snapshot, link, "It is running. Cancel the run, wait for the link to end, then rewind.")
+    undone = cleared_by(snapshot.links, [name])
+    _refuse_running(snapshot, undone)
     if target.state == "PENDING":
         raise refusal(snapshot, target, "The run has not reached it. Rewind to an earlier link, or resume.")
     if target.state == "QUEUED" and target.finished_at is None and not (snapshot.run.halted or forgets):
         return None
+    return restart(undone, snapshot, at, event)
+
+
+def cleared_by(links: Sequence[Link], names: Collection[str]) -> list[Link]:
+    """Return the links that a rewind to these runs again. A member that has ended early starts again where it did."""
+    while True:
+        cleared = downstream_of(links, *names)
+        ended = {link.ended_member for link in cleared} - {None}
+        reached = {link.name for link in cleared}
+        if not (more := {link.name for link in links if link.ended_member in ended} - reached):
+            return cleared
+        names = {*names, *more}
+
+
+def restart(
+    undone: Sequence[Link], snapshot: Snapshot, at: Moment, event: Event, also: Iterable[Link] = ()
+) -> RunUpdate:
+    """Clear these links, and queue those of them that wait for nothing. Those in `also` are only queued again."""
+    _refuse_running(snapshot, undone)
     names = {link.name for link in undone}
     for link in snapshot.links:
         if link.ends_run and link.name not in names:
@@ -160,26 +192,34 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
         if link.plan.parent in names:
             _refuse_doubt(snapshot, link)
     needed = refuse_dropped(snapshot, snapshot.links, undone)
-    kept = {link.name for link in snapshot.links if link.committed} - names
+    kept = {link.name for link in snapshot.links if link.has_released} - names
     spent = spent_among(undone)
     undone = [replace(link, spent=link.name in spent) for link in undone]
-    changed = [requeue(_clear_outcome(undone[0]), at)]
-    changed += [
-        replace(
-            move_to(_reset_budgets(_clear_outcome(link)), "PENDING"),
-            blockers=len(set(link.plan.after) - kept),
-            queued_at=None,
-            due_at=None,
-        )
-        for link in undone[1:]
-        if link.plan.parent not in names
-    ]
+    changed = [_start_again(link, kept, at) for link in undone if link.plan.parent not in names]
+    changed += [requeue(link, at) for link in also if link.name not in names]
     # A link that runs again may choose another replacement. The members' calls stay, to match it with.
     dropped = tuple(link.name for link in undone if link.plan.parent in names)
     kinds: tuple[ValueKind, ...] = ("result", "retry", "retry keywords")
-    values: Values = {(link.name, kind): None for link in undone for kind in kinds if link.state != "PENDING"}
+    has_values = (link for link in undone if link.state != "PENDING" or link.is_bypassed or snapshot.run.undo)
+    values: Values = {(link.name, kind): None for link in has_values for kind in kinds}
     update = _continue_run(snapshot, at, event, changed, values, dropped)
-    return replace(update, depends_on=(*update.depends_on, *needed), rewinds=True)
+    fields = update.fields | {"tolerated_in": count_tolerated(one for one in snapshot.links if one.name not in names)}
+    return replace(update, depends_on=(*update.depends_on, *needed), rewinds=True, fields=fields)
+
+
+def _start_again(link: Link, kept: set[str], at: Moment) -> Link:
+    blockers, cleared = len(set(link.plan.after) - kept), _clear_outcome(link)
+    if not blockers and link.state != "PENDING":
+        return requeue(cleared, at)
+    return replace(move_to(_reset_budgets(cleared), "PENDING"), blockers=blockers, queued_at=None, due_at=None)
+
+
+def _refuse_running(snapshot: Snapshot, links: Iterable[Link]) -> None:
+    for link in links:
+        if link.state == "STARTED":
+            raise refusal(snapshot, link, "It is running. Cancel the run, wait for the link to end, then rewind.")
+        if link.blocked_by == CHILD:
+            raise refusal(snapshot, link, "Its child run goes on. Cancel the run, wait for the child, then rewind.")
 
 
 def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
@@ -209,6 +249,12 @@ def find_link(snapshot: Snapshot, name: str) -> Link:
     raise InvalidAction(f"It has no link named {name!r}. {advice}", run_id=snapshot.run.id)
 
 
+def refuse_reversed(snapshot: Snapshot, name: str) -> None:
+    """Refuse an action on a link that an undo has left behind."""
+    if snapshot.run.undo is not None and (link := find_link(snapshot, name)).plan.undoes is None:
+        raise refusal(snapshot, link, "Its run goes forward no more. Once that is undone, redo() starts it again.")
+
+
 def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
     """Refuse an answer that was given for another attempt than the link's last."""
     link = find_link(snapshot, name)
@@ -235,14 +281,17 @@ def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ..
         links = {link.name: link for link in splice_replacements(merge_plan(snapshot.links, update.plan))}
     for name in update.dropped if update else ():
         del links[name]
+    links |= {link.name: link for link in (update.added.links if update and update.added else ())}
+    if (update.fields if update else {}).get("undo", snapshot.run.undo) is not None:
+        links = {name: link for name, link in links.items() if link.plan.undoes is not None}
     reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.committed and link.revisit != "renew")
     if update is None or update.cancelled or (update.signal and not update.wakes):
         return reuses, ()
     blocked: set[str] = set()
-    kept = set(reuses)
+    kept = {*reuses, *(name for name, link in links.items() if link.ended_member)}
     for link in links.values():
         if (
-            link.state in ("FAILURE", "PARKED", "IGNORED")
+            (link.state in ("FAILURE", "PARKED", "IGNORED") and not link.is_tolerated)
             or _is_unmatched(link)
             or not blocked.isdisjoint(link.plan.after)
         ):
@@ -263,13 +312,15 @@ def _continue_run(
     ended_by = None if snapshot.run.ended_by in {*links, *dropped} else snapshot.run.ended_by
     if ended_by is not None:
         raise InvalidAction("It ended the run. To go on, rewind to it.", run_id=snapshot.run.id, link=ended_by)
-    if snapshot.run.halted:
-        # Workers have dropped their messages, and sweepers may have taken them out of the outbox.
+    is_overdue = snapshot.run.on_deadline == "cancelled"
+    stays_cancelled = is_overdue and event.action != "resume"
+    if snapshot.run.halted and not stays_cancelled:
+        # Workers have dropped their messages, and sweepers may have taken them out of the outbox or out of line.
         # A plain task's message cannot be dropped, so that one is still on its way.
         settled = {*links, *dropped}
         for link in snapshot.links:
             if (
-                link.state == "QUEUED"
+                (link.state == "QUEUED" or link.blocked_by)
                 and link.name not in settled
                 and not (link.plan.kind == "plain" and link.outbox.sends)
             ):
@@ -278,6 +329,8 @@ def _continue_run(
     return RunUpdate(
         expected=snapshot.run,
         event=event,
+        cancelled=stays_cancelled,
+        fields={"on_deadline": None} if is_overdue and not stays_cancelled else {},
         links=tuple(links.values()),
         values=values or {},
         dropped=dropped,
@@ -294,7 +347,17 @@ def requeue(link: Link, at: Moment) -> Link:
 def _reset_budgets(link: Link) -> Link:
     # Workers discard a revoked task id for hours, and result backends remember a failed one.
     task_id = str(uuid.uuid4())
-    return replace(link, task_id=task_id, retries=0, crashes=0, error=None, parked_by=None, lane=None, asked_at=None)
+    return replace(
+        link,
+        task_id=task_id,
+        retries=0,
+        crashes=0,
+        error=None,
+        parked_by=None,
+        lane=None,
+        asked_at=None,
+        blocked_at=None,
+    )
 
 
 def _clear_outcome(link: Link) -> Link:
@@ -303,6 +366,7 @@ def _clear_outcome(link: Link) -> Link:
         retry_options=None,
         skipped=False,
         ends_run=False,
+        ended_member=None,
         replaced_by=None,
         started_at=None,
         finished_at=None,

@@ -6,7 +6,19 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 BoundaryKind = Literal[
-    "step", "effect", "atomic", "loop", "sleep", "wait", "signal", "send", "addition", "kept addition", "question"
+    "step",
+    "effect",
+    "atomic",
+    "loop",
+    "sleep",
+    "wait",
+    "signal",
+    "send",
+    "addition",
+    "kept addition",
+    "question",
+    "child",
+    "key",
 ]
 BoundaryState = Literal[
     "open",  # an effect's intent, a block that may have committed, a loop's cursor, or a wait's deadline
@@ -23,9 +35,11 @@ KEPT_ON_REWIND: tuple[BoundaryKind, ...] = ("effect", "atomic")
 CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait", "addition", "question")
 # A run that a link has sent survives it too, and has keys of its own.
 WRITES: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, "send")
-ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "kept addition", "signal")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "kept addition", "signal", "child", "key")
 # The name under which a link asks whether what it sends is new. A person's `rerun` makes it done.
 QUESTION = "#is what it sends new?"
+# The names under which a link notes that its child run exists, and the generation that a redo has given its key.
+CHILD_SENT, KEY = "#child run", "#key"
 # Signals belong to the run. They are kept under this, which is no link's name.
 SIGNALS = "#signals"
 ATOMIC_TABLE = "ckpt_atomic_records"

@@ -6,18 +6,22 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.formats import Row
 from celery_ckpt.model.records import (
     Cost,
     Event,
     Link,
     Notice,
+    NoticeKind,
     ParkCause,
+    Place,
     Progress,
     RestoreMark,
     RunRecord,
     ValueKey,
     ValueKind,
 )
+from celery_ckpt.model.semaphores import Request, requests_of
 from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 
@@ -43,6 +47,38 @@ class Plan:
     named: frozenset[str] = frozenset()  # the links that have a `ckpt_name`
     unchanged: frozenset[str] = frozenset()  # in a replan, the links yet to start that stay as they are
 
+    @property
+    def has_children(self) -> bool:
+        """Whether one of its links stands for a child run."""
+        return any(link.plan.child for link in self.links)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a run takes turns with others, and what happens when it fails or is late."""
+
+    exclusive: str | None = None
+    raise_if_busy: bool = False
+    undo_on_failure: bool = False
+    deadline: float | None = None
+    cancel_on_deadline: bool = False
+
+
+class Parent(NamedTuple):
+    """The link that a child run stands for, and what the child inherits through it."""
+
+    run: str
+    link: str
+    task_id: str
+    places: tuple[Place, ...]
+    texts: tuple[str, ...]
+
+    @property
+    def fields(self) -> Row:
+        """What makes a run's record that of this link's child."""
+        link = {"parent_run": self.run, "parent_link": self.link, "parent_task": self.task_id}
+        return link | {"places": self.places, "texts_above": self.texts, "watched": True}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
@@ -62,6 +98,8 @@ class Submission:
     changed_calls: Mapping[str, bytes] = field(default_factory=dict)  # by a first link's own `apply_async`
     parent_run: str | None = None
     trusted_since: float | None = None  # its parent's, if a store that went back may have lost this very run
+    options: RunOptions = RunOptions()
+    parent: Parent | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +216,9 @@ class Outcome:
     begun: str | None = None  # as in `BoundaryWrite`
     progress: Progress | None = None
     awaits: str | None = None
+    awaits_child: bool = False
+    # The result of its member, if that is in a tolerant group and may end here.
+    member_result: bytes | None = None
     need: ExpiredResult | None = None
     offered: str | None = None
     cost: Cost = field(default_factory=Cost)
@@ -217,6 +258,13 @@ class RunUpdate:
     whole_run: bool = False  # it applies only at the expected revision
     if_not_ended: bool = False
     rewinds: bool = False
+    added: Plan | None = None  # links that wait for none of the run's others
+    recount: Mapping[str, int] = field(default_factory=dict)  # is added to the run's counts, beyond what its moves do
+    expect: Row = field(default_factory=dict)  # further fields of the record that must still hold
+    fields: Row = field(default_factory=dict)
+    notices: tuple[tuple[NoticeKind, str], ...] = ()
+    retired_notices: tuple[Notice, ...] = ()
+    counter: str | None = None
     trusted_since: float | None = None
 
 
@@ -231,6 +279,7 @@ class OutboxMessage:
     parent_id: str | None
     stamp: float
     context: bytes | None = None  # its run's
+    requests: tuple[Request, ...] = ()  # what must be granted before it is published
 
     @classmethod
     def of(
@@ -245,6 +294,7 @@ class OutboxMessage:
             parent_id=parent_id,
             stamp=now,
             context=run.context,
+            requests=requests_of(run, link),
         )
 
 

@@ -20,8 +20,10 @@ from celery_ckpt.model.records import (
     Lease,
     Link,
     LinkPlan,
+    Membership,
     Notice,
     OutboxEntry,
+    Place,
     RestoreMark,
     ResultInfo,
     RunRecord,
@@ -137,6 +139,9 @@ LINK_PLAN = StoredForm(
     not_before=Field("not_before", None),
     has_callbacks=Field("has_callbacks", False),
     has_errbacks=Field("has_errbacks", False),
+    groups=Field("groups", (), lambda stored: tuple(Membership(*one[:5]) for one in stored or ())),
+    child=Field("child", None),
+    undoes=Field("undoes", None),
 )
 
 LINK = StoredForm(
@@ -207,6 +212,9 @@ LINK = StoredForm(
     suspect=Field("suspect", None),
     resolved=Field("resolved", None),
     last_write=Field("last_write", None),
+    blocked_by=Field("blocked_by", None),
+    blocked_at=Field("blocked_at", None),
+    ended_member=Field("ended_member", None),
     extra=Field("extra", None),
 )
 LINK_STATE = tuple(name for name in LINK.names if name not in LINK_PLAN.names and name != "name")
@@ -248,6 +256,22 @@ RUN = StoredForm(
     plan_version=Field("plan_version", 0),
     checked_at=Field("checked_at", None),
     parent_run=Field("parent_run", None),
+    watched=Field("watched", False, bool),
+    blocked=Field("blocked", 0, int),
+    exclusive=Field("exclusive", None),
+    has_children=Field("has_children", False, bool),
+    parent_link=Field("parent_link", None),
+    parent_task=Field("parent_task", None),
+    places=Field("places", (), lambda stored: tuple(Place(*one[:4]) for one in stored or ())),
+    texts_above=Field("texts_above", (), _names),
+    tolerated=Field("tolerated", 0, int),
+    tolerated_in=Field("tolerated_in", None, lambda stored: dict(stored or ()) or None),
+    undo_on_failure=Field("undo_on_failure", False, bool),
+    undo=Field("undo", None),
+    redos=Field("redos", 0, int),
+    deadline=Field("deadline", None, _number),
+    on_deadline=Field("on_deadline", None),
+    overdue=Field("overdue", False, bool),
     damage=Field("damage", None),
     extra="extra",
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.names import KEY_NAMESPACE
-from celery_ckpt.model.records import Link
+from celery_ckpt.model.records import Link, Snapshot
 
 JOIN_PREFIX = "#"
 
@@ -49,11 +49,12 @@ def splice_replacements(links: Sequence[Link]) -> tuple[Link, ...]:
     return tuple(ordered)
 
 
-def downstream_of(links: Sequence[Link], start: str) -> list[Link]:
-    """Return the link named `start`, then every link that depends on it."""
+def downstream_of(links: Sequence[Link], *starts: str) -> list[Link]:
+    """Return the named links and every link that depends on one, in reading order."""
+    first = set(starts)
     reached: dict[str, Link] = {}
     for link in links:
-        if link.name == start or any(name in reached for name in link.plan.after):
+        if link.name in first or any(name in reached for name in link.plan.after):
             reached[link.name] = link
     return list(reached.values())
 
@@ -81,6 +82,13 @@ def group_id(run_id: str, join: str) -> str:
 def tasks_of(links: Sequence[Link]) -> list[Link]:
     """Return the links that have a task, leaving out joins."""
     return [link for link in links if link.plan.kind != "join"]
+
+
+def counted_links(snapshot: Snapshot) -> list[Link]:
+    """Return the links that a run's state follows from: during an undo, only those that reverse others."""
+    if snapshot.run.undo is not None:
+        return [link for link in snapshot.links if link.plan.undoes is not None]
+    return [link for link in snapshot.links if not (link.is_tolerated or link.is_bypassed)]
 
 
 def has_started(link: Link) -> bool:

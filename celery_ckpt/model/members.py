@@ -36,6 +36,8 @@ class Member:
     suspect: bool = False
     resolved: str | None = None
     begun: str | None = None
+    child: str | None = None
+    undo_options: str = ""  # its options in base64, once it has had an attempt, for an undo
     # Of the link's replacements, counted from 0: the one with which it last came in, and the last that it was in.
     since: int = 0
     last: int = 0
@@ -92,6 +94,8 @@ def record_progress(
                 suspect=bool(link.suspect),
                 resolved=link.resolved,
                 begun=link.begun,
+                child=link.plan.child,
+                undo_options=b64encode(link.plan.options).decode() if link.attempts else "",
             )
     return members
 
@@ -168,7 +172,9 @@ def rename_links(plan: Plan, names: Mapping[str, str]) -> Plan:
 
     def rename(link: Link) -> Link:
         after, successors = tuple(map(new, link.plan.after)), tuple(map(new, link.plan.successors))
-        return replace(link, name=new(link.name), plan=replace(link.plan, after=after, successors=successors))
+        groups = tuple(one._replace(last=new(one.last)) for one in link.plan.groups)
+        planned = replace(link.plan, after=after, successors=successors, groups=groups)
+        return replace(link, name=new(link.name), plan=planned)
 
     calls = {new(name): call for name, call in plan.calls.items()}
     return replace(plan, links=tuple(map(rename, plan.links)), calls=calls, last=new(plan.last))

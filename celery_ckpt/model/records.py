@@ -25,7 +25,20 @@ ValueKey = tuple[str, ValueKind]  # link, kind
 # A join has no task: it commits when its predecessors have, and stands for the list of their results.
 # A plain task holds no lease and reports through a callback. One known only by name may be either.
 LinkKind = Literal["checkpointed", "plain", "by name", "join"]
-NoticeKind = Literal["state", "callbacks", "errbacks", "shared errbacks", "success", "stop", "used results"]
+NoticeKind = Literal[
+    "state",
+    "callbacks",
+    "errbacks",
+    "shared errbacks",
+    "success",
+    "stop",
+    "used results",
+    "idle",  # nothing of a `watched` run is running or queued
+    "child",  # a link, or the whole run, has news for its child run
+    "parent",  # the run has become a child, and its parent may have been cancelled meanwhile
+    "deadline",  # is due only at the deadline
+    "overdue",  # fires the errbacks of a run that its deadline has cancelled
+]
 ParkCause = Literal[
     "crash",
     "unreadable",
@@ -38,6 +51,7 @@ ParkCause = Literal[
     "restored",
     "sends",
     "additions",
+    "no return",
 ]
 # The causes for which a link has stored a question, which `rerun` answers.
 ASKING: tuple[ParkCause, ...] = ("sends", "additions")
@@ -45,6 +59,10 @@ ASKING: tuple[ParkCause, ...] = ("sends", "additions")
 Revisit = Literal["check", "renew"]
 # What a link `needs` while the run's inputs are being checked.
 CHECKS = "#checks"
+# What a link is `blocked_by` while its child run goes on.
+CHILD = "#child"
+# Why a run is being reversed: a person has asked, it has failed, or its parent is being reversed.
+Undo = Literal["asked", "failed", "parent"]
 # A finished run's retention class: the setting for runs, the one for lone tasks, or its own period.
 Shelf = Literal["run", "task", "own"]
 Listing = RunState | Literal["PRUNED"]
@@ -56,6 +74,33 @@ class Progress(NamedTuple):
 
     done: float
     total: float | None
+
+
+class Membership(NamedTuple):
+    """A link's part in one member of a group that has `ckpt_concurrency` or `ckpt_tolerate`.
+
+    A link or a chain that has `ckpt_tolerate` itself is the only member of such a group.
+    """
+
+    group: str
+    last: str  # the member's last link, as it was planned
+    position: int
+    concurrency: int  # 0 for no limit
+    tolerate: int | None  # how many members may fail. None for all
+
+    @property
+    def id(self) -> str:
+        """A name for the member, which is unique in its run."""
+        return f"{self.group}/{self.position}"
+
+
+class Place(NamedTuple):
+    """A member's place in a group of limited `size`."""
+
+    group: str
+    member: str
+    position: int
+    size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +118,9 @@ class LinkPlan:
     not_before: float | None = None
     has_callbacks: bool = False
     has_errbacks: bool = False
+    groups: tuple[Membership, ...] = ()  # outermost first
+    child: str | None = None  # the id of the run that it stands for
+    undoes: str | None = None  # the link that it reverses. Empty for a join among such links
 
 
 @dataclass(frozen=True)
@@ -173,6 +221,9 @@ class Link:
     revisit: Revisit | None = None  # it has committed, and is out of SUCCESS only for this
     awaits: str | None = None  # the boundary at which it is WAITING
     needs: str | None = None  # it is WAITING for CHECKS, or for this link's result to be renewed
+    blocked_by: str | None = None  # it is WAITING for its CHILD, or for the semaphore with this label
+    blocked_at: float | None = None  # when it was first blocked, since its last attempt
+    ended_member: str | None = None  # the id of the tolerant member that it has ended, or was bypassed with
     asked_at: float | None = None  # when it first asked for a renewal, since its body last ran to an end
 
     # Its boundaries.
@@ -210,6 +261,21 @@ class Link:
         return self.state == "SUCCESS" or self.revisit is not None
 
     @property
+    def is_tolerated(self) -> bool:
+        """Whether the link has failed or raised `Ignore`, and its run goes on all the same."""
+        return self.ended_member is not None and self.state in ("FAILURE", "IGNORED")
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether the link will not run, because its member has ended before it."""
+        return self.ended_member is not None and self.state == "PENDING"
+
+    @property
+    def has_released(self) -> bool:
+        """Whether the links after it no longer wait for it."""
+        return self.committed or self.is_tolerated or (self.is_bypassed and not self.blockers)
+
+    @property
     def is_spent(self) -> bool:
         """Whether an attempt may have used one of the link's idempotency keys."""
         return self.attempts > 0 if self.spent is None else self.spent
@@ -236,7 +302,7 @@ class RunRecord:
 
     id: str
     state: RunState
-    tally: Mapping[LinkState, int]  # without joins
+    tally: Mapping[LinkState, int]  # without joins, tolerated or bypassed links, and all that an undo reverses
     revision: int
     state_revision: int  # the revision that last changed `state`
     cancelled: bool
@@ -269,6 +335,23 @@ class RunRecord:
     plan_version: int = 0  # grows with each rewind, replan and change of its continuations
     checked_at: float | None = None  # when a check of its inputs last passed
     parent_run: str | None = None  # the run from whose link it was sent
+    watched: bool = False  # it gets a notice whenever it falls idle
+    blocked: int = 0  # links that wait for a semaphore or a child run
+    exclusive: str | None = None
+    has_children: bool = False
+    # Of a child run: the link that stands for it, and that link's task id when it last sent or resumed it.
+    parent_link: str | None = None
+    parent_task: str | None = None
+    places: tuple[Place, ...] = ()  # that its ancestors' groups give it
+    texts_above: tuple[str, ...] = ()  # each ancestor's exclusive text, which may be empty
+    tolerated: int = 0  # links
+    tolerated_in: Mapping[str, int] | None = None  # members, by group, where a group allows only so many
+    undo_on_failure: bool = False
+    undo: Undo | None = None  # set from the start of an undo until a redo
+    redos: int = 0
+    deadline: float | None = None
+    on_deadline: Literal["cancel", "cancelled"] | None = None  # the second while that cancel stands
+    overdue: bool = False  # the deadline has been acted on
     damage: str | None = None  # why it cannot be read. See `damage.py`
     extra: str | None = None  # a later release's fields
 
@@ -284,22 +367,43 @@ class RunRecord:
 
     @property
     def has_ended(self) -> bool:
-        """Whether only a rewind can make the run go on. The siblings of a link that raised `Ignore` may still wait."""
-        return self.state == "SUCCESS" or (self.state == "IGNORED" and not self.tally["WAITING"])
+        """Whether only a rewind or a redo can make the run go on. The siblings of an ignored link may still wait."""
+        return self.state in ("SUCCESS", "UNDONE") or (self.state == "IGNORED" and not self.tally["WAITING"])
 
     @property
-    def is_at_rest(self) -> bool:
+    def is_busy(self) -> bool:
+        """Whether a link is running, or is queued to."""
+        return bool(self.tally["STARTED"] or (self.tally["QUEUED"] and not self.halted))
+
+    @property
+    def wants_undo(self) -> bool:
+        """Whether the run has failed, and is to be reversed for that once it is at rest."""
+        return self.undo_on_failure and self.undo is None and self.state in ("FAILURE", "IGNORED")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the run has no outcome yet: it goes on, or is about to be reversed."""
+        return self.state in LIVE_STATES or (self.wants_undo and not (self.doubts or self.tally["WAITING"]))
+
+    def is_overdue(self, now: float) -> bool:
+        """Return whether the run had not ended by its deadline."""
+        is_late = self.deadline is not None and self.deadline <= (self.updated_at if self.has_ended else now)
+        return self.overdue or (is_late and any(notice.kind == "deadline" for notice in self.notices))
+
+    @property
+    def is_prunable(self) -> bool:
         """Whether nothing runs, is in doubt or is still to be sent, so that the run can be pruned."""
         if self.damage:
             return self.cancelled
-        return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or self.notices)
+        owed = any(notice.kind != "deadline" for notice in self.notices)
+        return self.state not in LIVE_STATES and not (self.tally["STARTED"] or self.doubts or owed)
 
     @property
     def shelf(self) -> Shelf | None:
         """The run's retention class, or None if it is not to be pruned automatically."""
         if self.pruned:
             return "own" if self.pruned == "begun" else None
-        if not (self.has_ended and self.is_at_rest):
+        if self.notices or not (self.has_ended and self.is_prunable):
             return None
         return "own" if self.retention is not None else "run" if self.delivery is None else "task"
 

@@ -10,11 +10,24 @@ from dataclasses import dataclass, replace
 
 from celery_ckpt.model.boundaries import WRITES
 from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, Submission
-from celery_ckpt.model.records import FORMAT, Event, Lease, Link, Notice, NoticeKind, OutboxEntry, ResultInfo, RunRecord
+from celery_ckpt.model.records import (
+    CHILD,
+    FORMAT,
+    Event,
+    Lease,
+    Link,
+    Notice,
+    NoticeKind,
+    OutboxEntry,
+    ResultInfo,
+    RunRecord,
+)
 from celery_ckpt.model.states import LINK_STATES, MOVES, LinkState, run_state
 
 # A link before and after a change. None where it was added or dropped.
 Move = tuple[Link | None, Link | None]
+# A run's counts of links, besides its tally.
+COUNTS = ("doubts", "checks", "blocked", "tolerated")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +42,9 @@ def move_to(link: Link, state: LinkState) -> Link:
     """Put a link in a new state, with no lease and no timer. Every change of state comes through here."""
     if state not in MOVES[link.state]:
         raise AssertionError(f"link {link.name!r} cannot go from {link.state} to {state}")
-    return replace(link, state=state, lease=Lease(), outbox=link.outbox.due_at(None), awaits=None, needs=None)
+    return replace(
+        link, state=state, lease=Lease(), outbox=link.outbox.due_at(None), awaits=None, needs=None, blocked_by=None
+    )
 
 
 def enqueue(link: Link, at: Moment, delay: float = 0.0, not_before: float | None = None) -> Link:
@@ -43,9 +58,16 @@ def enqueue(link: Link, at: Moment, delay: float = 0.0, not_before: float | None
 
 def release(link: Link, at: Moment) -> Link:
     """Queue a link whose predecessors have all committed. A join has no task, so it commits at once."""
+    if link.is_bypassed:
+        return link
     if link.plan.kind == "join":
         return move_to(link, "SUCCESS")
     return enqueue(link, at, link.plan.delay, link.plan.not_before)
+
+
+def block(link: Link, by: str, now: float) -> Link:
+    """Have a link wait, with no message and no timer, for a semaphore or its child run."""
+    return replace(move_to(link, "WAITING"), blocked_by=by, blocked_at=link.blocked_at or now)
 
 
 def schedule_send(link: Link, send_at: float | None) -> Link:
@@ -138,11 +160,14 @@ def end_attempt(link: Link, outcome: Outcome, at: Moment) -> Link:
         result=replace(link.result, offered=outcome.offered),
         crashes=link.crashes + outcome.crashed,
         asked_at=(link.asked_at or at.now) if outcome.need else None,
+        blocked_at=None,
     )
     if link.revisit != "check":
         link = _after_body(link, outcome, at.now)
     if outcome.need:
         return replace(move_to(link, "WAITING"), needs=outcome.need.link)
+    if outcome.awaits_child:
+        return block(link, CHILD, at.now)
     if outcome.state == "WAITING":
         wakes = link.outbox.due_at(outcome.not_before)
         return replace(move_to(link, "WAITING"), awaits=outcome.awaits, due_at=outcome.not_before, outbox=wakes)
@@ -198,7 +223,8 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
 
 def new_run(submission: Submission) -> RunRecord:
     """Return a run's record before its first revision, which adds its links and its times."""
-    return RunRecord(
+    options, parent = submission.options, submission.parent
+    record = RunRecord(
         id=submission.run_id,
         state="STARTED",
         tally=dict.fromkeys(LINK_STATES, 0),
@@ -213,7 +239,7 @@ def new_run(submission: Submission) -> RunRecord:
         size=0,
         shares_errbacks=submission.plan.shares_errbacks,
         continuations=tuple(submission.continuations),
-        notices=(),
+        notices=() if options.deadline is None else (Notice("deadline", 0, "", options.deadline),),
         created_at=0.0,
         updated_at=0.0,
         named=submission.named,
@@ -223,16 +249,24 @@ def new_run(submission: Submission) -> RunRecord:
         context=submission.context,
         parent_run=submission.parent_run,
         trusted_since=submission.trusted_since,
+        watched=bool(options.exclusive or options.undo_on_failure or options.deadline is not None),
+        exclusive=options.exclusive,
+        has_children=submission.plan.has_children,
+        undo_on_failure=options.undo_on_failure,
+        deadline=options.deadline,
+        on_deadline="cancel" if options.cancel_on_deadline else None,
     )
+    return replace(record, **parent.fields) if parent else record
 
 
 def count_moves(moves: Sequence[Move]) -> Counter[str]:
-    """Return what these moves add to a run's count of links in each state, and to its `doubts` and `checks`."""
+    """Return what these moves add to a run's count of links in each state, and to its other counts of links."""
     counts: Counter[str] = Counter()
     for move in moves:
         for link, step in zip(move, (-1, 1), strict=True):
-            if link is not None and link.plan.kind != "join":
-                counts[link.state] += step
+            if link is not None and link.plan.kind != "join" and not link.is_bypassed:
+                counts["tolerated" if link.is_tolerated else link.state] += step
+                counts["blocked"] += step * (link.blocked_by is not None)
                 counts["doubts"] += step * (link.doubt is not None and link.state != "STARTED")
                 counts["checks"] += step * (link.revisit == "check")
     return counts
@@ -241,7 +275,7 @@ def count_moves(moves: Sequence[Move]) -> Counter[str]:
 def add_counts(run: RunRecord, counts: Counter[str]) -> RunRecord:
     """Return the run with what `count_moves` gives added."""
     tally = {state: count + counts[state] for state, count in run.tally.items()}
-    return replace(run, tally=tally, doubts=run.doubts + counts["doubts"], checks=run.checks + counts["checks"])
+    return replace(run, tally=tally, **{name: getattr(run, name) + counts[name] for name in COUNTS})
 
 
 def notices_of(moves: Sequence[Move]) -> list[tuple[NoticeKind, str]]:
@@ -262,7 +296,15 @@ def next_revision(run: RunRecord, notices: Sequence[tuple[NoticeKind, str]], at:
     pending, tally = list(notices), run.tally
     told = () if not tally["FAILURE"] else run.continuations if run.state == "FAILURE" else run.told
     run = replace(run, revision=run.revision + 1, updated_at=at.now, told=told)
-    state = run_state(tally, cancelled=run.cancelled, ended=run.ended_by is not None)
+    state = run_state(
+        tally,
+        cancelled=run.cancelled,
+        ended=run.ended_by is not None,
+        blocked=run.blocked > 0 and not run.checks,
+        undoing=run.undo is not None,
+    )
+    if run.watched and not run.is_busy:
+        pending.append(("idle", ""))
     if state == run.state:
         return add_notices(run, pending, at)
     if run.reply_to is not None:
@@ -270,7 +312,7 @@ def next_revision(run: RunRecord, notices: Sequence[tuple[NoticeKind, str]], at:
     if run.state == "STARTED" and tally["FAILURE"] and run.shares_errbacks:
         # Failures up to that revision have had their notice.
         pending.append(("shared errbacks", str(run.state_revision)))
-    if run.state == "SUCCESS":
+    if run.state in ("SUCCESS", "UNDONE"):
         run = replace(run, trusted_since=at.now)
     run = add_notices(replace(run, state=state, state_revision=run.revision), pending, at)
     return notify_continuations(run, run.continuations, at)

@@ -18,6 +18,8 @@ from celery_ckpt.model.graph import has_started, last_of, merge_plan, with_succe
 from celery_ckpt.model.records import Event, Link, Notice, NoticeKind, RunRecord, ValueKey
 from celery_ckpt.model.transitions import Moment, Move
 
+_TO_CHILDREN: tuple[NoticeKind, str] = ("child", "")
+
 
 class Ending(NamedTuple):
     """The attempt that a write ends. The store's own clock gives its link's times."""
@@ -57,6 +59,7 @@ class RunWrite:
     notices: tuple[tuple[NoticeKind, str], ...] = ()
     given: Mapping[Notice, int | None] = field(default_factory=dict)  # how many parts of each. None for all
     counter: str | None = None  # one of the namespace's, to add 1 to
+    recount: Mapping[str, int] = field(default_factory=dict)  # is added to its `counts`
     ending: Ending | None = None
     next_claim: Claim | None = None  # made in the same write, if that queues its link
     frees_room: bool = False  # a store that is full takes it
@@ -69,7 +72,9 @@ class RunWrite:
     @cached_property
     def counts(self) -> Counter[str]:
         """What its own moves add to the run's counts. An imported run has its counts already."""
-        return transitions.count_moves(self._all_moves if self.event else ())
+        counts = transitions.count_moves(self._all_moves if self.event else ())
+        counts.update(self.recount)
+        return counts
 
     @cached_property
     def new_notices(self) -> list[tuple[NoticeKind, str]]:
@@ -118,6 +123,7 @@ def of_submission(submission: Submission, grace: float) -> RunWrite:
         new=transitions.new_run(submission),
         added=submission.plan.links,
         values=_calls(submission.plan) | changed | continuations,
+        notices=(("parent", ""),) if submission.parent else (),
     )
 
 
@@ -145,13 +151,17 @@ def of_outcome(run: RunRecord, link: Link, outcome: Outcome, at: Moment, *, if_l
         )
         values |= _calls(plan)
         expect["plan_version"], fields["shares_errbacks"] = run.plan_version, plan.shares_errbacks
+        fields["has_children"] = plan.has_children
     notices: list[tuple[NoticeKind, str]] = []
     if succeeded and run.transients and link.plan.after:
         notices.append(("used results", name))
     if after.state == "PARKED" and run.delivery is not None:  # a lone task's other states are Celery's to store
         notices.append(("state", ""))
+    if link.plan.child and not succeeded:
+        notices.append(("child", name))
     if after.ends_run:
         expect["ended_by"], fields["ended_by"] = run.ended_by, run.ended_by or name
+        notices += [_TO_CHILDREN] if run.has_children else []
     return RunWrite(
         run_id=run.id,
         grace=at.grace,
@@ -175,7 +185,11 @@ def of_update(update: RunUpdate, grace: float) -> RunWrite:
     run, read = update.expected, {link.name: link for link in update.depends_on}
     moves = (*((read.pop(link.name), link) for link in update.links), *((read.pop(n), None) for n in update.dropped))
     expect: Row = {"created_at": run.created_at, "cancelled": run.cancelled, "ended_by": run.ended_by}
+    expect |= {"undo": run.undo, "redos": run.redos}
     fields: Row = {"cancelled": update.cancelled, "ended_by": update.ended_by}
+    is_cancel = update.cancelled and not run.cancelled
+    if is_cancel:
+        expect["has_children"] = run.has_children
     if update.whole_run:
         expect["revision"] = run.revision
     if update.rewinds or update.plan or update.retired:
@@ -190,16 +204,21 @@ def of_update(update: RunUpdate, grace: float) -> RunWrite:
         run_id=run.id,
         grace=grace,
         event=update.event,
-        expect=expect,
+        expect=expect | update.expect,
         if_not_ended=update.if_not_ended,
         read=tuple(read.values()),
         signal=update.signal,
-        fields=fields,
+        fields=fields | update.fields,
         moves=moves,
+        added=update.added.links if update.added else (),
+        recount=update.recount,
+        notices=(*update.notices, *([_TO_CHILDREN] if is_cancel and run.has_children else [])),
+        given=dict.fromkeys(update.retired_notices),
+        counter=update.counter,
         releases=tuple(old.name for old, new in moves if new and new.committed and not old.committed),
-        values=update.values,
+        values={**update.values, **(_calls(update.added) if update.added else {})},
         boundaries=update.boundaries,
-        frees_room=update.cancelled and not run.cancelled,  # since it lets the run be pruned
+        frees_room=is_cancel,  # since it lets the run be pruned
     )
     return _with_plan(write, run, update.depends_on, update.plan) if update.plan else write
 
@@ -223,7 +242,8 @@ def _with_plan(write: RunWrite, run: RunRecord, old: Sequence[Link], plan: Plan)
     calls: dict[ValueKey, bytes | None] = {(link.name, "call"): None for link in old}
     # What a link's own `apply_async` made of its old arguments.
     calls |= {(link.name, kind): None for link in old if link.retry_options for kind in ("retry", "retry keywords")}
-    fields = {"last_link": plan.last, "reshaped": True} | ({"shares_errbacks": True} if plan.shares_errbacks else {})
+    flags = {"shares_errbacks": plan.shares_errbacks, "has_children": plan.has_children}
+    fields = {"last_link": plan.last, "reshaped": True} | {name: True for name, is_set in flags.items() if is_set}
     return replace(
         write,
         expect=write.expect | {"size": run.size},  # a replacement that it has not seen would lose its place
@@ -253,6 +273,24 @@ def of_continuation(run: RunRecord, name: str, continuation: bytes, grace: float
 def of_requeue(run: RunRecord, link: Link, event: Event, now: float) -> RunWrite:
     """Return the write that queues a link under a new epoch, for the next sweep to send."""
     return RunWrite(run_id=run.id, event=event, moves=((link, transitions.enqueue(link, Moment(now, 0.0))),))
+
+
+def of_blocking(run: RunRecord, links: Sequence[Link], label: str, at: Moment) -> RunWrite:
+    """Return the write that has queued links wait for a semaphore."""
+    event = Event("blocked", "sweeper", f"it waits for {label}", link=links[0].name, detail=_others(links))
+    moves = tuple((link, transitions.block(link, label, at.now)) for link in links)
+    return RunWrite(run_id=run.id, grace=at.grace, event=event, moves=moves)
+
+
+def of_unblocking(run: RunRecord, links: Sequence[Link], at: Moment) -> RunWrite:
+    """Return the write that queues blocked links under new epochs."""
+    event = Event("woke", "sweeper", link=links[0].name, detail=_others(links))
+    moves = tuple((link, transitions.enqueue(link, at)) for link in links)
+    return RunWrite(run_id=run.id, grace=at.grace, event=event, moves=moves)
+
+
+def _others(links: Sequence[Link]) -> str | None:
+    return f"and {len(links) - 1:,} more" if links[1:] else None
 
 
 def _calls(plan: Plan) -> dict[ValueKey, bytes]:

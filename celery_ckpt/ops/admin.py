@@ -9,8 +9,9 @@ from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.queries import Filter, each_run
+from celery_ckpt.store.backend import batches
 
-PRUNABLE: tuple[RunState, ...] = ("SUCCESS", "IGNORED", "FAILURE", "REVOKED")
+PRUNABLE: tuple[RunState, ...] = ("SUCCESS", "IGNORED", "FAILURE", "REVOKED", "UNDONE")
 MAX_RUNS = 1_000_000
 
 
@@ -30,10 +31,17 @@ class Pruning:
         self.ids: list[str] = []
         self.in_doubt: list[str] = []
         if not states:
-            self.ids += self._pruner.due(MAX_RUNS)
+            due = list(self._pruner.due(MAX_RUNS))
+            needed = {
+                run.id
+                for some in batches(due)
+                for run in self._engine.store.backend.records(some)
+                if self._pruner.is_still_needed(run)
+            }
+            self.ids += [run_id for run_id in due if run_id not in needed]
         now = self._engine.store.backend.now()
         for run in each_run(self._engine, Filter(states=self._states, older_than=older_than)) if self._states else ():
-            if self._is_old(run, now) and (run.is_at_rest or run.doubts):
+            if self._is_old(run, now) and (run.is_prunable or run.doubts) and not self._pruner.is_still_needed(run):
                 (self.in_doubt if run.doubts else self.ids).append(run.id)
 
     def run(self) -> Iterator[tuple[str, bool]]:

@@ -9,7 +9,7 @@ from itertools import islice
 from urllib.parse import urlsplit
 
 from celery_ckpt.adapter.apps import contexts_of, engine_of
-from celery_ckpt.adapter.catalog import checked_options
+from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Arguments, Canvas
 from celery_ckpt.engine.core import Engine
@@ -57,6 +57,7 @@ def check_runs(app: App) -> Report:
     engine, report = engine_of(app), Report()
     for task in filter(is_checkpointed, app.tasks.values()):
         checked_options(task)
+    limits_of(app)
     for hazard in [*engine.store.backend.hazards(), *setting_hazards(app, engine.settings)]:
         (report.problems if hazard.certain else report.warnings).append(Finding(hazard.text))
     report.restored_at = restores.restored_at(app)
@@ -131,8 +132,13 @@ def _problems(app: App, engine: Engine, whole: WholeRun) -> Iterator[tuple[str, 
     except UnreadableValue as error:
         yield whole.links[0].name, f"Its sender's context cannot be read: {error}"
     by_name = {link.name: link for link in whole.links}
-    for link in whole.links if whole.record.ended_by is None else ():
-        if link.state == "PENDING" and link.plan.after and all(last_of(by_name, n).committed for n in link.plan.after):
+    for link in whole.links if whole.record.ended_by is None and whole.record.undo is None else ():
+        if (
+            link.state == "PENDING"
+            and not link.is_bypassed
+            and link.plan.after
+            and all(last_of(by_name, n).committed for n in link.plan.after)
+        ):
             yield link.name, "It waits for links that have all committed, as after a bad repair. Rewind to one of them."
     for link in tasks_of(whole.links):
         if link.committed and not (link.replaced_by or link.result.dropped or (link.name, "result") in whole.values):
@@ -182,6 +188,7 @@ def _unknown_callbacks(app: App, engine: Engine, whole: WholeRun) -> Iterator[tu
                 by_name = options.by_name if whole.record.format > 1 else None
                 watching.append((link.name, "callback", options.callbacks, by_name))
                 watching.append((link.name, "errback", options.errbacks + options.shared_errbacks, by_name))
+            watching.append((link.name, "undo", [options.undo] if options.undo else [], None))
     for name in whole.record.continuations:
         with suppress(UnreadableValue):
             fields = engine.codec.decode(whole.values.get((name, "continuation"), b""))

@@ -14,6 +14,7 @@ from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND, BoundaryKind
 from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
+from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.status import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
@@ -21,7 +22,7 @@ from celery_ckpt.ops.unmatched import Unmatched, unmatched_in
 from celery_ckpt.ops.views import HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.codec import headers_of
 
-_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "crashed")
+_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "crashed", "undo", "redo")
 _MAX_SHOWN = 64 * 1024
 MAX_BOUNDARIES = 200
 
@@ -38,6 +39,7 @@ class RunDetails:
     stalled: frozenset[str]
     unmatched: list[Unmatched]
     restored_at: datetime | None  # the mark of a restored store, if it covers this run
+    is_live: bool  # it has no outcome yet
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def run_details(app: App, run_id: str) -> RunDetails:
         reused=frozenset(link.name for link in reused),
         stalled=frozenset(link.name for link in snapshot.links if is_stalled(engine, snapshot, link)),
         unmatched=unmatched_in(engine, snapshot),
+        is_live=snapshot.run.is_live,
         restored_at=time_of(mark.at) if mark.covers(snapshot.run) and snapshot.run.state != "SUCCESS" else None,
     )
 
@@ -112,10 +115,11 @@ def link_details(app: App, run_id: str, name: str) -> LinkDetails:
 
 
 def needing_attention(app: App, limit: int) -> list[tuple[RunSummary, str | None]]:
-    """Return runs with their reasons: the parked, then those that no worker takes up, then the failed."""
+    """Return runs with their reasons: the parked, then those that are stuck on their way, then the failed."""
     engine = engine_of(app)
     now = engine.store.backend.now()
-    stalled = (run for run in engine.store.runs("STARTED", 5 * limit, oldest_first=True) if is_stuck(engine, run, now))
+    live = (run for state in LIVE_STATES for run in engine.store.runs(state, 5 * limit, oldest_first=True))
+    stalled = (run for run in live if is_stuck(engine, run, now))
     found = []
     with suppress(UnknownRun, RunDamaged):
         for run in islice(

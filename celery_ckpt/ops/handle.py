@@ -18,7 +18,7 @@ from celery_ckpt.errors import StoreUnavailable, UnknownRun
 from celery_ckpt.model.graph import members_of
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Link, RunRecord
-from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, RunState
+from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts_of, parent_of, result_of
 from celery_ckpt.ops.status import entry_of, status_of, time_of
 from celery_ckpt.ops.views import HistoryEntry, RunStatus
@@ -77,7 +77,7 @@ class RunHandle(PollingResult):
 
     @property
     def state(self) -> RunState:
-        """The run's state: STARTED, WAITING, PARKED, FAILURE, REVOKED, IGNORED or SUCCESS."""
+        """The run's state: STARTED, WAITING, PARKED, FAILURE, REVOKED, IGNORED, SUCCESS or UNDONE."""
         return self._engine.store.read(self.id, ()).run.state
 
     @property
@@ -152,7 +152,7 @@ class RunHandle(PollingResult):
 
     def ready(self) -> bool:
         """Return whether the run has ended or stopped, so that `get()` would not wait."""
-        return self.state not in LIVE_STATES
+        return not self._engine.store.read(self.id, ()).run.is_live
 
     def successful(self) -> bool:
         """Return whether the run has ended in success."""
@@ -178,16 +178,16 @@ class RunHandle(PollingResult):
         """Wait for the run to end or stop, and return its last link's result.
 
         A failed run raises its link's exception, a parked one `RunParked`, one whose link raised `Ignore` `RunStopped`,
-        and a cancelled one Celery's `TaskRevokedError`. With `propagate=False` the exception is returned. After
-        `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the longest pause
-        between polls. The other arguments are `AsyncResult`'s.
+        an undone one `RunUndone`, and a cancelled one Celery's `TaskRevokedError`. With `propagate=False` the exception
+        is returned. After `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the
+        longest pause between polls. The other arguments are `AsyncResult`'s.
         """
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
         found = read_run_result(engine.store, engine.codec, self.id)
         first, told = found.run, None
-        while found.run.state in LIVE_STATES:
+        while found.run.is_live:
             if disable_sync_subtasks:
                 compat.assert_may_block()
             if on_interval:
@@ -246,7 +246,7 @@ class RunHandle(PollingResult):
         found = self._run_result()
         value = found.value_or_error
         [last] = self._engine.store.read(self.id, [found.run.last_link]).links
-        done = None if found.run.state in LIVE_STATES else time_of(found.run.updated_at)
+        done = None if found.run.is_live else time_of(found.run.updated_at)
         return facts_of(last) | {"status": found.run.state, "result": value, "date_done": done}
 
     def __copy__(self) -> "RunHandle":

@@ -12,14 +12,15 @@ from celery import Celery
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
+from celery_ckpt.engine.deadlines import OVERDUE
 from celery_ckpt.errors import InvalidSetting, RunDamaged, UnknownRun
 from celery_ckpt.model.states import RUN_STATES, RunState
-from celery_ckpt.ops.queries import Filter, each_run, stuck_since
+from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run, is_overdue, stuck_since
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
 
-_SAMPLE_RUNS, _SAMPLE_SIZE, _LIVE_RUNS = 20, 200, 50
+_SAMPLE_RUNS, _SAMPLE_SIZE, _LIVE_RUNS, _SEARCHED_RUNS = 20, 200, 50, 5000
 
 
 class MetricsCollector:
@@ -62,6 +63,11 @@ class MetricsCollector:
         restored = GaugeMetricFamily("celery_ckpt_store_restored", "1 while it has the mark.", labels=["namespace"])
         restored.add_metric([engine.settings.namespace], engine.store.backend.restore_mark().is_set * 1.0)
         yield restored
+        # A store in which no deadline has ever passed is spared the search.
+        overdue: dict[str, float] = {
+            state: _count_overdue(engine, state) if counts.get(OVERDUE) else 0.0 for state in UNFINISHED
+        }
+        yield family(GaugeMetricFamily, "overdue_runs", "Unfinished runs past their deadline.", "state", overdue)
         yield family(CounterMetricFamily, "recoveries", "Attempts that vanished.", "outcome", crashes)
         yield family(
             GaugeMetricFamily, "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine)
@@ -122,6 +128,11 @@ def _oldest_stuck(engine: Engine, state: RunState) -> float:
         with suppress(UnknownRun, RunDamaged):
             oldest = min(oldest, stuck_since(engine, run, now) or now)
     return now - oldest
+
+
+def _count_overdue(engine: Engine, state: RunState) -> float:
+    now = engine.store.backend.now()
+    return sum(is_overdue(run, now) for run in engine.store.runs(state, _SEARCHED_RUNS))
 
 
 def _latency(engine: Engine) -> dict[str, float]:

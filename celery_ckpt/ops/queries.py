@@ -11,6 +11,7 @@ from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, RunDamaged, UnknownRun
 from celery_ckpt.model.commands import Search
+from celery_ckpt.model.graph import counted_links
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Link, RunRecord, Snapshot
 from celery_ckpt.model.states import RunState
@@ -34,6 +35,7 @@ class Filter:
     older_than: float | None = None  # seconds since it was submitted
     newer_than: float | None = None
     stuck: bool = False
+    tolerated: bool = False
     lone: bool | None = None
 
 
@@ -54,12 +56,12 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
     now = engine.store.backend.now()
     latest = None if wanted.older_than is None else now - wanted.older_than
     search = Search(wanted.prefix or "", wanted.task or None, wanted.link or wanted.at or None, latest)
-    states = wanted.states or (("STARTED", "PARKED", "FAILURE") if wanted.stuck else (None,))
+    states = wanted.states or (UNFINISHED if wanted.stuck else (None,))
     listings = (engine.store.each_run(state, search, _cursor(after), page) for state in dict.fromkeys(states))
     for run in heapq.merge(*listings, key=lambda run: (run.created_at, run.id), reverse=True):
         if wanted.newer_than is not None and run.created_at < now - wanted.newer_than:
             return
-        if wanted.lone is not None and wanted.lone != (run.delivery is not None):
+        if wanted.lone not in (None, run.delivery is not None) or (wanted.tolerated and not run.tolerated):
             continue
         with suppress(UnknownRun, RunDamaged):
             if (not wanted.at or _is_at(engine, run, wanted.at)) and (not wanted.stuck or is_stuck(engine, run, now)):
@@ -67,7 +69,7 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
 
 
 def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
-    """Return whether a run needs a person, or has a link that no worker takes up."""
+    """Return whether a run needs a person, is overdue, or has a link that no worker takes up."""
     return stuck_since(engine, run, now) is not None
 
 
@@ -75,8 +77,11 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
     """Return the time since which a run has been stuck, or None if it is not."""
     if run.damage:
         return None if run.cancelled else run.updated_at
+    if is_overdue(run, now):
+        return run.deadline
     if run.state != "STARTED":
-        return run.updated_at if run.state in ("PARKED", "FAILURE") else None
+        has_stopped = run.state != "REVOKED" and not run.has_ended and (run.tally["PARKED"] or run.tally["FAILURE"])
+        return run.updated_at if has_stopped and run.state != "IGNORED" else None
     if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
         return None
     try:
@@ -84,9 +89,16 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
     except RunDamaged:
         return run.updated_at
     links = [
-        link for link in snapshot.links if link.state in ("PARKED", "FAILURE") or is_stalled(engine, snapshot, link)
+        link
+        for link in counted_links(snapshot)
+        if link.state in ("PARKED", "FAILURE") or is_stalled(engine, snapshot, link)
     ]
     return min((link.lease.until or max(link.finished_at or 0.0, link.due_at or 0.0) for link in links), default=None)
+
+
+def is_overdue(run: RunRecord, now: float) -> bool:
+    """Return whether a run is past its deadline, and has neither ended nor been cancelled by a person."""
+    return run.is_overdue(now) and not run.has_ended and (not run.cancelled or run.on_deadline == "cancelled")
 
 
 def is_stalled(engine: Engine, snapshot: Snapshot, link: Link) -> bool:

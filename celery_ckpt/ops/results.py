@@ -140,8 +140,10 @@ class LinkResult(PollingResult):
         run, [link] = snapshot.run, snapshot.links or [self._links[self._name]]
         while link.replaced_by and (ends := store.read(self._run_id, [link.replaced_by]).links):
             [link] = ends
-        if link.committed:
+        if link.committed or link.is_tolerated or link.is_bypassed:  # the last two give a `Failed`
             return "SUCCESS", link
+        if run.undo is not None and link.state == "PENDING":
+            return "REVOKED", link
         if link.state == "PENDING" and any(run.tally[state] for state in _STOPPED):
             link = _held_up_by(store.read(self._run_id), link.name) or link
         if link.state in _STOPPED or link.state == "STARTED":
@@ -202,7 +204,7 @@ def _held_up_by(snapshot: Snapshot, name: str) -> Link | None:
     needed = {name}
     for link in reversed(snapshot.links):
         if link.name in needed:
-            if link.state in _STOPPED:
+            if link.state in _STOPPED and not link.is_tolerated:
                 return link
             needed.update(link.plan.after)
     return None

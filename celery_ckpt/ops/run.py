@@ -19,8 +19,10 @@ from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import touched_by
-from celery_ckpt.ops.actions import ActionPlanner, replan
+from celery_ckpt.ops.actions import ActionPlanner
 from celery_ckpt.ops.handle import RunHandle
+from celery_ckpt.ops.replan import replan
+from celery_ckpt.ops.undo import UndoPlanner, redo_run, undo_run
 from celery_ckpt.ops.views import ActionResult
 
 _READS: dict[str, Reads] = {"cancel": "record", "resume": "outline"}
@@ -44,14 +46,35 @@ class Run(RunHandle):
     _shown: int | None = None  # the revision that they were shown
 
     def resume(
-        self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
+        self,
+        *,
+        tolerated: bool = False,
+        reason: str | None = None,
+        dry_run: bool = False,
+        if_revision: int | None = None,
     ) -> ActionResult:
         """Continue a failed, cancelled or parked run, with fresh retry and crash budgets.
 
         A link that parked after a crash, or as an unmatched member, needs `rerun` or `skip`. An effect that is in doubt
-        and cannot be looked up needs `resolve`.
+        and cannot be looked up needs `resolve`. With `tolerated`, the members that failed and were tolerated run again
+        too, and then what follows them, as after a rewind.
         """
-        return self._act("resume", None, actions.resume, reason, dry_run, if_revision)
+        decide = partial(self._planner(dry_run).resume, tolerated)
+        return self._act(
+            "resume", None, decide, reason, dry_run, if_revision, "tolerated members too" if tolerated else None
+        )
+
+    def undo(self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None) -> ActionResult:
+        """Reverse a run that is at rest: call the `ckpt_undo` of each link that has done its work, the last first.
+
+        A link that has none is left as it is. The run goes forward no more, and ends in UNDONE.
+        """
+        decide = partial(undo_run, self.app, self._engine, "asked", dry_run=dry_run)
+        return self._act("undo", None, decide, reason, dry_run, if_revision)
+
+    def redo(self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None) -> ActionResult:
+        """Start an undone run again. The links that were reversed get new keys, and all others keep their records."""
+        return self._act("redo", None, partial(redo_run, self._planner(dry_run)), reason, dry_run, if_revision)
 
     def cancel(
         self, *, reason: str | None = None, dry_run: bool = False, if_revision: int | None = None
@@ -211,6 +234,8 @@ class Run(RunHandle):
         attempt: int | None = None,
     ) -> ActionResult:
         def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+            if link is not None:
+                actions.refuse_reversed(snapshot, link)
             if link is not None and attempt is not None:
                 actions.check_attempt(snapshot, link, attempt)
             if self._shown is None:
@@ -286,13 +311,20 @@ def cancel_for_good(run: Run, *, dry_run: bool, **_options: object) -> ActionRes
     raise InvalidAction("It is not damaged. Cancel it in the usual way.", run_id=run.id)
 
 
-def resume_in_bulk(run: Run, revision: int, *, reason: str | None, dry_run: bool) -> tuple[ActionResult, list[str]]:
+def points_of_no_return(run: Run) -> list[str]:
+    """Describe the links that an undo would leave as they are, though they have completed an effect or a block."""
+    return list(UndoPlanner(run.app, run._engine, run._engine.store.read(run.id), dry_run=True).points_of_no_return())
+
+
+def resume_in_bulk(
+    run: Run, revision: int, *, tolerated: bool, reason: str | None, dry_run: bool
+) -> tuple[ActionResult, list[str]]:
     """Resume a run that was only listed, at this revision, but not the links whose work is done. Return those too."""
     left: list[str] = []
 
     def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         left[:] = [link.name for link in snapshot.links if has_lost_result(run._engine, link)]
-        return actions.resume(snapshot, at, event, set(left))
+        return run._planner(dry_run).resume(tolerated, snapshot, at, event, set(left))
 
     run._shown = revision
     return run._act("resume", None, decide, reason, dry_run, None), left

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from celery_ckpt.adapter.result import stopped_link
+from celery_ckpt.adapter.result import cause_of_undo, stopped_link
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import has_lost_result
-from celery_ckpt.errors import UnreadableValue
-from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.errors import CheckpointError, UnreadableValue
+from celery_ckpt.model.graph import counted_links, tasks_of
 from celery_ckpt.model.names import idempotency_key
-from celery_ckpt.model.records import CHECKS, Event, Link, Progress, RunRecord, Snapshot
+from celery_ckpt.model.records import CHECKS, CHILD, Event, Link, Progress, RunRecord, Snapshot
 from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.failures import Failure
 
@@ -27,6 +27,11 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
         cancelled=run.cancelled,
         links=tuple(_link_status(engine, snapshot, link) for link in tasks_of(snapshot.links)),
         parent_run=run.parent_run,
+        exclusive=run.exclusive,
+        deadline=_optional_time(run.deadline),
+        overdue=run.is_overdue(snapshot.now),
+        undoing=run.undo is not None,
+        tolerated=run.tolerated,
     )
 
 
@@ -36,7 +41,9 @@ def summary_of(run: RunRecord) -> RunSummary:
         id=run.id,
         state=run.state,
         committed=run.tally["SUCCESS"],
-        links=sum(run.tally.values()),
+        links=sum(run.tally.values()) + run.tolerated,
+        tolerated=run.tolerated,
+        overdue=run.overdue,
         link_states={state: count for state, count in run.tally.items() if count},
         revision=run.revision,
         cancelled=run.cancelled,
@@ -90,6 +97,11 @@ def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
         doubt=_doubt(engine, snapshot, link),
         awaits=_awaited(engine, snapshot, link),
         result_lost=has_lost_result(engine, link),
+        tolerated=link.is_tolerated,
+        bypassed=link.is_bypassed,
+        blocked_by=None if link.blocked_by == CHILD else link.blocked_by,
+        child_run=link.plan.child,
+        undoes=link.plan.undoes,
         queued_at=_optional_time(link.queued_at),
         due_at=_optional_time(link.due_at),
         started_at=_optional_time(link.started_at),
@@ -125,8 +137,12 @@ def reason_of(engine: Engine, snapshot: Snapshot) -> str | None:
     reason = _state_reason(engine, snapshot)
     if snapshot.run.cancelled and snapshot.run.state in ("STARTED", "PARKED"):
         reason = f"it is cancelled; {reason}"
-    if snapshot.run.state == "STARTED" and (
-        stopped := [link for link in snapshot.links if link.state in ("PARKED", "FAILURE")]
+    if snapshot.run.undo is not None and snapshot.run.state != "UNDONE":
+        reason = f"it is being undone{cause_of_undo(engine.codec, snapshot)}; {reason}"
+    if snapshot.run.is_overdue(snapshot.now) and not snapshot.run.has_ended:
+        reason = f"it is overdue; {reason}"
+    if snapshot.run.state in ("STARTED", "WAITING") and (
+        stopped := [link for link in counted_links(snapshot) if link.state in ("PARKED", "FAILURE")]
     ):
         reason = f"{reason}; link {stopped[0].name!r} is {stopped[0].state}"
     for link in snapshot.links:
@@ -139,9 +155,12 @@ def reason_of(engine: Engine, snapshot: Snapshot) -> str | None:
 def _state_reason(engine: Engine, snapshot: Snapshot) -> str | None:
     run, link = snapshot.run, stopped_link(snapshot)
     if run.state == "SUCCESS":
-        return run.ended_by and f"link {run.ended_by!r} ended the chain early"
+        tolerated = f"{run.tolerated:,} failed link{'s were' if run.tolerated > 1 else ' was'} tolerated"
+        return f"link {run.ended_by!r} ended the chain early" if run.ended_by else tolerated if run.tolerated else None
+    if run.state == "UNDONE":
+        return f"it was undone{cause_of_undo(engine.codec, snapshot)}"
     if run.state == "REVOKED":
-        return "cancelled"
+        return "cancelled at its deadline" if run.on_deadline == "cancelled" else "cancelled"
     if link is None:
         return next(
             (_queued_reason(engine, link, snapshot.now) for link in snapshot.links if link.state == "QUEUED"), None
@@ -150,6 +169,8 @@ def _state_reason(engine: Engine, snapshot: Snapshot) -> str | None:
         return f"the inputs of link {link.name!r} are being checked on {link.worker}"
     if link.state == "STARTED":
         return f"link {link.name!r} is running on {link.worker}"
+    if link.state == "WAITING" and run.has_children and (reason := _child_reason(engine, snapshot)):
+        return reason
     if link.state == "WAITING":
         return _waiting_reason(link, _awaited(engine, snapshot, link))
     if link.state == "IGNORED":
@@ -162,7 +183,22 @@ def _state_reason(engine: Engine, snapshot: Snapshot) -> str | None:
     )
 
 
+def _child_reason(engine: Engine, snapshot: Snapshot) -> str | None:
+    """Say what a child run is doing, of those that links wait for: one that is parked, or else the first."""
+    waiting = {link.plan.child or "": link for link in snapshot.links if link.blocked_by == CHILD}
+    children = engine.store.backend.records(waiting)
+    for child in sorted(children, key=lambda child: (not child.tally["PARKED"], not child.has_children))[:1]:
+        state = f"link {waiting[child.id].name!r} waits for its child run {child.id!r}, which is {child.state}"
+        with suppress(CheckpointError):
+            reason = reason_of(engine, engine.store.read(child.id))
+            return f"{state}: {reason}" if reason else state
+        return state
+    return None
+
+
 def _waiting_reason(link: Link, awaited: Awaited | None) -> str:
+    if link.blocked_by:
+        return f"link {link.name!r} waits for {'its child run' if link.blocked_by == CHILD else link.blocked_by}"
     if link.needs:
         return f"link {link.name!r} waits for " + (
             "its run's inputs to be checked" if link.needs == CHECKS else f"{link.needs!r} to be renewed"

@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import islice
 
 from celery_ckpt.ops.details import RunDetails
-from celery_ckpt.ops.views import LinkStatus
+from celery_ckpt.ops.views import LinkStatus, RunStatus
 
 _MAX_ADVICE = 7
 _NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored", "sends", "additions")
@@ -57,6 +57,23 @@ def progress_of(link: LinkStatus) -> str:
     return " of ".join(f"{figure:,}" for figure in link.progress if figure is not None)
 
 
+def note_on(link: LinkStatus) -> str:
+    """Say what a link's state leaves out, or return the empty string."""
+    if link.tolerated or link.bypassed:
+        return "tolerated" if link.tolerated else "bypassed"
+    if link.blocked_by:
+        return f"for {link.blocked_by}"
+    return f"for run {link.child_run}" if link.child_run and link.state == "WAITING" else ""
+
+
+def facts_about(status: RunStatus) -> list[str]:
+    """Describe a run's exclusive text and its deadline, if it has them."""
+    facts = [] if status.exclusive is None else [f"exclusive: {printable(status.exclusive)}"]
+    if status.deadline:
+        facts.append(f"deadline: {printable(status.deadline)}{', overdue' if status.overdue else ''}")
+    return facts
+
+
 def format_names(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
     """List up to `limit` names, and count the rest."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
@@ -66,7 +83,7 @@ def format_names(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
 def by_urgency(links: tuple[LinkStatus, ...]) -> list[LinkStatus]:
     """Sort links with those that need a person first, for a run that is too large to show whole."""
     order = ("PARKED", "FAILURE", "IGNORED", "STARTED", "WAITING", "QUEUED", "SUCCESS", "PENDING")
-    return sorted(links, key=lambda link: order.index(link.state))
+    return sorted(links, key=lambda link: order.index("IGNORED" if link.tolerated else link.state))
 
 
 @dataclass(frozen=True)
@@ -80,6 +97,7 @@ class Advice:
 def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
     """Return the commands that could move a run on. Each names its attempt, so it cannot answer a later question."""
     status = details.status
+    counted = [link for link in status.links if (link.undoes is not None) == status.undoing and not link.tolerated]
 
     def advice(when: str, action: str, *words: str, options: str = "") -> Advice:
         dashes = ["--"] if any(word.startswith("-") for word in (status.id, *words)) else []
@@ -102,7 +120,7 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
             if len(lists.new) > 1:
                 when = f"If all {len(lists.new):,} unmatched members are new"
                 yield advice(when, "rerun", lists.link, options=f"--all --attempt {lists.attempt}")
-        for link in status.links:
+        for link in counted:
             if link.doubt and link.state in ("PARKED", "FAILURE"):
                 effect = link.doubt.effect
                 yield answer(
@@ -112,6 +130,11 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
             elif link.parked_by == "crash":
                 yield answer("If its work was not done", "rerun", link)
                 yield answer("If its work was done, with its result", "skip", link, options="--value null")
+            elif link.parked_by == "no return":
+                yield advice("To reverse what can be", "undo")
+            elif link.parked_by == "unmatched" and status.undoing:
+                yield answer("If the skipped link's work was done", "rerun", link)
+                yield answer("If there is nothing to reverse", "skip", link, options="--value null")
             elif link.parked_by == "unmatched":
                 yield answer("If it is new", "rerun", link)
                 yield answer("If it is not, with its result", "skip", link, options="--value null")
@@ -139,11 +162,15 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
                 yield advice("To say yes", "approve", options=which)
                 yield advice("To say no", "reject", options=which)
 
+    if status.state == "UNDONE":
+        return [advice("To start it again, with new keys where it was reversed", "redo")]
     found = [] if status.state == "SUCCESS" else list(islice(each(), _MAX_ADVICE))
-    resumable = (link.state == "FAILURE" or link.parked_by not in _NOT_FOR_RESUME for link in status.links)
+    if status.tolerated:
+        found.append(advice("To run its tolerated members again", "resume", options="--tolerated"))
+    resumable = (link.state == "FAILURE" or link.parked_by not in _NOT_FOR_RESUME for link in counted)
     if status.state == "REVOKED":
         return [*found, advice("To go on", "resume")]
-    if any(link.result_lost for link in status.links) and status.state != "SUCCESS":
+    if any(link.result_lost for link in counted) and status.state != "SUCCESS":
         return [*found, advice("To do its work again, once the cause is fixed", "resume")]
     if status.state != "SUCCESS" and (any(resumable) or (status.state == "PARKED" and not found)):
         return [advice("Once the cause is fixed", "resume"), *found]

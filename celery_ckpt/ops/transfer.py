@@ -7,6 +7,7 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
@@ -16,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
+from celery_ckpt.engine import admission, outbox
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import InvalidExport, RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import Search, WholeRun
@@ -31,7 +33,7 @@ from celery_ckpt.model.formats import (
     spread_unknown,
 )
 from celery_ckpt.model.names import validate_run_id
-from celery_ckpt.model.records import FORMAT, RestoreMark, ValueKind
+from celery_ckpt.model.records import FORMAT, RestoreMark, RunRecord, ValueKind
 from celery_ckpt.ops.queries import Filter, each_run
 from celery_ckpt.settings import MAX_VALUE
 from celery_ckpt.store.backend import newer_release_advice
@@ -59,7 +61,7 @@ def export_runs(
     """Yield the lines of the named runs, or of those that match, or else of all, with the ids of pruned ones."""
     engine, runs = engine_of(app), 0
     named = [engine.store.run_record(validate_run_id(run_id)) for run_id in dict.fromkeys(ids)]
-    listings = [named or each_run(engine, wanted or Filter())]
+    listings = [_with_children(engine, named or each_run(engine, wanted or Filter()))]
     if not named and wanted in (None, Filter()):
         listings.append(engine.store.each_run("PRUNED", Search()))
     mark = engine.store.backend.restore_mark()
@@ -80,6 +82,23 @@ def export_runs(
             yield from _run_lines(engine, whole, complain)
             runs += 1
     yield dump_line({"type": "end", "runs": runs})
+
+
+def _with_children(engine: Engine, runs: Iterable[RunRecord]) -> Iterator[RunRecord]:
+    """Yield each run once, after its child runs, which it cannot go on without."""
+    seen: set[str] = set()
+
+    def family(run: RunRecord) -> Iterator[RunRecord]:
+        if run.id in seen:
+            return
+        seen.update([run.id] if run.parent_link or run.has_children else ())
+        with suppress(UnknownRun, RunDamaged):
+            ids = {link.plan.child or "" for link in engine.store.read(run.id).links} if run.has_children else ()
+            for child in engine.store.backend.records(sorted(ids)):
+                yield from family(child)
+        yield run
+
+    return (one for run in runs for one in family(run))
 
 
 def _run_lines(engine: Engine, whole: WholeRun, complain: Callable[[str], None]) -> Iterator[str]:
@@ -118,6 +137,8 @@ def import_runs(app: App, file: IO[bytes], *, dry_run: bool = False) -> Iterator
             # It leaves a tombstone, so that importing it again cannot bring back an earlier state.
             named = replace(whole, record=replace(whole.record, named=True))
             added = dry_run or engine.store.import_run(_offload(engine, named))
+            if added and not dry_run and whole.record.exclusive and not whole.record.has_ended:
+                outbox.pass_on(engine, admission.queue_for_text(engine, whole.record))
             yield whole.record.id, "imported" if added else "already_there"
         else:
             yield whole.record.id, "pruned" if pruned else "already_there"

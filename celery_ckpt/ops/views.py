@@ -53,6 +53,11 @@ class LinkStatus:
     doubt: Doubt | None
     awaits: Awaited | None
     result_lost: bool  # it has done its work, and failed only because its result could not be stored
+    tolerated: bool = False  # it has failed or raised `Ignore`, and the run has gone on
+    bypassed: bool = False  # it will not run, because its member has ended before it
+    blocked_by: str | None = None  # the limit, place or exclusive text that it waits for
+    child_run: str | None = None
+    undoes: str | None = None  # the link that it reverses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +73,11 @@ class RunStatus:
     updated_at: datetime
     links: tuple[LinkStatus, ...]
     parent_run: str | None = None  # the run from whose link it was sent
+    exclusive: str | None = None
+    deadline: datetime | None = None
+    overdue: bool = False  # it had not ended by its deadline
+    undoing: bool = False  # its undo has begun, or has ended
+    tolerated: int = 0  # links
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +96,8 @@ class RunSummary:
     lone: bool
     cursor: str  # lists the runs after this one
     damaged: bool = False  # its record cannot be read, so only its id, state and age are known
+    tolerated: int = 0
+    overdue: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -118,7 +118,7 @@ class Codec:
     def _deserialize(self, header: Header, body: bytes) -> Any:
         try:
             data = body.decode() if header["text"] else body
-            accept = serialization.prepare_accept_content(self.accept)
+            accept = serialization.prepare_accept_content(RECORDS.accept if header.get("own") else self.accept)
             return serialization.loads(data, header["type"], header["encoding"], accept=accept)
         except Exception as error:
             raise UnreadableValue(

@@ -4,23 +4,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from celery_ckpt.adapter import compat
-from celery_ckpt.adapter.options import RUN_OPTIONS, LinkOptions
+from celery_ckpt.adapter.messages import CHILD_RUN
+from celery_ckpt.adapter.options import LINK_OPTIONS, ROUTING, RUN_OPTIONS, LinkOptions, storable_options
 from celery_ckpt.adapter.protocols import App, Canvas, Options
+from celery_ckpt.adapter.run_options import run_options_of
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidChain, NotSupported
 from celery_ckpt.model.commands import Plan
-from celery_ckpt.planner.links import Call, Origin, PlanBuilder
+from celery_ckpt.model.graph import tasks_of
+from celery_ckpt.model.names import validate_run_id
+from celery_ckpt.planner import children
+from celery_ckpt.planner.groups import GROUP_OPTIONS, concurrency_of, is_tolerant, tolerance_of
+from celery_ckpt.planner.links import Call, Origin, PlanBuilder, Span
 from celery_ckpt.planner.shapes import check_size, chunks_of, kind_of, members_of
 
 MAPS = {"map": "celery_ckpt.map", "starmap": "celery_ckpt.starmap"}
 # Options of a canvas that are not handed on to its first tasks.
-_OWN = ("link", "link_error", "task_id", "stamped_headers", "ckpt_name", "fuse")
+_OWN = ("link", "link_error", "task_id", "stamped_headers", "fuse", *LINK_OPTIONS)
 
 
 def plan_of(app: App, engine: Engine, chain: Canvas, origin: Origin, *, followed: bool) -> Plan:
     """Compile a canvas that is being sent. `followed` says that a stock chain goes on after it."""
     options = {name: value for name, value in chain["options"].items() if name not in RUN_OPTIONS}
     builder = PlanBuilder(app, engine, origin, allow_plain=bool(chain["options"].get("allow_plain")))
+    builder.exclusive = chain["options"].get("exclusive") or ""
     return compile_plan(builder, {**chain, "options": options}, inherited=LinkOptions(followed=followed))
 
 
@@ -36,18 +43,38 @@ def compile_plan(
     scope = LinkOptions(errbacks=parent.errbacks, shared_errbacks=parent.shared_errbacks, fuse=parent.fuse)
     if after is not None and kind_of(canvas) == "group":  # Celery makes it a chord
         canvas = _with_errbacks(canvas, _header_errbacks(builder, scope))
-    last = _add(builder, canvas, after, Call(immutable=after is not None), scope)
+    last = add_signature(builder, canvas, after, Call(immutable=after is not None), scope)
     if last is None or last == after:
         raise InvalidChain("The chain is empty. Give it at least one task.")
     builder.add_callbacks(last, parent.callbacks, followed=parent.followed)
     return builder.build(last)
 
 
-def _add(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call, scope: LinkOptions) -> str | None:
+def add_signature(
+    builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call, scope: LinkOptions
+) -> str | None:
     """Add a signature's links, and return the one that has its result.
 
     `scope` has the errbacks of enclosing canvases.
     """
+    kind, options, start = kind_of(signature), signature.get("options") or {}, len(builder)
+    is_child, is_group = children.is_child(signature), kind in ("group", "chunks", "chord")
+    if tolerates := not is_group and is_tolerant(options):
+        # Its failure is not that of the canvases around it.
+        scope = _share_errbacks(scope, [])
+    if options.get("ckpt_undo") not in (None, False if is_child else None) and (
+        is_child or is_group or kind == "chain"
+    ):
+        raise InvalidChain("ckpt_undo is for one task. A canvas or a child run is reversed by those of its tasks.")
+    last = (_child if is_child else _add_parts)(builder, signature, after, outer, scope)
+    if tolerates and last is not None and last != after:
+        builder.add_group([Span(start, len(builder), last)], 0, None)
+    return last
+
+
+def _add_parts(
+    builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call, scope: LinkOptions
+) -> str | None:
     kind, options = kind_of(signature), signature.get("options") or {}
     call = _call(signature, kind, outer)
     own = [errback for errback in _signatures_in(options, "link_error") if errback not in scope.errbacks]
@@ -62,12 +89,16 @@ def _add(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call
         if kind == "chunks":
             call = replace(call, options={"route_name": signature["kwargs"]["task"]["task"]} | call.options)
         members = members_of(signature) if kind == "group" else list(chunks_of(signature))
-        last = _group(builder, members, after, call, replace(_share_errbacks(scope, []), errbacks=own))
+        last = _group(builder, members, after, call, replace(_share_errbacks(scope, []), errbacks=own), options)
     elif kind == "chord":
         last = _chord(builder, signature, after, call, inside)
     elif kind in MAPS:
         inner = signature["kwargs"]["task"]["task"]
         call = Call((inner, list(signature["kwargs"]["it"])), {}, {"route_name": inner} | call.options, immutable=True)
+        if getattr(builder.app.tasks.get(inner), "ckpt_limits", None):
+            raise NotSupported(
+                f"{inner} has ckpt_limits, which the items of a map or chunk would get past. Use a group."
+            )
         parks = getattr(builder.app.tasks.get(inner), "ckpt_on_crash", None) == "park"
         last = builder.add_task(MAPS[kind], call, after, _deduplicate(inside), parks=parks)
     elif kind is None:
@@ -77,6 +108,40 @@ def _add(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call
     if last is not None and last != after:
         builder.add_callbacks(last, _signatures_in(options, "link"))
     return last
+
+
+def _child(builder: PlanBuilder, signature: Canvas, after: str | None, outer: Call, scope: LinkOptions) -> str:
+    """Add the link that stands for a child run. The child is compiled too, so that its sender hears of any fault."""
+    canvas, of_run, of_link = children.split_child(signature)
+    run_id, texts = validate_run_id(of_run["run_id"]), (*builder.origin.texts, builder.exclusive)
+    if len(texts) > children.MAX_NESTING:
+        raise InvalidChain(children.TOO_DEEP)
+    if (text := run_options_of(of_run, float).exclusive) in texts:
+        raise InvalidChain(f"Its exclusive text {text!r} is an ancestor's, so it would wait for ever.", run_id=run_id)
+    outer = Call(options=outer.options, immutable=True) if signature.get("immutable") else outer
+    handed_on = {
+        name: value for name, value in storable_options(builder.app, outer.options).items() if name != "expires"
+    }
+    if "headers" in handed_on and "headers" in canvas["options"]:
+        handed_on["headers"] = canvas["options"]["headers"] | handed_on["headers"]
+    of_run = {"allow_plain": builder.allow_plain} | handed_on | of_run | {"resume": False}
+    received = [None] * (after is not None and not outer.immutable)
+    sent = children.as_sent(canvas, (*received, *outer.args), outer.kwargs, of_run)
+    plan = plan_of(builder.app, builder.engine, sent, Origin(is_sent=False, texts=texts), followed=False)
+    stored = [LinkOptions.decode(link.plan.options, builder.engine.codec) for link in tasks_of(plan.links)]
+    # It goes where the child's first task does, which is sure to have a worker, and carries what its tasks can.
+    first = {"route_name": tasks_of(plan.links)[0].plan.task} | stored[0].defaults | stored[0].given
+    options = {name: first[name] for name in (*ROUTING, "route_name", "headers") if name in first}
+    if any((one.defaults | one.given).get("serializer") == "pickle" for one in stored):
+        options["serializer"] = "pickle"
+    options |= {"ckpt_name": run_id} if builder.is_free(run_id) else {}
+    options |= {
+        name: outer.options[name] for name in ("countdown", "eta", "expires") if name in outer.options
+    } | of_link
+    call = Call(outer.args, {"canvas": canvas, "kwargs": outer.kwargs}, options, outer.immutable)
+    name = builder.add_task(CHILD_RUN, call, after, replace(_deduplicate(scope), child=of_run))
+    builder.add_child(name, run_id)
+    return name
 
 
 def _call(signature: Canvas, kind: str | None, outer: Call) -> Call:
@@ -102,30 +167,43 @@ def _sequence(
         if kind_of(member) in ("group", "chunks") and following is not None:
             member_scope = replace(scope, shared_errbacks=scope.shared_errbacks + _first_errbacks(following))
         # As in Celery, a chain unwraps a group of one and passes over an empty one, unless it has nothing else.
-        inner = members_of(member) if kind_of(member) == "group" else None
+        inner = members_of(member) if kind_of(member) == "group" and not children.is_child(member) else None
         if inner is not None and len(inner) < 2 and (inner or last or following):
-            member = {**member, "subtask_type": "chain", "kwargs": {"tasks": inner}}
-        elif member_scope is not scope:  # Celery makes it a chord
+            member = _unwrapped(member, inner)
+        elif member_scope is not scope and not children.is_child(member):  # Celery makes it a chord
             member = _with_errbacks(member, _header_errbacks(builder, scope))
-        last = _add(builder, member, last, call if last == after else Call(), member_scope)
+        last = add_signature(builder, member, last, call if last == after else Call(), member_scope)
     return last
 
 
-def _group(builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions) -> str:
-    return builder.add_join(_members(builder, members, after, call, scope), after)
+def _unwrapped(group: Canvas, members: list[Canvas]) -> Canvas:
+    """Return a group of one or none as a chain, which tolerates what the group would."""
+    options = group.get("options") or {}
+    concurrency_of(options, 1)
+    options = {**options, "ckpt_concurrency": None, "ckpt_tolerate": tolerance_of(options, 1) != 0}
+    return {**group, "subtask_type": "chain", "kwargs": {"tasks": members}, "options": options}
+
+
+def _group(
+    builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions, options: Options
+) -> str:
+    return builder.add_join([span.last for span in _members(builder, members, after, call, scope, options)], after)
 
 
 def _members(
-    builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions
-) -> list[str]:
-    lasts: list[str] = []
+    builder: PlanBuilder, members: Sequence[Canvas], after: str | None, call: Call, scope: LinkOptions, options: Options
+) -> list[Span]:
+    spans: list[Span] = []
     for member in members:
-        if kind_of(member) == "group":  # its members become this group's
-            inner = replace(scope, errbacks=scope.errbacks + _signatures_in(member.get("options") or {}, "link_error"))
-            lasts += _members(builder, members_of(member), after, _call(member, "group", call), inner)
-        elif (last := _add(builder, member, after, call, scope)) is not None and last != after:
-            lasts.append(last)
-    return lasts
+        start = len(builder)
+        if kind_of(member) == "group" and not children.is_child(member):  # its members become this group's
+            own = member.get("options") or {}
+            inner = replace(scope, errbacks=scope.errbacks + _signatures_in(own, "link_error"))
+            spans += _members(builder, members_of(member), after, _call(member, "group", call), inner, own)
+        elif (last := add_signature(builder, member, after, call, scope)) is not None and last != after:
+            spans.append(Span(start, len(builder), last))
+    builder.add_group(spans, concurrency_of(options, len(spans)), tolerance_of(options, len(spans)))
+    return spans
 
 
 def _chord(builder: PlanBuilder, chord: Canvas, after: str | None, call: Call, scope: LinkOptions) -> str | None:
@@ -134,13 +212,14 @@ def _chord(builder: PlanBuilder, chord: Canvas, after: str | None, call: Call, s
         raise InvalidChain("A chord has no body. Write chord(header, body).")
     header = chord["kwargs"]["header"]
     header_call, errbacks = call, _header_errbacks(builder, scope)
+    rules = {name: value for name, value in (chord.get("options") or {}).items() if name in GROUP_OPTIONS}
     if isinstance(header, Mapping) and kind_of(header) == "group":
-        header_call = _call(header, "group", call)
+        header_call, rules = _call(header, "group", call), rules | (header.get("options") or {})
         errbacks += _signatures_in(header.get("options") or {}, "link_error")
     header_scope = replace(_share_errbacks(scope, _first_errbacks(body)), errbacks=errbacks)
-    join = _group(builder, members_of(chord), after, header_call, header_scope)
+    join = _group(builder, members_of(chord), after, header_call, header_scope, rules)
     options = {name: value for name, value in call.options.items() if name not in ("countdown", "eta")}
-    return _add(builder, body, join, Call(options=options), scope)
+    return add_signature(builder, body, join, Call(options=options), scope)
 
 
 def _share_errbacks(scope: LinkOptions, more: list[Canvas]) -> LinkOptions:

@@ -2,12 +2,14 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery_ckpt.adapter import compat, overrides
+from celery_ckpt.adapter.catalog import limits_of
 from celery_ckpt.adapter.options import LinkOptions, start_time, storable_options
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Kwargs, Options, Task
 from celery_ckpt.engine.core import Engine, encode_call
@@ -15,8 +17,9 @@ from celery_ckpt.errors import InvalidChain, NotSupported, UnstorableValue
 from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.graph import JOIN_PREFIX, connect_links
 from celery_ckpt.model.names import MAX_NAME, is_name, member_prefix
-from celery_ckpt.model.records import Link, LinkKind, LinkPlan
+from celery_ckpt.model.records import Link, LinkKind, LinkPlan, Membership
 from celery_ckpt.planner.shapes import task_names
+from celery_ckpt.settings import check_undo
 
 MAX_BYTES = 256 * 1024 * 1024
 
@@ -40,6 +43,15 @@ class Origin:
     parent_id: str | None = None
     nesting: int = 0
     is_sent: bool = True  # and not applied, for which Celery calls no `apply_async`
+    texts: tuple[str, ...] = ()  # while a child is checked with its parent: each ancestor's exclusive text
+
+
+class Span(NamedTuple):
+    """The links of one member: those from one count of the plan's links up to another, and its last."""
+
+    start: int
+    stop: int
+    last: str
 
 
 def is_checkpointed(task: object) -> bool:
@@ -57,28 +69,34 @@ class PlanBuilder:
         origin: Origin,
         *,
         allow_plain: bool,
-        parent: str | None = None,
+        parent: Link | None = None,
+        undoes: str | None = None,
         headers: Headers | None = None,
     ) -> None:
-        """Start a plan. A replacement's links have a `parent`, and get its `headers` under their own."""
+        """Start a plan. A replacement's links have a `parent`, share its groups, and get its `headers`."""
         self.app = app
         self._headers = dict(headers or {})
-        self._engine = engine
-        self._origin = origin
-        self._allow_plain = allow_plain
-        self._parent = parent
+        self.engine = engine
+        self.origin = origin
+        self.allow_plain = allow_plain
+        self.exclusive = ""  # the run's own text, if it is known
+        self._parent = parent.name if parent else None
+        self._inherited = parent.plan if parent else LinkPlan(task="", undoes=undoes)
+        self._order: list[str] = []
+        self._children: set[str] = set()
+        self._fixed_name: str | None = None
         self._links: dict[str, tuple[Link, LinkOptions]] = {}
         self._calls: dict[str, bytes] = {}
         self._repeats: Counter[str] = Counter()
         self._bytes = 0
         self._named: set[str] = set()
-        self._prefix = "" if parent is None else member_prefix(parent)
+        self._prefix = member_prefix(parent.name) if parent else "" if undoes is None else "/undo/"
 
     def add_task(
         self, task_name: str, call: Call, after: str | None, scope: LinkOptions, *, parks: bool = False
     ) -> str:
         """Add a link that runs a task after the link `after`, and return its name."""
-        name = self._name(task_name, call.options.get("ckpt_name"))
+        name = self._fixed_name or self._name(task_name, call.options.get("ckpt_name"))
         try:
             return self._add_task(name, task_name, call, after, scope, parks)
         except (InvalidChain, NotSupported) as error:
@@ -98,6 +116,43 @@ class PlanBuilder:
         # It may get the callbacks of the link that it replaces.
         return self._add(link, LinkOptions(given={"headers": self._headers} if self._headers else {}))
 
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def add_group(self, members: Sequence[Span], concurrency: int, tolerate: int | None) -> None:
+        """Make links the members of a group, around any that they are in, if it limits or tolerates them."""
+        if concurrency or tolerate != 0:
+            self._repeats["group/"] += 1
+            group = f"{self._prefix}group {self._repeats['group/']}"
+            for position, (start, stop, last) in enumerate(members):
+                member = Membership(group, last, position, concurrency, tolerate)
+                for name in self._order[start:stop]:
+                    self.change_plan(name, groups=(member, *self._links[name][0].plan.groups))
+
+    def add_child(self, name: str, run_id: str) -> None:
+        """Make a link stand for a child run."""
+        if run_id in self._children:
+            raise InvalidChain(f"Two child runs have the id {run_id!r}. Give each its own.")
+        self._children.add(run_id)
+        self.change_plan(name, child=run_id)
+
+    def is_free(self, name: str) -> bool:
+        """Return whether a link could be given this `ckpt_name`."""
+        is_fit = is_name(name, MAX_NAME - len(self._prefix)) and not name.startswith(JOIN_PREFIX) and "/" not in name
+        return is_fit and self._prefix + name not in self._links
+
+    @contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Give the task that is added inside the block this very name."""
+        self._fixed_name = name
+        yield
+        self._fixed_name = None
+
+    def change_plan(self, name: str, **changes: Any) -> None:
+        """Change fields of a link's plan."""
+        link, options = self._links[name]
+        self._links[name] = (replace(link, plan=replace(link.plan, **changes)), options)
+
     def add_callbacks(self, name: str, callbacks: list[Canvas], *, followed: bool = False) -> None:
         """Add callbacks that fire when a link commits."""
         link, options = self._links[name]
@@ -113,10 +168,12 @@ class PlanBuilder:
             # Most links have the options of the one before.
             text = "" if options.has_data else repr(options)
             if not text or text != previous[0]:
-                previous = (text, self._counted(partial(options.encode, self._engine.codec)))
+                previous = (text, self._counted(partial(options.encode, self.engine.codec)))
             plan = replace(
                 link.plan,
                 parent=self._parent,
+                groups=(*self._inherited.groups, *link.plan.groups),
+                undoes=link.plan.undoes or self._inherited.undoes,
                 options=previous[1],
                 # Its task's `apply_async` may add some.
                 has_callbacks=bool(options.callbacks) or options.calls_apply_async,
@@ -145,7 +202,7 @@ class PlanBuilder:
         except TypeError as error:
             hint = " It receives the result before it first; use .si() if it should not." if receives else ""
             raise TypeError(f"link {name!r}: {error}.{hint}") from None
-        self._calls[name] = self._counted(lambda: encode_call(self._engine.codec, args, kwargs, serializer))
+        self._calls[name] = self._counted(lambda: encode_call(self.engine.codec, args, kwargs, serializer))
         task_id = call.options.get("task_id") or str(uuid.uuid4())
         if not is_name(task_id):
             raise InvalidChain(f"A task id is text of at most {MAX_NAME} characters.")
@@ -162,10 +219,38 @@ class PlanBuilder:
         link = Link(name=name, plan=plan, task_id=task_id, retries=retries, park_on_crash=parks)
         # A task id that the app knows is one that it may revoke or look up, and that takes a message.
         scope = replace(scope, fuse=False) if call.options.get("task_id") else scope
-        calls = task is not None and self._origin.is_sent and overrides.is_called(task, plan.kind)
+        calls = task is not None and self.origin.is_sent and overrides.is_called(task, plan.kind)
+        undo = self._undo(task, call.options.get("ckpt_undo"))
+        scope = scope if undo is None else replace(scope, undo=undo or None, needs_no_undo=not undo)
+        if getattr(task, "ckpt_limits", None):
+            _ = self._limits  # which refuses two numbers for one key
         return self._add(
-            link, replace(scope, given=given, defaults=defaults, allow_plain=self._allow_plain, calls_apply_async=calls)
+            link, replace(scope, given=given, defaults=defaults, allow_plain=self.allow_plain, calls_apply_async=calls)
         )
+
+    def _undo(self, task: Task | None, given: object) -> Any:
+        """Return a link's `ckpt_undo`, or else its task's. Refuse one that could not be called."""
+        undo: Any = getattr(task, "ckpt_undo", None) if given is None else given
+        if undo is None or undo is False:
+            return undo
+        try:
+            check_undo(undo)
+            options, reverser = undo.get("options") or {}, self.app.tasks.get(undo["task"])
+            storable_options(self.app, options)
+            self._kind(undo["task"], reverser)
+            if options.get("ckpt_tolerate") or options.get("task_id"):
+                raise ValueError("an undo takes neither ckpt_tolerate nor a task_id")
+            if reverser:
+                arguments = (tuple(undo.get("args") or ()), dict(undo.get("kwargs") or {}))
+                compat.checked_arguments(reverser, *arguments, not undo.get("immutable"), reverser.serializer)
+        except (ValueError, TypeError) as error:
+            hint = " It receives the link's result first; use .si() if it should not." * isinstance(error, TypeError)
+            raise InvalidChain(f"Bad ckpt_undo: {str(error).rstrip('.')}.{hint}") from None
+        return dict(undo)
+
+    @cached_property
+    def _limits(self) -> object:
+        return limits_of(self.app)
 
     def _kind(self, task_name: str, task: Task | None) -> LinkKind:
         if compat.takes_over_execution(task):
@@ -177,7 +262,7 @@ class PlanBuilder:
             return "checkpointed"
         if task is None and not is_name(task_name):
             raise InvalidChain(f"A task's name is text of at most {MAX_NAME} characters.")
-        if not self._allow_plain and (task is not None or self._on_workers.get(task_name) is False):
+        if not self.allow_plain and (task is not None or self._on_workers.get(task_name) is False):
             raise InvalidChain(
                 f"{task_name} is not checkpointed, so a crash would lose it. "
                 "Give it base=CheckpointTask, or pass allow_plain=True to the chain."
@@ -186,7 +271,7 @@ class PlanBuilder:
 
     @cached_property
     def _on_workers(self) -> Mapping[str, bool]:
-        return self._engine.store.tasks()
+        return self.engine.store.tasks()
 
     def _name(self, task_name: str, given: str | None) -> str:
         name = given
@@ -195,7 +280,8 @@ class PlanBuilder:
             while self._prefix + name in self._links:
                 self._repeats[stem] += 1
                 name = f"{stem}#{self._repeats[stem] + 1}"
-        if not is_name(name, MAX_NAME - len(self._prefix)) or name.startswith(JOIN_PREFIX) or "/" in (given or ""):
+        is_reserved = name.startswith((JOIN_PREFIX, "/undo")) if is_name(name, MAX_NAME - len(self._prefix)) else True
+        if is_reserved or "/" in (given or ""):
             raise InvalidChain(
                 f"A link's name has 1 to {MAX_NAME - len(self._prefix)} characters, no / and no leading #. "
                 f"Set ckpt_name on {task_name}."
@@ -207,7 +293,7 @@ class PlanBuilder:
         return str(self._prefix + name)
 
     def _add(self, link: Link, options: LinkOptions) -> str:
-        origin, before = self._origin, self._links.get(link.plan.after[-1]) if link.plan.after else None
+        origin, before = self.origin, self._links.get(link.plan.after[-1]) if link.plan.after else None
         # The first link's id is the run's root.
         own_root = None if origin.has_root or not self._links else link.task_id
         root_id = before[1].root_id if before else origin.root_id or own_root
@@ -215,6 +301,7 @@ class PlanBuilder:
         if root_id or parent_id or origin.nesting:
             options = replace(options, root_id=root_id, parent_id=parent_id, nesting=origin.nesting)
         self._links[link.name] = (link, options)
+        self._order.append(link.name)
         return link.name
 
     def _counted(self, encode: Callable[[], bytes]) -> bytes:

@@ -5,7 +5,7 @@ A backend sees one namespace, and takes its time from the server. A change is du
 leaves those out of what it finds due.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Literal, NamedTuple, Protocol, TypeVar
@@ -15,6 +15,7 @@ from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.damage import damage_error
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.semaphores import Semaphore
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store.view import RunView
 
@@ -143,6 +144,21 @@ class Backend(Protocol):
 
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         """Replace a lane atomically with `change(lane, now)`. Return False if that gives None."""
+
+    def change_semaphores(self, keys: Sequence[str], change: Callable[[list[Semaphore], float], T]) -> T:
+        """Call `change(semaphores, now)`, and store what it does to them and their lines, all or nothing.
+
+        It may be called again. Its cost does not grow with the lines.
+        """
+
+    def read_semaphore(self, key: str) -> tuple[Semaphore, float]:
+        """Return a semaphore, which is new if none is stored, and the time."""
+
+    def next_semaphores(self, limit: int) -> list[tuple[str, float]]:
+        """Return the semaphores that a sweeper must look at first, each with the seconds until then."""
+
+    def count_waiters(self, key: str) -> int:
+        """Return the length of a semaphore's line."""
 
     def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
         """Return the ids of runs whose `notice_at` has come."""

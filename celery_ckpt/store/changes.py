@@ -1,16 +1,16 @@
 """Moves runs on: stores them, claims and completes their links, and applies operators' updates.
 
 Each is one guarded operation of the backend. A read comes first only where the change depends on other links: when a
-result has expired, or a run with `ckpt_inputs` goes on after a break.
+result has expired, a member of a tolerant group ends, or a run with `ckpt_inputs` goes on after a break.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from celery_ckpt.model import revisits, transitions, writes
-from celery_ckpt.model.boundaries import CLEARED_ON_REWIND
+from celery_ckpt.model import revisits, tolerance, transitions, writes
+from celery_ckpt.model.boundaries import CLEARED_ON_REWIND, WRITES
 from celery_ckpt.model.commands import (
     MAX_MESSAGES,
     BoundaryRead,
@@ -92,6 +92,8 @@ class RunChanges:
             write = writes.of_outcome(seen.run, link, outcome, Moment(seen.now, grace), if_lapsed=if_lapsed)
             if outcome.need:
                 write = self.backend.read_run(run_id, partial(_with_renewal, write, outcome.need))
+            if outcome.member_result is not None:
+                write = self.backend.read_run(run_id, partial(_with_member_ended, write, outcome.member_result))
             if is_break and link.revisit != "check" and not seen.run.halted:
                 write = self._with_checks(write, seen.run)
             if change := self._apply(replace(write, next_claim=next_claim) if next_claim else write):
@@ -113,6 +115,16 @@ class RunChanges:
                 write = writes.of_requeue(seen.run, link, Event("woke", "sweeper", link=name), seen.now)
                 return bool(self._apply(write if seen.run.halted else self._with_checks(write, seen.run)))
         return False
+
+    def block(self, seen: Snapshot, links: Sequence[Link], label: str, grace: float) -> Change | None:
+        """Have queued links wait for a semaphore. Return None if one has moved since it was read."""
+        return self._apply(writes.of_blocking(seen.run, links, label, Moment(seen.now, grace)))
+
+    def unblock(self, seen: Snapshot, links: Sequence[Link], grace: float) -> Change | None:
+        """Queue blocked links. Return None if one has moved since it was read."""
+        run, write = seen.run, writes.of_unblocking(seen.run, links, Moment(seen.now, grace))
+        is_break = seen.now - max(links[0].blocked_at or seen.now, run.checked_at or 0.0) >= grace
+        return self._apply(self._with_checks(write, run) if is_break and not (run.halted or run.checks) else write)
 
     def attach(self, run_id: str, name: str, continuation: bytes, grace: float) -> Change:
         """Add a continuation, unless the run has had one of this name."""
@@ -204,6 +216,8 @@ class RunChanges:
     def _with_checks(self, write: RunWrite, run: RunRecord, *, wakes: bool = False) -> RunWrite:
         """Add a check of the run's inputs to a write, if a link goes on after it."""
 
+        is_undoing = write.fields.get("undo", run.undo) is not None
+
         def add(view: RunView) -> RunWrite:
             goes_on = (
                 wakes or write.ready or revisits.accepts_inputs(write) or queries.has_tasks_after(view, write.releases)
@@ -212,7 +226,21 @@ class RunChanges:
                 revisits.with_checks(write, view.fingerprinted(), Moment(view.now(), write.grace)) if goes_on else write
             )
 
-        return self.backend.read_run(run.id, add) if run.guarded else write
+        return self.backend.read_run(run.id, add) if run.guarded and not is_undoing else write
+
+
+def _with_member_ended(write: RunWrite, result: bytes, run: RunView) -> RunWrite:
+    """End the link's innermost tolerant member that has room, unless it has failed and may have done its work."""
+    [(link, after)] = write.moves
+    has_failed = after is not None and after.state != "SUCCESS"
+    has_written = has_failed and (link.last_write or run.record.reshaped)
+    if has_written and tolerance.may_have_done_work(run.list_boundaries([link.name], WRITES)):
+        return write
+    for member in (one for one in reversed(link.plan.groups) if one.tolerate != 0):
+        rest = queries.rest_of_member(run, link, member)
+        if not has_failed or tolerance.has_room(run.record, member, rest):
+            return tolerance.with_member_ended(write, run.record, member, rest, result)
+    return write
 
 
 def _with_renewal(write: RunWrite, need: ExpiredResult, run: RunView) -> RunWrite:

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
-from celery_ckpt.model.records import Link, LinkPlan, ValueKind
+from celery_ckpt.model.records import Link, LinkPlan, Membership, ValueKind
 from celery_ckpt.store.view import RunView
 
 _CALLS: tuple[ValueKind, ...] = ("retry", "retry keywords", "call")  # a link runs with the first that it has
@@ -22,7 +22,7 @@ def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tup
     while wanted:
         if limit is not None and len(wanted) + len(indirect) > limit // _SMALLEST_VALUE:
             return None
-        for (name, _), data in run.values([(n, "result") for n in wanted if n[0] != JOIN_PREFIX], limit).items():
+        for (name, _), data in run.values([(name, "result") for name in wanted], limit).items():
             if data is None:
                 return None
             stored[name] = data
@@ -97,6 +97,27 @@ def _within(run: RunView, link: Link, name: str) -> bool:
     return link.plan.parent == name
 
 
+def rest_of_member(run: RunView, link: Link, member: Membership) -> list[Link]:
+    """Return the links of a member that come after one of its links."""
+    found: dict[str, Link] = {}
+    level = [link]
+    while names := {name for one in level for name in one.plan.successors} - found.keys():
+        level = [one for one in run.links(names) if member in one.plan.groups]
+        found |= {one.name: one for one in level}
+    return list(found.values())
+
+
+def links_of_member(run: RunView, last: str) -> list[Link]:
+    """Return the links of the member that ends in the named one, with those of its replacements."""
+    found: dict[str, Link] = {}
+    names = {last}
+    while names:
+        level = [link for link in run.links(names) if any(one.last == last for one in link.plan.groups)]
+        found |= {link.name: link for link in level}
+        names = {name for link in level for name in (*link.plan.after, link.replaced_by) if name} - found.keys()
+    return list(found.values())[::-1]
+
+
 def outbox_messages(run: RunView, links: Sequence[Link], now: float) -> tuple[OutboxMessage, ...]:
     """Gather what is needed to publish queued links."""
     return tuple(
@@ -111,7 +132,13 @@ def read_outline(run: RunView) -> tuple[Link, ...]:
     The answer is empty where the caller must read every link.
     """
     tally = run.record.tally
-    if tally["SUCCESS"] < _OUTLINE_FROM or tally["IGNORED"] or run.record.reshaped:
+    if (
+        tally["SUCCESS"] < _OUTLINE_FROM
+        or tally["IGNORED"]
+        or run.record.reshaped
+        or run.record.watched
+        or run.record.plan_version
+    ):
         return ()
     names = run.names()
     if any("/" in name for name in names):  # as a replacement's have, which are not in reading order

@@ -48,7 +48,7 @@ class RunQueries:
         while True:
             run, now = self.backend.read_record(run_id)
             check_usable(run, write=True, pruned=bool(run.pruned or run.cancelled))
-            if run.pruned == "done" or not (run.pruned or run.is_at_rest) or not may(run, now):
+            if run.pruned == "done" or not (run.pruned or run.is_prunable) or not may(run, now):
                 return None
             expect = {name: getattr(run, name) for name in ("created_at", "revision", "plan_version", "pruned")}
             fields = {"pruned": "begun", "updated_at": now}
@@ -56,6 +56,12 @@ class RunQueries:
                 RunWrite(run_id=run_id, expect=expect, fields=fields, frees_room=True)
             ):
                 return change.run
+
+    def postpone_pruning(self, run: RunRecord) -> None:
+        """Count a finished run's retention from now on, unless it has changed since it was read."""
+        if run.shelf:
+            fields = {"updated_at": self.backend.now()}
+            self.backend.change_run(RunWrite(run_id=run.id, expect={"revision": run.revision}, fields=fields))
 
     def atomics(self, run_id: str) -> list[Boundary]:
         """Return a run's atomic blocks, even while it is being pruned."""
@@ -129,5 +135,8 @@ def _cursor_of(run: RunRecord) -> Cursor:
 
 
 def _resend(link: Link, now: float) -> Link:
-    """Put a sent link back in the outbox, since its message in the broker names the store that it came from."""
-    return schedule_send(link, now) if link.outbox.resend_at is not None else link
+    """Put a sent link back in the outbox, since its message in the broker names the store that it came from.
+
+    A blocked link is woken, to get in line here.
+    """
+    return schedule_send(link, now) if link.outbox.resend_at is not None or link.blocked_by else link

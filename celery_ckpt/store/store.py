@@ -47,6 +47,12 @@ class Store(Outbox, RunQueries):
         check_usable(run, write=False, pruned=False)
         return Snapshot(run, (), now)
 
+    def read_member(self, run_id: str, last: str) -> Snapshot:
+        """Return a snapshot with the links of the member that ends in the named one, read one after another."""
+        return self.backend.read_run(
+            run_id, lambda run: Snapshot(run.record, tuple(queries.links_of_member(run, last)), run.now())
+        )
+
     def planned_links(self, run_id: str) -> list[Link]:
         """Return all links at one moment, as they were planned and not as replacements have spliced them."""
         return self.backend.read_run(run_id, lambda run: run.links(None), first=None)

@@ -11,10 +11,10 @@ from typing_extensions import override
 from celery_ckpt.adapter import apps
 from celery_ckpt.adapter.eager import EagerPublisher
 from celery_ckpt.adapter.protocols import App, Args, Kwargs
-from celery_ckpt.engine import outbox, outcomes
+from celery_ckpt.engine import outbox, outcomes, rest
 from celery_ckpt.errors import InvalidChain
 from celery_ckpt.model.commands import OutboxMessage
-from celery_ckpt.model.records import RunRecord
+from celery_ckpt.model.records import RunRecord, Snapshot
 from celery_ckpt.store.sql.backend import SqlBackend
 
 _EVERY_RUN = 100_000
@@ -29,6 +29,10 @@ class _SandboxPublisher(EagerPublisher):
     def run_eagerly(self, run_id: str) -> None:
         if not self.paused:
             super().run_eagerly(run_id)
+
+    @override
+    def pause(self, seconds: float) -> None:
+        cast(SqlBackend, self._store.backend).database.skew += seconds
 
     def _run(self, message: OutboxMessage) -> EagerResult | None:
         done = super()._run(message)
@@ -97,7 +101,9 @@ class Environment:
                         run.id,
                         link.name,
                         link.lease.token or "",
-                        outcomes.crash_outcome(run.id, link, "it was crashed"),
+                        outcomes.with_member_result(
+                            self.engine, link, outcomes.crash_outcome(run.id, link, "it was crashed")
+                        ),
                         0,
                     )
 
@@ -106,11 +112,22 @@ class Environment:
         store = self.engine.store
         while True:
             self.publisher.run_eagerly(run_id)
-            snapshot = store.read(run_id)
-            outbox.send_notices(self.engine, run_id, snapshot.run.notices)
+            family = self._with_children(run_id)
+            for snapshot in family:
+                outbox.send_notices(self.engine, snapshot.run.id, snapshot.run.notices)
+            if any(store.run_record(one.run.id).revision != one.run.revision for one in family):
+                continue
             kinds = ("effect", "sleep") if through_sleeps else ("effect",)
-            waits = [(link, snapshot.boundaries[link.name, link.awaits]) for link in snapshot.links if link.awaits]
+            going = [one for one in family if not one.run.halted]
+            waits = [
+                (link, one.boundaries[link.name, link.awaits]) for one in going for link in one.links if link.awaits
+            ]
             ends = [link.outbox.send_at for link, wait in waits if link.outbox.send_at and wait.kind in kinds]
-            if not ends or snapshot.run.halted:
+            if not ends:
                 return
-            self.move_clock(min(ends) - snapshot.now + 0.001)
+            self.move_clock(min(ends) - family[0].now + 0.001)
+
+    def _with_children(self, run_id: str) -> list[Snapshot]:
+        snapshot = self.engine.store.read(run_id)
+        children = rest.children_of(self.engine.store, run_id, snapshot.links)
+        return [snapshot, *(one for child in children for one in self._with_children(child.id))]

@@ -149,7 +149,7 @@ class Sandbox:
         with suppress(_Crash):
             environment.run_until_blocked(trial.run.id, through_sleeps=True)
         # The runs that it started may have died with it.
-        for run in [run for run in environment.runs() if run.created_at >= trial._created_at and not run.is_at_rest]:
+        for run in [run for run in environment.runs() if run.created_at >= trial._created_at and not run.is_prunable]:
             environment.run_until_blocked(run.id, through_sleeps=True)
 
     def _on_fault_point(self, point: str, run_id: str, link: str, boundary: str | None) -> None:

@@ -6,7 +6,7 @@ from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.ops.run import Run
 from celery_ckpt.testing.environment import Environment
 
-_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs")
+_BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "undo", "redo")
 
 
 class Trial:

@@ -8,7 +8,7 @@ from kombu.asynchronous.timer import Entry
 
 from celery_ckpt.adapter import compat, monitors, shutdown
 from celery_ckpt.adapter.apps import engine_of, observe, start_worker_engine
-from celery_ckpt.adapter.catalog import checked_options
+from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.appdb.lookup import close_old_django_connections, erase_records
@@ -20,6 +20,7 @@ from celery_ckpt.maintenance.notices import NoticeSender
 from celery_ckpt.maintenance.periodic import PeriodicThread
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.maintenance.sweeper import Sweeper
+from celery_ckpt.maintenance.waker import Waker
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
 from celery_ckpt.planner.links import is_checkpointed
@@ -30,7 +31,7 @@ PREFETCH_LEASES = 4
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Checks a worker's settings, and runs its heartbeat, sweeper, notifier and pruner."""
+    """Checks a worker's settings, and runs its heartbeat, sweeper, waker, notifier and pruner."""
 
     requires = ("celery.worker.components:Pool",)
 
@@ -44,6 +45,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             for task in worker.app.tasks.values():
                 if isinstance(task, TracedTask):
                     checked_options(task)
+            limits_of(worker.app)
             if worker.app.conf.task_always_eager:
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = start_worker_engine(worker.app)
@@ -55,7 +57,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SystemExit(f"celery_ckpt: {error}") from None
 
     def start(self, worker: Worker) -> None:
-        """Start the four threads."""
+        """Start the five threads."""
         settings, in_flight = self._engine.settings, in_flight_of(worker.app)
         tasks = {
             name: is_checkpointed(task) and not compat.takes_over_execution(task)
@@ -100,6 +102,8 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         PeriodicThread("heartbeat", beat, settings.heartbeat_interval, done).start()
         sweeper.start()
         notifier.start()
+        waker = Waker(own_engine, has_rates=any(limit.rate for limit in limits_of(worker.app)))
+        PeriodicThread("waker", waker.sweep, settings.sweep_interval, done, lambda: waker.pause).start()
         # Apart from the sweeper, because a blob store or the app's database may be slow.
         pruner = Pruner(own_engine, erase_records)
         PeriodicThread("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()

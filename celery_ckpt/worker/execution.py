@@ -213,11 +213,13 @@ class Execution:
         request.update(self.canvas | self.request_fields())
         request.delivery_info = {**(request.delivery_info or {}), "redelivered": self.redelivered}
         followed = self.options.followed or any(name[0] != JOIN_PREFIX for name in link.plan.successors)
+        followed &= link.plan.undoes is None
         if followed:
             request.chain = list(request.chain or [{"task": "celery_ckpt.rest_of_chain", "options": {}}])
         began = time.monotonic()
         try:
             self._guard_inputs()
+            self.attempt.turn.wait_for_start(self.journal.retrying)
             # Last of all, since a read or a hook may have stalled for so long that a person has acted.
             if not self.attempt.holds_lease():
                 self.journal.requeue("stopped", "it lost its lease")
@@ -250,7 +252,9 @@ class Execution:
             ends_run=ends_run,
             fingerprint=self._fingerprint(),
             renewable=options.ttl is not None,
-            transient=None if options.keep_result else hashlib.sha256(stored).hexdigest(),
+            transient=None
+            if options.keep_result or self.options.undo or options.undo
+            else hashlib.sha256(stored).hexdigest(),
         )
 
     def _describe(self, plan: Plan, engine: Engine) -> tuple[Send, str]:
@@ -302,6 +306,8 @@ class Execution:
 
     def _failure(self, error: Exception) -> tuple[Exception, Outcome]:
         link = self.attempt.link
+        if isinstance(error, Ignore) and link.plan.undoes is not None:
+            error = self._problem("It raised Ignore, which would leave the undo half done. Resume the run, or skip it.")
         if isinstance(error, Ignore):
             return error, error_outcome("IGNORED", "ignored", link, None)
         if isinstance(error, Reject) and error.requeue:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from celery.exceptions import Ignore
 
+from celery_ckpt.adapter.catalog import options_of
 from celery_ckpt.adapter.protocols import Task
 from celery_ckpt.engine.attempt import claim
 from celery_ckpt.worker.current import outside_link
@@ -24,8 +25,8 @@ T = TypeVar("T")
 def execute(task: Task, delivery: Delivery[T]) -> T | None:
     """Claim the delivered link and have Celery run it. Return Celery's report, or None if no body ran."""
     # Write 1: take the lease, under a new fencing token.
-    attempt = claim(delivery.engine, delivery.claim_for(task), revoked=delivery.revoked)
-    if attempt is None:  # the message is a copy or is stale, or its run is cancelled
+    attempt = claim(delivery.engine, delivery.claim_for(task), limits=options_of(task).limits, revoked=delivery.revoked)
+    if attempt is None:  # the message is a copy or stale, its run is cancelled, or a limit has blocked it
         return None
     execution = prepare(task, attempt)
     if execution is None:  # the attempt has ended without its body, as when its arguments cannot be read

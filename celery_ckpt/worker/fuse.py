@@ -46,6 +46,9 @@ class Fuser:
         # A crash in this link's hooks would park the next one, whose body had not begun.
         if link.plan.delay or link.plan.not_before or link.park_on_crash or options_of(task).on_crash == "park":
             return None
+        # A slot is taken for a message.
+        if options_of(task).limits or any(member.concurrency for member in link.plan.groups):
+            return None
         if time.monotonic() > self._until or attempt.engine.publisher.shutting_down():
             return None
         # Whatever fails here fails again when the link is sent, which reports it.

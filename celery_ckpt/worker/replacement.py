@@ -70,7 +70,7 @@ class Replacer:
             self._journal.engine,
             Origin(root_id=options.root_id, has_root=True, nesting=nesting),
             allow_plain=options.allow_plain,
-            parent=name,
+            parent=self._journal.attempt.link,
             headers=overriding_headers(self._context, options.headers),
         )
         return compile_plan(builder, canvas, after=name, inherited=inherited)

@@ -24,6 +24,7 @@ from tests.support.canvas_tasks import add_canvas_tasks
 from tests.support.habit_tasks import add_habit_tasks
 from tests.support.lifecycle_tasks import add_lifecycle_tasks
 from tests.support.money_tasks import add_money_tasks
+from tests.support.night_tasks import add_night_tasks
 from tests.support.tenant_tasks import add_tenant_tasks
 
 # Knows sets, which JSON does not.
@@ -179,6 +180,7 @@ def make_app(conf, out):
     add_habit_tasks(app, task, tasks, out)
     add_lifecycle_tasks(app, task, out)
     add_money_tasks(app, task, out)
+    add_night_tasks(app, task, out)
     add_tenant_tasks(app, task, tasks, out)
     return app, tasks
 

@@ -103,7 +103,7 @@ REFUSED = [
     (lambda t: chain(t.count.s(1), chain(app=t.count.app).set(x=1), t.count), InvalidChain, r"task\.s\(\)"),
     (lambda t: chain(app=t.count.app), InvalidChain, "empty"),
     (lambda t: chain(t.count.s(1), runid="x"), InvalidChain, "Did you mean 'run_id'"),
-    (lambda t: chain(t.count.s(1).set(run_id="x")), InvalidChain, "outermost"),
+    (lambda t: chain(t.count.s(1).set(retention=5)), InvalidChain, "outermost"),
     (lambda t: chain(t.count.s(1).set(ckpt_name="")), InvalidChain, "name"),
     (lambda t: chain(t.count.s(1).set(countdown="soon")), InvalidChain, "countdown"),
     (lambda t: chain(t.count.s(1).set(eta="soon")), InvalidChain, "eta"),

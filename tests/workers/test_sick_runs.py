@@ -153,7 +153,7 @@ def test_a_full_redis_refuses_new_runs_at_once_and_can_be_pruned(make_site, own)
             site.chain("b").delay()
         assert waiting.cancel().changed
         for state, run in (("SUCCESS", done), ("REVOKED", waiting)):
-            until(lambda run=run: site.store.run_record(run.id).is_at_rest)
+            until(lambda run=run: site.store.run_record(run.id).is_prunable)
             pruned = cli(site.app, "prune", "--state", state, "--older-than", "0s", "--yes", "--json")["pruned"]
             assert pruned == [run.id]
     assert result(site.chain("c").delay()) == ["c"]

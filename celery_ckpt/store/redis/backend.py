@@ -2,7 +2,7 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -16,6 +16,7 @@ from celery_ckpt.model.boundaries import BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.semaphores import Semaphore
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
@@ -24,6 +25,7 @@ from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.operations import Scripts
+from celery_ckpt.store.redis.semaphores import Semaphores
 from celery_ckpt.store.redis.server import Server, Write
 from celery_ckpt.store.redis.view import RedisRunView
 from celery_ckpt.store.view import RunView
@@ -38,6 +40,7 @@ class RedisBackend(Backend):
         self.server = Server(settings)
         self.keys = Keys(settings.namespace)
         self._scripts = Scripts(self.server, self.keys, self._missing)
+        self._semaphores = Semaphores(self.server, self.keys)
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
@@ -245,6 +248,27 @@ class RedisBackend(Backend):
         return self._change_field(self.keys.lanes, name, LANE, Lane(name), change)
 
     @override
+    def change_semaphores(self, keys: Sequence[str], change: Callable[[list[Semaphore], float], T]) -> T:
+        self.identity()
+        return self._semaphores.change(keys, change)
+
+    @override
+    def read_semaphore(self, key: str) -> tuple[Semaphore, float]:
+        return self._semaphores.read(key)
+
+    @override
+    def next_semaphores(self, limit: int) -> list[tuple[str, float]]:
+        with self.server.client() as client:
+            found = client.zrange(self.keys.semaphore_checks, 0, limit - 1, withscores=True)
+        now = self.now() if found else 0.0
+        return [(key.decode(), check_at - now) for key, check_at in found]
+
+    @override
+    def count_waiters(self, key: str) -> int:
+        with self.server.client() as client:
+            return int(client.zcard(self.keys.waiters(key)))
+
+    @override
     def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
         return [run_id for run_id, _ in self._due([self.keys.notices], "", limit, skipped)]
 
@@ -303,7 +327,7 @@ class RedisBackend(Backend):
     @override
     def forget_namespace(self) -> None:
         keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts, self.keys.pulses)
-        self.server.write(Write(commands=[("UNLINK", key) for key in keys]))
+        self.server.write(Write(commands=[("UNLINK", key) for key in (*keys, *self._semaphores.all_keys())]))
 
     @override
     def hazards(self) -> list[Hazard]:

@@ -61,7 +61,7 @@ local function change_record()
   for field, value in pairs(request.fields) do run[field] = value end
   for name, amount in pairs(request.counts) do
     local counts = run.tally[name] and run.tally or run
-    counts[name] = counts[name] + amount
+    counts[name] = (counts[name] or 0) + amount
   end
   run.size = run.size + request.positions
   for holder, name in pairs(run.fused) do
@@ -114,7 +114,9 @@ local function move_on(ready, notices)
   for _, name in ipairs(ready) do
     local link, plan = link_of(name), plan_of(name)
     local was = link.state or 'PENDING'
-    if plan.kind == 'join' then
+    if was == 'PENDING' and link.ended_member then
+      unblock(name)
+    elseif plan.kind == 'join' then
       link.state = 'SUCCESS'
       if plan.has_callbacks then notices[#notices + 1] = {'callbacks', name} end
       unblock(name)

@@ -45,6 +45,7 @@ class Client(Protocol):
     zcard: Callable[[str], int]
     zscore: Callable[[str, str], float | None]
     zcount: Callable[[str, str, float], int]
+    zrange: Callable[..., list[tuple[bytes, float]]]
     zrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
     zrevrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
     config_get: Callable[[str], dict[str, str]]

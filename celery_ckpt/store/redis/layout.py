@@ -46,6 +46,12 @@ class Keys:
         self.counts = self.prefix + "counts"
         self.pulses = self.prefix + "pulses"
         self.notices = self.prefix + "notice_at"
+        self.semaphores = self.prefix + "semaphores"
+        self.semaphore_checks = self.prefix + "check_at"
+
+    def waiters(self, semaphore: str) -> str:
+        """Return the key of a semaphore's line."""
+        return f"{self.prefix}waiters:{semaphore}"
 
     def run(self, run_id: str) -> str:
         """Return the key of a run's hash."""

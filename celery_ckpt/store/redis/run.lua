@@ -92,7 +92,7 @@ local record = redis.call('HGET', key, 'run')
 local run, indexes
 
 local function has_ended()
-  return run.state == 'SUCCESS' or (run.state == 'IGNORED' and run.tally.WAITING == 0)
+  return run.state == 'SUCCESS' or run.state == 'UNDONE' or (run.state == 'IGNORED' and run.tally.WAITING == 0)
 end
 
 local function is_halted()
@@ -120,8 +120,11 @@ end
 
 local function state_of(tally)
   local going = tally.PENDING + tally.QUEUED + tally.STARTED + tally.WAITING
-  if given(run.ended_by) or going + tally.PARKED + tally.FAILURE + tally.IGNORED == 0 then return 'SUCCESS' end
+  if given(run.ended_by) or going + tally.PARKED + tally.FAILURE + tally.IGNORED == 0 then
+    return given(run.undo) and 'UNDONE' or 'SUCCESS'
+  end
   if tally.STARTED > 0 or (tally.QUEUED > 0 and not run.cancelled) then return 'STARTED' end
+  if (run.blocked or 0) > 0 and run.checks == 0 and not run.cancelled then return 'WAITING' end
   if tally.PARKED > 0 then return 'PARKED' end
   return run.cancelled and 'REVOKED' or tally.FAILURE > 0 and 'FAILURE' or tally.IGNORED > 0 and 'IGNORED' or 'WAITING'
 end
@@ -132,6 +135,9 @@ local function save_run(event, notices, grace)
   if event then
     run.revision, run.updated_at, run.state, event.at = run.revision + 1, now, state_of(run.tally), now
     run.told = run.tally.FAILURE == 0 and {} or was == 'FAILURE' and run.continuations or run.told or {}
+    if given(run.watched) and run.tally.STARTED == 0 and (run.tally.QUEUED == 0 or is_halted()) then
+      notices[#notices + 1] = {'idle', ''}
+    end
     put('event:' .. run.revision, encode(event))
   end
   if run.state ~= was then
@@ -139,7 +145,7 @@ local function save_run(event, notices, grace)
     if was == 'STARTED' and run.tally.FAILURE > 0 and run.shares_errbacks then
       notices[#notices + 1] = {'shared errbacks', tostring(run.state_revision)}
     end
-    if was == 'SUCCESS' then run.trusted_since = now end
+    if was == 'SUCCESS' or was == 'UNDONE' then run.trusted_since = now end
     run.state_revision = run.revision
     local told = {}
     for _, name in ipairs(run.told) do told[name] = true end

@@ -1,6 +1,6 @@
 """Implements the backend on SQL."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from celery_ckpt.model.boundaries import BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.semaphores import Entry, Semaphore, load_semaphore
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -25,7 +26,7 @@ from celery_ckpt.store.backend import (
     batches,
     unknown_run,
 )
-from celery_ckpt.store.sql import listings, rows, schema
+from celery_ckpt.store.sql import listings, rows, schema, semaphores, tables
 from celery_ckpt.store.sql.dialects.base import Access
 from celery_ckpt.store.sql.dialects.urls import database_of
 from celery_ckpt.store.sql.operations import Transactions
@@ -74,6 +75,8 @@ class SqlBackend(Backend):
         now = self.database.clock.label("now")
         self._record, self._candidates = RUN_BY_ID.add_columns(now), _CANDIDATES.add_columns(now)
         self._for_attempt = _FOR_ATTEMPT.add_columns(now)
+        self._semaphore = sa.select(semaphores.DATA.scalar_subquery().label("data"), now)
+        self._next_semaphores = semaphores.NEXT.add_columns(now)
 
     @override
     def identity(self) -> str:
@@ -265,6 +268,28 @@ class SqlBackend(Backend):
             return changed is not None
 
     @override
+    def change_semaphores(self, keys: Sequence[str], change: Callable[[list[Semaphore], float], T]) -> T:
+        with self._transaction("write") as connection:
+            return semaphores.change(self.database, connection, self._namespace, keys, change)
+
+    @override
+    def read_semaphore(self, key: str) -> tuple[Semaphore, float]:
+        def first_waiters(count: int) -> list[tuple[Entry, float]]:
+            return semaphores.waiters_in(self._select(semaphores.FIRST_WAITERS, its_name=key, count=count))
+
+        [row] = self._select(self._semaphore, its_name=key)
+        return load_semaphore(row["data"], first_waiters), float(row["now"])
+
+    @override
+    def next_semaphores(self, limit: int) -> list[tuple[str, float]]:
+        found = self._select(self._next_semaphores, count=limit)
+        return [(row["name"], row["check_at"] - float(row["now"])) for row in found]
+
+    @override
+    def count_waiters(self, key: str) -> int:
+        return int(self._select(semaphores.COUNT_WAITERS, its_name=key)[0]["waiters"])
+
+    @override
     def with_notices(self, limit: int, skipped: Collection[str]) -> list[str]:
         due = (runs.c.namespace == self._namespace, runs.c.notice_at <= self._clock, runs.c.id.not_in(skipped))
         query = sa.select(runs.c.id).where(*due, listings.WRITABLE).order_by(runs.c.notice_at).limit(limit)
@@ -309,7 +334,7 @@ class SqlBackend(Backend):
     @override
     def forget_namespace(self) -> None:
         with self._transaction("write") as connection:
-            for table in (lanes, tasks, counts, restores):
+            for table in (lanes, tasks, counts, restores, tables.semaphores, tables.waiters):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
     @override

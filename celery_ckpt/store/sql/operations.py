@@ -250,7 +250,7 @@ def _move_on(
             after = transitions.enqueue(replace(link, asked_at=link.asked_at or at.now), at, not_before=link.due_at)
         elif link.state == "WAITING":
             after = transitions.enqueue(link, at)
-        if after.state == "SUCCESS":
+        if after.state == "SUCCESS" or after.is_bypassed:
             ready += run.unblock(after.name)
         elif after.state == "QUEUED" and is_checking and after.revisit is None:
             after = replace(transitions.move_to(after, "WAITING"), needs=CHECKS)

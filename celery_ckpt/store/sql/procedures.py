@@ -35,6 +35,7 @@ from celery_ckpt.model.formats import (
     state_row,
 )
 from celery_ckpt.model.records import Link, RunRecord
+from celery_ckpt.model.transitions import COUNTS
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import requests
 from celery_ckpt.store.backend import Late, check_usable, saved_boundary, unknown_run
@@ -60,7 +61,7 @@ def definitions(prefix: str) -> list[str]:
     """Return the statements that create the procedure and its functions. `prefix` goes before each name."""
     run = [column.name for column in tables.runs.c if column.name not in ("pk", "version", "namespace")]
     boundary = [name for name in BOUNDARY.names if name not in ("data", "at")]
-    counts = [*rows.TALLY.items(), ("doubts", "doubts"), ("checks", "checks")]
+    counts = [*rows.TALLY.items(), *zip(COUNTS, COUNTS, strict=True)]
     lists = {
         "link state": _each('"{0}" = link."{0}"', LINK_STATE),
         "link columns": _each('"{0}"', LINK.names),

@@ -27,10 +27,10 @@ BEGIN
   RETURN link;
 END $$;
 
--- Returns whether only a rewind can make a run go on.
+-- Returns whether only a rewind or a redo can make a run go on.
 CREATE OR REPLACE FUNCTION ckpt_has_ended(run ckpt_runs) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN run.state = 'SUCCESS' OR (run.state = 'IGNORED' AND run.links_waiting = 0);
+  RETURN run.state IN ('SUCCESS', 'UNDONE') OR (run.state = 'IGNORED' AND run.links_waiting = 0);
 END $$;
 
 -- Writes a run's record, with new notices. With an event, this makes the next revision.
@@ -47,10 +47,15 @@ BEGIN
     run.told := CASE WHEN run.links_failure = 0 THEN '[]' WHEN was = 'FAILURE' THEN run.continuations ELSE run.told END;
     run.state := CASE
       WHEN run.ended_by IS NOT NULL OR 0 = run.links_pending + run.links_queued + run.links_started
-        + run.links_waiting + run.links_parked + run.links_failure + run.links_ignored THEN 'SUCCESS'
+        + run.links_waiting + run.links_parked + run.links_failure + run.links_ignored
+        THEN CASE WHEN run.undo IS NULL THEN 'SUCCESS' ELSE 'UNDONE' END
       WHEN run.links_started > 0 OR (run.links_queued > 0 AND NOT run.cancelled) THEN 'STARTED'
+      WHEN run.blocked > 0 AND run.checks = 0 AND NOT run.cancelled THEN 'WAITING'
       WHEN run.links_parked > 0 THEN 'PARKED' WHEN run.cancelled THEN 'REVOKED'
       WHEN run.links_failure > 0 THEN 'FAILURE' WHEN run.links_ignored > 0 THEN 'IGNORED' ELSE 'WAITING' END;
+    IF run.watched AND run.links_started = 0 AND (run.links_queued = 0 OR run.cancelled OR run.ended_by IS NOT NULL) THEN
+      notices := notices || '[["idle", ""]]';
+    END IF;
     INSERT INTO ckpt_events SELECT * FROM jsonb_populate_record(
       NULL::ckpt_events, event || jsonb_build_object('run_pk', run.pk, 'revision', run.revision, 'at', now));
   END IF;
@@ -59,7 +64,7 @@ BEGIN
     IF was = 'STARTED' AND run.links_failure > 0 AND run.shares_errbacks THEN
       notices := notices || jsonb_build_array(jsonb_build_array('shared errbacks', run.state_revision::text));
     END IF;
-    IF was = 'SUCCESS' THEN run.trusted_since := now; END IF;
+    IF was IN ('SUCCESS', 'UNDONE') THEN run.trusted_since := now; END IF;
     run.state_revision := run.revision;
     FOR told_of IN SELECT json_array_elements_text(run.continuations) LOOP
       IF run.state IN ('SUCCESS', 'REVOKED') OR (run.state = 'FAILURE' AND (run.told::jsonb ? told_of) IS NOT TRUE) THEN
@@ -391,7 +396,9 @@ BEGIN
     EXIT WHEN next > cardinality(ready);
     name := ready[next]; next := next + 1;
     SELECT * INTO link FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, name) FOR UPDATE;
-    IF link.kind = 'join' THEN
+    IF link.state = 'PENDING' AND link.ended_member IS NOT NULL THEN
+      committed := ARRAY[name];
+    ELSIF link.kind = 'join' THEN
       link.state := 'SUCCESS'; committed := ARRAY[name];
       IF link.has_callbacks THEN notices := notices || jsonb_build_array(jsonb_build_array('callbacks', name)); END IF;
     ELSIF link.state = 'PENDING' AND link.unmatched IS NOT NULL THEN

@@ -56,7 +56,13 @@ runs = _table(
     *_optional(trace=WORD, retention=sa.Double, pruned=WORD, shelf=WORD, shelved_at=sa.Double),
     sa.Column("format", sa.Integer, nullable=False, server_default="1"),
     *_optional(context=BYTES, told=sa.JSON, trusted_since=sa.Double, checked_at=sa.Double, damage=TEXT, extra=TEXT),
-    *_optional(parent_run=NAME),
+    *_optional(parent_run=NAME, parent_link=NAME, parent_task=NAME, places=sa.JSON, texts_above=sa.JSON),
+    *_optional(exclusive=NAME, tolerated_in=sa.JSON, undo=WORD, deadline=sa.Double, on_deadline=WORD),
+    *(
+        sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
+        for name in ("watched", "has_children", "undo_on_failure", "overdue")
+    ),
+    *(sa.Column(name, sa.Integer, nullable=False, server_default="0") for name in ("blocked", "tolerated", "redos")),
     sa.Column("plan_version", sa.Integer, nullable=False, server_default="0"),
     sa.Index("ckpt_runs_by_id", "id", "namespace", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
@@ -89,6 +95,7 @@ links = _table(
     *_optional(
         rerun_at=sa.Double, suspect=sa.Boolean, resolved=TEXT, last_write=TEXT, result_attempt=sa.Integer, extra=TEXT
     ),
+    *_optional(groups=sa.JSON, child=NAME, undoes=NAME, blocked_by=TEXT, blocked_at=sa.Double, ended_member=TEXT),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
@@ -124,6 +131,21 @@ lanes = _table(
     "ckpt_lanes",
     *_required(namespace=WORD, name=LANE, mark=sa.Double, probes=sa.Integer, probe_at=sa.Double),
     sa.PrimaryKeyConstraint("namespace", "name"),
+)
+
+semaphores = _table(
+    "ckpt_semaphores",
+    *_required(namespace=WORD, name=WORD, check_at=sa.Double, data=BYTES),
+    sa.PrimaryKeyConstraint("namespace", "name"),
+    sa.Index("ckpt_semaphores_due", "namespace", "check_at"),
+)
+
+# A semaphore's line. `id` is the digest of the namespace, the semaphore and the entry.
+waiters = _table(
+    "ckpt_waiters",
+    *_required(namespace=WORD, semaphore=WORD, id=WORD, position=sa.Double, entry=TEXT),
+    sa.PrimaryKeyConstraint("id"),
+    sa.Index("ckpt_waiters_in_line", "namespace", "semaphore", "position"),
 )
 
 tasks = _table(
