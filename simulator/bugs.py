@@ -7,7 +7,9 @@ from unittest.mock import ANY, patch
 
 from celery_ckpt.adapter import callbacks, context, publisher
 from celery_ckpt.boundaries import effect, journal, parks, sends
-from celery_ckpt.model import actions, records
+from celery_ckpt.engine import admission, children, deadlines, rest, slots
+from celery_ckpt.model import actions, records, semaphores, tolerance, undo
+from celery_ckpt.ops.undo import UndoPlanner
 from celery_ckpt.planner import matching
 from celery_ckpt.store.store import Store
 
@@ -122,6 +124,64 @@ def _override_called_anywhere() -> AbstractContextManager:
     return patch.object(publisher, "current_run", lambda: ANY)
 
 
+def _limit_ignored() -> AbstractContextManager:
+    """A link starts whether or not its limit has a free slot."""
+    admits = semaphores.Semaphore.admits
+    return patch.object(semaphores.Semaphore, "admits", lambda self, *given: self.rule.size or admits(self, *given))
+
+
+def _rate_forgotten() -> AbstractContextManager:
+    """A start under a rate does not put off the next."""
+    return patch.object(semaphores.Semaphore, "start_at", lambda *_: None)
+
+
+def _slot_leaked() -> AbstractContextManager:
+    """A slot that its worker did not free stays taken."""
+    return patch.object(slots._Review, "_needs_slot", lambda *_: True)
+
+
+def _place_not_taken_again() -> AbstractContextManager:
+    """A member that has slept or failed goes on without a place."""
+    admits = admission.Admission.admits
+    return patch.object(admission.Admission, "admits", lambda self, one: one.link.attempts or admits(self, one))
+
+
+def _text_freed_while_asleep() -> AbstractContextManager:
+    """A run gives up its exclusive text whenever nothing of it runs."""
+    return patch.object(rest, "needs_its_text", lambda _, run: run.is_busy or bool(run.blocked))
+
+
+def _payer_tolerated() -> AbstractContextManager:
+    """A link that fails after it has paid is tolerated."""
+    return patch.object(tolerance, "may_have_done_work", lambda _: False)
+
+
+def _undo_in_any_order() -> AbstractContextManager:
+    """All undo links start at once."""
+    order = UndoPlanner._order
+    return patch.object(UndoPlanner, "_order", lambda self: dict.fromkeys(order(self), ()))
+
+
+def _undo_past_no_return() -> AbstractContextManager:
+    """A failed run is reversed though one of its payments cannot be."""
+    return patch.object(UndoPlanner, "points_of_no_return", lambda _: iter(()))
+
+
+def _redo_under_old_keys() -> AbstractContextManager:
+    """A redo finds the records of what was reversed, and pays nothing."""
+    return patch.object(undo, "new_keys", lambda *_: {})
+
+
+def _children_not_cancelled() -> AbstractContextManager:
+    """A parent's cancel stops only its own links."""
+    return patch.object(children, "cancel_children", lambda *_: [])
+
+
+def _deadline_missed() -> AbstractContextManager:
+    """Nobody acts on a deadline."""
+    return patch.object(deadlines, "enforce", lambda *_: [])
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -139,5 +199,16 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _needless_park,
         _send_forgotten,
         _override_called_anywhere,
+        _limit_ignored,
+        _rate_forgotten,
+        _slot_leaked,
+        _place_not_taken_again,
+        _text_freed_while_asleep,
+        _payer_tolerated,
+        _undo_in_any_order,
+        _undo_past_no_return,
+        _redo_under_old_keys,
+        _children_not_cancelled,
+        _deadline_missed,
     )
 }

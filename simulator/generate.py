@@ -7,6 +7,7 @@ from dataclasses import replace
 from random import Random
 
 from simulator.faults import WEIGHTS
+from simulator.nights import Night
 from simulator.scenario import (
     CHANGES,
     Chain,
@@ -50,12 +51,22 @@ def generate(seed: int) -> Scenario:
     }
     if (habits := Random(f"habits {seed}")).random() < 0.3:
         jobs = {run: replace(job, canvas=_with_habits(habits, job.canvas)) for run, job in jobs.items()}
+    events = [event for run, job in jobs.items() for event in _events(random, run, job)]
+    spared = []
+    if (turns := Random(f"turns {seed}")).random() < 0.4:
+        night = Night(turns)
+        # Most of a night's invariants cannot hold once the store has gone back.
+        spared = ["store goes back"] * (turns.random() < 0.75)
+        jobs = {run: night.job() for run in jobs}
+        events = [event for run, job in jobs.items() for event in night.events(run, job)]
+    elif turns.random() < 0.25:
+        jobs = {run: replace(job, canvas=_with_turns(turns, job.canvas)) for run, job in jobs.items()}
     return Scenario(
         seed,
         jobs,
-        events=tuple(sorted(event for run, job in jobs.items() for event in _events(random, run, job))),
+        events=tuple(sorted(events)),
         rate=random.choice((0.04, 0.1, 0.2, 0.3)),
-        kinds=tuple(_some(random, list(WEIGHTS))),
+        kinds=tuple(kind for kind in _some(random, list(WEIGHTS)) if kind not in spared),
         focus=random.choice(_FOCUSES),
         workers=random.choice((2, 2, 2, 3)),
         concurrency=random.choice((1, 2, 3)),
@@ -85,6 +96,22 @@ def _with_habits(random: Random, node: Node) -> Node:
         case Chord():
             return Chord(_with_habits(random, node.header), _with_habits(random, node.body))
     return replace(node, parts={label: _with_habits(random, part) for label, part in node.parts.items()})
+
+
+def _with_turns(random: Random, node: Node) -> Node:
+    """Give some tasks a limit, and some groups a concurrency."""
+    match node:
+        case Work():
+            may = not (node.parks or node.signed) and random.random() < 0.5
+            return replace(node, limit=random.choice(("pair", "pair and tenant", "rate"))) if may else node
+        case FanOut():
+            is_group = node.shape in ("group", "named", "chord")
+            member = node.member if node.shape == "chunks" else _with_turns(random, node.member)
+            return replace(node, member=member, concurrency=random.choice((None, 1, 2)) if is_group else None)
+        case Chord():
+            return Chord(_with_turns(random, node.header), _with_turns(random, node.body))
+    node = replace(node, parts={label: _with_turns(random, part) for label, part in node.parts.items()})
+    return replace(node, concurrency=random.choice((None, 1, 2))) if isinstance(node, Group) else node
 
 
 def _some(random: Random, choices: list) -> list:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from celery_ckpt import InvalidAction, Run, StoreUnavailable, UnknownRun
+from celery_ckpt import InvalidAction, Run, RunBusy, StoreUnavailable, UnknownRun
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.ops.views import LinkStatus, RunStatus
 from simulator import tasks
@@ -23,7 +23,7 @@ from simulator.workers import fresh_app
 from simulator.world import World
 
 SKIPPED = "skipped"
-_WORK = ("work", "careful", "signed")
+_WORK = ("work", "careful", "signed", "pair", "pair and tenant", "rate")
 
 _COMMITTED_BLOCK = re.compile(r"The block '(.+?)' has committed, under the key ([\w-]+)")
 
@@ -53,6 +53,9 @@ def look_at(run: Run) -> View:
         if link.name not in calls:
             raise UnknownRun("The store has gone back between the two reads.")
         arguments = engine.codec.decode(calls[link.name])[0]
+        if link.child_run:
+            paths[link.name] = (link.child_run,)
+            continue
         if link.task == "celery_ckpt.own_result":  # it stands for the link that has added members
             paths[link.name] = paths[link.name.rpartition("/")[0]]
             continue
@@ -72,7 +75,7 @@ class Operator:
         self._looking: dict[str, Thread] = {}
         self._committed_blocks: dict[tuple[str, str, int], tuple[str, ...]] = {}
 
-    def send(self, run: str) -> None:
+    def send(self, run: str, after: float = 0.0) -> None:
         """Send a run, in its tenant's context."""
         job = self._world.scenario.jobs[run]
 
@@ -84,9 +87,11 @@ class Operator:
             canvas = tasks.canvas_of(self.process.app, job.canvas, run)
             canvas.on_error(self.process.app.tasks["errback"].s(run))
             self._world.record("sent", run)
-            canvas.apply_async(run_id=run)
+            with suppress(RunBusy):
+                canvas.apply_async(run_id=run)
+                self._world.record("accepted", run)
 
-        self._spawn(send, 0.0)
+        self._spawn(send, after)
 
     def attend(self, run: str) -> None:
         """Look at a run, and answer what it asks, unless this operator is doing so already."""
@@ -140,25 +145,32 @@ class Operator:
     def _attend(self, run: str) -> None:
         for command in self._answers(self._look(run)):
             if self._faults_go_on and self._chance("paste", *command.paths) < 0.5:
-                self._paste_last(run, command.paths)
+                self._paste_last(command.paths)
             self._issue_later(run, command)
         self._world.scheduler.sleep(3)
 
-    def _paste_last(self, run: str, paths: tuple[str, ...]) -> None:
+    def _paste_last(self, paths: tuple[str, ...]) -> None:
         """Give again the command that moved a link on the last time, whoever gave it then."""
         for entry in reversed(self._world.history.entries):
             if entry.kind == "went back":  # the runbook says to look again
                 return
             if entry.kind == "command" and entry.facts["paths"] == paths and entry.facts.get("answer") == "done":
-                self._spawn(partial(self._issue, run, Command(*map(entry.facts.get, Command._fields))), 0.0)
+                self._spawn(
+                    partial(self._issue, entry.facts["on"], Command(*map(entry.facts.get, Command._fields))), 0.0
+                )
                 return
 
     def _act(self, event: Event) -> None:
         if event.kind == "cancel":
             self._issue(event.run, Command("cancel", (event.run,)))
             return
+        if event.kind == "undo":
+            self._undo(event.run)
+            return
         view = self._look(event.run)
         links = [link for link in view.status.links if link.state != "PENDING"]
+        if not links:
+            return
         link = links[event.pick % len(links)]
         paid = [one for one in self._world.recorded("receipt") if is_under(one.about, view.paths[link.name][0])]
         if event.kind == "forget" and paid and link.task != "celery_ckpt.starmap":
@@ -166,6 +178,16 @@ class Operator:
             self._issue_later(event.run, self._about(view, link, "rewind", forget=forget))
         else:
             self._issue_later(event.run, self._about(view, link, "rewind"))
+
+    def _undo(self, run: str) -> None:
+        """Reverse a run, and cancel it first if it is going. Try a few times, as it may be refused."""
+        for tries in range(5):
+            with suppress(StoreUnavailable):
+                if self._issue(run, Command("undo", (run,))):
+                    return
+                if not tries:
+                    self._issue(run, Command("cancel", (run,)))
+            self._world.scheduler.sleep(1 + tries)
 
     def _issue_later(self, run: str, command: Command) -> None:
         slow, delay, repeats, later = self._world.faults.chances(self.process.name, command.action, command.paths)
@@ -177,7 +199,7 @@ class Operator:
     def _issue(self, run: str, command: Command) -> bool:
         """Give a command, and return whether it was accepted."""
         action, paths, arguments, options = command
-        entry = self._world.record("command", paths[0], **command._asdict())
+        entry = self._world.record("command", paths[0], on=run, **command._asdict())
         try:
             result = getattr(Run(run, self.process.app), action)(*arguments, **options)
             entry.facts["answer"] = "done" if result.changed else "no change"
@@ -194,8 +216,14 @@ class Operator:
 
     def _answers(self, view: View) -> Iterator[Command]:
         status = view.status
-        is_attended = self._world.scenario.jobs[status.id].attended and status.id not in self.abandoned
-        for link in status.links:
+        is_attended = (
+            self._world.scenario.jobs[status.id.partition(".")[0]].attended and status.id not in self.abandoned
+        )
+        if status.state == "UNDONE":
+            yield Command("redo", (status.id,))
+        elif status.tolerated and self._faults_go_on and self._chance("tolerated", status.id) < 0.5:
+            yield Command("resume", (status.id,), options={"tolerated": True})
+        for link in (one for one in status.links if (one.undoes is not None) == status.undoing and not one.tolerated):
             paths = view.paths[link.name]
             if link.state in ("PARKED", "FAILURE"):
                 self._world.record("stopped", paths[0], paths=paths, cause=link.parked_by, error=link.error)
@@ -228,11 +256,15 @@ class Operator:
                 if self._may_still_pay(paths):
                     return None
                 return skip if any(f"{path}:pay" in self._ledger.receipts for path in paths) else about("rerun")
+            case "no return":
+                return Command("undo" if chance < 0.4 and self._faults_go_on else "resume", (run,))
+            case "unmatched" if world.scenario.is_night:  # whose lists have no corrections, and whose undos look
+                return about("rerun")
             case "unmatched":
                 # A fan-out's own task stands for its members.
                 return self._if_new((f"{paths[0][:-1]}3",) if link.task == "fan" else paths, about("rerun"), skip)
             case "restored":
-                if self._lists_are_unchanged(paths[0]):
+                if world.scenario.is_night or self._lists_are_unchanged(paths[0]):
                     return about("rerun")
                 self.abandoned.add(run)
                 world.record("abandoned", run)

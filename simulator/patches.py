@@ -20,8 +20,9 @@ from celery_ckpt.adapter import apps, shutdown
 from celery_ckpt.boundaries import progress
 from celery_ckpt.canvas import context
 from celery_ckpt.engine import faults
+from celery_ckpt.maintenance import waker
 from celery_ckpt.maintenance.periodic import PeriodicThread
-from celery_ckpt.ops import actions
+from celery_ckpt.ops import blocks
 from celery_ckpt.store.store import Store
 from celery_ckpt.worker import bootsteps
 from simulator import tasks
@@ -55,7 +56,7 @@ def connected(services: tasks.Services, store: SimulatedStore) -> Iterator[None]
         spawn(thread.name, thread.run)
 
     def pass_point(point: str, run: str, link: str, _boundary: str | None) -> None:
-        if run in world.scenario.jobs:
+        if run.partition(".")[0] in world.scenario.jobs:
             scheduler.current.link = f"{run} {link}"  # a fused link has no message to say so
         world.faults.pass_point(point)
 
@@ -75,7 +76,8 @@ def connected(services: tasks.Services, store: SimulatedStore) -> Iterator[None]
         for module in (apps, bootsteps):
             replace(module, "open_store", lambda _: Store(store.backend))
         replace(context, "open_database", lambda *_, **__: services.books)
-        replace(actions, "find_databases", lambda *_: [services.books])
+        replace(waker, "_RATE_POLL", 2.0)  # or most of the time would go into finding nothing
+        replace(blocks, "find_databases", lambda *_: [services.books])
         replace(tasks, "services", services)
         for signal, handler in tasks.HANDLERS.items():
             signal.connect(handler)

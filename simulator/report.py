@@ -35,16 +35,24 @@ def line(entry: Entry) -> str:
 def _outline(node: Node, path: str) -> Iterator[str]:
     match node:
         case Chain() | Group() | Chord():
-            yield f"{path:14} {'fused ' * getattr(node, 'fuse', False)}{type(node).__name__.lower()}"
+            yield f"{path:14} {'fused ' * getattr(node, 'fuse', False)}{type(node).__name__.lower()}{_options(node)}"
             for label, part in node.parts.items():
                 yield from _outline(part, f"{path}.{label}")
         case FanOut():
-            yield f"{path:14} fan-out ({node.shape}{', with ckpt_inputs' * node.checked})"
+            yield f"{path:14} fan-out ({node.shape}{', with ckpt_inputs' * node.checked}){_options(node)}"
             yield from _outline(node.member, f"{path}.3.*")
         case _:
             body = ", ".join(f"{name}={statement}" for name, statement in node.body.items()) or "nothing"
             signed = ", with its own apply_async" * node.signed
-            yield f"{path:14} {body}{', parks on a crash' * node.parks}{', with an errback' * node.errback}{signed}"
+            notes = f"{', parks on a crash' * node.parks}{', with an errback' * node.errback}{signed}"
+            yield f"{path:14} {body}{notes}{_options(node)}"
+
+
+def _options(node: Node) -> str:
+    given = {name: getattr(node, name, None) for name in ("limit", "concurrency", "tolerate")}
+    given |= {"run": True} | vars(node.run) if getattr(node, "run", None) else {}
+    undo = "" if getattr(node, "undo", None) is None else f", undo={node.undo}"
+    return "".join(f", {name}={value}" for name, value in given.items() if value) + undo
 
 
 def _words(entry: Entry) -> str | None:
@@ -60,7 +68,7 @@ def _words(entry: Entry) -> str | None:
         case "command":
             options = (f"{name}={value!r}" for name, value in facts["options"].items())
             call = ", ".join([*map(repr, facts["arguments"]), *options])
-            return f"{entry.run}.{facts['action']}({call}): {facts.get('answer', 'no reply')}"
+            return f"{facts['on']}.{facts['action']}({call}): {facts.get('answer', 'no reply')}"
         case "started":
             return f"{about} starts" + (f" with {' '.join(facts['items'])}" if "items" in facts else "")
         case "paid":
@@ -75,6 +83,8 @@ def _words(entry: Entry) -> str | None:
             return f"the list of {about} becomes {' '.join(facts['items']) or 'empty'}"
         case "went back":
             return f"the store goes back to {facts['to']:.3f}, and is marked"
+        case "reversing":
+            return f"the undo of {about} starts"
         case "fallback":
             return f"{about} turns to a voucher"
         case "committed" | "declined" | "sent" | "abandoned":

@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Receiver = Literal["idempotent", "lookup", "bare", "block"]
+# How many tasks under the limit "pair" may run at once, and the seconds between two starts under "rate".
+PAIR, RATE_INTERVAL = 2, 1.0
+# What the business of a reversal ends in.
+BACK = " back"
 
 
 @dataclass(frozen=True)
@@ -79,17 +83,34 @@ class Work:
     parks: bool = False
     errback: bool = False
     signed: bool = False
+    limit: Literal["pair", "pair and tenant", "rate"] | None = None
+    undo: bool | None = None  # True reverses its payments, and False says that they need no reversing
+    tolerate: bool = False
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    exclusive: str | None = None
+    if_busy: str | None = None
+    undo_on_failure: bool = False
+    deadline: float | None = None
+    on_deadline: str | None = None
 
 
 @dataclass(frozen=True)
 class Chain:
+    """One that has `run` options is a run of its own, whose id is its path."""
+
     parts: dict[str, Node]
     fuse: bool = False
+    run: RunOptions | None = None
 
 
 @dataclass(frozen=True)
 class Group:
     parts: dict[str, Node]
+    concurrency: int | None = None
+    tolerate: bool | int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,8 @@ class FanOut:
     member: Node
     shape: Literal["group", "named", "chord", "chunks", "added"]
     checked: bool = False
+    concurrency: int | None = None
+    tolerate: bool | int | None = None
 
 
 Node = Work | Chain | Group | Chord | FanOut
@@ -125,13 +148,14 @@ class Job:
     canvas: Chain
     tenant: str
     attended: bool
+    at: float = 0.0  # when it is sent
 
 
 class Event(NamedTuple):
     """Something that happens to a run at a set time. `pick` chooses the list, the item or the link."""
 
     at: float
-    kind: Literal["add", "remove", "correct", "revert", "reorder", "rewind", "cancel", "forget", "send again"]
+    kind: Literal["add", "remove", "correct", "revert", "reorder", "rewind", "cancel", "forget", "send again", "undo"]
     run: str
     pick: int
 
@@ -171,6 +195,11 @@ class Scenario:
     lease: float = 8.0
     settle: float = 5.0
     faults_end_at: float = 60.0
+
+    @property
+    def is_night(self) -> bool:
+        """Whether its runs come from `nights.py`, and are judged by the invariants for those."""
+        return any(job.canvas.run for job in self.jobs.values())
 
 
 TOTAL = Work({})

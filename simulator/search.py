@@ -1,6 +1,7 @@
 """Plays one seed after another, in as many processes as asked, until enough faults have struck or one fails."""
 
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -21,7 +22,7 @@ from simulator.generate import generate
 from simulator.history import History
 from simulator.model import judge
 from simulator.model.evidence import Evidence
-from simulator.scenario import Scenario
+from simulator.scenario import BACK, Scenario
 from simulator.shrink import shrink
 from simulator.simulation import simulate
 from simulator.stores import STORES, SimulatedStore
@@ -85,7 +86,13 @@ def play(seed: int, with_lines: bool) -> Played:
     scenario, history = simulate(generate(seed), _store)
     seen = _count(history)
     is_excused = Evidence(scenario, history).is_excused
-    seen["work", "excused payments"] = sum(is_excused(one.about) for one in history.entries if one.kind == "paid")
+    lost_at = min((one.at for one in history.entries if one.kind == "went back"), default=math.inf)
+    paid = [one for one in history.entries if one.kind == "paid"]
+    seen["work", "excused payments"] = sum(
+        one.at > lost_at if scenario.is_night else is_excused(one.about) for one in paid
+    )
+    seen["work", "reversals"] = sum(one.about.endswith(BACK) for one in paid)
+    seen["faults in", "nights"] = scenario.is_night * sum(one.kind == "fault" for one in history.entries)
     violations = judge(scenario, history)
     return Played(
         seed=seed,

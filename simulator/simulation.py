@@ -12,6 +12,7 @@ from simulator.broker import Broker
 from simulator.history import FinalLink, FinalRun, History
 from simulator.operators import Operator, look_at
 from simulator.receivers import Bank, Books, Ledger
+from simulator.sampling import sample
 from simulator.scenario import CHANGES, Event, Scenario, is_under
 from simulator.scheduler import Thread
 from simulator.stores import SimulatedStore
@@ -51,8 +52,8 @@ class _Simulation:
 
     def play(self) -> None:
         world, scheduler = self._world, self._world.scheduler
-        for run in world.scenario.jobs:
-            self._operators[0].send(run)
+        for run, job in world.scenario.jobs.items():
+            self._operators[0].send(run, job.at)
         for event in world.scenario.events:
             scheduler.call_later(event.at, partial(self._happen, event))
         scheduler.call_later(TICK, self._tick)
@@ -73,6 +74,9 @@ class _Simulation:
         """Page the operators for each run that needs them, and end the simulation once all is at rest."""
         world = self._world
         runs = {run.id: run for run in Store(self._store.backend).runs(None, 1000)}
+        for run in runs.values() if world.scenario.is_night else ():
+            if self._is_ours(run.id):
+                sample(world, run)
         unfinished = [name for name in (*runs, *world.scenario.jobs) if not self._is_settled(runs.get(name))]
         is_over = not unfinished and self._is_quiet()
         if is_over or world.scheduler.now > world.scenario.faults_end_at + DEADLINE or world.recorded("error"):
@@ -85,22 +89,44 @@ class _Simulation:
     def _page(self, name: str, run: RunRecord | None) -> None:
         if run is None:
             self._operators[0].send(name)
-        elif name not in self._world.scenario.jobs:
+        elif not self._is_ours(name):
             if run.state == "FAILURE":
                 self._operators[0].resume_other(name)
-        elif run.cancelled or run.doubts or any(map(run.tally.get, ("PARKED", "FAILURE", "IGNORED", "WAITING"))):
+        elif (
+            run.cancelled
+            or run.doubts
+            or run.undo
+            or run.tolerated
+            or any(map(run.tally.get, ("PARKED", "FAILURE", "IGNORED", "WAITING")))
+        ):
             for operator in self._operators:
                 operator.attend(name)
 
+    def _is_ours(self, run: str) -> bool:
+        """Return whether a run is one of the scenario's, or a child of one."""
+        return run.partition(".")[0] in self._world.scenario.jobs
+
     def _is_settled(self, run: RunRecord | None) -> bool:
-        if run is None or run.notices:
+        if run is None or any(notice.kind != "deadline" for notice in run.notices):
             return False
         job = self._world.scenario.jobs.get(run.id)
+        if run.parent_link and not (run.is_live or run.doubts or run.state == "PARKED"):
+            return run.state == "SUCCESS" or ((run.undo is None or run.state == "UNDONE") and not self._is_awaited(run))
+        if run.state == "SUCCESS" and run.tolerated and self._world.scheduler.now < self._world.scenario.faults_end_at:
+            return False
         if job is None or (job.attended and not any(run.id in operator.abandoned for operator in self._operators)):
             return run.state == "SUCCESS"
         return run.state not in ("STARTED", "WAITING") and (
             run.cancelled or bool(run.checks) or not run.tally["WAITING"]
         )
+
+    def _is_awaited(self, child: RunRecord) -> bool:
+        """Return whether a parent has failed for want of this child, which a person must then start again."""
+        store = Store(self._store.backend)
+        for parent in store.backend.records([child.parent_run]):
+            links = store.read(parent.id, [child.parent_link]).links
+            return any(link.state == "FAILURE" and not link.is_tolerated for link in links) and parent.undo is None
+        return False
 
     def _is_quiet(self) -> bool:
         """Return whether nothing is left that could still change a run or make a payment."""

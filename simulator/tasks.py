@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cache
 
 from celery import Celery, Signature, Task, signals
 from celery.exceptions import Ignore, Reject
 
-from celery_ckpt import CheckpointTask, chain, chord, group
+from celery_ckpt import CheckpointTask, Failed, Limit, chain, chord, group
 from celery_ckpt.errors import WaitTimeout
 from simulator.broker import Broker
 from simulator.receivers import Bank, Books, Declined, Timeout, Transaction
 from simulator.scenario import (
+    BACK,
+    PAIR,
+    RATE_INTERVAL,
     Chain,
     Chord,
     Compute,
@@ -91,6 +94,11 @@ def app_of(process: str) -> Celery:
     add("work", _work)
     add("careful", _work, ckpt_on_crash="park")
     add("signed", _work, _Signing)
+    pair = Limit(concurrency=PAIR, key="pair")
+    add("pair", _work, ckpt_limits=[pair])
+    add("pair and tenant", _work, ckpt_limits=[Limit(concurrency=1, key=_tenant_of), pair])
+    add("rate", _work, ckpt_limits=[Limit(rate=f"{1 / RATE_INTERVAL:g}/s")])
+    add("reverse", _reverse)
     add("child", _child)
     add("read", _read)
     add("checked", _read, ckpt_inputs=lambda *arguments: _items(arguments[-2].removesuffix(".1")))
@@ -104,15 +112,21 @@ def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
     """Build a node's signature. Each task's last arguments are its path, and the items of the fan-outs around it."""
     match node:
         case Work():
-            signature = app.tasks["careful" if node.parks else "signed" if node.signed else "work"].s(path, payee)
+            name = "careful" if node.parks else "signed" if node.signed else node.limit or "work"
+            signature = app.tasks[name].s(path, payee)
+            if node.undo is not None:
+                signature.set(ckpt_undo=node.undo and app.tasks["reverse"].s(path, payee))
+            if node.tolerate:
+                signature.set(ckpt_tolerate=True)
             return signature.on_error(app.tasks["errback"].s(path)) if node.errback else signature
         case Chain():
             parts = chain(*(canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()))
+            if node.run:  # what it received could differ after a rewind, and so make it another run
+                parts.set(immutable=True, run_id=path, **asdict(node.run))
             return parts.set(fuse=True) if node.fuse else parts
         case Group():
-            return group(
-                [canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()], app=app
-            )
+            members = [canvas_of(app, part, f"{path}.{label}", payee) for label, part in node.parts.items()]
+            return _with_rules(group(members, app=app), node)
         case Chord():
             header, body = (
                 canvas_of(app, node.header, f"{path}.1", payee),
@@ -125,13 +139,32 @@ def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
     return chain(reader.s(f"{path}.1", payee), group(fan, chain(app=app)) if node.shape == "added" else fan)
 
 
+def _with_rules(members: group, node: Group | FanOut) -> group:
+    rules = {"ckpt_concurrency": node.concurrency, "ckpt_tolerate": node.tolerate}
+    return members.set(**{name: value for name, value in rules.items() if value})
+
+
+def _tenant_of(*arguments: object, **_: object) -> str:
+    return services.world.scenario.jobs[arguments[-2].partition(".")[0]].tenant
+
+
+def _as_text(value: object) -> object:
+    return "failed" if isinstance(value, Failed) else [*map(_as_text, value)] if isinstance(value, list) else value
+
+
 def _items(path: str) -> list[str]:
     return services.world.lists[list_name(path)][-1]
 
 
 def _start(path: str, **facts: object) -> None:
     attempt.get().paths[path] = services.world.scheduler.now
-    services.world.record("started", path, since=attempt.get().since, tenant=tenant.get(), **facts)
+    services.world.record(
+        "started",
+        path,
+        since=attempt.get().since,
+        tenant=tenant.get(),
+        **{name: _as_text(fact) for name, fact in facts.items()},
+    )
 
 
 def _read(task: Task, *arguments: object) -> list[str]:
@@ -154,7 +187,7 @@ def _fan(task: Task, items: list[str], path: str, payee: str) -> list:
         return []
     if node.shape == "named":
         members = {name: member.set(ckpt_name=name) for name, member in members.items()}
-    members = group(list(members.values()), app=app)
+    members = _with_rules(group(list(members.values()), app=app), node)
     total = app.tasks["work"].s(f"{path}.4", payee)
     return task.replace(chord(members, total, app=app) if node.shape == "chord" else members)
 
@@ -166,7 +199,19 @@ def _errback(task: Task, failed: str, path: str) -> None:
 def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:
     *received, path, payee = arguments
     _start(path, received=received)
+    try:
+        return _follow(task, path, payee, by_voucher)
+    finally:
+        if not services.world.scheduler.current.is_killed:
+            services.world.record("left", path, started=attempt.get().paths[path])
+
+
+def _follow(task: Task, path: str, payee: str, by_voucher: bool) -> str:
     world, ckpt = services.world, task.ckpt
+    if task.name == "rate":
+        world.record("called", path, since=attempt.get().since)
+        ckpt.throttle()
+        world.record("called", path, since=attempt.get().since)
     if task.name == "signed":
         world.record("signed", path, tenant=task.request.get("signed"))
     for name, statement in node_at(world.scenario, path).body.items():
@@ -194,6 +239,12 @@ def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:
                 for item in ckpt.iterate(name, items, key=letter, every=statement.every):
                     _pay(task, statement.pay, path, f"{name}@{letter(item)}", payee + item)
     return path
+
+
+def _reverse(task: Task, _result: object, path: str, payee: str) -> None:
+    services.world.record("reversing", path, tenant=tenant.get())
+    for name in task.ckpt.effects_of():
+        _pay(task, node_at(services.world.scenario, path).body[name], path, name + BACK, payee)
 
 
 def _child(task: Task, name: str, path: str, payee: str) -> None:

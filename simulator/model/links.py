@@ -7,7 +7,7 @@ from simulator.history import Entry
 from simulator.model.evidence import Evidence, Violation, overlaps
 from simulator.scenario import FanOut, Group, Node, Work, lineage
 
-_LIFT_A_CANCEL = ("resume", "rewind", "skip", "rerun", "accept_inputs")
+_LIFT_A_CANCEL = ("resume", "rewind", "skip", "rerun", "accept_inputs", "undo")
 
 
 def committed_links_stay_so(seen: Evidence) -> Iterator[Violation]:
@@ -56,14 +56,14 @@ def cancels_hold(seen: Evidence) -> Iterator[Violation]:
     for cancel in (one for one in seen.commands("cancel") if "answer" in one.facts):
         lifts = [one for one in seen.commands(*_LIFT_A_CANCEL) if one.run == cancel.run]
         for start in seen["started"]:
-            is_later = start.run == cancel.run and start.facts["since"] > cancel.facts["until"]
+            is_later = seen.run_of(start.about) == cancel.facts["on"] and start.facts["since"] > cancel.facts["until"]
             is_lifted = seen.went_back(cancel.at, start.at) or any(overlaps(one, cancel.at, start.at) for one in lifts)
             if is_later and not is_lifted:
                 yield Violation("a cancel holds", f"{start.about} started after {cancel.at:.3f}", start.at)
 
 
 def context_is_kept(seen: Evidence) -> Iterator[Violation]:
-    for entry in (*seen["started"], *seen["errback"], *seen["signed"], *seen["child"]):
+    for entry in (*seen["started"], *seen["errback"], *seen["signed"], *seen["child"], *seen["reversing"]):
         if entry.facts["tenant"] != seen.scenario.jobs[entry.run].tenant:
             who = f"the errback of {entry.about}" if entry.kind == "errback" else entry.about
             yield Violation("context is kept", f"{who} ran as {entry.facts['tenant']!r}", entry.at)
@@ -74,7 +74,7 @@ def inputs_are_right(seen: Evidence) -> Iterator[Violation]:
     for start in (one for one in seen["started"] if "received" in one.facts):
         received, before = tuple(_flatten(start.facts["received"])), _before(seen, start.about)
         left = _without_result(seen, *before, received) if before else {received}
-        if () not in left and "skipped" not in received:
+        if () not in left and {"skipped", "failed"}.isdisjoint(received):
             yield Violation("inputs are right", f"{start.about} received {received}", start.at)
 
 
@@ -86,6 +86,8 @@ def _before(seen: Evidence, path: str) -> tuple[str, Node] | None:
             return (outer, FanOut(node.member, "group")) if label == "4" else None
         if not isinstance(node, Group) and (earlier := [one for one in node.parts if one < label]):
             return f"{outer}.{earlier[-1]}", node.parts[earlier[-1]]
+        if getattr(node, "run", None):  # a child run is given nothing
+            return None
     return None
 
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from celery_ckpt import Failed, RunOverdue, RunUndone, chain, chord, group
+from celery_ckpt import Failed, RunUndone, chain, chord, group
 from tests.support.site import link_of, result, stopped
 from tests.support.waiting import holds, until
 
@@ -115,7 +115,9 @@ def test_a_night_of_children_keeps_its_places_reverses_its_failures_and_pays_onc
 
     def merchant(name):
         post = tasks.transfer.si(bank.url, f"post {name}").set(ckpt_undo=tasks.reverse.s(bank.url))
-        pay = tasks.work.si([], "pay", error="declined") if name == "c" else tasks.transfer.si(bank.url, f"pay {name}")
+        pay = (
+            tasks.work.si([], "pay", fail_until="never") if name == "c" else tasks.transfer.si(bank.url, f"pay {name}")
+        )
         return chain(tasks.occupy.s(name, hold=True), post, pay, run_id=name, exclusive=name, undo_on_failure=True)
 
     for flag in ("after_claim b", "after_work d #child run", "after_commit e", "after_body f"):
@@ -142,7 +144,7 @@ def test_an_undo_reverses_each_link_once_and_in_order_through_kills_in_the_undo(
     for flag in (*flags, "child after_commit work"):
         site.out.set(f"kill {flag}")
     site.two_workers()
-    run = chain(*posts, site.tasks.work.si([], "pay", error="declined")).apply_async(undo_on_failure=True)
+    run = chain(*posts, site.tasks.work.si([], "pay", fail_until="never")).apply_async(undo_on_failure=True)
     assert type(stopped(run)) is RunUndone
     order = [effect["invoice"] for effect in site.out.effects("transfer")]
     assert (order, set(bank.paid().values())) == (["a", "b", "c", "back c", "back b", "back a"], {1})
@@ -154,4 +156,4 @@ def test_a_sweeper_acts_on_a_deadline_and_the_result_backend_and_errbacks_hear(s
     run = chain(site.tasks.approve.s()).on_error(site.tasks.errback.s()).apply_async(deadline=1, on_deadline="cancel")
     until(lambda: site.app.AsyncResult(run.id).state == "REVOKED")
     [heard] = until(lambda: site.out.effects("errback"))
-    assert (run.status().overdue, RunOverdue.__name__ in str(heard)) == (True, True)
+    assert (run.status().overdue, "by its deadline" in heard["error"]) == (True, True)
