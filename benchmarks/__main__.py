@@ -6,7 +6,7 @@ import platform
 from contextlib import ExitStack
 from importlib.metadata import version
 
-from benchmarks import effects, footprint, groups, history, speed
+from benchmarks import effects, footprint, groups, history, limits, speed
 from benchmarks.field import Field
 
 ON_THE_FIELD = {
@@ -17,7 +17,7 @@ ON_THE_FIELD = {
     "footprint": footprint.report,
 }
 # Each takes minutes, and starts servers of its own.
-ON_REQUEST = {"groups": groups.main, "effects": effects.main, "history": history.main}
+ON_REQUEST = {"groups": groups.main, "effects": effects.main, "history": history.main, "limits": limits.main}
 
 
 def main() -> None:

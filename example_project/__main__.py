@@ -3,12 +3,16 @@
 import json
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from sqlalchemy.exc import SQLAlchemyError
 
 try:
-    from example_project import demo
+    from example_project import demo, night_demo
     from example_project.statement import BadStatement, read_statement
 except ModuleNotFoundError as error:
     sys.exit(f"The example needs {error.name}. Install celery_ckpt with its `example` extra: pip install '.[example]'")
@@ -39,7 +43,7 @@ def _print(report: demo.Report) -> None:
         click.echo(f"{entry['amount']:>14}  {_printable(entry['text'])[:70]}")
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @click.option(
     "--statement",
     "path",
@@ -49,17 +53,20 @@ def _print(report: demo.Report) -> None:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print only entries, net, kills and duplicates, as JSON.")
 @click.option("--running-workers", is_flag=True, help="Send the run to workers that are already up, and kill none.")
-def main(path: Path, as_json: bool, running_workers: bool) -> None:
+@click.pass_context
+def main(context: click.Context, path: Path, as_json: bool, running_workers: bool) -> None:
     """Reconcile a bank statement on real workers, and kill one of them in mid-run."""
+    # Leave through the clean-up, which ends the workers.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    if context.invoked_subcommand:
+        return
     try:
         statement = read_statement(path)
     except BadStatement as error:
         raise click.ClickException(_printable(f"{path}: {error}")) from None
     for warning in statement.warnings:
         click.echo(f"Warning: {warning}.", err=True)
-    # Leave through the clean-up, which ends the workers.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _frame: sys.exit(128 + received))
 
     def say(text: str) -> None:
         if not as_json:
@@ -82,6 +89,37 @@ def main(path: Path, as_json: bool, running_workers: bool) -> None:
         )
     else:
         _print(report)
+
+
+@main.command()
+@click.option("--merchants", type=click.IntRange(1, 10_000), default=200, show_default=True)
+@click.option("--database", metavar="URL", help="For the store and the books, in place of SQLite. It keeps both.")
+@click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
+def night(merchants: int, database: str | None, as_json: bool) -> None:
+    """Settle a night's merchants on real workers, kill some, and redo the failures in the morning."""
+    console = Console(stderr=True, markup=False, highlight=False, quiet=as_json)
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
+        bar = progress.add_task("Paid", total=merchants)
+        try:
+            report = night_demo.run_night(
+                merchants, database, console.print, lambda paid: progress.update(bar, completed=paid)
+            )
+        except SQLAlchemyError as error:
+            raise click.ClickException(_printable(f"The database cannot be used: {error}".partition("\n")[0])) from None
+    if as_json:
+        click.echo(json.dumps(asdict(report)))
+    else:
+        for label, value in (
+            ("Merchants paid", f"{report.paid:,} of {report.merchants:,}"),
+            ("Failed, reversed and redone", f"{report.tolerated:,}"),
+            ("Workers killed", report.kills),
+            ("Most calls to the bank in a second", report.busiest_second),
+            ("Paid twice", report.duplicates),
+            ("The books balance", "yes" if report.balanced else "NO"),
+        ):
+            click.echo(f"{label:36}{value:>14}")
+    if report.duplicates or not report.balanced:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -2,5 +2,7 @@
 
 from celery import Celery
 
-app = Celery("example_project", include=["example_project.stock", "example_project.tasks"])
+app = Celery(
+    "example_project", include=["example_project.stock", "example_project.tasks", "example_project.settlement"]
+)
 app.config_from_object("example_project.config")

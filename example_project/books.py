@@ -1,5 +1,6 @@
 """A stand-in for the accounting system. It would take a journal twice, so `duplicates` is a real count."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache
@@ -73,6 +74,30 @@ def post_journals(connection: sa.Connection, night: str, entries: Sequence[Entry
     _add(connection, journals, night, rows)
 
 
+def sales_of(merchant: str) -> Decimal:
+    """A made-up amount, which is the same each time."""
+    return Decimal(1000 + zlib.crc32(merchant.encode()) % 500_000).scaleb(-2)
+
+
+def post_payout(connection: sa.Connection, payout: dict[str, Any]) -> dict[str, Any]:
+    _add_payout(connection, payout, PAYABLES, BANK)
+    return payout
+
+
+def reverse_payout(connection: sa.Connection, payout: dict[str, Any]) -> None:
+    _add_payout(connection, payout, BANK, PAYABLES)
+
+
+def paid_out(night: str) -> dict[str, Decimal]:
+    """What has left the bank account for each merchant, net of reversals."""
+    net: dict[str, Decimal] = {}
+    for row in rows_of(journals, night):
+        net[row["entry"]] = net.get(row["entry"], Decimal()) + Decimal(row["amount"]) * (
+            1 if row["credit"] == BANK else -1
+        )
+    return {merchant: amount for merchant, amount in net.items() if amount}
+
+
 def send_notice(connection: sa.Connection, night: str, text: str) -> None:
     _add(connection, notices, night, [{"text": text}])
 
@@ -89,6 +114,17 @@ def rows_of(table: sa.Table, night: str | None) -> list[dict[str, Any]]:
             dict(row)
             for row in connection.execute(table.select().filter_by(**{"night": night} if night else {})).mappings()
         ]
+
+
+def _add_payout(connection: sa.Connection, payout: Entry, debit: str, credit: str) -> None:
+    row = {
+        "entry": payout["merchant"],
+        "debit": debit,
+        "credit": credit,
+        "amount": str(payout["amount"]),
+        "text": "payout",
+    }
+    _add(connection, journals, payout["night"], [row])
 
 
 def _item(entry: Entry) -> str:

@@ -79,7 +79,17 @@ class Demo:
 
 @contextmanager
 def demo(statement: Statement, say: Say) -> Iterator[Demo]:
-    """In a temporary folder, with a bank and a worker of its own."""
+    with scratch() as (folder, server):
+        made = Demo(statement, folder, server, say)
+        try:
+            yield made
+        finally:
+            made.workers[-1].kill()
+
+
+@contextmanager
+def scratch(database: str | None = None) -> Iterator[tuple[Path, Bank]]:
+    """Point the app at a temporary folder and a bank of its own. The store and the books may be in a `database`."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="celery_ckpt_example_")))
         server = cleanup.enter_context(Bank().start())
@@ -88,10 +98,9 @@ def demo(statement: Statement, say: Say) -> Iterator[Demo]:
         for name in [name for name in os.environ if name.startswith(("CELERY_", "EXAMPLE_"))]:
             del os.environ[name]
         os.environ.update(EXAMPLE_FOLDER=str(folder), EXAMPLE_BANK_URL=server.url)
+        os.environ.update({"EXAMPLE_DATABASE_URL": database} if database else {})
         cleanup.callback(app.close)
-        made = Demo(statement, folder, server, say)
-        cleanup.callback(lambda: made.workers[-1].kill())
-        yield made
+        yield folder, server
 
 
 def on_running_workers(path: Path, statement: Statement, say: Say) -> Report:

@@ -9,12 +9,18 @@ from pathlib import Path
 
 
 class Worker:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, concurrency: int = 1) -> None:
         self.name = f"{name}@example"
         self.log = folder / f"{name}.log"
         self.killed = False
         command = [sys.executable, "-m", "celery", "-A", "example_project.app", "worker", "-n", self.name]
-        options = ["--concurrency=1", "--loglevel=INFO", "--without-gossip", "--without-mingle", "--without-heartbeat"]
+        options = [
+            f"--concurrency={concurrency}",
+            "--loglevel=INFO",
+            "--without-gossip",
+            "--without-mingle",
+            "--without-heartbeat",
+        ]
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 command + options,

@@ -121,11 +121,12 @@ class _Simulation:
         )
 
     def _is_awaited(self, child: RunRecord) -> bool:
-        """Return whether a parent has failed for want of this child, which a person must then start again."""
+        """Return whether a parent has stopped for want of this child, which a person must then start again."""
         store = Store(self._store.backend)
         for parent in store.backend.records([child.parent_run]):
             links = store.read(parent.id, [child.parent_link]).links
-            return any(link.state == "FAILURE" and not link.is_tolerated for link in links) and parent.undo is None
+            stopped = (link for link in links if link.state in ("FAILURE", "PARKED"))
+            return any(not link.is_tolerated for link in stopped) and parent.undo is None
         return False
 
     def _is_quiet(self) -> bool:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.example.test_statement import OWN
+from tests.support.selection import THOROUGH
 from tests.support.site import ROOT
 
 PUBLIC = ROOT.parent / "shared" / "statements" / "sepa_mt9401.sta"
@@ -53,3 +54,24 @@ def test_a_file_that_is_no_statement(name, cause):
     done = example("--statement", name, "--json")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert cause in done.stderr
+
+
+def test_a_night_with_kills_balances_and_redoes_its_failure():
+    done = example("night", "--merchants", 100, "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, done.stderr, report.pop("busiest_second") > 0) == (0, "", True)
+    counts = {"merchants": 100, "paid": 100, "tolerated": 1, "reversed": 1, "kills": 3, "duplicates": 0}
+    assert report == counts | {"balanced": True}
+
+
+@pytest.mark.skipif(not THOROUGH, reason="it takes four minutes")
+def test_a_whole_night_on_postgres(new_store):
+    done = example("night", "--merchants", 2000, "--database", new_store("postgres")["ckpt_store_url"])
+    lines = {" ".join(line.split()) for line in done.stdout.splitlines()}
+    assert {"Merchants paid 2,000 of 2,000", "Failed, reversed and redone 20", "Paid twice 0"} <= lines
+    assert done.returncode == 0
+
+
+def test_a_night_with_bad_options():
+    assert "not in the range" in example("night", "--merchants", 0).stderr
+    assert "The database cannot be used" in example("night", "--database", "nothing").stderr
