@@ -14,6 +14,8 @@ from celery_ckpt.payload.codec import Codec, is_large
 from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
 
+_TO_REDO = " To start it again, call redo()."
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -62,7 +64,7 @@ def cause_of_undo(codec: Codec, snapshot: Snapshot) -> str:
     for link in snapshot.links if snapshot.run.undo == "failed" else ():
         if link.state in ("FAILURE", "IGNORED") and not link.is_tolerated and link.plan.undoes is None:
             how = "raised Ignore" if link.state == "IGNORED" else f"failed: {Failure.decode(link.error, codec).summary}"
-            return f" because link {link.name!r} {how}"
+            return f" because link {link.name!r} {how}".removesuffix(_TO_REDO).rstrip(".")
     return ""
 
 
@@ -76,7 +78,7 @@ def _success_result(codec: Codec, run: RunRecord, link: str, stored: Result) -> 
 def _stopped_result(codec: Codec, snapshot: Snapshot) -> RunResult:
     run, link = snapshot.run, stopped_link(snapshot)
     if run.state == "UNDONE":
-        message = f"It was undone{cause_of_undo(codec, snapshot)}. To start it again, call redo()."
+        message = f"It was undone{cause_of_undo(codec, snapshot)}.{_TO_REDO}"
         return RunResult(run, error=RunUndone(message, run_id=run.id))
     if link is None:
         why = " at its deadline" if run.on_deadline == "cancelled" else ""

@@ -43,6 +43,8 @@ class Page:
     def __getattr__(self, name):
         return self._names[name]
 
+    __getitem__ = __getattr__  # for a sample's `run`
+
     def run(self, words, /, **stand_ins):
         """Run the one sample that has these words."""
         found = [(block, code) for block, code in self._samples if words in block.text]

@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from contextvars import ContextVar
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace as Stub
 from unittest import mock
@@ -11,13 +12,14 @@ import pytest
 import sqlalchemy as sa
 from celery import signals
 
-from celery_ckpt import CheckpointTask, chain
+from celery_ckpt import CheckpointTask, Run, chain
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
-from celery_ckpt.signals import run_state_changed
+from celery_ckpt.signals import run_overdue, run_state_changed
 from celery_ckpt.testing.sandbox import Sandbox
 from tests.docs.stand_ins import Bank, Books
 
+HOUR = timedelta(hours=1)
 INVOICES = [{"id": number, "iban": "XX00", "amount": 10 * number} for number in (1, 2)]
 
 
@@ -69,6 +71,46 @@ def schedules(page):
         page.app.tasks[page.app.conf.beat_schedule["night"]["task"]].delay()
     assert len(days) == 1
 
+    pages = []
+    failing = page.task("fail", lambda: 1 / 0)
+    page.run("deadline=six", pager=Stub(send=pages.append), datetime=lambda *_, tzinfo: datetime.now(tzinfo) + HOUR)
+    try:
+        with _sandbox(page) as sandbox:
+            late = sandbox.run(chain(failing.s(), deadline=page.six))
+            sandbox.advance(2 * HOUR)
+            assert late.run.status().overdue
+    finally:
+        run_overdue.disconnect(page.warn)
+    assert [text.split()[0] for text in pages] == [late.run.id]
+
+
+def limits(page):
+    bank = Bank()
+    bank.balance = len
+    page.run("def pay", bank=bank)
+    page.run("def export", write_export=lambda tenant, day: tenant)
+    page.run("def balances")
+    assert (page.export.delay("acme", 1).get(), page.balances.delay("a", "bc").get()) == ("acme", [1, 2])
+    page.task("fetch", lambda merchant: INVOICES[0])
+    page.run("exclusive=", merchant=7)
+    assert (bank.paid, page["run"].status().exclusive) == ([[1]], "merchant:7")
+
+
+def undo(page):
+    books, declines = Books(), [True]
+
+    def post_journal(connection, amount):
+        books.post(connection, amount)
+        return amount
+
+    page.task("pay", lambda payout: 1 / 0 if declines.pop() else "paid")
+    reverse_journal = lambda connection, amount: books.post(connection, -amount)  # noqa: E731
+    page.run("def reverse", payout=5, engine=books.engine, post_journal=post_journal, reverse_journal=reverse_journal)
+    assert (page["run"].state, books.posted) == ("UNDONE", [5, -5])
+    declines.append(False)
+    page.run("run.redo")
+    assert (page["run"].get(), books.posted) == ("paid", [5, -5, 5])
+
 
 def approvals(page):
     asked, payout = [], {"amount": 500}
@@ -119,6 +161,20 @@ def pay_once(page):
 
 
 def fan_out(page):
+    closed = {42}
+    page.task("pay", lambda number: 1 / (number not in closed))
+    page.run("def report", invoices=range(100))
+    assert page["run"].get() == ["pay#43"]
+    closed.clear()
+    page.run("tolerated=True")
+    assert page["run"].get() == []
+
+    closed.add(2)
+    page.task("post", int)
+    page.run("def settlement", merchants=[1, 2])
+    paid, failed = page.night.get()
+    assert (paid, failed.link, Run("settle:2", page.app).state) == (1, "settle:2", "UNDONE")
+
     bank, invoices = Bank(), INVOICES[1:]
     page.task("read", lambda path: invoices)
 
