@@ -89,5 +89,8 @@ def stops_are_expected(seen: Evidence) -> Iterator[Violation]:
         cause, error = stop.facts.get("cause"), stop.facts["error"]
         is_child = getattr(node_at(seen.scenario, stop.about), "run", None)
         is_expected = cause in _CAUSES if cause else error.startswith(_ERRORS + _OF_A_CHILD * bool(is_child))
+        if "started again since its undo began" in error:
+            redos = (one for one in seen["command", stop.about] if one.facts["action"] == "redo")
+            is_expected = is_expected or any(one.at <= stop.at for one in redos)
         if not (is_expected or ("It crashed" in error and seen["fault"]) or seen.went_back(0.0, stop.at)):
             yield Violation("stops are true", f"{stop.about} stopped for no true reason: {error}", stop.at)

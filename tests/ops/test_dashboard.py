@@ -28,10 +28,14 @@ def get(client, path, status=200, **query):
     return response.text
 
 
+def preview_of(client, run, label):
+    [url] = re.findall(rf'href="([^"]*)">{label}</a>', get(client, "/run", id=run.id))
+    return get(client, html.unescape(url))
+
+
 def form_of(client, run, label):
     """Where the button with this label leads, and the fields that it would send."""
-    [url] = re.findall(rf'href="([^"]*)">{label}</a>', get(client, "/run", id=run.id))
-    page = get(client, html.unescape(url))
+    page = preview_of(client, run, label)
     fields = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page))
     return html.unescape(re.search(r'method="post" action="([^"]*)"', page)[1]), fields
 

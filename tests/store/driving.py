@@ -4,7 +4,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-from celery_ckpt.model.commands import Claim, Heartbeat, Outcome, Plan, PublishConfirm, Submission
+from celery_ckpt.model.commands import Claim, Heartbeat, Outcome, Plan, PublishConfirm, RunOptions, Submission
 from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link, LinkPlan, Snapshot
 from celery_ckpt.model.ticket import Ticket
@@ -20,7 +20,7 @@ def plan_of(name, after, **fields):
     return LinkPlan(task="task", kind="join" if name[0] == "#" else "checkpointed", after=tuple(after), **fields)
 
 
-def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), **fields):
+def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), options=None, **fields):
     """`graph` maps each link's name to the names that it comes after."""
     links = connect_links(
         [
@@ -42,6 +42,7 @@ def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continua
             reply_to=reply_to,
             event=event,
             continuations=dict.fromkeys(continuations, b"canvas"),
+            options=RunOptions(**options or {}),
         ),
         grace,
     )

@@ -7,11 +7,12 @@ from dataclasses import fields, is_dataclass, replace
 import pytest
 
 from celery_ckpt import InvalidAction
-from celery_ckpt.model import actions
+from celery_ckpt.model import actions, undo
 from celery_ckpt.model.boundaries import SIGNALS, Boundary
 from celery_ckpt.model.commands import BoundaryWrite, Plan
 from celery_ckpt.model.graph import connect_links
-from celery_ckpt.model.records import Event, Link
+from celery_ckpt.model.records import Event, Link, Membership
+from celery_ckpt.model.transitions import Moment
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.store.factory import open_store
 from tests.store import driving
@@ -69,10 +70,10 @@ def save_boundary(dice, store, run_id):
     return None
 
 
-def complete(dice, store, run_id):
+def complete(dice, store, run_id, endings=ENDINGS):
     if not (link := pick(dice, store, run_id, "STARTED")):
         return None
-    state, options = ("SUCCESS", {"fingerprint": "inputs"}) if link.revisit else dice.choice(ENDINGS)
+    state, options = ("SUCCESS", {"fingerprint": "inputs"}) if link.revisit else dice.choice(endings)
     following = None
     if not (link.revisit or link.plan.parent) and dice.random() < 0.15:
         members = {f"{link.name}/1": [link.name], f"{link.name}/2": [link.name]}
@@ -112,14 +113,59 @@ def attach(dice, store, run_id):
 STEPS = [*[claim, complete] * 6, save_boundary, save_boundary, operate, operate, operate, signal, give_notices, attach]
 
 
+def complete_member(dice, store, run_id):
+    tolerated = [(state, {"member_result": b"failed"}) for state in ("FAILURE", "IGNORED", "SUCCESS")]
+    return complete(dice, store, run_id, [*ENDINGS, *tolerated * 2, ("WAITING", {"awaits_child": True})])
+
+
+def block(dice, store, run_id):
+    link = pick(dice, store, run_id, "QUEUED")
+    return link and store.block(store.read(run_id), [link], "a limit", LONG)
+
+
+def unblock(dice, store, run_id):
+    seen = store.read(run_id)
+    blocked = [link for link in seen.links if link.blocked_by]
+    return blocked and store.unblock(seen, blocked, LONG)
+
+
+def undo_or_redo(dice, store, run_id):
+    seen, name = store.read(run_id), dice.choice(["/undo/a", "/undo/b"])
+    if seen.run.state == "UNDONE":
+        return store.update_run(undo.redo(seen, Moment(seen.now, LONG), Event("redo", "operator"), "a")[0], LONG)
+    if seen.run.undo or seen.run.is_busy:
+        return None
+    plan = Plan((Link(name=name, plan=driving.plan_of(name, "", undoes="a")),), {name: b"call"}, name)
+    return store.update_run(undo.begin_undo(seen, Event("undo", "operator"), "asked", plan), LONG)
+
+
+def operate_forwards(dice, store, run_id):
+    return None if store.run_record(run_id).undo else operate(dice, store, run_id)
+
+
+NIGHT_STEPS = [*[claim, complete_member] * 6, block, unblock, undo_or_redo, operate_forwards, give_notices]
+
+
+def night(store, seed):
+    """Two members of two links each, of which one may fail."""
+    graph = {"a": "", "b": "a", "c": "", "d": "c", "#": "bd", "e": "#"}
+    groups = {name: {"groups": (Membership("group", "bbdd"[at], at // 2, 0, 1),)} for at, name in enumerate("abcd")}
+    driving.create(store, str(seed), graph, options={"exclusive": "text", "deadline": 4e9 + 0.5}, **groups)
+    return played(store, str(seed), random.Random(seed), NIGHT_STEPS)
+
+
 def story(store, seed):
-    """Each step's name and answer, and all that is stored after it."""
     dice, run_id = random.Random(seed), str(seed)
     graph = dice.choice(GRAPHS)
     plans = {name: dice.choice(PLANS[: 3 if name == "#" else None]) for name in graph}
     options = {"reply_to": dice.choice([None, "caller"]), "continuations": ["canvas"] * dice.randrange(2)}
     driving.create(store, run_id, graph, **options, **plans)
-    for step in dice.choices(STEPS, k=40):
+    return played(store, run_id, dice, STEPS)
+
+
+def played(store, run_id, dice, steps):
+    """Each step's name and answer, and all that is stored after it."""
+    for step in dice.choices(steps, k=40):
         try:
             answer = step(dice, store, run_id)
         except InvalidAction as error:
@@ -130,12 +176,20 @@ def story(store, seed):
 
 
 @pytest.mark.parametrize("store_conf", ["postgres", "redis"], indirect=True)
-def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store, request):
+@pytest.mark.parametrize(
+    ("play", "wanted"),
+    [
+        (story, {"success", "crashed", "waiting", "signal", "rewind", "resume", "cancel", "checking"}),
+        (night, {"blocked", "woke", "tolerated", "undo", "redo"}),
+    ],
+    ids=["story", "night"],
+)
+def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store, request, play, wanted):
     reference = open_store(validate(Settings, new_store("sqlite"), "the test"))
     request.addfinalizer(reference.close)
     seen = Counter()
     for seed in range(400 if THOROUGH else 12):
-        for expected, found in zip(story(reference, seed), story(store, seed), strict=True):
+        for expected, found in zip(play(reference, seed), play(store, seed), strict=True):
             assert found == expected, f"seed {seed}"
-        seen.update(event["action"] for event in found[2]["events"])
-    assert seen.keys() >= {"success", "crashed", "waiting", "signal", "rewind", "resume", "cancel", "checking"}
+        seen.update(event[field] for event in found[2]["events"] for field in ("action", "detail"))
+    assert seen.keys() >= wanted
