@@ -143,7 +143,9 @@ class Notifier:
                 "root_id": options.root_id or snapshot.run.root_id,
                 "errbacks": errbacks,
             }
-            request = self._as_request(fields, sending._replace(seed=f"{sending.seed}/{link.name}"))
+            # The late link may be another by the time that this is repeated.
+            seed = sending.seed if notice.kind == "overdue" else f"{sending.seed}/{link.name}"
+            request = self._as_request(fields, sending._replace(seed=seed))
             error, traceback = self._failure(run_id, event, request)
             if not self._eager:
                 # An errback that takes only the task's id looks the error up there.

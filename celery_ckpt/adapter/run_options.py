@@ -42,6 +42,8 @@ def _time_of(deadline: object, now: Callable[[], float]) -> float:
     if isinstance(deadline, datetime):
         if deadline.utcoffset() is None:
             raise InvalidChain(f"The deadline {deadline.isoformat()} is naive: it has no time zone. Give it a tzinfo.")
+        if not 1970 < deadline.year < 3000:
+            raise InvalidChain(f"The deadline {deadline.isoformat()} is out of range. For none, leave it out.")
         return deadline.timestamp()
     seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
     if (

@@ -287,6 +287,11 @@ class Journal:
         if read.halted:
             self.requeue("stopped", "the run was cancelled or has ended")
 
+    def check_while_waiting(self) -> None:
+        """End a waiting attempt that has lost its link or been cancelled, unless that would leave a write in doubt."""
+        if not (self.attempt.ended or self.is_inside_write):
+            self.stop_if_halted(self.read_boundary())
+
     def requeue(self, action: str, why: str) -> NoReturn:
         """End the attempt and queue the link again, at no cost to its retry and crash budgets."""
         self.end(Outcome(state="QUEUED", event=Event(action, self.attempt.link.worker or "", why)))

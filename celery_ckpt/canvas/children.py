@@ -13,19 +13,19 @@ from celery_ckpt.adapter.context import merge_headers, overriding_headers
 from celery_ckpt.adapter.protocols import Args, Canvas, Kwargs
 from celery_ckpt.adapter.result import read_run_result
 from celery_ckpt.canvas.submit import Prepared
-from celery_ckpt.engine import outbox, rest
+from celery_ckpt.engine import children, outbox, rest
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidChain, RunBusy, RunConflict, UnknownRun
 from celery_ckpt.model.boundaries import CHILD_SENT, Boundary
 from celery_ckpt.model.commands import Outcome, Parent, RunUpdate
+from celery_ckpt.model.formats import Row
 from celery_ckpt.model.graph import counted_links
 from celery_ckpt.model.records import Event, RunRecord, Snapshot
 from celery_ckpt.model.semaphores import places_of
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.ops.actions import ActionPlanner
 from celery_ckpt.ops.undo import redo_run, undo_run
-from celery_ckpt.payload.digest import digest
 from celery_ckpt.planner.children import MAX_NESTING, TOO_DEEP, as_sent
 from celery_ckpt.worker.execution import Execution
 
@@ -53,8 +53,14 @@ class ChildLink:
         return self._outcome("SUCCESS")
 
     def undo(self) -> None:
-        """Reverse the child, if it was ever stored, or wait until it is."""
-        if child := self._find():
+        """Reverse the child, if it was ever sent, or wait until it is. A run that only has its id is left."""
+        child, forward = self._find(), self._attempt.link.plan.undoes or ""
+        has_sent = self._journal.retrying(
+            partial(children.has_sent, self._engine.store, self._parent.run, forward, self._id)
+        )
+        if child is None and has_sent:
+            raise self._missing()
+        if child and (has_sent or (child.parent_link and child.parent_run == self._parent.run)):
             if not self._is_ours(child):
                 self._journal.retrying(self._adopt)
             self._outcome("UNDONE")
@@ -70,23 +76,31 @@ class ChildLink:
         journal, contexts, context = self._journal, contexts_of(self._engine), self._execution.sender_context
         read = journal.read_boundary((journal.link, CHILD_SENT))
         journal.stop_if_halted(read)
-        if not is_stored and any(sent.digest == digest(self._id) for sent in read.found.values()):
-            raise UnknownRun(
-                f"Its child run {self._id!r} was sent, and is not in this store. Sending it again could pay twice. "
-                "Import it and resume, or skip this link.",
-                run_id=self._parent.run,
-                link=journal.link,
-            )
+        noted = next((sent.digest for sent in read.found.values()), "")
+        if not is_stored and noted.startswith(children.sent_digest(self._id, "")):
+            raise self._missing()
         own = overriding_headers(context or {}, self._execution.options.headers)
         stored_context = None if context is None else contexts.encode(merge_headers({}, context, own))
+        prepared = journal.retrying(lambda: Prepared(self._app, canvas, child_of=(self._parent, stored_context)))
+        # What it has sent before need not be compared, and a person may have replanned that since.
+        if (sending := children.sent_digest(self._id, prepared.identity)) == noted:
+            return
         try:
-            journal.retrying(lambda: Prepared(self._app, canvas, child_of=(self._parent, stored_context)).start())
+            journal.retrying(prepared.start)
         except RunBusy:
             self._attempt.child_has_failed = True
             raise
         journal.fault_point("after_work", CHILD_SENT)
-        sent = Boundary(link=journal.link, name=CHILD_SENT, kind="child", state="done", digest=digest(self._id))
+        sent = Boundary(link=journal.link, name=CHILD_SENT, kind="child", state="done", digest=sending)
         journal.write(sent, is_progress=True)
+
+    def _missing(self) -> UnknownRun:
+        return UnknownRun(
+            f"Its child run {self._id!r} was sent, and is not in this store, so going on could pay twice. "
+            "Import it and resume, or skip this link.",
+            run_id=self._parent.run,
+            link=self._parent.link,
+        )
 
     def _adopt(self) -> None:
         """Make a stored run this link's child, and move it on as the link has been told to, in one write."""
@@ -97,30 +111,42 @@ class ChildLink:
             self._refuse_another_parents(child)
             # After the read, which the write depends on: an attempt that has lost its link must move nothing.
             self._journal.stop_if_halted(self._journal.read_boundary())
-            event = Event("adopted", current_user(), f"for link {self._parent.link!r} of run {self._parent.run!r}")
+            why = f"for link {self._parent.link!r} of run {self._parent.run!r}"
+            event = Event("adopted", current_user(), why, detail=children.BY_PARENT)
             update = self._action(snapshot, Moment(snapshot.now, grace), event) or RunUpdate(
                 expected=child, event=event, cancelled=child.cancelled, ended_by=child.ended_by
             )
             update = replace(
                 update,
                 expect=update.expect | {"parent_task": child.parent_task},
-                fields=update.fields | self._parent.fields,
+                fields=self._orders(child) | update.fields | self._parent.fields,
                 notices=(*update.notices, ("parent", "")),
             )
             if change := engine.store.update_run(update, grace):
                 # Its messages are made by the write, from the record with the new places.
                 outbox.pass_on(engine, [change])
 
+    def _orders(self, child: RunRecord) -> Row:
+        """Return the times of a person's last orders, which the child passes on to its own children."""
+        parent = self._attempt.run
+        return {
+            "resumed_at": max(child.resumed_at or 0.0, parent.resumed_at or 0.0) or None,
+            "redone_at": max(child.redone_at or 0.0, parent.redone_at or 0.0) or None,
+        }
+
     def _action(self, child: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
-        run, link = child.run, self._attempt.link
+        run, link, parent = child.run, self._attempt.link, self._attempt.run
+        is_ordered = (parent.redone_at or 0.0) >= run.updated_at
         planner = ActionPlanner(self._app, self._engine, run.id, dry_run=False)
         if link.plan.undoes is not None and run.undo is None:
             return undo_run(self._app, self._engine, "parent", child, at, replace(event, action="undo"), dry_run=False)
         if run.state == "UNDONE":
             # A person who has undone this very run has the last word.
-            is_ordered = link.plan.undoes is None and run.undo != "asked" and (link.rerun_at or 0.0) >= run.updated_at
-            return redo_run(planner, child, at, replace(event, action="redo")) if is_ordered else None
-        if run.state == "IGNORED" and (link.rerun_at or 0.0) < run.updated_at:
+            may_redo = is_ordered and link.plan.undoes is None and run.undo != "asked"
+            return redo_run(planner, child, at, replace(event, action="redo")) if may_redo else None
+        if run.cancelled and not children.may_lift_cancel(self._engine.store, run, parent):
+            return None
+        if run.state == "IGNORED" and not is_ordered:
             return None
         done = {one.name for one in child.links if has_lost_result(self._engine, one)}
         event = replace(event, action="resume")

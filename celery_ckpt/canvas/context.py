@@ -216,7 +216,7 @@ class LinkContext:
         """Wait for one more start under the task's rates. Call it before each request but the body's first."""
         if self._execution is not None:
             journal = self._execution.journal
-            journal.attempt.turn.wait_for_start(journal.retrying)
+            journal.attempt.turn.wait_for_start(journal.retrying, journal.check_while_waiting)
             journal.raise_if_timed_out()
 
     def progress(self, done: float, total: float | None = None) -> None:

@@ -27,6 +27,7 @@ from celery_ckpt.model.records import Event
 from celery_ckpt.ops.run import GroupRun, Run
 from celery_ckpt.planner.compile import plan_of
 from celery_ckpt.planner.links import Origin
+from celery_ckpt.planner.matching import identity_of
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.worker.current import current_execution
 
@@ -78,6 +79,11 @@ class Prepared:
         is_group = any(link.name == submission.plan.last and link.plan.kind == "join" for link in submission.plan.links)
         self.run = (GroupRun if is_group else Run)(run_id, app)
         self.run._applied = applied
+
+    @property
+    def identity(self) -> str:
+        """The digest of its tasks and their arguments."""
+        return identity_of(self._engine, self._submission.plan, {})
 
     def record(self) -> None:
         """Store with the sending link that it sends this, if its id was made for it."""

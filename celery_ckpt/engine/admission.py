@@ -5,13 +5,22 @@ Every message asks, so whatever starts a link again takes its turn again. One th
 
 from collections.abc import Collection, Sequence
 
-from celery_ckpt.engine import slots
+from celery_ckpt.engine import children, rest, slots
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.outcomes import failed_unsent
 from celery_ckpt.errors import InvalidChain, RunBusy
 from celery_ckpt.model.commands import Change, OutboxMessage
 from celery_ckpt.model.records import Link, RunRecord
-from celery_ckpt.model.semaphores import UNSTORED, Entry, Holder, Request, Semaphore, requests_of, text_request
+from celery_ckpt.model.semaphores import (
+    TEXT_LABEL,
+    UNSTORED,
+    Entry,
+    Holder,
+    Request,
+    Semaphore,
+    requests_of,
+    text_request,
+)
 
 _MAX_WAITERS_SEARCHED = 1000
 # Queued links, each with its request to one semaphore.
@@ -26,12 +35,18 @@ class Admission:
         self._engine = engine
         self._granted: set[tuple[str, Entry]] = set()
         self._blocked: set[tuple[str, str, int]] = set()
+        self._cancels: dict[str, list[Change]] = {}
 
     def admits(self, message: OutboxMessage) -> bool:
-        """Return whether a message may be published. If not, its link is blocked or has moved on."""
+        """Return whether a message may be published. If not, its link is blocked, cancelled or has moved on."""
         if (message.run_id, message.link.name, message.link.epoch) in self._blocked:
             return False
-        return all(self._acquire(message, request) for request in message.requests)
+        if message.is_new_child and message.run_id not in self._cancels:
+            self._cancels[message.run_id] = children.cancel_orphan(self._engine, message.run_id)
+            self.changes += self._cancels[message.run_id]
+        return not self._cancels.get(message.run_id) and all(
+            self._acquire(message, request) for request in message.requests
+        )
 
     def _acquire(self, message: OutboxMessage, request: Request) -> bool:
         engine, (rule, entry, _) = self._engine, request
@@ -115,6 +130,25 @@ def queue_for_text(engine: Engine, run: RunRecord) -> list[Change]:
         return semaphore.fill(now, engine.settings)
 
     return slots.wake(engine, rule, engine.store.backend.change_semaphores([rule.key], join))
+
+
+def restore_turn(engine: Engine, run: RunRecord, links: Sequence[Link]) -> None:
+    """Give an imported run the text that it had, or its place in line. Its holder may be imported after it."""
+    waiting = [link for link in links if (link.blocked_by or "").startswith(TEXT_LABEL)]
+    is_waiting = bool(waiting) or not any(link.attempts for link in links)
+    position = min((link.queued_at or run.created_at for link in waiting), default=run.created_at)
+    rule, entry, _ = text_request(run.id, run.exclusive or "", position)
+
+    def restore(semaphores: list[Semaphore], now: float) -> None:
+        [semaphore] = semaphores
+        semaphore.rule, semaphore.check_at = rule, min(semaphore.check_at, now + engine.settings.lease)
+        if not (is_waiting or semaphore.holders):
+            semaphore.hold(entry, now)
+        elif not semaphore.has(entry.owner):
+            semaphore.joined[entry] = position
+
+    if rest.needs_its_text(engine.store, run):
+        engine.store.backend.change_semaphores([rule.key], restore)
 
 
 def take_text(engine: Engine, run_id: str, text: str) -> tuple[RunBusy | None, list[Change]]:

@@ -5,8 +5,16 @@ Each side stores its change with a notice, and the notice reads both. So whichev
 
 from celery_ckpt.engine import rest
 from celery_ckpt.engine.core import Engine, current_user
+from celery_ckpt.engine.deadlines import OVERDUE
+from celery_ckpt.errors import UnknownRun
+from celery_ckpt.model.boundaries import CHILD_SENT
 from celery_ckpt.model.commands import Change, RunUpdate
 from celery_ckpt.model.records import CHILD, Event, RunRecord
+from celery_ckpt.payload.digest import digest
+from celery_ckpt.store.store import Store
+
+# The detail of an event that a run's parent has brought about.
+BY_PARENT = "by its parent"
 
 
 def wake_links(engine: Engine, run_id: str, name: str | None) -> list[Change]:
@@ -37,8 +45,42 @@ def cancel_children(engine: Engine, run_id: str, name: str | None) -> list[Chang
     return [change for child in children if (change := _cancel(engine, child))]
 
 
+def cancel_orphan(engine: Engine, run_id: str) -> list[Change]:
+    """Cancel a child that a stalled worker has stored after its link was skipped, rewound or stopped by an undo."""
+    child = engine.store.run_record(run_id)
+    try:
+        parent = engine.store.read(child.parent_run or "", [child.parent_link or ""])
+    except UnknownRun:
+        return []
+    for link in parent.links:
+        is_counted = (link.plan.undoes is None) == (parent.run.undo is None)
+        if is_counted and link.plan.child == run_id and link.state != "PENDING" and not link.skipped:
+            return []
+    return [change] if (change := _cancel(engine, child)) else []
+
+
+def has_sent(store: Store, run_id: str, link: str, child_id: str) -> bool:
+    """Return whether a link has noted that it sent this child. A stalled or killed worker may not have."""
+    found = store.boundaries(run_id, [(link, CHILD_SENT)]).values()
+    return any(sent.digest.startswith(sent_digest(child_id, "")) for sent in found)
+
+
+def sent_digest(child_id: str, identity: str) -> str:
+    """Return how a link notes the id of its child, and the `identity` of the plan that it sent."""
+    return digest(child_id)[:32] + identity[:32]
+
+
+def may_lift_cancel(store: Store, child: RunRecord, parent: RunRecord) -> bool:
+    """Return whether a child's cancel came from its parent, or a person has resumed that since."""
+    cancels = (
+        one for one in store.history(child.id) if one.action == "cancel" or (one.action == OVERDUE and one.error)
+    )
+    return any(last.detail == BY_PARENT or last.at <= (parent.resumed_at or 0.0) for last in [*cancels][-1:])
+
+
 def _cancel(engine: Engine, seen: RunRecord) -> Change | None:
-    child, event = seen, Event("cancel", current_user(), f"its parent {seen.parent_run!r} was cancelled or has ended")
+    why = f"its parent {seen.parent_run!r} was cancelled, or no longer waits for it"
+    child, event = seen, Event("cancel", current_user(), why, detail=BY_PARENT)
     while child.parent_task == seen.parent_task and not (child.cancelled or rest.has_outcome(engine.store, child)):
         expect = {"parent_task": child.parent_task}
         update = RunUpdate(expected=child, event=event, cancelled=True, if_not_ended=True, expect=expect)

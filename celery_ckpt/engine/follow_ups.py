@@ -21,6 +21,7 @@ def follow_up(engine: Engine, run_id: str, notice: Notice) -> Iterator[list[Chan
         return
     run = engine.store.read(run_id, ()).run
     if notice.kind == "parent":
+        yield children.cancel_orphan(engine, run_id)
         with suppress(UnknownRun):
             yield children.cancel_children(engine, run.parent_run or "", run.parent_link)
         return

@@ -20,6 +20,7 @@ from celery_ckpt.payload.failures import Failure
 
 # A start that is later than this, and than half its rate's interval, would crowd the next one.
 _LATE = 0.02
+_CHECK_EVERY, _LAST_CHECK = 1.0, 0.4  # in seconds. A later check could make the start late
 
 
 class Turn:
@@ -64,13 +65,19 @@ class Turn:
                         engine, [one for rule in held for one in slots.release(engine, rule.key, entry.owner)]
                     )
 
-    def wait_for_start(self, retrying: Callable[[Callable[[], float]], float]) -> None:
-        """Wait for the start that came with the slots or, once that is used or missed, for another."""
+    def wait_for_start(self, retrying: Callable[[Callable[[], float]], float], check: Callable[[], None]) -> None:
+        """Wait for the start that came with the slots or, once that is used or missed, for another.
+
+        A long wait calls `check` now and then, which may end the attempt.
+        """
         engine, rates = self._engine, [rule for rule in self._rules if rule.kind == "rate"]
         late = max(_LATE, min((rule.interval for rule in rates), default=0.0) / 2)
         while rates:
             start_at = retrying(lambda: self._reserve(rates)) if self._start_at is None else self._start_at
             self._start_at = None
+            while not engine.publisher.eager and (left := start_at - time.monotonic()) > _LAST_CHECK:
+                engine.publisher.pause(min(left - _LAST_CHECK / 2, _CHECK_EVERY))
+                check()
             engine.publisher.pause(max(0.0, start_at - time.monotonic()))
             if time.monotonic() - start_at <= late or engine.publisher.eager:
                 return

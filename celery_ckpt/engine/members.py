@@ -27,6 +27,7 @@ _FORM = StoredForm(
     spent="spent",
     done="done",
     unmatched="unmatched",
+    by_hand="by_hand",
     suspect="suspect",
     resolved="resolved",
     begun="begun",

@@ -88,7 +88,7 @@ def publish(engine: Engine, messages: Sequence[OutboxMessage]) -> list[PublishCo
     """Send the messages, and return a confirm for each that the broker took. The rest are blocked, or stay."""
     confirms, admission = [], Admission(engine)
     for message in messages:
-        link, is_admitted = message.link, not message.requests
+        link, is_admitted = message.link, not (message.requests or message.is_new_child)
         if not is_admitted:
             with leaving_to_a_sweeper(message.run_id):
                 is_admitted = admission.admits(message)

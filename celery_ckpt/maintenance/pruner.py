@@ -79,11 +79,14 @@ class Pruner:
         return True
 
     def is_still_needed(self, run: RunRecord) -> bool:
-        """Return whether a run is the child of one that may still go on."""
-        parents = self._engine.store.backend.records(
-            [run.parent_run or ""] if run.parent_link and not run.pruned else []
-        )
-        return any(not (parent.has_ended or parent.pruned) for parent in parents)
+        """Return whether a run has an ancestor that may still go on."""
+        for _ in run.texts_above:  # one for each ancestor
+            parents = self._engine.store.backend.records([] if run.pruned else [run.parent_run or ""])
+            if not parents or parents[0].pruned:
+                break
+            if not (run := parents[0]).has_ended:
+                return True
+        return False
 
     def delete_records(self, run_id: str, atomics: Sequence[Boundary]) -> None:
         """Delete the records of the blocks that are done, and of earlier generations. A copy may go on with others."""

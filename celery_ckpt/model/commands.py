@@ -279,6 +279,7 @@ class OutboxMessage:
     parent_id: str | None
     stamp: float
     context: bytes | None = None  # its run's
+    is_new_child: bool = False  # nobody has yet checked that its run's parent still wants that run
     requests: tuple[Request, ...] = ()  # what must be granted before it is published
 
     @classmethod
@@ -295,6 +296,7 @@ class OutboxMessage:
             stamp=now,
             context=run.context,
             requests=requests_of(run, link),
+            is_new_child=any(notice.kind == "parent" for notice in run.notices),
         )
 
 

@@ -33,6 +33,7 @@ class Member:
     spent: bool = False
     done: bool = False  # it has once run to its end, with all its own members
     unmatched: bool = False
+    by_hand: bool = False  # it is `unmatched` because a redo has found it, or its undo, skipped
     suspect: bool = False
     resolved: str | None = None
     begun: str | None = None
@@ -76,7 +77,11 @@ def unfinished_among(links: Sequence[Link]) -> set[str]:
 
 
 def record_progress(
-    members: Members, links: Iterable[Link], spent: Collection[str], unfinished: Collection[str]
+    members: Members,
+    links: Iterable[Link],
+    spent: Collection[str],
+    unfinished: Collection[str],
+    by_hand: Collection[str] = (),
 ) -> Members:
     """Return the members, with what these links have done."""
     # A join is needed only to work out the first identities.
@@ -90,7 +95,9 @@ def record_progress(
                 epoch=link.epoch,
                 spent=link.name in spent,
                 done=link.name not in unfinished or (link.name in members and members[link.name].done),
-                unmatched=link.unmatched is not None,
+                unmatched=link.unmatched is not None or link.name in by_hand,
+                by_hand=link.name in by_hand
+                or bool(link.unmatched and link.name in members and members[link.name].by_hand),
                 suspect=bool(link.suspect),
                 resolved=link.resolved,
                 begun=link.begun,

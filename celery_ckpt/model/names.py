@@ -7,6 +7,8 @@ import uuid
 
 from celery_ckpt.errors import InvalidRunId
 
+# The member that gives the result of a link which has added others.
+OWN_RESULT_NAME = "own result"
 MAX_NAME = 200
 MAX_NOTE = 2000
 KEY_NAMESPACE = uuid.UUID("5b1f6c0e-6f0d-4c43-9a57-0c3d8e2b7a91")

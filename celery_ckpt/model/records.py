@@ -349,6 +349,9 @@ class RunRecord:
     undo_on_failure: bool = False
     undo: Undo | None = None  # set from the start of an undo until a redo
     redos: int = 0
+    # When a person last gave this run or an ancestor an order that reaches a child run which had stopped by then.
+    resumed_at: float | None = None  # lifts its cancel
+    redone_at: float | None = None  # starts it again if it was undone or ignored
     deadline: float | None = None
     on_deadline: Literal["cancel", "cancelled"] | None = None  # the second while that cancel stands
     overdue: bool = False  # the deadline has been acted on

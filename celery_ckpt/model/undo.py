@@ -53,23 +53,16 @@ def redo(snapshot: Snapshot, at: Moment, event: Event, reversed_links: Collectio
     own = replace(snapshot, links=tuple(link for link in snapshot.links if link.plan.undoes is None))
     starts = [one.name for one in own.links if one.name in reversed_links or one.state != "SUCCESS" or one.ends_run]
     cleared = actions.cleared_by(own.links, starts)
-    update = with_children_redone(actions.restart(cleared, own, at, event), at)
+    update = actions.restart(cleared, own, at, event)
     update = replace(
         update,
         dropped=(*update.dropped, *(link.name for link in undo_links)),
         depends_on=(*update.depends_on, *undo_links),
         whole_run=True,
         recount=count_moves([(None, link) for link in own.links]),
-        fields=update.fields | {"undo": None, "redos": snapshot.run.redos + 1},
+        fields=update.fields | {"undo": None, "redos": snapshot.run.redos + 1, "redone_at": at.now},
     )
     return update, cleared
-
-
-def with_children_redone(update: RunUpdate, at: Moment) -> RunUpdate:
-    """Let each child link of an update redo its child run, if that was reversed by itself or by its parent."""
-    return replace(
-        update, links=tuple(replace(one, rerun_at=at.now) if one.plan.child else one for one in update.links)
-    )
 
 
 def new_keys(

@@ -30,7 +30,6 @@ from celery_ckpt.model.names import is_name, member_prefix
 from celery_ckpt.model.records import ASKING, Event, Link, RunRecord, Snapshot
 from celery_ckpt.model.resolve import clear_boundaries, forget_effects, resolve_effect
 from celery_ckpt.model.transitions import Moment
-from celery_ckpt.model.undo import with_children_redone
 from celery_ckpt.ops.blocks import fence_block, find_record
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.digest import digest
@@ -101,8 +100,16 @@ class ActionPlanner:
         ]
         if tolerated and run.undo is None and (names := [link.name for link in snapshot.links if link.is_tolerated]):
             also = [link for link in actions.resumable(snapshot, children) if link.name not in leaving]
-            return with_children_redone(self.run_again(names, also, snapshot, at, event), at)
+            update = self.run_again(names, also, snapshot, at, event)
+            return replace(update, fields=update.fields | {"redone_at": at.now})
         return actions.resume(snapshot, at, event, leaving, children)
+
+    def resume_by_hand(self, tolerated: bool, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+        """Plan the resume of a run that a person has named. Only that lifts a cancel which a child run has had."""
+        update = self.resume(tolerated, snapshot, at, event)
+        if update is None or not snapshot.run.has_children:
+            return update
+        return replace(update, fields=update.fields | {"resumed_at": at.now})
 
     def run_again(
         self, names: Collection[str], also: Iterable[Link], snapshot: Snapshot, at: Moment, event: Event
@@ -112,12 +119,19 @@ class ActionPlanner:
         return self.clearing(actions.restart(cleared, snapshot, at, event, also), cleared, {})
 
     def clearing(
-        self, update: RunUpdate, cleared: Sequence[Link], changed: Mapping[BoundaryKey, Boundary | None]
+        self,
+        update: RunUpdate,
+        cleared: Sequence[Link],
+        changed: Mapping[BoundaryKey, Boundary | None],
+        by_hand: Collection[str] = (),
     ) -> RunUpdate:
-        """Add to a rewind the boundaries that it clears or has `changed`, and the members that it drops."""
+        """Add to a rewind the boundaries that it clears or has `changed`, and the members that it drops.
+
+        Those whose work a person may have done or reversed `by_hand` park when they come back.
+        """
         names = {link.name for link in cleared}
         found = self.engine.store.list_boundaries(self.run_id, names, CLEARED_ON_REWIND)
-        members = self._members([name for name in update.dropped if name in names])
+        members = self._members([name for name in update.dropped if name in names], by_hand)
         return replace(update, boundaries={**clear_boundaries(found), **changed}, values={**update.values, **members})
 
     def _has_stopped(self, child: RunRecord) -> bool:
@@ -183,7 +197,7 @@ class ActionPlanner:
             Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), snapshot, event
         )
 
-    def _members(self, dropped: Collection[str]) -> actions.Values:
+    def _members(self, dropped: Collection[str], by_hand: Collection[str]) -> actions.Values:
         """Return the new list of members of each link whose replacement is dropped."""
         # As they were planned, not as replacements have spliced them.
         links = self.engine.store.read(self.run_id, dropped).links if dropped else ()
@@ -191,7 +205,7 @@ class ActionPlanner:
         for link in links:
             by_parent[link.plan.parent or ""].append(link)
         return {
-            (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent, unfinished))
+            (parent, "members"): dump_members(record_progress(members, by_parent[parent], spent, unfinished, by_hand))
             for parent, members in (read_members(self.engine, self.run_id, by_parent) if links else {}).items()
         }
 

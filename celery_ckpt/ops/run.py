@@ -10,6 +10,7 @@ from celery.contrib.abortable import AbortableAsyncResult
 
 from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.engine.actions import Decision, Reads, apply_action, cancel_damaged
+from celery_ckpt.engine.children import BY_PARENT
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction, NotSupported, RunDamaged
@@ -59,7 +60,7 @@ class Run(RunHandle):
         and cannot be looked up needs `resolve`. With `tolerated`, the members that failed and were tolerated run again
         too, and then what follows them, as after a rewind.
         """
-        decide = partial(self._planner(dry_run).resume, tolerated)
+        decide = partial(self._planner(dry_run).resume_by_hand, tolerated)
         return self._act(
             "resume", None, decide, reason, dry_run, if_revision, "tolerated members too" if tolerated else None
         )
@@ -327,4 +328,10 @@ def resume_in_bulk(
         return run._planner(dry_run).resume(tolerated, snapshot, at, event, set(left))
 
     run._shown = revision
-    return run._act("resume", None, decide, reason, dry_run, None), left
+    try:
+        return run._act("resume", None, decide, reason, dry_run, None), left
+    except InvalidAction:
+        # Its parent was in the same list, and has resumed it.
+        if any(event.detail == BY_PARENT for event in run._engine.store.history(run.id)[revision:]):
+            return ActionResult(False, (), ()), []
+        raise

@@ -136,7 +136,7 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
                 yield answer("If the skipped link's work was done", "rerun", link)
                 yield answer("If there is nothing to reverse", "skip", link, options="--value null")
             elif link.parked_by == "unmatched":
-                yield answer("If it is new", "rerun", link)
+                yield answer("If it is new, or is still to be done", "rerun", link)
                 yield answer("If it is not, with its result", "skip", link, options="--value null")
             elif link.parked_by == "sends":
                 yield answer("If what it sends is new", "rerun", link)

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.engine import admission, outbox
+from celery_ckpt.engine import admission
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import InvalidExport, RunDamaged, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import Search, WholeRun
@@ -137,8 +137,8 @@ def import_runs(app: App, file: IO[bytes], *, dry_run: bool = False) -> Iterator
             # It leaves a tombstone, so that importing it again cannot bring back an earlier state.
             named = replace(whole, record=replace(whole.record, named=True))
             added = dry_run or engine.store.import_run(_offload(engine, named))
-            if added and not dry_run and whole.record.exclusive and not whole.record.has_ended:
-                outbox.pass_on(engine, admission.queue_for_text(engine, whole.record))
+            if added and not dry_run and whole.record.exclusive and not whole.record.pruned:
+                admission.restore_turn(engine, whole.record, whole.links)
             yield whole.record.id, "imported" if added else "already_there"
         else:
             yield whole.record.id, "pruned" if pruned else "already_there"

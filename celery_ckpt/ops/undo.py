@@ -9,7 +9,7 @@ from typing import cast
 
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Canvas
-from celery_ckpt.engine import rest
+from celery_ckpt.engine import children, rest
 from celery_ckpt.engine.actions import apply_action
 from celery_ckpt.engine.core import Engine, current_user, decode_result
 from celery_ckpt.engine.members import read_members
@@ -20,11 +20,13 @@ from celery_ckpt.model.boundaries import KEPT_ON_REWIND, WRITES, Boundary, Bound
 from celery_ckpt.model.commands import Plan, RunUpdate
 from celery_ckpt.model.graph import counted_links, last_of, tasks_of
 from celery_ckpt.model.members import PLAN, Member
+from celery_ckpt.model.names import OWN_RESULT_NAME, member_prefix
 from celery_ckpt.model.records import Event, Link, Snapshot, Undo
-from celery_ckpt.model.transitions import Moment
+from celery_ckpt.model.transitions import Moment, enqueue
 from celery_ckpt.ops.actions import ActionPlanner
 from celery_ckpt.ops.blocks import settle_block
 from celery_ckpt.payload.failures import Failure
+from celery_ckpt.planner.matching import mark_done_by_hand, with_question
 from celery_ckpt.planner.undo import Reversal, plan_undo
 
 _COMMITS = ("committed", "replaced", "skip")
@@ -64,15 +66,34 @@ class UndoPlanner:
         return replace(update, boundaries=self._settled)
 
     def points_of_no_return(self) -> Iterator[str]:
-        """Describe each link, here or in a child run, that has completed an effect or block and has no `ckpt_undo`."""
+        """Describe each link, here or in a child run, with no `ckpt_undo` and an effect, a block or a skip."""
         for work in self._work.values():
-            if work.undo is None and work.has_written:
+            if work.undo is None and (work.has_written or (work.link and work.link.skipped)):
                 yield f"link {work.name!r}"
-            elif work.undo is None and work.child:
-                for child in self._engine.store.backend.records([work.child]):
-                    if child.undo is None:
-                        inner = UndoPlanner(self._app, self._engine, self._engine.store.read(child.id), dry_run=True)
-                        yield from (f"{link} of run {child.id!r}" for link in inner.points_of_no_return())
+        for work, child in self._children:
+            if work.undo is None:
+                yield from (f"{link} of run {work.child!r}" for link in child.points_of_no_return())
+
+    @cached_property
+    def _children(self) -> list[tuple[Work, "UndoPlanner"]]:
+        """The child runs that have been sent, and have no undo yet. Raises `InvalidAction` if one is gone."""
+        store, run_id, found = self._engine.store, self._run.id, []
+        works = [work for work in self._work.values() if work.child]
+        stored = {one.id: one for one in store.backend.records({work.child or "" for work in works})}
+        for work in works:
+            child = stored.get(work.child or "")
+            is_ours = child and child.parent_link and child.parent_run == run_id
+            if not (is_ours or children.has_sent(store, run_id, work.name, work.child or "")):
+                continue
+            if child and not (child.pruned or child.damage):
+                planners = (
+                    [] if child.undo else [UndoPlanner(self._app, self._engine, store.read(child.id), dry_run=True)]
+                )
+                found += [(work, planner) for planner in planners]
+            elif work.undo is None:
+                message = f"Its child run {work.child!r} is pruned, damaged or missing, so it cannot be reversed."
+                raise InvalidAction(message, run_id=run_id, link=work.name)
+        return found
 
     def _refuse_unless_ready(self) -> None:
         snapshot, store = self._snapshot, self._engine.store
@@ -88,9 +109,8 @@ class UndoPlanner:
             if (one.kind, one.state) == ("effect", "open"):
                 message = f"Its effect {one.name!r} is in doubt. Resolve that first."
                 raise InvalidAction(message, run_id=self._run.id, link=one.link)
-        for child in rest.children_of(store, self._run.id, snapshot.links):
-            if child.undo is None:
-                UndoPlanner(self._app, self._engine, store.read(child.id), dry_run=True)._refuse_unless_ready()
+        for _, child in self._children:
+            child._refuse_unless_ready()
 
     @cached_property
     def _writes(self) -> list[Boundary]:
@@ -162,12 +182,13 @@ class UndoPlanner:
         return cast("Canvas | bool | None", known.options.undo if known else None)
 
     def _result(self, work: Work) -> object:
-        if work.child or not (work.link and work.link.committed) or work.link.result.dropped:
+        """Return a link's own result. Its replacement's is not that: the members have undos of their own."""
+        link = work.link
+        if link and link.replaced_by:
+            link = self._links.get(member_prefix(link.name) + OWN_RESULT_NAME)
+        if work.child or not (link and link.committed) or link.result.dropped:
             return None
-        links = self._links
-        if not last_of(links, work.name).has_released:
-            return None
-        return decode_result(self._engine.codec, self._engine.store.result(self._run.id, work.name))
+        return decode_result(self._engine.codec, self._engine.store.result(self._run.id, link.name))
 
     def _order(self) -> dict[str, Sequence[str]]:
         """Return what each link came after. Dropped ones follow today's members, in the order that they ran."""
@@ -187,13 +208,11 @@ class UndoPlanner:
             forward = self._links.get(link.plan.undoes or "")
             if forward is None or not forward.skipped or forward.plan.child:
                 return link
-            question = RunParked(
+            question = (
                 f"It reverses {forward.name!r}, which was skipped. If that work was done, call rerun({link.name!r}). "
-                f"If there is nothing to reverse, call skip({link.name!r}, value=None).",
-                run_id=self._run.id,
-                link=link.name,
+                f"If there is nothing to reverse, call skip({link.name!r}, value=None)."
             )
-            return replace(link, unmatched=self._engine.codec.encrypted(Failure.of(question).encode()))
+            return with_question(self._engine, self._run.id, link, question)
 
         return replace(plan, links=tuple(map(asking, plan.links)))
 
@@ -223,7 +242,7 @@ def undo_failed_run(app: App, engine: Engine, run_id: str) -> None:
         try:
             if (point := next(planner.points_of_no_return(), None)) is None:
                 return planner.undo(event, "failed")
-            why = f"{point} has completed an effect or block, and has no ckpt_undo: that is a point of no return"
+            why = f"{point} has completed an effect or block or was skipped, and has no ckpt_undo: a point of no return"
         except StoreUnavailable:
             raise
         except (CheckpointError, TypeError) as error:
@@ -257,12 +276,19 @@ def redo_run(planner: ActionPlanner, snapshot: Snapshot, at: Moment, event: Even
         advice = "Let its undo end first, or resume that." if run.undo else "Only an undone run can be redone."
         raise InvalidAction(f"It is {run.state}. {advice}", run_id=run.id)
     records = store.list_boundaries(run.id, None, (*WRITES, "kept addition"))
-    has_written = {one.link for one in records if one.state == "done"}
-    reversed_links = {
-        link.plan.undoes
-        for link in snapshot.links
-        if link.plan.undoes and link.plan.parent is None and (not link.skipped or link.name in has_written)
+    # One that was skipped as it asked has had nothing to reverse.
+    undos = [one for one in snapshot.links if one.plan.undoes and one.plan.parent is None and not one.unmatched]
+    reversed_links = {one.plan.undoes or "" for one in undos}
+    by_hand = {one.name for one in snapshot.links if one.skipped} - {
+        one.plan.undoes for one in undos if not one.plan.child
     }
+    by_hand |= {one.plan.undoes or "" for one in undos if one.skipped}
     update, cleared = undo.redo(snapshot, at, event, reversed_links)
     keys = undo.new_keys(reversed_links, (one for one in records if one.link in reversed_links), run.redos + 1, at.now)
-    return planner.clearing(update, cleared, keys)
+
+    def asking(link: Link) -> Link:
+        link = mark_done_by_hand(planner.engine, run.id, link)
+        return enqueue(link, at) if link.state == "QUEUED" else link  # which parks it
+
+    links = tuple(asking(link) if link.name in by_hand else link for link in update.links)
+    return planner.clearing(replace(update, links=links), cleared, keys, by_hand)

@@ -83,6 +83,10 @@ def match_replacement(engine: Engine, run: RunRecord, parent: str, plan: Plan) -
             engine, run.id, gone, [as_member(link) for link in links if link.name in held], plan.calls
         )
         links = [_mark_unmatched(engine, run.id, link, lists) if link.name in held else link for link in links]
+        links = [
+            mark_done_by_hand(engine, run.id, one) if one.name in held and members[one.name].by_hand else one
+            for one in links
+        ]
     return replace(plan, links=tuple(links)), dump_members(members)
 
 
@@ -177,11 +181,24 @@ def _mark_unmatched(engine: Engine, run_id: str, link: Link, lists: str) -> Link
     items = (
         " That runs all its items under new keys, even those that are done." if link.plan.task in MAPS.values() else ""
     )
-    parked = RunParked(
+    question = (
         f"It matches no earlier member, and may be a corrected form of one that has begun its work. {lists} "
-        f"If it is new, call rerun({link.name!r}).{items} If not, call skip({link.name!r}, value=...).",
-        run_id=run_id,
-        link=link.name,
+        f"If it is new, call rerun({link.name!r}).{items} If not, call skip({link.name!r}, value=...)."
     )
+    return with_question(engine, run_id, link, question)
+
+
+def mark_done_by_hand(engine: Engine, run_id: str, link: Link) -> Link:
+    """Have a link of a redo ask whether its work stands."""
+    question = (
+        "It or its undo was skipped before the redo, so only a person knows whether its work stands. "
+        f"If that must be done now, call rerun({link.name!r}). If it stands, call skip({link.name!r}, value=...)."
+    )
+    return with_question(engine, run_id, link, question)
+
+
+def with_question(engine: Engine, run_id: str, link: Link, question: str) -> Link:
+    """Have a link park when the run reaches it, until a person answers with `rerun` or `skip`."""
+    parked = RunParked(question, run_id=run_id, link=link.name)
     # Without the message's second copy, as there may be thousands.
     return replace(link, unmatched=engine.codec.encrypted(replace(Failure.of(parked), args=None).encode()))

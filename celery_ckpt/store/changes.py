@@ -238,9 +238,19 @@ def _with_member_ended(write: RunWrite, result: bytes, run: RunView) -> RunWrite
         return write
     for member in (one for one in reversed(link.plan.groups) if one.tolerate != 0):
         rest = queries.rest_of_member(run, link, member)
+        if has_failed and _has_worked_before(run, rest):
+            return write
         if not has_failed or tolerance.has_room(run.record, member, rest):
             return tolerance.with_member_ended(write, run.record, member, rest, result)
     return write
+
+
+def _has_worked_before(run: RunView, links: Sequence[Link]) -> bool:
+    """Return whether one of these links may have done its work before a rewind."""
+    spent = {link.name for link in links if link.is_spent}
+    records = run.list_boundaries(spent, WRITES) if spent else []
+    # One with no records has read its key, or has had members or a child.
+    return tolerance.may_have_done_work(records) or bool(spent - {one.link for one in records})
 
 
 def _with_renewal(write: RunWrite, need: ExpiredResult, run: RunView) -> RunWrite:

@@ -219,7 +219,7 @@ class Execution:
         began = time.monotonic()
         try:
             self._guard_inputs()
-            self.attempt.turn.wait_for_start(self.journal.retrying)
+            self.attempt.turn.wait_for_start(self.journal.retrying, self.journal.check_while_waiting)
             # Last of all, since a read or a hook may have stalled for so long that a person has acted.
             if not self.attempt.holds_lease():
                 self.journal.requeue("stopped", "it lost its lease")

@@ -14,6 +14,7 @@ from celery_ckpt.adapter.options import LinkOptions, route_of
 from celery_ckpt.adapter.protocols import App, Canvas, Headers
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.model.commands import Plan
+from celery_ckpt.model.names import OWN_RESULT_NAME
 from celery_ckpt.planner.compile import compile_plan
 from celery_ckpt.planner.links import Origin, PlanBuilder
 from celery_ckpt.planner.matching import match_replacement
@@ -54,7 +55,7 @@ class Replacer:
 
     def _first_member(self, replacement: Canvas | None, value: Any) -> Canvas:
         lane, options = self._journal.attempt.link.lane, self._options
-        own = (route_of(lane) if lane else {}) | {"ckpt_name": "own result", "serializer": self._serializer}
+        own = (route_of(lane) if lane else {}) | {"ckpt_name": OWN_RESULT_NAME, "serializer": self._serializer}
         result = {"task": OWN_RESULT, "args": (value,) if replacement is None else (), "options": own}
         return {
             "task": "celery.chain",

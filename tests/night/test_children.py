@@ -1,11 +1,15 @@
 import io
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_ckpt import Failed, InvalidAction, InvalidChain, RunConflict, RunStopped, UnknownRun, chain, chord, group
+from celery_ckpt.canvas.submit import Prepared
+from celery_ckpt.engine import outbox
 from celery_ckpt.ops import transfer
+from celery_ckpt.testing.sandbox import Sandbox
 from tests.night.conftest import Declined, Shop
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab
@@ -191,3 +195,63 @@ def test_apply_runs_children_in_memory(shop):
     shop.lab.app.conf.task_always_eager = False
     assert chain(shop.payout("A", run_id="child"), shop.report.s()).apply().get() == "A"
     assert shop.lab.cli("ls", "--json") == []
+
+
+@pytest.mark.parametrize("by", ["a person", "its deadline"])
+def test_only_a_resume_by_hand_lifts_the_cancel_of_a_childs_child(lab, shop, request, by):
+    request.addfinalizer((sandbox := Sandbox(lab.app)).close)
+    inner = shop.awaited("A", run_id="inner", deadline=60, on_deadline="cancel")
+    parts = shop.fetch.si("-"), chain(inner, run_id="child")
+    run = lab.start(*parts)
+    shop.run("inner").cancel() if by == "a person" else sandbox.advance(3600)
+    shop.answer("A", run_id="inner")
+    lab.start(*parts)
+    lab.cli("resume", "--state", "FAILURE", "--yes")
+    assert (type(run.result), shop.run("inner").state, shop.calls("pay")) == (TaskRevokedError, "REVOKED", [])
+    run.resume()
+    assert (run.get(), shop.names("pay")) == ("A", "A")
+
+
+def test_a_parent_takes_the_result_of_a_child_that_was_replanned_but_not_for_other_arguments(lab, shop):
+    names, shop.closed = iter("AB"), {"A"}
+    read = lab.task(lambda task: next(names), name="read")
+    run = lab.start(read.s(), chain(shop.post.s(), shop.pay.s(), run_id="child"))
+    shop.run("child").replan(chain(shop.post.s("A"), shop.pay.s(), shop.report.s()))
+    shop.closed = set()
+    assert (run.resume().changed, run.get(), shop.calls("report")) == (True, "A", ["report"])
+    run.rewind("read")
+    assert type(run.result) is RunConflict
+
+
+def test_a_childs_child_is_kept_for_an_unfinished_ancestor_and_an_undo_without_it_is_refused(lab, shop):
+    run = lab.start(chain(shop.payout("A", run_id="inner", retention=0), run_id="child"), shop.approve.s())
+    lab.cli("prune", "--yes")
+    assert shop.run("inner").get() == "A"
+    shop.answer("A")
+    lab.cli("prune", "--yes")
+    with pytest.raises(InvalidAction, match="'inner' is pruned"):
+        run.undo()
+    assert run.state == "SUCCESS"
+
+
+@pytest.mark.parametrize("by", ["its sender", "a sweeper"])
+def test_a_child_that_a_stalled_worker_stores_after_its_parents_undo_never_starts(lab, shop, monkeypatch, by):
+    def undo():
+        lab.run.cancel()
+        lab.crash()
+        lab.run.undo()
+
+    def stall_and_start(prepared, start=Prepared.start):
+        if prepared.run.id == "child":
+            with ThreadPoolExecutor() as pool:
+                pool.submit(undo).result()
+            if by == "a sweeper":
+                monkeypatch.setattr(outbox, "pass_on", lambda *_: None)
+        return start(prepared)
+
+    monkeypatch.setattr(Prepared, "start", stall_and_start)
+    run = lab.start(shop.post.si("P"), shop.payout("A", run_id="child"))
+    monkeypatch.undo()
+    lab.engine.publisher.run_eagerly("child")
+    assert (run.state, shop.run("child").state, shop.log) == ("UNDONE", "REVOKED", ["post P", "reverse P"])
+    assert (run.redo().changed, run.get()) == (True, "A")

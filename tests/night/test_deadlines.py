@@ -4,6 +4,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_ckpt import InvalidChain, chain, group, signals
+from celery_ckpt.model.records import Notice
 from celery_ckpt.testing.sandbox import Sandbox
 from tests.support.kinds import on_each_store
 
@@ -82,6 +83,7 @@ def test_a_run_that_ends_late_before_anyone_has_looked_is_still_overdue(lab, sho
     ("options", "message"),
     [
         ({"deadline": datetime.fromisoformat("2030-01-01")}, "naive"),
+        ({"deadline": datetime.max.replace(tzinfo=timezone.utc)}, "out of range"),
         ({"deadline": "06:00"}, "aware datetime"),
         ({"deadline": 1_900_000_000}, "10 years"),
         ({"deadline": -HOUR}, "aware datetime"),
@@ -98,3 +100,20 @@ def test_a_bad_run_option_is_refused_and_nothing_is_stored(lab, shop, options, m
     with pytest.raises(InvalidChain, match=message):
         lab.start(shop.payout("A"), **options)
     assert lab.cli("ls", "--json") == []
+
+
+def test_an_errback_for_a_deadline_that_is_sent_again_has_the_same_id(lab, shop, sandbox):
+    ids = []
+
+    @lab.app.task(name="note", shared=False, bind=True)
+    def note(task, _task_id):
+        ids.append(task.request.id)
+
+    run = sandbox.run(shop.awaited("A", deadline=60, on_deadline="cancel").on_error(note.s()), run_id="run").run
+    sandbox.advance(HOUR)
+    notice = Notice("overdue", run.status().revision, "", 0.0)
+    run.resume()
+    shop.answer("A")
+    for step in lab.engine.publisher.notice_steps("run", notice, in_pool=True):
+        step()
+    assert (len(ids), len(set(ids))) == (2, 1)

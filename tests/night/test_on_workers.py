@@ -90,6 +90,16 @@ def test_a_rate_is_kept_over_workers_kills_and_throttles_with_no_help_from_the_s
     assert sum(entry.action == "blocked" for entry in run.history()) < 3 * 30
 
 
+def test_a_cancel_ends_a_wait_in_throttle(make_site):
+    site = make_site(test_limits=True)
+    site.worker()
+    run = chain(site.tasks.one_an_hour.s("a", throttles=1)).delay()
+    until(lambda: site.out.effects("in"))
+    run.cancel()
+    until(lambda: run.state == "REVOKED")
+    assert len(site.out.effects("in")) == 1
+
+
 @pytest.mark.parametrize("store", STORES)
 def test_exclusive_runs_go_one_at_a_time_in_order_through_kills(make_site, store):
     site, names = make_site(store), "abcde"

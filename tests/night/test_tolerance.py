@@ -164,3 +164,10 @@ def test_a_bad_tolerance_is_refused(lab, shop, value):
         night(shop, paying(shop, "AB"), value)
     with pytest.raises(InvalidChain, match="ckpt_tolerate"):
         lab.start(shop.fetch.s("A").set(ckpt_tolerate=value))
+
+
+def test_a_member_that_paid_before_a_rewind_is_not_tolerated(lab, shop):
+    run = lab.start(group(shop.payout("A"), shop.pay.si("B")).set(ckpt_tolerate=True), shop.report.s())
+    lab.task(lambda task, name: 1 / 0, name="fetch")
+    run.rewind("fetch")
+    assert (run.state, run.status().tolerated) == ("FAILURE", 0)

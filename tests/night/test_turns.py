@@ -1,12 +1,16 @@
 """Who goes when: a group's places, exclusive texts and limits, with one thread."""
 
+import io
 import time
 
 import pytest
 
 from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, RunBusy, chain, chord, group
+from celery_ckpt.ops import transfer
 from celery_ckpt.testing.sandbox import Sandbox
+from tests.night.conftest import Shop
 from tests.support.kinds import on_each_store
+from tests.support.lab import Lab
 
 
 def assert_nothing_is_held(lab):
@@ -268,3 +272,17 @@ def test_what_would_get_past_a_limit_is_refused(lab, shop):
         limited.apply_async([1], ckpt_tolerate=True)
     with pytest.raises(InvalidSetting, match="ckpt_limits"):
         lab.task(lambda task: None, name="bad", ckpt_limits=[3])
+
+
+def test_an_import_keeps_a_texts_holder_and_its_line(lab, shop, request):
+    shop.closed = {"X"}
+    for name in "XABC":
+        lab.start(shop.awaited(name) if name == "A" else shop.payout(name), run_id=name, exclusive="merchant")
+    exported = "".join(transfer.export_runs(lab.app, complain=pytest.fail)).encode()
+    request.addfinalizer((other := Lab({"ckpt_store_url": None})).close)
+    moved = Shop(other)
+    assert [name for name, _ in transfer.import_runs(other.app, io.BytesIO(exported))] == [*"CBAX"]
+    other.engine.publisher.run_eagerly("C")
+    assert moved.log == []
+    moved.answer("A", run_id="A")
+    assert moved.names("pay") == "ABC"

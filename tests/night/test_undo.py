@@ -277,3 +277,55 @@ def test_a_bad_undo_is_refused_before_anything_runs(lab, shop):
     with pytest.raises(InvalidSetting, match="ckpt_undo"):
         lab.task(lambda task: None, name="bad", ckpt_undo="reverse")
     assert shop.log == []
+
+
+def test_a_run_that_only_has_a_childs_id_is_not_reversed(lab, shop):
+    other = shop.payout("X").apply_async(run_id="child")
+    run = lab.start(shop.post.si("P"), shop.payout("A", run_id="child"), undo_on_failure=True)
+    assert (run.state, other.state, shop.names("reverse")) == ("UNDONE", "SUCCESS", "P")
+
+
+@on_each_store
+def test_a_redo_reaches_the_children_of_a_fan_out_that_it_runs_again(lab, shop):
+    shop.replacement = lambda: group(chain(shop.payout(name, run_id=name), run_id=f"of {name}") for name in "AB")
+    run = lab.start(shop.post.si("P"), shop.fan.s())
+    run.undo()
+    run.redo()
+    assert (run.get(), sorted(shop.names("post")), sorted(shop.names("pay"))) == (["A", "B"], [*"AABBPP"], ["A", "B"])
+
+
+def test_the_undo_of_a_link_that_replaced_itself_does_not_get_its_members_result(lab, shop):
+    given = []
+    back = lab.task(lambda task, result: given.append(result), name="back")
+    shop.replacement = lambda: group(posts(shop, "AB"))
+    lab.start(shop.fan.si().set(ckpt_undo=back.s()), shop.report.s()).undo()
+    assert (given, sorted(shop.names("reverse"))) == ([None], ["A", "B"])
+
+
+@pytest.mark.parametrize("in_a_fan_out", [False, True])
+@pytest.mark.parametrize("was_reversed", [False, True])
+def test_a_redo_asks_about_a_link_whose_undo_failed_and_was_skipped(lab, shop, in_a_fan_out, was_reversed):
+    back = lab.task(lambda task, result: 1 / 0, name="back")
+    parts = chain(shop.post.si("A").set(ckpt_undo=back.s()), shop.pay.s())
+    shop.replacement, shop.closed, name = lambda: parts, {"A"}, "fan/post" if in_a_fan_out else "post"
+    run = lab.start(*([*posts(shop, "X"), shop.fan.si()] if in_a_fan_out else [parts]), undo_on_failure=True)
+    run.skip(f"/undo/{name}", value=None)
+    shop.closed = set()
+    run.redo()
+    with pytest.raises(RunParked, match="its undo was skipped"):
+        run.get()
+    assert shop.calls("pay") == []
+    run.rerun(name) if was_reversed else run.skip(name, value="A")
+    assert (run.get(), shop.log.count("post A"), shop.names("pay")) == ("A", 1 + was_reversed, "A")
+
+
+def test_a_skipped_link_with_no_undo_is_a_point_of_no_return_and_a_redo_asks_about_it(lab, shop):
+    shop.closed = {"A", "B"}
+    run = lab.start(shop.payout("A"), shop.pay.si("B"))
+    run.skip("pay", value="A")
+    assert "stays done: link 'pay'" in lab.cli("undo", "run", "--yes")
+    shop.closed = set()
+    run.redo()
+    assert (run.state, shop.calls("pay")) == ("PARKED", [])
+    run.skip("pay", value="A")
+    assert (run.get(), shop.names("pay")) == ("B", "B")

@@ -43,4 +43,5 @@ def add_night_tasks(app, task, out):
     if app.conf.get("test_limits"):  # a rate has every worker of the app poll
         task("two_at_once", occupy, ckpt_limits=[Limit(concurrency=2)])
         task("one_by_letter", occupy, ckpt_limits=[Limit(concurrency=1, key=lambda name, **_: name[0])])
+        task("one_an_hour", occupy, ckpt_limits=[Limit(rate="1/h")])
         task("ten_a_second", occupy, ckpt_limits=[Limit(rate="10/s", key="bank")])

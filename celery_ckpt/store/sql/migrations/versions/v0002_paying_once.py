@@ -31,7 +31,7 @@ def upgrade() -> None:
             for name in ("blocked", "tolerated", "redos")
         ),
         sa.Column("undo", WORD),
-        sa.Column("deadline", sa.Double),
+        *(sa.Column(name, sa.Double) for name in ("deadline", "resumed_at", "redone_at")),
         sa.Column("on_deadline", WORD),
         sa.Column("damage", TEXT),
         sa.Column("extra", TEXT),
