@@ -42,6 +42,9 @@ _ONLY_WHEN_THOROUGH = (
     r"a_known_bug_is_found\[(?!members|errback|restore|call-after|cancel|send)",
     r"conformance_(outbox|sweeps).*\[(mysql|redis-cluster)",
     r"shows_in_the_backend_the_log_and_events\[PARKED",
+    r"/night/(?!.*never_exceeded).*mariadb",
+    r"/night/test_on_workers.*(never_exceeded|an_undo).*\[sqlite",
+    r"conformance_semaphores.*\[(pgbouncer|redis-(tls|sentinel))",
 )
 # These need packages that only `THOROUGH=1 make test` installs.
 _NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")

@@ -41,7 +41,10 @@ def canvas(task, work):
 def test_each_kind_of_work_takes_its_number_of_round_trips(make_site, proxy_for, store):
     site = make_site(store, ckpt_sweep_interval=600)
     proxy = proxy_for(site)
+    # The only sweep sends this, after it has registered the worker's tasks.
+    delayed = chain(site.tasks.occupy.s("first")).apply_async(countdown=0.01)
     site.worker("--prefetch-multiplier=1", ckpt_store_url=proxy.url, test_no_pauses=True)
+    result(delayed)
     costs = {}
     for work in COSTS:
         run, counts = canvas(site.tasks.counted, work).delay(), []
