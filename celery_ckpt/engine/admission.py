@@ -22,7 +22,7 @@ from celery_ckpt.model.semaphores import (
     text_request,
 )
 
-_MAX_WAITERS_SEARCHED = 1000
+_MAX_WAITERS_SEARCHED, _BLOCKED_AT_ONCE = 1000, 100
 # Queued links, each with its request to one semaphore.
 Askers = Sequence[tuple[Link, Request]]
 
@@ -60,7 +60,9 @@ class Admission:
             holding = self._take(askers) or ()
         self._granted |= {(rule.key, one.entry) for _, one in askers if one.entry in holding}
         if waiting := [link for link, one in askers if one.entry not in holding]:
-            self._block(message.run_id, waiting, request)
+            # A sweeper that takes one of these links refuses the whole write, so a wide one might never apply.
+            for start in range(0, len(waiting), _BLOCKED_AT_ONCE):
+                self._block(message.run_id, waiting[start : start + _BLOCKED_AT_ONCE], request)
             # Its turn may have come before it was blocked, and woken nothing.
             self.changes += slots.release(engine, rule.key, None if entry.link and len(askers) > 1 else entry.owner)
         return (rule.key, entry) in self._granted

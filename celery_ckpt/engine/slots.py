@@ -59,19 +59,21 @@ def sweep(engine: Engine, key: str) -> list[Change]:
     """Do for a semaphore whatever a crash, a cancel or a missing worker has left undone, if that is due."""
     settings = engine.settings
 
-    def begin(semaphores: list[Semaphore], now: float) -> tuple[Semaphore, float, list[Holder]] | None:
+    def begin(semaphores: list[Semaphore], now: float) -> tuple[Semaphore, float, list[Holder], list[Holder]] | None:
         [semaphore] = semaphores
         if semaphore.check_at > now and semaphore.rule and not engine.publisher.eager:  # another sweeper was first
             return None
         semaphore.check_at = math.inf
-        return semaphore, now, semaphore.fill(now, settings)
+        return semaphore, now, semaphore.fill(now, settings), semaphore.next_to_look_at()
 
     if (begun := engine.store.backend.change_semaphores([key], begin)) is None or (rule := begun[0].rule) is None:
         return []
-    (semaphore, now, woken), review = begun, _Review(engine, rule)
+    (semaphore, now, woken, some), review = begun, _Review(engine, rule)
     review.go_on(woken)
     lapsed = [one for one in semaphore.woken if one.at + settings.sweep_interval <= now]
-    gone = review.look_at([holder for holder in semaphore.holders if holder not in woken])
+    gone = review.look_at([holder for holder in some if holder not in woken])
+    if len(gone) == len(some) or engine.publisher.eager:  # what has left all these may have left more
+        gone += review.look_at([holder for holder in semaphore.holders if holder not in (*some, *woken)])
     # Their waker may have died first.
     gone += [holder for holder in lapsed if review.wake_waiter(holder) is not None]
     if gone or lapsed or review.witnesses:

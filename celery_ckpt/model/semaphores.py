@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Literal, NamedTuple
 
 from celery_ckpt.model.formats import Field, StoredForm, gather_unknown, spread_unknown
@@ -23,6 +24,7 @@ UNSTORED = "#unstored"
 # What the labels of these kinds start with.
 LIMIT_LABEL, TEXT_LABEL = "the limit", "the exclusive text"
 _MAX_WOKEN = 100
+_OWNERS_A_SWEEP = 5
 _SHORTEST_PAUSE = 0.02
 _IDLE_LEASES = 10
 
@@ -89,6 +91,7 @@ class Semaphore:
     unanswered: int = 0  # how many of those have not come, since one last did
     next_start: float = 0.0
     check_at: float = math.inf  # when a sweeper looks at it
+    looked_at: int = 0  # how many owners sweepers have looked at
     extra: str | None = None  # a later release's fields
     # Not stored. A backend sets the first, and applies the others.
     first_waiters: Callable[[int], list[tuple[Entry, float]]] = lambda _: []
@@ -123,6 +126,13 @@ class Semaphore:
         as_read = {holder[:2] for holder in gone}
         self.holders = [holder for holder in self.holders if holder[:2] not in as_read]
         self.woken = [holder for holder in self.woken if holder[:2] not in as_read]
+
+    def next_to_look_at(self) -> list[Holder]:
+        """Return the holders of a few owners, and other ones the next time."""
+        owners = sorted({holder.entry.owner for holder in self.holders})
+        chosen = set(islice(cycle(owners), start := self.looked_at % max(1, len(owners)), start + _OWNERS_A_SWEEP))
+        self.looked_at = start + _OWNERS_A_SWEEP
+        return [holder for holder in self.holders if holder.entry.owner in chosen]
 
     def fill(self, now: float, settings: Settings) -> list[Holder]:
         """Take from the line all that there is room for, and return those that may be waiting to be woken.
@@ -216,6 +226,7 @@ _FORM = StoredForm(
     unanswered="unanswered",
     next_start="next_start",
     check_at="check_at",
+    looked_at="looked_at",
     extra="extra",
 )
 

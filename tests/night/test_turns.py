@@ -2,10 +2,12 @@
 
 import io
 import time
+from collections import Counter
 
 import pytest
 
 from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, RunBusy, chain, chord, group
+from celery_ckpt.model.semaphores import Entry, Holder, Semaphore
 from celery_ckpt.ops import transfer
 from celery_ckpt.testing.sandbox import Sandbox
 from tests.night.conftest import Shop
@@ -286,3 +288,22 @@ def test_an_import_keeps_a_texts_holder_and_its_line(lab, shop, request):
     assert moved.log == []
     moved.answer("A", run_id="A")
     assert moved.names("pay") == "ABC"
+
+
+def test_a_wide_group_is_blocked_though_a_sweeper_keeps_taking_some_of_its_links(lab, shop, monkeypatch):
+    store, names = lab.engine.store, [f"m{number}" for number in range(300)]
+    taken = iter([set(names[start % 300 :][:50]) for start in range(0, 5000, 50)])
+
+    def block(seen, links, *rest, block=store.block):
+        return block(seen, links, *rest) if next(taken).isdisjoint(link.name for link in links) else None
+
+    monkeypatch.setattr(store, "block", block)
+    monkeypatch.setattr(lab.engine.publisher, "run_eagerly", lambda run_id: None)
+    lab.start(group(shop.fetch.si(name).set(ckpt_name=name) for name in names).set(ckpt_concurrency=1))
+    assert Counter(shop.states().values()) == {"QUEUED": 1, "WAITING": 299}
+
+
+def test_sweeps_look_at_a_few_holders_each_and_come_to_all():
+    semaphore = Semaphore(holders=[Holder(Entry(str(owner), run), 0.0) for owner in range(12) for run in "ab"])
+    looks = [semaphore.next_to_look_at() for _ in range(3)]
+    assert ([*map(len, looks)], {one for look in looks for one in look}) == ([10] * 3, set(semaphore.holders))
