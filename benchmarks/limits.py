@@ -16,15 +16,19 @@ from celery_ckpt import CheckpointTask, Limit, group
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.catalog import options_of
 from celery_ckpt.engine.attempt import Attempt, claim, new_claim
+from celery_ckpt.engine.limits import rules_of
 from celery_ckpt.engine.outbox import ticket_for
 from celery_ckpt.maintenance.waker import Waker
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.records import Event
+from celery_ckpt.model.semaphores import Semaphore, limited
 from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.store.backend import batches
 from tests.support.servers.redis import DurableRedis
 from tests.support.servers.sql import MariaDb, Postgres
 
-FEW, MANY, ROUNDS, WARM_UP = 100, 10_000, 100, 10
+FEW, MANY, ROUNDS, WARM_UP = 100, 10_000, 50, 10
+LIMIT = Limit(concurrency=1, key=str)
 
 
 class Line:
@@ -33,12 +37,13 @@ class Line:
     def __init__(self, stack: ExitStack, store: dict[str, Any], blocked: int) -> None:
         app = Celery("limits", broker="memory://", set_as_current=False)
         app.conf.update(store, ckpt_lease=3600, ckpt_resend_after=3600)
-        options = {"base": CheckpointTask, "shared": False, "ckpt_limits": [Limit(concurrency=1, key=str)]}
+        options = {"base": CheckpointTask, "shared": False, "ckpt_limits": [LIMIT]}
         self._task, self._engine = app.task(name="limited", **options)(_limited), engine_of(app)
         stack.callback(self._engine.store.close)
         self._woken: deque[Ticket] = deque()
         self._engine.publisher.publish = self._publish  # type: ignore[method-assign]
-        [self._holder] = filter(None, self._offer("busy", blocked + 1))
+        [self._holder] = self._offer("busy", 1)
+        self._line_up(self._send("busy", blocked)[0].run)
 
     def free_a_slot(self) -> float:
         """Time a commit that frees the slot and wakes the next link, and that link's claim. Then add a waiter."""
@@ -54,6 +59,21 @@ class Line:
     def sweep(self) -> float:
         """Time the look that a worker takes for semaphores that are due."""
         return seconds(Waker(self._engine, has_rates=False).sweep)
+
+    def _line_up(self, run_id: str) -> None:
+        """Block a run's links as their claims would, but in bulk."""
+        engine, snapshot = self._engine, self._engine.store.read(run_id)
+        [rule] = rules_of("limited", LIMIT, "busy", repr("busy"))
+        links = [link for link in snapshot.links if link.state == "QUEUED"]
+        for some in batches(links):
+            assert engine.store.block(snapshot, some, rule.label, engine.settings.grace)
+
+        def join(semaphores: list[Semaphore], now: float) -> None:
+            semaphores[0].joined = {limited(run_id, link): now - 1 + at / MANY for at, link in enumerate(links)}
+            semaphores[0].fill(now, engine.settings)
+
+        engine.store.backend.change_semaphores([rule.key], join)
+        assert engine.store.backend.count_waiters(rule.key) == len(links)
 
     def _hand_on(self) -> None:
         self._commit(self._holder)

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import ANY, patch
 
 from celery_ckpt.adapter import callbacks, context, publisher
 from celery_ckpt.boundaries import effect, journal, parks, sends
-from celery_ckpt.engine import admission, children, deadlines, rest, slots
+from celery_ckpt.engine import admission, children, outbox, rest, slots
 from celery_ckpt.model import actions, records, semaphores, tolerance, undo
 from celery_ckpt.ops.undo import UndoPlanner
 from celery_ckpt.planner import matching
@@ -178,8 +179,8 @@ def _children_not_cancelled() -> AbstractContextManager:
 
 
 def _deadline_missed() -> AbstractContextManager:
-    """Nobody acts on a deadline."""
-    return patch.object(deadlines, "enforce", lambda *_: [])
+    """No sweeper acts on a deadline."""
+    return patch.object(outbox, "deadlines", SimpleNamespace(enforce=lambda *_: []))
 
 
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {

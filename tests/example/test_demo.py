@@ -64,7 +64,8 @@ def test_a_night_with_kills_balances_and_redoes_its_failure():
     assert report == counts | {"balanced": True}
 
 
-@pytest.mark.skipif(not THOROUGH, reason="it takes five minutes")
+@pytest.mark.skipif(not THOROUGH, reason="it takes up to ten minutes")
+@pytest.mark.timeout(1800)
 def test_a_whole_night_on_postgres(new_store):
     done = example("night", "--merchants", 2000, "--database", new_store("postgres")["ckpt_store_url"])
     lines = {" ".join(line.split()) for line in done.stdout.splitlines()}

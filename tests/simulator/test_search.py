@@ -3,31 +3,49 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from simulator import search
+from simulator import search, simulation
 from simulator.bugs import BUGS
+from simulator.generate import generate
+from simulator.model import judge
+from simulator.scenario import Chain, Compute, Event, Job, RunOptions, Sleep, Work
 from tests.support.selection import THOROUGH
 
 LAST_LINE = re.compile(r"(\d+) runs, (\d+) faults, (\d+) violations")
 # Where the search starts, and what it must find. A change may move a seed: `--bug NAME` finds the new one.
 FOUND = {
-    "members-by-position": (23, "stops are true"),
-    "errback-on-every-stop": (29, "one errback for each failure"),
+    "members-by-position": (99, "paid at most once"),
+    "errback-on-every-stop": (64, "one errback for each failure"),
     "doubt-of-the-attempt": (3, "paid at most once"),
-    "answer-to-any-attempt": (4, "paid at most once"),
+    "answer-to-any-attempt": (33, "paid at most once"),
     "restore-unmarked": (1, "paid at most once"),
-    "call-after-a-late-reply": (37, "paid at most once"),
-    "no-fence": (25, "a stale attempt commits nothing"),
+    "call-after-a-late-reply": (38, "paid at most once"),
+    "no-fence": (28, "a stale attempt commits nothing"),
     "context-lost": (0, "context is kept"),
     "no-resend": (0, "every run ends"),
     "cancel-ignored": (1, "a cancel holds"),
     "errback-dropped": (6, "one errback for each failure"),
     "needless-park": (1, "stops are true"),
-    "send-forgotten": (4, "paid at most once"),
-    "override-called-anywhere": (4, "context is kept"),
+    "send-forgotten": (6, "paid at most once"),
+    "override-called-anywhere": (15, "context is kept"),
+    "limit-ignored": (32, "a limit is never exceeded"),
+    "rate-forgotten": (4, "a rate is never exceeded"),
+    "slot-leaked": (4, "a free slot is used"),
+    "place-not-taken-again": (23, "a group keeps to its concurrency"),
+    "text-freed-while-asleep": (23, "exclusive runs go one at a time"),
+    "payer-tolerated": (9, "only what may be is tolerated"),
+    "undo-in-any-order": (4, "reversed in order"),
+    "undo-past-no-return": (71, "no undo past a point of no return"),
+    "redo-under-old-keys": (4, "paid in a run that succeeded"),
+}
+# These invariants need a time without faults or operators, which a random night seldom has.
+FOUND_IN_A_QUIET_NIGHT = {
+    "children-not-cancelled": "a cancel reaches children",
+    "deadline-missed": "a deadline is kept",
 }
 
 
@@ -58,7 +76,23 @@ def test_fixed_seeds_pass_and_the_last_gives_the_same_history_alone(store, fault
     assert histories(simulate("--store", store, "--faults", 1, "--seed", seed, "--history"))[seed] == lines
 
 
-@pytest.mark.parametrize("bug", BUGS)
+def play_a_quiet_night():
+    child = Chain({str(n): Work({"compute": Compute(1.0)}) for n in range(1, 6)}, run=RunOptions())
+    late = Chain({"1": Work({"sleep": Sleep(20.0)})}, run=RunOptions(deadline=2.0))
+    canvases = {"r1": Chain({"1": child}, run=RunOptions()), "r2": late}
+    jobs = {run: Job(canvas, "acme", attended=True, at=0.0) for run, canvas in canvases.items()}
+    scenario = replace(generate(4), jobs=jobs, events=(Event(0.5, "cancel", "r1", 0),), rate=0.0)
+    return {one.invariant for one in judge(*simulation.simulate(scenario, search._store))}
+
+
+@pytest.mark.parametrize("bug", FOUND_IN_A_QUIET_NIGHT)
+def test_a_known_bug_shows_in_a_quiet_night(bug, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    with search.processes("sqlite", bug, 1) as pool:
+        assert pool.submit(play_a_quiet_night).result() == {FOUND_IN_A_QUIET_NIGHT[bug]}
+
+
+@pytest.mark.parametrize("bug", [bug for bug in BUGS if bug not in FOUND_IN_A_QUIET_NIGHT])
 def test_a_known_bug_is_found(bug, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")  # which the search sets, and this takes back
     seed, invariant = FOUND[bug]
