@@ -63,6 +63,7 @@ class Admission:
             # A sweeper that takes one of these links refuses the whole write, so a wide one might never apply.
             for start in range(0, len(waiting), _BLOCKED_AT_ONCE):
                 self._block(message.run_id, waiting[start : start + _BLOCKED_AT_ONCE], request)
+            self.changes += slots.join(engine, [one for _, one in askers if one.entry not in holding])
             # Its turn may have come before it was blocked, and woken nothing.
             self.changes += slots.release(engine, rule.key, None if entry.link and len(askers) > 1 else entry.owner)
         return (rule.key, entry) in self._granted
@@ -122,16 +123,7 @@ class Admission:
 
 def queue_for_text(engine: Engine, run: RunRecord) -> list[Change]:
     """Put a run in line for its text, though it has no message to ask with."""
-    rule, entry, position = text_request(run.id, run.exclusive or "", run.created_at)
-
-    def join(semaphores: list[Semaphore], now: float) -> list[Holder]:
-        [semaphore] = semaphores
-        semaphore.rule = rule
-        if not semaphore.has(entry.owner):
-            semaphore.joined[entry] = position
-        return semaphore.fill(now, engine.settings)
-
-    return slots.wake(engine, rule, engine.store.backend.change_semaphores([rule.key], join))
+    return slots.join(engine, [text_request(run.id, run.exclusive or "", run.created_at)])
 
 
 def restore_turn(engine: Engine, run: RunRecord, links: Sequence[Link]) -> None:

@@ -13,7 +13,7 @@ from celery_ckpt.errors import InvalidSetting, UnreadableValue
 from celery_ckpt.limits import Limit
 from celery_ckpt.model.commands import Claim
 from celery_ckpt.model.records import Link
-from celery_ckpt.model.semaphores import LIMIT_LABEL, Entry, Holder, Rule, Semaphore, limited
+from celery_ckpt.model.semaphores import LIMIT_LABEL, Entry, Holder, Request, Rule, Semaphore, limited
 from celery_ckpt.model.transitions import may_claim
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.failures import Failure
@@ -43,14 +43,17 @@ class Turn:
             return False
         if link.revisit == "check":
             return True
+        entry, position = limited(ticket.run, link), link.blocked_at or snapshot.now
         try:
             self._rules = self._rules_for(ticket.run, link)
-            full = self._take(limited(ticket.run, link), link.blocked_at)
+            full = self._take(entry, position)
         except (InvalidSetting, UnreadableValue) as error:
             self.problem = error
             return True
         if full and (change := engine.store.block(snapshot, [link], full.label, engine.settings.grace)):
             outbox.pass_on(engine, [change])
+            with outbox.leaving_to_a_sweeper(ticket.run):
+                outbox.pass_on(engine, slots.join(engine, [Request(full, entry, position)]))
         return full is None
 
     def end(self, *, has_ended: bool) -> None:
@@ -97,7 +100,7 @@ class Turn:
                     raise conflict(rule, other)
         return list(found.values())
 
-    def _take(self, entry: Entry, position: float | None) -> Rule | None:
+    def _take(self, entry: Entry, position: float) -> Rule | None:
         """Take every slot and start, or else get in line for the first that is missing, and return that."""
         engine, rules = self._engine, self._rules
 
@@ -111,7 +114,7 @@ class Turn:
             full = next((semaphore for semaphore in asked if not semaphore.admits(entry, now)), None)
             start_at = time.monotonic()
             if full:
-                full.joined[entry] = position or now
+                full.joined[entry] = position
             else:
                 start_at += _use_start(semaphores, now)
                 for semaphore in semaphores:

@@ -14,8 +14,8 @@ from celery_ckpt.engine import rest
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import RunDamaged, RunPruned, StoreRefused, UnknownRun
 from celery_ckpt.model.commands import Change
-from celery_ckpt.model.records import CHECKS, CHILD, Link, RunRecord, Snapshot
-from celery_ckpt.model.semaphores import TEXT_LABEL, UNSTORED, Entry, Holder, Rule, Semaphore
+from celery_ckpt.model.records import CHECKS, CHILD, Link, Place, RunRecord, Snapshot
+from celery_ckpt.model.semaphores import TEXT_LABEL, UNSTORED, Entry, Holder, Request, Rule, Semaphore, places_of
 from celery_ckpt.store.backend import Locked, NewerRun
 
 # One call looks at about this many waiters that have left, and leaves the rest to a sweeper.
@@ -40,6 +40,25 @@ def wake(engine: Engine, rule: Rule, woken: Sequence[Holder]) -> list[Change]:
     review = _Review(engine, rule)
     review.go_on(woken)
     return review.changes
+
+
+def join(engine: Engine, requests: Sequence[Request]) -> list[Change]:
+    """Put requests to one semaphore in its line, unless their owners have a slot.
+
+    Whoever has blocked a link does this once more, since a store that went back meanwhile has lost the first.
+    """
+    rule = requests[0].rule
+
+    def change(semaphores: list[Semaphore], now: float) -> list[Holder]:
+        [semaphore] = semaphores
+        semaphore.rule = rule
+        woken = {holder.entry for holder in semaphore.woken}
+        for _, entry, position in requests:
+            if entry not in woken and (rule.is_limit or not semaphore.has(entry.owner)):
+                semaphore.joined[entry] = position
+        return semaphore.fill(now, engine.settings)
+
+    return wake(engine, rule, engine.store.backend.change_semaphores([rule.key], change))
 
 
 def release(engine: Engine, key: str, owner: str | None = None) -> list[Change]:
@@ -172,22 +191,32 @@ class _Review:
         return rest.needs_its_text(self._store, run)
 
     def _needs_place(self, holder: Holder) -> bool:
-        store, (_, run_id, last, _) = self._store, holder.entry
+        store, (owner, run_id, last, _) = self._store, holder.entry
         seen = store.read(run_id, [holder.witness] if holder.witness and last else ())
         if seen.run.halted and not seen.run.is_busy:
             return False
-        if any(self._is_under_way(seen.run, link) and link.blocked_by != self._rule.label for link in seen.links):
+        if any(
+            self._is_under_way(owner, seen.run, link) and link.blocked_by != self._rule.label for link in seen.links
+        ):
             return True
         if not (last or seen.run.blocked):
-            return seen.run.is_busy
+            return seen.run.is_busy and self._is_among(owner, seen.run.places)
         snapshot = self._wake_blocked(partial(store.read_member, run_id, last) if last else partial(store.read, run_id))
         # The last first: in a wide member, that one ends last.
-        witness = next((link for link in reversed(snapshot.links) if self._is_under_way(snapshot.run, link)), None)
+        witness = next(
+            (link for link in reversed(snapshot.links) if self._is_under_way(owner, snapshot.run, link)), None
+        )
         if witness and last and len(snapshot.links) >= _WITNESS_FROM:
             self.witnesses[holder] = witness.name
         return witness is not None
 
-    def _is_under_way(self, run: RunRecord, link: Link) -> bool:
+    def _is_among(self, owner: str, places: Sequence[Place]) -> bool:
+        """Return whether an owner is still in this group. After a rewind or a replan, the name may be another's."""
+        return any((place.group, place.member) == (self._rule.name, owner) for place in places)
+
+    def _is_under_way(self, owner: str, run: RunRecord, link: Link) -> bool:
+        if not self._is_among(owner, places_of(run, link)):
+            return False
         if link.state == "STARTED" or run.halted:
             return link.state == "STARTED"
         if link.blocked_by == CHILD:

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, RunBusy, chain, chord, group
-from celery_ckpt.model.semaphores import Entry, Holder, Semaphore
+from celery_ckpt.model.semaphores import Entry, Holder, Rule, Semaphore
 from celery_ckpt.ops import transfer
 from celery_ckpt.testing.sandbox import Sandbox
 from tests.night.conftest import Shop
@@ -307,3 +307,32 @@ def test_sweeps_look_at_a_few_holders_each_and_come_to_all():
     semaphore = Semaphore(holders=[Holder(Entry(str(owner), run), 0.0) for owner in range(12) for run in "ab"])
     looks = [semaphore.next_to_look_at() for _ in range(3)]
     assert ([*map(len, looks)], {one for look in looks for one in look}) == ([10] * 3, set(semaphore.holders))
+
+
+def test_a_place_from_before_a_rewind_is_not_kept_for_a_member_that_is_now_in_another_group(lab, shop):
+    def leave_behind(semaphores, now):
+        semaphores[0].rule = rule
+        semaphores[0].hold(Entry("C", "run", "C"), now)
+
+    rule = Rule("group", "group 1 of run 'run'", "the first inner group", 1)
+    lab.engine.store.backend.change_semaphores([rule.key], leave_behind)
+    inner = (group(shop.pay.si(name).set(ckpt_name=name) for name in names) for names in ("AB", "CD"))
+    run = lab.start(group(chord(one.set(ckpt_concurrency=1), shop.report.s()) for one in inner).set(ckpt_concurrency=1))
+    assert (run.state, shop.names("pay")) == ("SUCCESS", "ABCD")
+
+
+@pytest.mark.parametrize("by", ["a limit", "a text"])
+def test_a_waiter_whose_place_in_line_is_lost_before_it_is_blocked_is_in_line_again(lab, shop, monkeypatch, by):
+    store, options = lab.engine.store, {"exclusive": "text"} if by == "a text" else {}
+    task = lab.task(lambda task: "done", name="work", ckpt_limits=[Limit(concurrency=1)] * (by == "a limit"))
+    lab.crash_at("after_claim")
+    lab.abandon(task.s(), run_id="run", **options)
+
+    def go_back_and_block(*arguments, block=store.block):
+        with store.backend.database.transaction("write") as connection:
+            connection.exec_driver_sql("DELETE FROM ckpt_waiters")
+        return block(*arguments)
+
+    monkeypatch.setattr(store, "block", go_back_and_block)
+    second = chain(task.s()).apply_async(**options)
+    assert (second.state, [one["waiting"] for one in lab.cli("limits", "--json")]) == ("WAITING", [1])

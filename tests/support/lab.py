@@ -51,10 +51,10 @@ class Lab:
         self.run = Run(run_id, self.app)
         return self.surviving(lambda: chain(*signatures).apply_async(run_id=run_id, **options))
 
-    def abandon(self, *signatures, run_id):
+    def abandon(self, *signatures, run_id, **options):
         """Start a run that crashes, and leave it so."""
         with suppress(Crash):
-            chain(*signatures).apply_async(run_id=run_id)
+            chain(*signatures).apply_async(run_id=run_id, **options)
 
     def crash_at(self, point, boundary=None):
         self._crashes.append((point, boundary))
