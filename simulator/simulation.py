@@ -110,7 +110,8 @@ class _Simulation:
         if run is None or any(notice.kind != "deadline" for notice in run.notices):
             return False
         job = self._world.scenario.jobs.get(run.id)
-        if run.parent_link and not (run.is_live or run.doubts or run.state == "PARKED"):
+        is_waiting = run.tally["WAITING"] and not run.halted  # as a failed link's sibling may be
+        if run.parent_link and not (run.is_live or run.doubts or is_waiting or run.state == "PARKED"):
             return run.state == "SUCCESS" or ((run.undo is None or run.state == "UNDONE") and not self._is_awaited(run))
         if run.state == "SUCCESS" and run.tolerated and self._world.scheduler.now < self._world.scenario.faults_end_at:
             return False
