@@ -17,7 +17,7 @@ from celery_ckpt.adapter.options import LinkOptions, route_of
 from celery_ckpt.adapter.protocols import App, Canvas, Headers, Options, Request, RequestFields, ResultBackend, Task
 from celery_ckpt.adapter.result import read_run_result, redact_error
 from celery_ckpt.engine.core import NoticeStep, decode_arguments, decode_result, log
-from celery_ckpt.engine.deadlines import OVERDUE
+from celery_ckpt.engine.deadlines import is_cancel
 from celery_ckpt.errors import InvalidChain, InvalidRunId, NotSupported, RunConflict, UnreadableValue, UnstorableValue
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Event, Link, Notice, RunRecord
@@ -256,12 +256,7 @@ def _find_failures(store: Store, run_id: str, notice: Notice) -> _Failures:
     events = store.history(run_id, range(1, notice.revision + 1))
     events = [replace(event, state=None) if event.detail == TOLERATED else event for event in events]
     if notice.kind == "stop":
-        stops = (
-            one
-            for one in events
-            if one.state == "FAILURE" or one.action == "cancel" or (one.action == OVERDUE and one.error)
-        )
-        return _Failures([*stops][-1:], [])
+        return _Failures([event for event in events if event.state == "FAILURE" or is_cancel(event)][-1:], [])
     failed = {link.name for link in store.read(run_id).links if link.state == "FAILURE"}
     latest: dict[str | None, tuple[int, Event]] = {}
     resumed = 0

@@ -5,7 +5,7 @@ Each side stores its change with a notice, and the notice reads both. So whichev
 
 from celery_ckpt.engine import rest
 from celery_ckpt.engine.core import Engine, current_user
-from celery_ckpt.engine.deadlines import OVERDUE
+from celery_ckpt.engine.deadlines import is_cancel
 from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.boundaries import CHILD_SENT
 from celery_ckpt.model.commands import Change, RunUpdate
@@ -72,9 +72,7 @@ def sent_digest(child_id: str, identity: str) -> str:
 
 def may_lift_cancel(store: Store, child: RunRecord, parent: RunRecord) -> bool:
     """Return whether a child's cancel came from its parent, or a person has resumed that since."""
-    cancels = (
-        one for one in store.history(child.id) if one.action == "cancel" or (one.action == OVERDUE and one.error)
-    )
+    cancels = filter(is_cancel, store.history(child.id))
     return any(last.detail == BY_PARENT or last.at <= (parent.resumed_at or 0.0) for last in [*cancels][-1:])
 
 

@@ -9,6 +9,11 @@ from celery_ckpt.payload.failures import Failure
 OVERDUE = "overdue"
 
 
+def is_cancel(event: Event) -> bool:
+    """Return whether an event has cancelled its run, as a deadline's may."""
+    return event.action == "cancel" or (event.action == OVERDUE and bool(event.error))
+
+
 def enforce(engine: Engine, run_id: str) -> list[Change]:
     """Mark a run that is overdue and perhaps cancel it, or forget a deadline that was met."""
     while True:

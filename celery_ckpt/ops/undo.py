@@ -86,10 +86,8 @@ class UndoPlanner:
             if not (is_ours or children.has_sent(store, run_id, work.name, work.child or "")):
                 continue
             if child and not (child.pruned or child.damage):
-                planners = (
-                    [] if child.undo else [UndoPlanner(self._app, self._engine, store.read(child.id), dry_run=True)]
-                )
-                found += [(work, planner) for planner in planners]
+                if child.undo is None:
+                    found.append((work, UndoPlanner(self._app, self._engine, store.read(child.id), dry_run=True)))
             elif work.undo is None:
                 message = f"Its child run {work.child!r} is pruned, damaged or missing, so it cannot be reversed."
                 raise InvalidAction(message, run_id=run_id, link=work.name)
