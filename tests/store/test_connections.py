@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import sqlalchemy as sa
 
 from celery_ckpt import StoreUnavailable
+from celery_ckpt.store.sql.tables import tasks
 from celery_ckpt.store.sql.writer import RunWriter
 from tests.store.driving import complete, create, run_link, start, states
 from tests.support.kinds import SERVER_STORES
@@ -102,3 +105,26 @@ def test_a_write_that_the_server_ends_because_its_process_stalled_is_made_again(
     monkeypatch.setattr(RunWriter, "save_run", lambda *given: (time.sleep(stalls.pop()), save_run(*given)))
     complete(store, claimed)
     assert (stalls, store.values("run", "result", ["a"])) == ([], {"a": b"result"})
+
+
+@pytest.mark.parametrize("store_conf", ["mariadb", "mysql"], indirect=True)
+def test_a_write_that_the_server_rolls_back_to_end_a_deadlock_is_made_again(store):
+    backend, rivals = store.backend, []
+    backend.save_tasks({"a": False, "b": False})
+    with backend.database.engine.connect() as prompt, ThreadPoolExecutor(1) as pool:
+
+        def lock(name):
+            prompt.execute(sa.select(tasks).filter_by(namespace=backend._namespace, name=name).with_for_update())
+
+        # The server rolls back the transaction that has changed fewer rows.
+        prompt.execute(tasks.insert(), [{"namespace": "other", "name": n, "checkpointed": True} for n in "0123456789"])
+        lock("b")
+
+        @sa.event.listens_for(backend.database.engine, "after_execute")
+        def cross(connection, statement, *_):
+            if isinstance(statement, sa.Update) and not rivals:
+                rivals.append(pool.submit(lambda: (lock("a"), prompt.rollback())))
+
+        backend.save_tasks({"a": True, "b": True})
+        rivals[0].result()
+    assert backend.tasks() == {"a": True, "b": True}

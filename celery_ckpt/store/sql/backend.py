@@ -1,7 +1,7 @@
 """Implements the backend on SQL."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -98,13 +98,11 @@ class SqlBackend(Backend):
 
     @override
     def now(self) -> float:
-        self.identity()
-        return self.database.run("statement", self.database.now)
+        return self._run("statement", self.database.now)
 
     @override
     def pulse(self, slot: int, last: float) -> float | None:
-        self.database.free_frozen_locks()
-        with self._transaction("write") as connection:
+        def advance(connection: sa.Connection) -> float | None:
             while (found := connection.scalar(_PULSE.with_for_update(), {"own_slot": slot})) is None:
                 connection.execute(self.database.insert_to_change(pulses), {"slot": slot + PULSE_SLOTS, "at": 0.0})
             if found < last:
@@ -113,30 +111,33 @@ class SqlBackend(Backend):
             connection.execute(pulses.update().filter_by(slot=slot + PULSE_SLOTS), {"at": at})
             return at
 
+        self.database.free_frozen_locks()
+        return self._run("write", advance)
+
     @override
     def pulsed_at(self, slot: int) -> float:
-        with self._transaction("read") as connection:
-            return connection.scalar(_PULSE, {"own_slot": slot}) or 0.0
+        return self._run("read", lambda connection: connection.scalar(_PULSE, {"own_slot": slot})) or 0.0
 
     @override
     def format_1_pulse(self) -> object:
-        with self._transaction("read") as connection:
-            return connection.scalar(sa.select(sa.func.max(pulses.c.at)).where(pulses.c.slot < PULSE_SLOTS))
+        latest = sa.select(sa.func.max(pulses.c.at)).where(pulses.c.slot < PULSE_SLOTS)
+        return self._run("read", lambda connection: connection.scalar(latest))
 
     @override
     def restore_mark(self) -> RestoreMark:
-        with self._transaction("read") as connection:
-            return read_mark(connection, self._namespace)
+        return self._run("read", lambda connection: read_mark(connection, self._namespace))
 
     @override
     def change_restore_mark(self, change: Callable[[RestoreMark, float], RestoreMark | None]) -> bool:
-        with self._transaction("write") as connection:
+        def save(connection: sa.Connection) -> bool:
             unset = RESTORE_MARK.dump(RestoreMark()) | {"namespace": self._namespace}
             connection.execute(self.database.insert_to_change(restores), unset)
             found = connection.execute(MARK.with_for_update(), {"ns": self._namespace}).mappings().one()
             if changed := change(RESTORE_MARK.load(found), self.database.now(connection)):
                 connection.execute(restores.update().filter_by(namespace=self._namespace), RESTORE_MARK.dump(changed))
             return changed is not None
+
+        return self._run("write", save)
 
     @override
     def limit_waiting(self, seconds: float) -> None:
@@ -187,24 +188,27 @@ class SqlBackend(Backend):
         whole: bool = False,
         pruned: bool = False,
     ) -> T:
-        self.identity()
-        return self.database.run(
+        return self._run(
             "read", lambda connection: work(SqlRunView(self.database, connection, self._namespace, run_id, pruned))
         )
 
     @override
     def erase_run(self, run_id: str, tombstone: RunRecord | None) -> None:
-        with self._transaction("write") as connection:
+        def erase(connection: sa.Connection) -> None:
             run = RunWriter(self.database, connection, self._namespace, run_id, True)
             if run.record.pruned == "begun":
                 run.erase(tombstone)
 
+        self._run("write", erase)
+
     @override
     def give_up_run(self, record: RunRecord) -> None:
-        with self._transaction("write") as connection:
+        def give_up(connection: sa.Connection) -> None:
             run = RunWriter(self.database, connection, self._namespace, record.id, True)
             if not run.record.pruned:
                 run.give_up(record)
+
+        self._run("write", give_up)
 
     @override
     def records(self, ids: Collection[str]) -> list[RunRecord]:
@@ -253,24 +257,28 @@ class SqlBackend(Backend):
     def add_lanes(self, names: Iterable[str]) -> None:
         # Read first, because an insert would wait for whoever is changing a lane that exists.
         for name in set(names) - {row["name"] for row in self._select(_LANE_NAMES)}:
-            with self._transaction("write") as connection:
-                row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
-                connection.execute(self.database.insert_if_absent(lanes), row)
+            self._add_lane(name)
+
+    def _add_lane(self, name: str) -> None:
+        row = LANE.dump(Lane(name)) | {"namespace": self._namespace}
+        self._run("write", lambda connection: connection.execute(self.database.insert_if_absent(lanes), row))
 
     @override
     def change_lane(self, name: str, change: Callable[[Lane, float], Lane | None]) -> bool:
         which = (lanes.c.namespace == self._namespace, lanes.c.name == name)
-        with self._transaction("write") as connection:
+
+        def save(connection: sa.Connection) -> bool:
             row = connection.execute(sa.select(lanes).where(*which).with_for_update()).mappings().first()
             changed = change(LANE.load(row), self.database.now(connection)) if row else None
             if changed:
                 connection.execute(lanes.update().where(*which).values(LANE.dump(changed)))
             return changed is not None
 
+        return self._run("write", save)
+
     @override
     def change_semaphores(self, keys: Sequence[str], change: Callable[[list[Semaphore], float], T]) -> T:
-        self.identity()
-        return self.database.run(
+        return self._run(
             "write", lambda connection: semaphores.change(self.database, connection, self._namespace, keys, change)
         )
 
@@ -299,57 +307,62 @@ class SqlBackend(Backend):
 
     @override
     def tasks(self) -> dict[str, bool]:
-        with self._transaction("read") as connection:
-            found = connection.execute(sa.select(tasks).where(tasks.c.namespace == self._namespace))
-            return {row.name: row.checkpointed for row in found}
+        query = sa.select(tasks).where(tasks.c.namespace == self._namespace)
+        return self._run("read", lambda connection: {row.name: row.checkpointed for row in connection.execute(query)})
 
     @override
     def save_tasks(self, named: Mapping[str, bool]) -> None:
-        with self._transaction("write") as connection:
+        def save(connection: sa.Connection) -> None:
             for name, checkpointed in sorted(named.items()):
                 row = {"namespace": self._namespace, "name": name, "checkpointed": checkpointed}
                 connection.execute(self.database.insert_to_change(tasks), row)
                 connection.execute(tasks.update().filter_by(namespace=self._namespace, name=name).values(row))
 
+        self._run("write", save)
+
     @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
-        with self._transaction("read") as connection:
-            return listings.list_runs(connection, self._namespace, listing, limit, search)
+        return self._run(
+            "read", lambda connection: listings.list_runs(connection, self._namespace, listing, limit, search)
+        )
 
     @override
     def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:
-        with self._transaction("read") as connection:
-            return listings.list_shelved(
-                connection, self._namespace, shelf, self.database.now(connection) - age, limit, skipped
-            )
+        def read(connection: sa.Connection) -> list[str]:
+            before = self.database.now(connection) - age
+            return listings.list_shelved(connection, self._namespace, shelf, before, limit, skipped)
+
+        return self._run("read", read)
 
     @override
     def counts(self) -> dict[str, int]:
-        with self._transaction("read") as connection:
-            return listings.read_counts(connection, self._namespace)
+        return self._run("read", lambda connection: listings.read_counts(connection, self._namespace))
 
     @override
     def compact(self) -> None:
-        with self._transaction("write") as connection:
-            listings.fold_counts(connection, self._namespace)
+        self._run("write", lambda connection: listings.fold_counts(connection, self._namespace))
 
     @override
     def forget_namespace(self) -> None:
-        with self._transaction("write") as connection:
+        def delete(connection: sa.Connection) -> None:
             for table in (lanes, tasks, counts, restores, tables.semaphores, tables.waiters):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
+        self._run("write", delete)
+
     @override
     def hazards(self) -> list[Hazard]:
-        with self._transaction("read") as connection:
-            lax = [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
-        return [Hazard(f"{self.database.label} can lose commits in a crash. Set {name}.") for name in lax]
+        def lax(connection: sa.Connection) -> list[str]:
+            return [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
 
-    def _transaction(self, access: Access) -> AbstractContextManager[sa.Connection]:
+        return [
+            Hazard(f"{self.database.label} can lose commits in a crash. Set {name}.") for name in self._run("read", lax)
+        ]
+
+    def _run(self, access: Access, work: Callable[[sa.Connection], T]) -> T:
         self.identity()
-        return self.database.transaction(access)
+        return self.database.run(access, work)
 
     def _select(self, query: sa.Executable, **parameters: object) -> list[sa.RowMapping]:
-        self.identity()
         parameters["ns"] = self._namespace
-        return self.database.run("statement", lambda connection: list(connection.execute(query, parameters).mappings()))
+        return self._run("statement", lambda connection: list(connection.execute(query, parameters).mappings()))

@@ -73,7 +73,7 @@ class Transactions(Operations):
 
     @override
     def save_unchanged(self, changes: Sequence[VersionedChange]) -> list[int]:
-        with self._database.transaction("write") as connection:
+        def save(connection: sa.Connection) -> list[int]:
             found = connection.execute(_LOCK_FREE_LINKS, {"pks": [pk for pk, _, _ in changes]})
             free = {row.pk: row.version for row in found}
             alike = defaultdict(list)
@@ -82,7 +82,9 @@ class Transactions(Operations):
                     alike[tuple(fields.items())].append(pk)
             for same, pks in alike.items():
                 connection.execute(_SAVE_LINKS, {"pks": pks, **dict(same or [("namespace", self._namespace)])})
-        return [pk for pks in alike.values() for pk in pks]
+            return [pk for pks in alike.values() for pk in pks]
+
+        return self._database.run("write", save)
 
     def _on_run(self, run_id: str, work: Callable[[RunWriter], T], pruned: bool = False) -> T:
         return self._database.run(
