@@ -19,6 +19,7 @@ from celery_ckpt.errors import (
     InvalidBoundary,
     InvalidChain,
     InvalidExport,
+    InvalidFilter,
     InvalidRunId,
     InvalidSetting,
     LinkFailed,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from celery_ckpt.limits import Limit
     from celery_ckpt.ops.metrics import MetricsCollector
     from celery_ckpt.ops.run import Run
+    from celery_ckpt.ops.search import count_runs, find_runs
     from celery_ckpt.payload.failed import Failed
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "InvalidBoundary",
     "InvalidChain",
     "InvalidExport",
+    "InvalidFilter",
     "InvalidRunId",
     "InvalidSetting",
     "Limit",
@@ -82,7 +85,9 @@ __all__ = [
     "atomic_table",
     "chain",
     "chord",
+    "count_runs",
     "file_digest",
+    "find_runs",
     "group",
 ]
 
@@ -97,7 +102,9 @@ _LAZY = {
     "atomic_table": "celery_ckpt.appdb.table",
     "chain": "celery_ckpt.canvas.chain",
     "chord": "celery_ckpt.canvas.groups",
+    "count_runs": "celery_ckpt.ops.search",
     "file_digest": "celery_ckpt.files",
+    "find_runs": "celery_ckpt.ops.search",
     "group": "celery_ckpt.canvas.groups",
 }
 

@@ -24,6 +24,10 @@ class InvalidChain(CheckpointError, ValueError):
     """A chain cannot be run as written. Nothing was stored or sent."""
 
 
+class InvalidFilter(CheckpointError, ValueError):
+    """An argument of `find_runs` or `count_runs` is not usable."""
+
+
 class NotSupported(CheckpointError):
     """A run cannot honour the named feature."""
 

@@ -89,6 +89,7 @@ class RunSignature(Signature):  # type: ignore[misc]
         fuse         True lets a worker go straight on to the next link, with no message
         allow_plain  True admits tasks that are not checkpointed
         retention    how long the run is kept once it has finished, in seconds or as a timedelta
+        tags         a dict of text, by which `find_runs` finds it
 
         exclusive        runs with the same text go one at a time, in the order sent
         if_busy          "raise" raises `RunBusy` in place of waiting for that text

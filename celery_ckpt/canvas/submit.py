@@ -24,6 +24,7 @@ from celery_ckpt.errors import LinkFailed, UnknownRun
 from celery_ckpt.model.commands import Parent, Submission
 from celery_ckpt.model.names import is_name, validate_run_id
 from celery_ckpt.model.records import Event
+from celery_ckpt.model.tags import decode_tags, encode_tags
 from celery_ckpt.ops.run import GroupRun, Run
 from celery_ckpt.planner.compile import plan_of
 from celery_ckpt.planner.links import Origin
@@ -59,8 +60,10 @@ class Prepared:
         is_sent = not (canvas.get("is_lone") or (applied and not app.conf.task_always_eager))
         self._sender = running if is_sent else None
         submission = _submission(app, self._engine, canvas, is_sent=is_sent)
-        if child_of:
-            submission = replace(submission, parent=child_of[0], context=child_of[1])
+        if child_of and running:
+            tags = encode_tags(decode_tags(running.attempt.run.tags) | decode_tags(submission.options.tags))
+            with_tags = replace(submission.options, tags=tags)
+            submission = replace(submission, parent=child_of[0], context=child_of[1], options=with_tags)
         self._send: Send | None = None
         self._is_stored = False
         if self._sender and given is None:

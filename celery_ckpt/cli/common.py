@@ -17,6 +17,7 @@ from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import CheckpointError, StoreUnavailable, UnknownRun
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.ops.queries import Filter
+from celery_ckpt.ops.text import parse_tags
 
 _EXIT_CODES = ((UnknownRun, 3), (StoreUnavailable, 4), (CheckpointError, 1))
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -142,15 +143,24 @@ def gathered(kind: type, name: str) -> Decorator:
     return decorate
 
 
+def _tags(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    try:
+        return tuple(pair for text in given for pair in parse_tags(text).items())
+    except ValueError as error:
+        raise click.BadParameter(printable(error)) from None
+
+
 # The options that pick runs. The function gets them as `wanted`.
 filter_options = stack(
     click.option("--state", "states", multiple=True, type=click.Choice(RUN_STATES, case_sensitive=False)),
+    click.option("--tag", "tags", multiple=True, callback=_tags, metavar="KEY=VALUE", help="Runs with this tag."),
     click.option("--task", help="Runs that have a link of this task."),
     click.option("--link", help="Runs that have this link."),
     click.option("--at", metavar="LINK", help="Runs that have reached this link and not passed it."),
     click.option("--prefix", help="Runs whose id starts with this."),
     click.option("--older-than", type=duration, help="Runs submitted longer ago, such as 12h or 30d."),
     click.option("--newer-than", type=duration),
+    click.option("--updated-within", type=duration, help="Runs that last changed no longer ago."),
     click.option("--stuck", is_flag=True, help="Runs that are parked, failed or overdue, or that no worker takes up."),
     click.option("--tolerated", is_flag=True, help="Runs with a failure that was tolerated."),
     click.option("--lone/--no-lone", default=None, help="Only tasks that were sent by themselves, or only the rest."),

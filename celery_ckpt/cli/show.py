@@ -38,11 +38,14 @@ def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool
     """List runs, newest first."""
     runs = list_runs(app, wanted, limit=limit + 1, after=after)
     found, following = runs[:limit], runs[limit:]
-    rows = [(state_text(run.state), _committed(run), run.updated_at, run.id) for run in found]
+    headings = ("STATE", "COMMITTED", "UPDATED", "RUN", *["TAGS"] * any(run.tags for run in found))
+    rows = [
+        (state_text(run.state), _committed(run), run.updated_at, run.id, text.format_tags(run.tags)) for run in found
+    ]
     if as_json:
         print_json(found)
     else:
-        console().print(table(("STATE", "COMMITTED", "UPDATED", "RUN"), rows) if rows else "No runs.")
+        console().print(table(headings, (row[: len(headings)] for row in rows)) if rows else "No runs.")
     if following:
         click.echo(f"There are more. Add: --after {found[-1].cursor}", err=True)
 

@@ -39,12 +39,17 @@ def runs() -> str:
     """List the runs that match the query, after those that need attention."""
     asked = {
         name: value
-        for name in ("state", "prefix", "task", "link", "age", "stuck", "kind")
+        for name in ("state", "prefix", "tag", "task", "link", "age", "stuck", "kind")
         if (value := request.args.get(name))
     }
     if asked.get("state", "SUCCESS") not in RUN_STATES or asked.get("age", "day") not in _AGES:
         abort(400, "There is no such state or age.")
+    try:
+        tags = text.parse_tags(asked["tag"]) if "tag" in asked else {}
+    except ValueError as error:
+        abort(400, str(error))
     wanted = Filter(
+        tags=tuple(tags.items()),
         states=(cast(RunState, asked["state"]),) if "state" in asked else (),
         prefix=asked.get("prefix"),
         task=asked.get("task"),

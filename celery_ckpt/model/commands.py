@@ -23,6 +23,7 @@ from celery_ckpt.model.records import (
 )
 from celery_ckpt.model.semaphores import Request, requests_of
 from celery_ckpt.model.states import LinkState
+from celery_ckpt.model.tags import Term
 from celery_ckpt.model.ticket import Ticket
 
 # Arguments up to this many bytes also ride in the message.
@@ -55,8 +56,9 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """How a run takes turns with others, and what happens when it fails or is late."""
+    """A run's tags, how it takes turns with others, and what happens when it fails or is late."""
 
+    tags: bytes | None = None
     exclusive: str | None = None
     raise_if_busy: bool = False
     undo_on_failure: bool = False
@@ -181,13 +183,23 @@ class BoundaryRead:
 
 
 class Search(NamedTuple):
-    """Narrows a listing. A backend may give runs whose ids only nearly start with `prefix`."""
+    """Narrows a listing. A run must match every field that is set."""
 
     prefix: str = ""
     task: str | None = None
     link: str | None = None
     created_by: float | None = None
     oldest_first: bool = False
+    tags: tuple[Term, ...] = ()
+    parent: str | None = None
+    created_since: float | None = None
+    changed_since: int | None = None  # the least `changed_minute`
+
+    @property
+    def terms(self) -> list[Term]:
+        """The terms that a match is indexed under. A run stays under a task that it has dropped, and an old parent."""
+        named: list[Term] = [("parent", self.parent or ""), ("task", self.task or "")]
+        return [*self.tags, *(term for term in named if term[1])]
 
 
 class ExpiredResult(NamedTuple):

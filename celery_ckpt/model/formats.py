@@ -29,6 +29,7 @@ from celery_ckpt.model.records import (
     RunRecord,
 )
 from celery_ckpt.model.states import LINK_STATES, RUN_STATES
+from celery_ckpt.model.tags import decode_tags
 
 R = TypeVar("R")
 
@@ -118,6 +119,11 @@ def _one_of(known: Sequence[str]) -> Callable[[str], str]:
 def _tally(stored: Mapping[str, int]) -> dict[str, int]:
     # In one order, whichever the store keeps.
     return {**dict.fromkeys(LINK_STATES, 0), **stored, **{state: int(stored[state]) for state in LINK_STATES}}
+
+
+def _tags(stored: bytes | None) -> bytes | None:
+    decode_tags(stored)
+    return stored
 
 
 def _notices(stored: Iterable[Sequence[Any]]) -> tuple[Notice, ...]:
@@ -256,6 +262,7 @@ RUN = StoredForm(
     plan_version=Field("plan_version", 0),
     checked_at=Field("checked_at", None),
     parent_run=Field("parent_run", None),
+    tags=Field("tags", None, _tags),
     watched=Field("watched", False, bool),
     blocked=Field("blocked", 0, int),
     exclusive=Field("exclusive", None),

@@ -4,6 +4,7 @@ Times are seconds since 1970 on the store's clock. The store never looks inside 
 each record is stored, so the names here are free to change.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -67,6 +68,11 @@ Undo = Literal["asked", "failed", "parent"]
 Shelf = Literal["run", "task", "own"]
 Listing = RunState | Literal["PRUNED"]
 _PRUNE_AGAIN_AFTER = 60.0
+
+
+def minute_of(at: float) -> int:
+    """Return a time in whole minutes since 1970."""
+    return math.floor(at / 60)
 
 
 class Progress(NamedTuple):
@@ -335,6 +341,7 @@ class RunRecord:
     plan_version: int = 0  # grows with each rewind, replan and change of its continuations
     checked_at: float | None = None  # when a check of its inputs last passed
     parent_run: str | None = None  # the run from whose link it was sent
+    tags: bytes | None = None  # as `tags.py` encodes them
     watched: bool = False  # it gets a notice whenever it falls idle
     blocked: int = 0  # links that wait for a semaphore or a child run
     exclusive: str | None = None
@@ -367,6 +374,15 @@ class RunRecord:
     def listing(self) -> Listing:
         """The name of the list that the run is indexed in: its state, or PRUNED."""
         return "PRUNED" if self.pruned else self.state
+
+    @property
+    def changed_minute(self) -> int | None:
+        """The minute of its last change, or None if it was stored in that minute.
+
+        This is indexed in place of `updated_at`, so that most writes change no index, and short runs are in none.
+        """
+        minute = minute_of(self.updated_at)
+        return minute if minute > minute_of(self.created_at) and not self.pruned else None
 
     @property
     def has_ended(self) -> bool:

@@ -249,6 +249,7 @@ def new_run(submission: Submission) -> RunRecord:
         context=submission.context,
         parent_run=submission.parent_run,
         trusted_since=submission.trusted_since,
+        tags=options.tags,
         watched=bool(options.exclusive or options.undo_on_failure or options.deadline is not None),
         exclusive=options.exclusive,
         has_children=submission.plan.has_children,

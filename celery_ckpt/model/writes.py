@@ -15,7 +15,9 @@ from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import Claim, Outcome, Plan, RunUpdate, Submission
 from celery_ckpt.model.formats import Row, state_changes
 from celery_ckpt.model.graph import has_started, last_of, merge_plan, with_successors
+from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Event, Link, Notice, NoticeKind, RunRecord, ValueKey
+from celery_ckpt.model.tags import Term, decode_tags, tag_terms
 from celery_ckpt.model.transitions import Moment, Move
 
 _TO_CHILDREN: tuple[NoticeKind, str] = ("child", "")
@@ -92,6 +94,15 @@ class RunWrite:
         """The links whose result is fresh again. Those that wait for one are woken."""
         revisited = ((before, after) for before, after in self.moves if before.revisit and after)
         return [b.name for b, a in revisited if a.state == "SUCCESS" and (b.result.renewable or b.revisit == "renew")]
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """The terms under which it indexes the run, some of which that may be under already."""
+        found: list[Term] = tag_terms(decode_tags(self.new.tags)) if self.new else []
+        if parent := self.new.parent_run if self.new else self.fields.get("parent_run"):
+            found.append(("parent", parent))
+        found += [("task", task) for task in dict.fromkeys(link.plan.task for link in self.added) if is_name(task)]
+        return [] if self.new and self.new.pruned else found
 
     @property
     def _all_moves(self) -> list[Move]:

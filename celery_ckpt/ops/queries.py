@@ -1,10 +1,12 @@
 """Lists and filters runs."""
 
 import heapq
+import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
@@ -13,8 +15,9 @@ from celery_ckpt.errors import InvalidAction, RunDamaged, UnknownRun
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.graph import counted_links
 from celery_ckpt.model.names import is_name
-from celery_ckpt.model.records import Link, RunRecord, Snapshot
-from celery_ckpt.model.states import RunState
+from celery_ckpt.model.records import Link, RunRecord, Snapshot, minute_of
+from celery_ckpt.model.states import RUN_STATES, RunState
+from celery_ckpt.model.tags import tag_terms
 from celery_ckpt.ops.status import summary_of
 from celery_ckpt.ops.views import RunSummary
 
@@ -37,6 +40,9 @@ class Filter:
     stuck: bool = False
     tolerated: bool = False
     lone: bool | None = None
+    tags: tuple[tuple[str, str], ...] = ()
+    parent_run: str | None = None
+    updated_within: float | None = None  # seconds
 
 
 def list_runs(app: App, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
@@ -51,21 +57,58 @@ def summarize(app: App, run_id: str) -> RunSummary:
 
 def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int = 200) -> Iterator[RunRecord]:
     """Yield the records of the runs that match, newest first."""
-    if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):
+    if (search := _search_of(wanted)) is None:
         return
     now = engine.store.backend.now()
-    latest = None if wanted.older_than is None else now - wanted.older_than
-    search = Search(wanted.prefix or "", wanted.task or None, wanted.link or wanted.at or None, latest)
+    searches, cursor = list(_by_time(search, wanted, now)), _cursor(after)
+
+    def listing(state: RunState | None) -> Iterator[RunRecord]:
+        return chain.from_iterable(engine.store.each_run(state, one, cursor, page) for one in searches)
+
     states = wanted.states or (UNFINISHED if wanted.stuck else (None,))
-    listings = (engine.store.each_run(state, search, _cursor(after), page) for state in dict.fromkeys(states))
-    for run in heapq.merge(*listings, key=lambda run: (run.created_at, run.id), reverse=True):
-        if wanted.newer_than is not None and run.created_at < now - wanted.newer_than:
-            return
+    for run in heapq.merge(
+        *map(listing, dict.fromkeys(states)), key=lambda run: (run.created_at, run.id), reverse=True
+    ):
+        if wanted.updated_within is not None and run.updated_at < now - wanted.updated_within:
+            continue
         if wanted.lone not in (None, run.delivery is not None) or (wanted.tolerated and not run.tolerated):
             continue
         with suppress(UnknownRun, RunDamaged):
             if (not wanted.at or _is_at(engine, run, wanted.at)) and (not wanted.stuck or is_stuck(engine, run, now)):
                 yield run
+
+
+def count_matches(engine: Engine, wanted: Filter) -> Counter[RunState]:
+    """Count the runs in each state that have a filter's tags, task, prefix and parent."""
+    backend, search, states = engine.store.backend, _search_of(wanted), wanted.states or RUN_STATES
+    if search is None:
+        return Counter()
+    # The store keeps count of all its runs.
+    found = backend.counts() if search == Search() else backend.count_runs(states, search)
+    return +Counter({state: found.get(state, 0) for state in states})
+
+
+def _search_of(wanted: Filter) -> Search | None:
+    """Return what the store is to look for, times aside, or None if no run can match."""
+    if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):
+        return None
+    tags = tuple(term for pair in dict.fromkeys(wanted.tags) for term in tag_terms(dict([pair])))
+    link = wanted.link or wanted.at or None
+    return Search(wanted.prefix or "", wanted.task or None, link, tags=tags, parent=wanted.parent_run)
+
+
+def _by_time(search: Search, wanted: Filter, now: float) -> Iterator[Search]:
+    """Yield searches that together cover a filter's times, the one for the newest runs first."""
+    since = 0.0 if wanted.newer_than is None else now - wanted.newer_than
+    until = None if wanted.older_than is None else now - wanted.older_than
+    if wanted.updated_within is None:
+        yield search._replace(created_since=since or None, created_by=until)
+        return
+    # The runs stored since that minute began, and then the older ones that have changed since.
+    minute = minute_of(max(0.0, now - wanted.updated_within))
+    yield search._replace(created_since=max(since, 60.0 * minute), created_by=until)
+    before = math.nextafter(60.0 * minute, -math.inf)
+    yield search._replace(created_since=since, created_by=min(before, until or before), changed_since=minute)
 
 
 def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:

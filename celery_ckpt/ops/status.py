@@ -10,6 +10,7 @@ from celery_ckpt.errors import CheckpointError, UnreadableValue
 from celery_ckpt.model.graph import counted_links, tasks_of
 from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.model.records import CHECKS, CHILD, Event, Link, Progress, RunRecord, Snapshot
+from celery_ckpt.model.tags import decode_tags
 from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunStatus, RunSummary
 from celery_ckpt.payload.failures import Failure
 
@@ -32,6 +33,7 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
         overdue=run.is_overdue(snapshot.now),
         undoing=run.undo is not None,
         tolerated=run.tolerated,
+        tags=decode_tags(run.tags),
     )
 
 
@@ -44,6 +46,7 @@ def summary_of(run: RunRecord) -> RunSummary:
         links=sum(run.tally.values()) + run.tolerated,
         tolerated=run.tolerated,
         overdue=run.overdue,
+        tags=decode_tags(run.tags),
         link_states={state: count for state, count in run.tally.items() if count},
         revision=run.revision,
         cancelled=run.cancelled,

@@ -1,11 +1,14 @@
 """Formats values for a person to read, and suggests the commands that would move a run on."""
 
+import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 
+from celery_ckpt.model.tags import checked_tags
 from celery_ckpt.ops.details import RunDetails
 from celery_ckpt.ops.views import LinkStatus, RunStatus
 
@@ -67,11 +70,28 @@ def note_on(link: LinkStatus) -> str:
 
 
 def facts_about(status: RunStatus) -> list[str]:
-    """Describe a run's exclusive text and its deadline, if it has them."""
-    facts = [] if status.exclusive is None else [f"exclusive: {printable(status.exclusive)}"]
+    """Describe a run's tags, its exclusive text and its deadline, if it has them."""
+    facts = [f"tags: {format_tags(status.tags)}"] if status.tags else []
+    facts += [] if status.exclusive is None else [f"exclusive: {printable(status.exclusive)}"]
     if status.deadline:
         facts.append(f"deadline: {printable(status.deadline)}{', overdue' if status.overdue else ''}")
     return facts
+
+
+def format_tags(tags: Mapping[str, str]) -> str:
+    """List tags as KEY=VALUE."""
+    return printable(", ".join(f"{key}={value}" for key, value in tags.items()))
+
+
+def parse_tags(text: str) -> dict[str, str]:
+    """Read KEY=VALUE, or a JSON object, which can have a key with = in it. Raise `ValueError` for anything else."""
+    with suppress(json.JSONDecodeError, RecursionError):
+        if isinstance(tags := json.loads(text), dict) and tags:
+            return checked_tags(tags)
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r:.60} is no tag. Write it as KEY=VALUE.")
+    return checked_tags({key: value})
 
 
 def format_names(names: tuple[str, ...] | list[str], limit: int = 20) -> str:

@@ -1,7 +1,7 @@
 """Defines the frozen records that a `Run` hands out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -78,6 +78,7 @@ class RunStatus:
     overdue: bool = False  # it had not ended by its deadline
     undoing: bool = False  # its undo has begun, or has ended
     tolerated: int = 0  # links
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,7 @@ class RunSummary:
     damaged: bool = False  # its record cannot be read, so only its id, state and age are known
     tolerated: int = 0
     overdue: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.damage import damage_error
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
+from celery_ckpt.model.states import RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store.view import RunView
 
@@ -171,6 +172,9 @@ class Backend(Protocol):
 
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
         """Return the runs in a listing, newest first. With no listing, return all but those that were pruned."""
+
+    def count_runs(self, states: Collection[RunState], search: Search) -> dict[RunState, int]:
+        """Return how many runs match in each of these states. A state with none may be left out."""
 
     def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:
         """Return the ids of a retention class's runs whose `shelved_at` is at least `age` seconds ago."""

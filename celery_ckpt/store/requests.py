@@ -74,6 +74,7 @@ def of_write(write: RunWrite, state_of: Callable[[Link], Row]) -> Row:
         "renewed": write.renewed,
         "notices": write.new_notices,
         "counter": write.counter,
+        "terms": write.terms,
         "ending": write.ending and write.ending._asdict(),
         "claim": write.next_claim and _claim(write.next_claim),
     }

@@ -26,15 +26,15 @@ class RunQueries:
     ) -> Iterator[RunRecord]:
         """Yield the runs in a listing, newest first. With no listing, yield all but those that were pruned."""
         while True:
-            search = search._replace(created_by=after[0]) if after else search
+            if after and (search.created_by is None or after[0] < search.created_by):
+                search = search._replace(created_by=after[0])
             found = self.backend.runs(listing, page, search)
             ordered = sorted(found, key=_cursor_of, reverse=True)
             if len(found) == page:
                 # The page may end among runs of one instant, which a backend gives in any order.
                 ordered = [run for run in ordered if run.created_at > ordered[-1].created_at]
             ordered = [run for run in ordered if after is None or _cursor_of(run) < after]
-            listed = (run for run in ordered if run.listing == listing or (listing is None and not run.pruned))
-            yield from (run for run in listed if run.id.startswith(search.prefix))
+            yield from (run for run in ordered if run.listing == listing or (listing is None and not run.pruned))
             if len(found) < page:
                 return
             after, page = (_cursor_of(ordered[-1]), page) if ordered else (after, page * 2)
@@ -127,7 +127,7 @@ class RunQueries:
 
 
 def _tombstone(run: RunRecord) -> RunRecord:
-    return replace(run, pruned="done", size=0, continuations=(), told=(), context=None, damage=None)
+    return replace(run, pruned="done", size=0, continuations=(), told=(), context=None, tags=None, damage=None)
 
 
 def _cursor_of(run: RunRecord) -> Cursor:

@@ -2,11 +2,11 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from typing import TypeVar, get_args
 
 from typing_extensions import override
@@ -17,13 +17,14 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
-from celery_ckpt.model.states import RUN_STATES
+from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Backend, Hazard, Late, LinkKey, LinkUpdate, Timer, check_usable, unknown_run
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
+from celery_ckpt.store.redis.listings import MAX_PAGE, indexed_ids
 from celery_ckpt.store.redis.operations import Scripts
 from celery_ckpt.store.redis.semaphores import Semaphores
 from celery_ckpt.store.redis.server import Server, Write
@@ -31,6 +32,8 @@ from celery_ckpt.store.redis.view import RedisRunView
 from celery_ckpt.store.view import RunView
 
 T = TypeVar("T")
+
+_UPGRADE_BATCH = 200
 
 
 class RedisBackend(Backend):
@@ -71,6 +74,10 @@ class RedisBackend(Backend):
                 raise InvalidSetting(
                     f"{label} has format {stored} and this version needs {FORMAT}. Run: celery -A app ckpt db upgrade"
                 )
+            for first in count(0, _UPGRADE_BATCH):
+                ranks = (first, first + _UPGRADE_BATCH - 1)
+                if not self.server.run("upgrade", [self.keys.runs(None)], [self.keys.prefix, *ranks]):
+                    break
             # The records stay as they are. This keeps the older release's processes from starting.
             self.server.write(Write(found, [("HSET", meta, "format", str(FORMAT))]))
         for hazard in self.hazards():
@@ -194,7 +201,8 @@ class RedisBackend(Backend):
     def _close(self, run_id: str, pruned: str | None, record: RunRecord | None) -> None:
         """Give a run that is so far `pruned` its last record. One that is being pruned loses all else."""
         keys = self.keys
-        indexes = [*map(keys.runs, (None, "PRUNED", *RUN_STATES)), *map(keys.shelf, get_args(Shelf)), keys.notices]
+        indexes = [*map(keys.runs, (None, "PRUNED", *RUN_STATES)), *map(keys.shelf, get_args(Shelf))]
+        indexes += [keys.notices, keys.changes]
         new = [layout.dump_run(record) if record else b"", b"erase" if pruned else b""]
         scores = [
             part
@@ -285,28 +293,33 @@ class RedisBackend(Backend):
 
     @override
     def runs(self, listing: Listing | None, limit: int, search: Search) -> list[RunRecord]:
-        self.identity()
-        index, latest = self.keys.runs(listing), "+inf" if search.created_by is None else repr(search.created_by)
-        page = max(limit, 1000) if search.prefix else limit
+        ids = self._matching(listing, search, limit)
         found: list[RunRecord] = []
-        for start in count(0, page):
-            with self.server.client() as client:
-                if search.oldest_first:
-                    members = client.zrangebyscore(index, "-inf", latest, start, page)
-                else:
-                    members = client.zrevrangebyscore(index, latest, "-inf", start, page)
-            ids = [run_id for run_id in map(bytes.decode, members) if run_id.startswith(search.prefix)]
-            found += (run for run in self.records(ids) if self._has(run.id, search))
-            if len(members) < page or len(found) >= limit:
-                break
-        return found[:limit]
+        while some := list(islice(ids, limit - len(found))):
+            found += self.records(some)  # one may be gone
+        return found
 
-    def _has(self, run_id: str, search: Search) -> bool:
-        if search.link is not None and not self._links([(run_id, search.link)])[1]:
+    @override
+    def count_runs(self, states: Collection[RunState], search: Search) -> dict[RunState, int]:
+        return {state: sum(1 for _ in self._matching(state, search, MAX_PAGE)) for state in states}
+
+    def _matching(self, listing: Listing | None, search: Search, page: int) -> Iterator[str]:
+        self.identity()
+        ids = indexed_ids(self.server, self.keys, listing, search, page)
+        if not (search.task or search.parent or search.link):
+            yield from ids
+        while some := list(islice(ids, page)):
+            yield from (run.id for run in self.records(some) if self._has(run, search))
+
+    def _has(self, run: RunRecord, search: Search) -> bool:
+        """Return whether a run that the indexes have given has the parent, the link and still the task."""
+        if search.parent not in (None, run.parent_run) or (search.link and not self._links([(run.id, search.link)])[1]):
             return False
+        if not (search.task and run.reshaped):
+            return True
         with suppress(UnknownRun, RunDamaged):
-            links = self.read_run(run_id, lambda run: run.links(None), first=None) if search.task else ()
-            return search.task is None or any(link.plan.task == search.task for link in links)
+            links = self.read_run(run.id, lambda view: view.links(None), first=None)
+            return any(link.plan.task == search.task for link in links)
         return False
 
     @override

@@ -57,6 +57,19 @@ local function store_parts()
   if given(request.counter) then commands[#commands + 1] = {'HINCRBY', prefix .. 'counts', request.counter, 1} end
 end
 
+-- The run's hash lists its terms, each between two NULs, so that `close.lua` finds their indexes.
+local function add_terms()
+  local known, added = get('terms') or '\0', {}
+  for _, pair in ipairs(request.terms) do
+    local term = pair[1] .. ':' .. pair[2]
+    if not known:find('\0' .. term .. '\0', 1, true) then
+      added[#added + 1] = term .. '\0'
+      reindex(request.run, {}, {['runs:' .. term] = run.created_at})
+    end
+  end
+  if added[1] then put('terms', known .. table.concat(added)) end
+end
+
 local function change_record()
   for field, value in pairs(request.fields) do run[field] = value end
   for name, amount in pairs(request.counts) do
@@ -144,6 +157,7 @@ local function change_run()
   if not may_change() then return end
   local was_checking, messages, claimed = run.checks > 0, {}, false
   store_parts()
+  if request.terms[1] then add_terms() end
   change_record()
   find_woken(request.ready, was_checking and run.checks == 0)
   local due, known = move_on(request.ready, request.notices), #run.notices

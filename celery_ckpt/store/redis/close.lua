@@ -16,7 +16,10 @@ for position = 0, math.huge do
     for _, timer in ipairs(timers) do redis.call('ZREM', prefix .. timer, id .. '\0' .. name) end
   end
 end
-if ARGV[5] == 'erase' then redis.call('DEL', key) end
+if ARGV[5] == 'erase' then
+  for term in (redis.call('HGET', key, 'terms') or ''):gmatch('%Z+') do redis.call('ZREM', prefix .. 'runs:' .. term, id) end
+  redis.call('DEL', key)
+end
 if ARGV[4] ~= '' then redis.call('HSET', key, 'run', ARGV[4]) end
 for at = 6, #ARGV, 2 do redis.call('ZADD', ARGV[at], ARGV[at + 1], id) end
 return 1

@@ -23,6 +23,7 @@ from celery_ckpt.model.formats import (
     state_row,
 )
 from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKey
+from celery_ckpt.model.tags import Term
 from celery_ckpt.store.backend import LinkKey
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ RUN = "run"  # the field of a run's hash that holds its record
 
 BOUNDARY = "boundary:"
 _encode = json.JSONEncoder(separators=(",", ":"), default=lambda data: base64.b64encode(data).decode()).encode
-_BYTES = ("options", "retry_options", "error", "unmatched", "context")
+_BYTES = ("options", "retry_options", "error", "unmatched", "context", "tags")
 
 
 class Keys:
@@ -46,6 +47,7 @@ class Keys:
         self.counts = self.prefix + "counts"
         self.pulses = self.prefix + "pulses"
         self.notices = self.prefix + "notice_at"
+        self.changes = self.prefix + "changed_minute"
         self.semaphores = self.prefix + "semaphores"
         self.semaphore_checks = self.prefix + "check_at"
 
@@ -60,6 +62,10 @@ class Keys:
     def runs(self, state: str | None) -> str:
         """Return the key of the index of runs in a listing, or of all runs."""
         return f"{self.prefix}runs:{state or 'all'}"
+
+    def term(self, term: Term) -> str:
+        """Return the key of the index of runs that have a tag, a task or a parent."""
+        return f"{self.prefix}runs:{term[0]}:{term[1]}"
 
     def timer(self, name: str, lane: str | None = None) -> str:
         """Return the key of the index of links by one of their times."""
@@ -85,6 +91,7 @@ class Keys:
             self.runs(None): None if run.pruned else run.created_at,
             self.runs(run.listing): run.created_at,
             self.notices: run.notice_at,
+            self.changes: run.changed_minute,
             self.shelf(run.shelf): run.shelved_at,
         }
         return {key: score for key, score in scores.items() if score is not None}

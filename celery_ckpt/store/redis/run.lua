@@ -104,6 +104,8 @@ local function indexes_of()
   for _, notice in ipairs(run.notices) do notice_at = math.min(notice_at or notice[4], notice[4]) end
   local found = {['runs:all'] = not pruned and run.created_at or nil, notice_at = notice_at}
   found['runs:' .. (pruned and 'PRUNED' or run.state)] = run.created_at
+  local minute = math.floor(run.updated_at / 60)
+  if minute > math.floor(run.created_at / 60) and not pruned then found.changed_minute = minute end
   if pruned == 'begun' then
     found['shelf:own'] = run.updated_at + 60
   elseif not (pruned or notice_at) and has_ended() and run.tally.STARTED + run.doubts == 0 then

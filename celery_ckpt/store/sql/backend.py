@@ -13,6 +13,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Entry, Semaphore, load_semaphore
+from celery_ckpt.model.states import RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -325,6 +326,10 @@ class SqlBackend(Backend):
         return self._run(
             "read", lambda connection: listings.list_runs(connection, self._namespace, listing, limit, search)
         )
+
+    @override
+    def count_runs(self, states: Collection[RunState], search: Search) -> dict[RunState, int]:
+        return self._run("read", lambda connection: listings.count_runs(connection, self._namespace, states, search))
 
     @override
     def shelved(self, shelf: Shelf, age: float, limit: int, skipped: Collection[str]) -> list[str]:

@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
 
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.records import FORMAT, Listing, RunRecord, Shelf
-from celery_ckpt.model.states import RUN_STATES
+from celery_ckpt.model.states import RUN_STATES, RunState
+from celery_ckpt.model.tags import Term
 from celery_ckpt.store.backend import batches
 from celery_ckpt.store.sql import rows
-from celery_ckpt.store.sql.tables import counts, links, runs
+from celery_ckpt.store.sql.tables import counts, links, runs, terms
 
 _FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
+_MANY = 2000
 WRITABLE = runs.c.format <= FORMAT
 
 
@@ -20,17 +23,63 @@ def list_runs(
     connection: sa.Connection, namespace: str, listing: Listing | None, limit: int, search: Search
 ) -> list[RunRecord]:
     """Return the runs in a listing that match a search."""
-    wanted = [runs.c.namespace == namespace, runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing]
-    if search.prefix:
-        wanted.append(runs.c.id.startswith(search.prefix, autoescape=True))
-    if search.created_by is not None:
-        wanted.append(runs.c.created_at <= search.created_by)
-    for column, value in ((links.c.task, search.task), (links.c.name, search.link)):
-        if value is not None:
-            wanted.append(sa.exists().where(links.c.run_pk == runs.c.pk, column == value))
-    order = runs.c.created_at if search.oldest_first else runs.c.created_at.desc()
-    found = connection.execute(sa.select(runs).where(*wanted).order_by(order).limit(limit))
+    query, age = _matching(connection, namespace, search)
+    query = query.where(runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing)
+    found = connection.execute(query.order_by(age if search.oldest_first else age.desc()).limit(limit))
     return [rows.run_of(row) for row in found.mappings()]
+
+
+def count_runs(
+    connection: sa.Connection, namespace: str, states: Collection[RunState], search: Search
+) -> dict[RunState, int]:
+    """Count the runs that match a search in each of these states."""
+    query = _matching(connection, namespace, search)[0].with_only_columns(runs.c.listing, sa.func.count())
+    found = connection.execute(query.where(runs.c.listing.in_(states)).group_by(runs.c.listing))
+    return {row[0]: row[1] for row in found}
+
+
+def _matching(
+    connection: sa.Connection, namespace: str, search: Search
+) -> tuple[sa.Select[Any], sa.ColumnElement[float]]:
+    """Return a query for the runs that match, and their age as the best index for it has that."""
+    query, wanted = sa.select(runs).where(runs.c.namespace == namespace), search.terms
+    age: sa.ColumnElement[float] = runs.c.created_at
+    if wanted[1:]:  # not every planner knows which term is the rarest
+        wanted.sort(key=lambda term: _count_some(connection, namespace, term), reverse=True)
+    for term in wanted:
+        indexed = terms.alias()
+        query = query.join(indexed, indexed.c.run_pk == runs.c.pk).where(_is_term(indexed, namespace, term))
+        age = indexed.c.created_at
+    if search.changed_since is not None:
+        # The sum has no index. Going by age would read every old run that has not changed.
+        query, age = query.where(runs.c.changed_minute >= search.changed_since), age + 0
+    if search.created_by is not None:
+        query = query.where(age <= search.created_by)
+    if search.created_since is not None:
+        query = query.where(age >= search.created_since)
+    if search.prefix:
+        query = query.where(runs.c.id.startswith(search.prefix, autoescape=True))
+        if connection.dialect.name == "sqlite":  # whose LIKE ignores case
+            query = query.where(sa.func.instr(runs.c.id, search.prefix) == 1)
+    if search.parent is not None:
+        query = query.where(runs.c.parent_run == search.parent)
+    if search.task is not None:
+        query = query.where(sa.or_(~runs.c.reshaped, _has_link(links.c.task == search.task)))
+    return query if search.link is None else query.where(_has_link(links.c.name == search.link)), age
+
+
+def _is_term(indexed: sa.FromClause, namespace: str, term: Term) -> sa.ColumnElement[bool]:
+    return sa.and_(indexed.c.namespace == namespace, indexed.c.kind == term[0], indexed.c.name == term[1])
+
+
+def _count_some(connection: sa.Connection, namespace: str, term: Term) -> int:
+    some = sa.select(terms.c.run_pk).where(_is_term(terms, namespace, term)).limit(_MANY).subquery()
+    return connection.execute(sa.select(sa.func.count()).select_from(some)).scalar_one()
+
+
+def _has_link(wanted: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    # Unlike EXISTS, this cannot be planned as one pass over the links of all runs.
+    return sa.select(links.c.pk).where(links.c.run_pk == runs.c.pk, wanted).limit(1).scalar_subquery().is_not(None)
 
 
 def list_shelved(

@@ -185,6 +185,7 @@ def _may_change(run: RunWriter, write: RunWrite, stored: dict[str, Link], now: f
 def _store_parts(run: RunWriter, write: RunWrite, stored: dict[str, Link], at: Moment) -> dict[str, Link]:
     """Store a write's own links, values and boundaries. Return the links as they now are."""
     run.add_links(write.added, write.kept)
+    run.add_terms(write.terms)
     known = {link.name: link for link in write.added}
     for before, after in write.moves:
         old, ending = stored[before.name], write.ending

@@ -67,7 +67,7 @@ def definitions(prefix: str) -> list[str]:
         "link columns": _each('"{0}"', LINK.names),
         "added columns": _each('l."{0}"', LINK.names),
         "new plan": _each('"{0}" = excluded."{0}"', LINK_PLAN.names),
-        "run state": _each('"{0}" = run."{0}"', (name for name in run if name not in ("id", "context"))),
+        "run state": _each('"{0}" = run."{0}"', (name for name in run if name not in ("id", "context", "tags"))),
         "run columns": _each('"{0}"', run),
         "new columns": _each('run."{0}"', run),
         "boundary columns": _each('"{0}"', boundary),

@@ -87,6 +87,8 @@ BEGIN
     WHEN run.retention IS NOT NULL THEN 'own' WHEN run.delivery IS NULL THEN 'run' ELSE 'task' END;
   run.shelved_at := CASE WHEN run.shelf IS NOT NULL
     THEN run.updated_at + CASE WHEN run.pruned IS NULL THEN coalesce(run.retention, 0) ELSE 60 END END;
+  run.changed_minute := CASE WHEN floor(run.updated_at / 60) > floor(run.created_at / 60) AND run.pruned IS NULL
+    THEN floor(run.updated_at / 60) END;
   IF (listed = 'SUCCESS') <> (run.listing = 'SUCCESS') THEN
     INSERT INTO ckpt_counts (namespace, name, amount)
     VALUES (run.namespace, 'SUCCESS', CASE listed WHEN 'SUCCESS' THEN -1 ELSE 1 END);
@@ -271,7 +273,7 @@ BEGIN
     SELECT jsonb_build_array(n -> 0, n -> 1, n -> 2) FROM json_array_elements(run.notices) AS n WHERE (n ->> 3)::float8 <= now);
 END $$;
 
--- Stores a write's own links, values, boundaries and history.
+-- Stores a write's own links, terms, values, boundaries and history.
 CREATE OR REPLACE FUNCTION ckpt_store_parts(run ckpt_runs, request jsonb, data bytea[], kept bytea[], now float8)
 RETURNS void LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -287,6 +289,11 @@ BEGIN
     FROM jsonb_array_elements(request -> 'added') AS added,
       jsonb_populate_record(jsonb_populate_record(NULL::ckpt_links, request -> 'defaults'), added) AS l
     ON CONFLICT (run_pk, name) DO UPDATE SET position = excluded.position, {new plan};
+  END IF;
+  IF request -> 'terms' <> '[]' THEN
+    INSERT INTO ckpt_terms (run_pk, kind, name, namespace, created_at)
+    SELECT run.pk, term ->> 0, term ->> 1, run.namespace, run.created_at FROM jsonb_array_elements(request -> 'terms') AS term
+    ON CONFLICT DO NOTHING;
   END IF;
   FOR one IN SELECT jsonb_array_elements(request -> 'moves') LOOP
     SELECT * INTO link FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, one ->> 0);

@@ -10,6 +10,7 @@ from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.model.states import LINK_STATES
 
 TIMERS = ("lease_until", "send_at", "sent_at", "resend_at")
+_INDEXED = ("notice_at", "listing", "shelf", "shelved_at", "changed_minute")
 _PART = 512 * 1024
 TALLY = {state: f"links_{state.lower()}" for state in LINK_STATES}
 
@@ -18,7 +19,7 @@ def run_row(run: RunRecord) -> Row:
     """Return a run's row: its fields, a column for each count of links, and the columns that are only indexed."""
     row = RUN.dump(run) | {column: run.tally[state] for state, column in TALLY.items()}
     del row["tally"]
-    return row | {"notice_at": run.notice_at, "listing": run.listing, "shelf": run.shelf, "shelved_at": run.shelved_at}
+    return row | {name: getattr(run, name) for name in _INDEXED}
 
 
 def run_of(row: Row | sa.RowMapping) -> RunRecord:

@@ -58,7 +58,7 @@ runs = _table(
     *_optional(context=BYTES, told=sa.JSON, trusted_since=sa.Double, checked_at=sa.Double, damage=TEXT, extra=TEXT),
     *_optional(parent_run=NAME, parent_link=NAME, parent_task=NAME, places=sa.JSON, texts_above=sa.JSON),
     *_optional(exclusive=NAME, tolerated_in=sa.JSON, undo=WORD, deadline=sa.Double, on_deadline=WORD),
-    *_optional(resumed_at=sa.Double, redone_at=sa.Double),
+    *_optional(resumed_at=sa.Double, redone_at=sa.Double, tags=BYTES, changed_minute=sa.Integer),
     *(
         sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
         for name in ("watched", "has_children", "undo_on_failure", "overdue")
@@ -68,8 +68,17 @@ runs = _table(
     sa.Index("ckpt_runs_by_id", "id", "namespace", unique=True),
     sa.Index("ckpt_runs_by_age", "namespace", "created_at"),
     sa.Index("ckpt_runs_by_state", "namespace", "listing", "created_at"),
+    _sweep_index("ckpt_runs_by_change", "changed_minute"),
     _sweep_index("ckpt_runs_shelved", "shelf", "shelved_at"),
     _sweep_index("ckpt_runs_with_notices", "notice_at"),
+)
+
+# Finds runs by tag, task and parent, newest first.
+terms = _table(
+    "ckpt_terms",
+    *_required(run_pk=KEY, kind=WORD, name=NAME, namespace=WORD, created_at=sa.Double),
+    sa.PrimaryKeyConstraint("run_pk", "kind", "name"),
+    sa.Index("ckpt_terms_by_age", "name", "kind", "namespace", "created_at", "run_pk"),
 )
 
 links = _table(

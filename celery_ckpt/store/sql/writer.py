@@ -8,9 +8,10 @@ import sqlalchemy as sa
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, LINK_PLAN, Row, differences, state_changes
 from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKey
+from celery_ckpt.model.tags import Term
 from celery_ckpt.store.backend import batches
 from celery_ckpt.store.sql import rows
-from celery_ckpt.store.sql.tables import boundaries, counts, events, links, runs, values
+from celery_ckpt.store.sql.tables import boundaries, counts, events, links, runs, terms, values
 from celery_ckpt.store.sql.view import ALL_LINKS, NAMED_BOUNDARIES, NAMES, RUN, SqlRunView, batches_by_link, read_mark
 
 _THE_LINK = (links.c.run_pk == RUN, links.c.name == sa.bindparam("link"))
@@ -57,6 +58,13 @@ class RunWriter(SqlRunView):
         for position, link in placed:
             if link.name in kept:
                 self.set_link(link.name, LINK_PLAN.dump(link.plan) | {"position": position})
+
+    def add_terms(self, added: Sequence[Term]) -> None:
+        """Index the run under those of the terms that it is not under yet."""
+        owner = {"run_pk": self._pk, "namespace": self._namespace, "created_at": self.record.created_at}
+        for some in batches(added):
+            new = [owner | {"kind": kind, "name": name} for kind, name in some]
+            self._connection.execute(self._database.insert_if_absent(terms), new)
 
     def save_link(self, before: Link, after: Link | None) -> None:
         """Write a link's state. None drops the link."""
@@ -105,7 +113,7 @@ class RunWriter(SqlRunView):
 
     def erase(self, tombstone: RunRecord | None) -> None:
         """Remove all of the run, and leave only this record, if any."""
-        for table in (links, values, boundaries, events):
+        for table in (links, values, boundaries, events, terms):
             self._connection.execute(table.delete().filter_by(run_pk=self._pk))
         if tombstone is None:
             self._connection.execute(runs.delete().filter_by(pk=self._pk))

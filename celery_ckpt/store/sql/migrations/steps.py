@@ -1,10 +1,13 @@
 """Provides migration steps that are safe to repeat, since MySQL can leave a migration half done."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
 from sqlalchemy.schema import SchemaItem
+
+_RANGE = 10_000
 
 
 def create_table(name: str, *parts: SchemaItem) -> None:
@@ -30,6 +33,21 @@ def sweep_index(name: str, table: str, *columns: str) -> None:
     """Create an index for a sweep, over only the rows whose last column is set where the database can do that."""
     where = sa.text(f"{columns[-1]} IS NOT NULL")
     create_index(name, table, ["namespace", *columns], postgresql_where=where, sqlite_where=where)
+
+
+def table(name: str, *columns: str) -> sa.TableClause:
+    """Return some of a table's columns, for a statement that moves data."""
+    return sa.table(name, *map(sa.column, columns), schema=_schema())
+
+
+def in_ranges(key: sa.ColumnClause[int]) -> Iterator[sa.ColumnElement[bool]]:
+    """Yield conditions that together cover a table, so that no statement outlasts a client's timeout."""
+    if context.is_offline_mode():
+        yield sa.true()
+        return
+    first, last = op.get_bind().execute(sa.select(sa.func.min(key), sa.func.max(key))).one()
+    for start in () if first is None else range(first, last + 1, _RANGE):
+        yield key.between(start, start + _RANGE - 1)
 
 
 def create_procedures() -> None:

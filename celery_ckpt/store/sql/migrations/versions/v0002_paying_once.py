@@ -1,9 +1,20 @@
-"""Adds what fan-outs, loops, restored stores, limits, child runs and undo need, and room for later fields."""
+"""Adds what fan-outs, loops, restored stores, limits, child runs, undo and tags need, and room for later fields."""
+
+from typing import Any
 
 import sqlalchemy as sa
+from alembic import op
 
-from celery_ckpt.store.sql.migrations.column_types import BYTES, NAME, TEXT, WORD
-from celery_ckpt.store.sql.migrations.steps import add_columns, create_index, create_procedures, create_table
+from celery_ckpt.store.sql.migrations.column_types import BYTES, KEY, NAME, TEXT, WORD
+from celery_ckpt.store.sql.migrations.steps import (
+    add_columns,
+    create_index,
+    create_procedures,
+    create_table,
+    in_ranges,
+    sweep_index,
+    table,
+)
 
 revision = "0002"
 down_revision = "0001"
@@ -33,6 +44,8 @@ def upgrade() -> None:
         sa.Column("undo", WORD),
         *(sa.Column(name, sa.Double) for name in ("deadline", "resumed_at", "redone_at")),
         sa.Column("on_deadline", WORD),
+        sa.Column("tags", BYTES),
+        sa.Column("changed_minute", sa.Integer),
         sa.Column("damage", TEXT),
         sa.Column("extra", TEXT),
     )
@@ -82,4 +95,35 @@ def upgrade() -> None:
         sa.Column("entry", TEXT, nullable=False),
     )
     create_index("ckpt_waiters_in_line", "ckpt_waiters", ["namespace", "semaphore", "position"])
+    create_table(
+        "ckpt_terms",
+        sa.Column("run_pk", KEY, primary_key=True, autoincrement=False),
+        sa.Column("kind", WORD, primary_key=True),
+        sa.Column("name", NAME, primary_key=True),
+        sa.Column("namespace", WORD, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+    )
+    _index_stored_runs()
+    create_index("ckpt_terms_by_age", "ckpt_terms", ["name", "kind", "namespace", "created_at", "run_pk"])
+    sweep_index("ckpt_runs_by_change", "ckpt_runs", "changed_minute")
     create_procedures()
+
+
+def _index_stored_runs() -> None:
+    """Index format 1's runs by their tasks and their last change."""
+    runs = table("ckpt_runs", "pk", "namespace", "created_at", "updated_at", "pruned", "changed_minute")
+    links = table("ckpt_links", "pk", "run_pk", "task")
+    terms = table("ckpt_terms", "run_pk", "kind", "name", "namespace", "created_at")
+    # MySQL would take names that differ in case for one.
+    task = sa.cast(links.c.task, sa.Text().with_variant(sa.LargeBinary(), "mysql", "mariadb"))
+    is_indexed = sa.exists().where(terms.c.run_pk == runs.c.pk, terms.c.kind == "task", terms.c.name == task)
+    tasks: sa.Select[Any] = (
+        sa.select(runs.c.pk, sa.literal_column("'task'"), task, runs.c.namespace, runs.c.created_at)
+        .where(links.c.run_pk == runs.c.pk, sa.func.char_length(links.c.task).between(1, 200), ~is_indexed)
+        .distinct()
+    )
+    for some in in_ranges(links.c.pk):
+        op.execute(terms.insert().from_select(list(terms.c), tasks.where(some)))
+    created, changed = (sa.func.floor(at.op("/")(60)) for at in (runs.c.created_at, runs.c.updated_at))
+    for some in in_ranges(runs.c.pk):
+        op.execute(runs.update().where(some, changed > created, runs.c.pruned.is_(None)).values(changed_minute=changed))
