@@ -71,7 +71,7 @@ def _reads(stack: ExitStack, store: dict[str, Any], copy: Callable[..., None], s
         Sweeper(engine, {}).sweep,
         LeaseKeeper(engine, InFlight(), lambda: None).beat,
         partial(engine.store.lapsed, 50),
-        Pruner(engine, lambda *_: None).sweep,
+        Pruner(engine).sweep,
     )
 
     def page(path: str) -> None:

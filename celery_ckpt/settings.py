@@ -42,6 +42,12 @@ def _several(value: object) -> object:
     return [value] if isinstance(value, str | bytes | Limit) else value
 
 
+def _no_url(value: object) -> object:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError("give the app's own engine, or its path as in 'shop.db:engine', and not a URL")
+    return value
+
+
 def check_undo(value: object) -> object:
     """Return a value of `ckpt_undo`, or raise `ValueError`."""
     is_task = isinstance(value, Mapping) and "task" in value and not value.get("subtask_type")
@@ -55,6 +61,7 @@ Period = Annotated[float, Field(ge=0, le=CENTURY, allow_inf_nan=False), BeforeVa
 Version = Annotated[int, Field(ge=1, le=1_000_000, strict=True)]
 # Keys are random, not passwords: nothing slows down a guess.
 Keys = Annotated[tuple[Annotated[bytes, Field(min_length=32)], ...], BeforeValidator(_several)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
 CrashLimit = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_number)]
 
 
@@ -80,6 +87,7 @@ class Settings(_Options):
     encryption_keys: Keys = Field(default=(), repr=False)
     per_message_headers: Annotated[frozenset[str], BeforeValidator(_several)] = frozenset()
     pipe_makes_run: Annotated[bool, Field(strict=True)] = False
+    databases: dict[Name, Annotated[object, BeforeValidator(_no_url)]] = Field(default_factory=dict, repr=False)
     parked_state: str = Field(default="FAILURE", pattern=r"^[A-Za-z][A-Za-z0-9_]{0,49}$")
 
     @field_validator("parked_state")
@@ -162,5 +170,9 @@ def _describe(problem: ErrorDetails, owner: str) -> str:
     name = f"{PREFIX}{problem['loc'][0]}"
     if problem["type"] == "missing":
         return f"{name} is not set in {owner}. Set it to a database URL, such as 'sqlite:///ckpt.db'."
-    shown = "" if name.startswith(("ckpt_store", "ckpt_blob", "ckpt_encryption")) else f" {problem['input']!r}"
+    shown = (
+        ""
+        if name.startswith(("ckpt_store", "ckpt_blob", "ckpt_encryption", "ckpt_databases"))
+        else f" {problem['input']!r}"
+    )
     return f"Bad value{shown} for {name} in {owner}: {problem['msg']}."

@@ -18,11 +18,9 @@ from kombu.common import get_node_id
 
 from celery_ckpt.adapter import apps, shutdown
 from celery_ckpt.boundaries import progress
-from celery_ckpt.canvas import context
 from celery_ckpt.engine import faults
 from celery_ckpt.maintenance import waker
 from celery_ckpt.maintenance.periodic import PeriodicThread
-from celery_ckpt.ops import blocks
 from celery_ckpt.store.store import Store
 from celery_ckpt.worker import bootsteps
 from simulator import tasks
@@ -75,9 +73,8 @@ def connected(services: tasks.Services, store: SimulatedStore) -> Iterator[None]
         replace(faults, "hooks", [pass_point])
         for module in (apps, bootsteps):
             replace(module, "open_store", lambda _: Store(store.backend))
-        replace(context, "open_database", lambda *_, **__: services.books)
+        replace(apps, "databases_of", lambda *_: services.books)
         replace(waker, "_RATE_POLL", 2.0)  # or most of the time would go into finding nothing
-        replace(blocks, "find_databases", lambda *_: [services.books])
         replace(tasks, "services", services)
         for signal, handler in tasks.HANDLERS.items():
             signal.connect(handler)

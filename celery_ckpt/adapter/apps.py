@@ -10,9 +10,11 @@ from celery_ckpt.adapter.monitors import report_stops
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.adapter.publisher import CeleryPublisher
 from celery_ckpt.adapter.telemetry import report_change
+from celery_ckpt.appdb.databases import Databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model.commands import Change
+from celery_ckpt.model.pending import AppDatabases
 from celery_ckpt.payload.blobs import Blobs
 from celery_ckpt.payload.cipher import Cipher
 from celery_ckpt.payload.codec import Codec
@@ -80,9 +82,14 @@ def _engine(app: App, *, eager: bool, in_memory: bool, publisher: type[EagerPubl
         upgrade=partial(upgrade_result, catalog),
     )
     made = (publisher if eager else CeleryPublisher)(app, store, codec, settings.per_message_headers)
-    made.engine = Engine(settings, store, codec, made, catalog)
+    made.engine = Engine(settings, store, codec, made, catalog, databases_of(app, settings))
     store.observer = partial(observe, app, made.engine)
     return made.engine
+
+
+def databases_of(app: App, settings: Settings) -> AppDatabases:
+    """Return the way to the databases that these settings name."""
+    return Databases(settings, app.loader.import_from_cwd)
 
 
 def observe(app: App, engine: Engine, change: Change) -> None:

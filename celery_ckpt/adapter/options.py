@@ -31,7 +31,7 @@ _NOT_STORED = (
     *("chain", "chord", "group_id", "group_index", "root_id", "parent_id", "add_to_parent", "producer", "connection"),
     *("publisher", "result_cls", "task_type"),
 )
-RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention", *run_options.NAMES)
+RUN_OPTIONS = ("run_id", "resume", "allow_plain", "retention", "within", *run_options.NAMES)
 LINK_OPTIONS = ("ckpt_name", "ckpt_undo", "ckpt_tolerate", "ckpt_concurrency")
 _OURS = (*RUN_OPTIONS, "fuse", *LINK_OPTIONS)
 _CELERYS_HEADERS = frozenset(("id", "task", "eta", "expires", "timelimit", "retries", "group", "root_id", "parent_id"))

@@ -24,7 +24,7 @@ from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.commands import OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
 from celery_ckpt.model.records import Notice
-from celery_ckpt.model.ticket import HEADER, Ticket
+from celery_ckpt.model.ticket import ANY_STORE, HEADER, Ticket
 from celery_ckpt.payload.codec import Codec
 from celery_ckpt.store.store import Store
 
@@ -50,26 +50,34 @@ class CeleryPublisher(Publisher):
     @override
     @contextmanager
     def first_message(self, submission: Submission) -> Iterator[bytes | None]:
+        held, context = self._make_first(submission, store=None)
+        previous = _held.set(held or _held.get())
+        try:
+            yield context
+        finally:
+            _held.reset(previous)
+
+    @override
+    def sender_context(self, submission: Submission) -> bytes | None:
+        return self._make_first(submission, ANY_STORE)[1]
+
+    def _make_first(self, submission: Submission, store: str | None) -> tuple[HeldMessage | None, bytes | None]:
+        """Return a run's first message and its context. No message is made if that is known."""
         message = None if self.eager or submission.context is not None else first_outbox_message(submission)
         if message is None:
-            yield submission.context
-            return
-        held = self._hold(message, is_first=submission.plan.links[0].name == message.link.name)
+            return None, submission.context
+        ticket = outbox.ticket_for(self.engine, message.run_id, message.link, 0.0, store)
+        held = self._hold(message, ticket, is_first=submission.plan.links[0].name == message.link.name)
         # A scheduler names the tenant in a header, which every first link then has.
         given = overriding_headers(held.headers, LinkOptions.of(message.link, self._codec).headers)
         for link in tasks_of(submission.plan.links):
             if given and not link.plan.after:
                 own = LinkOptions.of(link, self._codec).headers
                 given = {name: value for name, value in given.items() if name in own and own[name] == value}
-        previous = _held.set(held)
-        try:
-            yield self.contexts.encode(merge_headers({}, held.headers, given))
-        finally:
-            _held.reset(previous)
+        return held, self.contexts.encode(merge_headers({}, held.headers, given))
 
-    def _hold(self, message: OutboxMessage, *, is_first: bool) -> HeldMessage:
+    def _hold(self, message: OutboxMessage, ticket: Ticket, *, is_first: bool) -> HeldMessage:
         held = HeldMessage(compat.producer_connection(self._app))
-        ticket = outbox.ticket_for(self.engine, message.run_id, message.link, 0.0)
         try:
             ticket, send_options = self.builder.build(message, ticket)
         except Exception:

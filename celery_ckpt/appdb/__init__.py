@@ -1,1 +1,1 @@
-"""Reaches the app's own database, in which atomic blocks commit."""
+"""Reaches the app's own database, in which atomic blocks and pending runs commit."""

@@ -25,14 +25,24 @@ _prepared: "WeakSet[sa.Engine]" = WeakSet()
 def label_of(engine: sa.Engine) -> str:
     """Return an engine's URL without secrets. It ends in # if that is not enough to reach the same table."""
     url = engine.url.set(query={name: engine.url.query[name] for name in ("host", "port") if name in engine.url.query})
-    incomplete = url.password or url.query != engine.url.query or _schema_of(engine)
+    incomplete = url.password or url.query != engine.url.query or schema_of(engine)
     if engine.dialect.name == "sqlite" and url.database:
         url = url.set(database=os.path.abspath(url.database))
     return url.render_as_string(hide_password=True) + ("#" if incomplete else "")
 
 
-def _schema_of(engine: sa.Engine) -> str | None:
+def schema_of(engine: sa.Engine) -> str | None:
+    """Return the schema in which an engine's options put tables that name none."""
     return (engine.get_execution_options().get("schema_translate_map") or {}).get(None)
+
+
+def create_table(table: sa.Table, engine: sa.Engine) -> None:
+    """Create a table, unless another process has just done so."""
+    try:
+        table.create(engine)
+    except sa.exc.DBAPIError:
+        if not sa.inspect(engine).has_table(table.name, schema_of(engine)):
+            raise
 
 
 class AlchemyDatabase(AppDatabase):
@@ -42,31 +52,27 @@ class AlchemyDatabase(AppDatabase):
         self, engine: sa.Engine, sessions: "sessionmaker[Session] | None", timeout: float, *, create: bool
     ) -> None:
         self.label = label_of(engine)
-        self._engine = engine
+        self.engine = engine
         self._sessions = sessions
         self._timeout = timeout
         self._create = create
 
     @override
     def prepare(self, *, eager: bool) -> None:
-        if self._engine not in _prepared and not self.has_table():
+        if self.engine not in _prepared and not self.has_table():
             if not self._create:
                 raise InvalidSetting(
                     f"{self.label} has no table {ATOMIC_TABLE}. "
                     "Add celery_ckpt.atomic_table(metadata) to your migrations."
                 )
-            try:
-                _records.create(self._engine)
-            except sa.exc.DBAPIError:
-                if not self.has_table():  # or another process has just made it
-                    raise
-        _prepared.add(self._engine)
+            create_table(_records, self.engine)
+        _prepared.add(self.engine)
 
     @override
     @contextmanager
     def transaction(self, record: AtomicRecord | None) -> Iterator[tuple[object, Callable[[AtomicRecord], None]]]:
-        vendor = self._engine.dialect.name
-        with self._engine.connect() as connection, ExitStack() as stack:
+        vendor = self.engine.dialect.name
+        with self.engine.connect() as connection, ExitStack() as stack:
             stack.enter_context(limits.limited_session(partial(_execute_alone, connection), vendor, self._timeout))
             stack.enter_context(connection.begin())
             if autocommits(connection) and not (record and record.is_tombstone):
@@ -92,30 +98,30 @@ class AlchemyDatabase(AppDatabase):
 
     @override
     def find(self, key: str) -> AtomicRecord | None:
-        with self._engine.connect() as connection:
+        with self.engine.connect() as connection:
             row = connection.execute(sa.select(_records).filter_by(id=key)).first()
         return None if row is None else AtomicRecord(*row)
 
     @override
     def evict(self, key: str) -> None:
-        with self._engine.connect() as connection:
-            limits.evict(partial(_execute, connection), self._engine.dialect.name, key, self._timeout)
+        with self.engine.connect() as connection:
+            limits.evict(partial(_execute, connection), self.engine.dialect.name, key, self._timeout)
 
     @override
     def delete(self, keys: Sequence[str]) -> None:
         # This runs in a worker's main process. A connection left in the app's own pool would be shared by its children.
-        options = self._engine.get_execution_options()
-        own = sa.create_engine(self._engine.url, pool=self._engine.pool.recreate(), execution_options=options)
+        options = self.engine.get_execution_options()
+        own = sa.create_engine(self.engine.url, pool=self.engine.pool.recreate(), execution_options=options)
         try:
             with own.begin() as connection:
-                if sa.inspect(connection).has_table(ATOMIC_TABLE, _schema_of(own)):
+                if sa.inspect(connection).has_table(ATOMIC_TABLE, schema_of(own)):
                     connection.execute(_records.delete().where(_records.c.id.in_(keys)))
         finally:
             own.dispose()
 
     @override
     def has_table(self) -> bool:
-        return sa.inspect(self._engine).has_table(ATOMIC_TABLE, _schema_of(self._engine))
+        return sa.inspect(self.engine).has_table(ATOMIC_TABLE, schema_of(self.engine))
 
 
 def _execute(connection: sa.Connection, statement: str) -> Sequence[object] | None:

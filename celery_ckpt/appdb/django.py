@@ -25,25 +25,23 @@ class DjangoDatabase(AppDatabase):
         if not apps.is_installed("celery_ckpt.django"):
             raise InvalidSetting("Add 'celery_ckpt.django' to INSTALLED_APPS, then run: manage.py migrate")
         self.label = PREFIX + alias
-        self._alias = alias
+        self.alias = alias
         self._timeout = timeout
         self._last_used = None
         self._records = apps.get_model("celery_ckpt", "AtomicRecord").objects.using(alias)
 
     @property
     def _connection(self) -> BaseDatabaseWrapper:
-        return connections[self._alias]  # each thread has its own
+        return connections[self.alias]  # each thread has its own
 
     @override
     def prepare(self, *, eager: bool) -> None:
         # There Django's `atomic` is only a savepoint. In eager mode the caller's transaction, or a test's, will do.
         if not (eager and self._connection.in_atomic_block) and not self._connection.get_autocommit():
             raise self._would_not_commit()
-        if self._alias not in _prepared and not self.has_table():
-            raise InvalidSetting(
-                f"The table {ATOMIC_TABLE} is missing. Run: manage.py migrate --database {self._alias}"
-            )
-        _prepared.add(self._alias)
+        if self.alias not in _prepared and not self.has_table():
+            raise InvalidSetting(f"The table {ATOMIC_TABLE} is missing. Run: manage.py migrate --database {self.alias}")
+        _prepared.add(self.alias)
 
     @override
     @contextmanager
@@ -53,10 +51,10 @@ class DjangoDatabase(AppDatabase):
         if record and not self._connection.settings_dict["AUTOCOMMIT"]:
             raise self._would_not_commit()
         try:
-            with limits.limited_session(self._execute, vendor, self._timeout), transaction.atomic(using=self._alias):
+            with limits.limited_session(self._execute, vendor, self._timeout), transaction.atomic(using=self.alias):
                 self._last_used = self._connection.connection
                 if record:
-                    transaction.on_commit(lambda: committed.append(True), using=self._alias)
+                    transaction.on_commit(lambda: committed.append(True), using=self.alias)
                     limits.limit_transaction(self._execute, vendor, record.key, self._timeout)
                     self._records.create(id=record.key, run=record.run, digest=record.digest)
                 yield self._connection, self._keep
@@ -98,7 +96,7 @@ class DjangoDatabase(AppDatabase):
 
     def _would_not_commit(self) -> InvalidBoundary:
         return InvalidBoundary(
-            f"An atomic block would not commit on the database {self._alias!r}, which has AUTOCOMMIT off or a "
+            f"An atomic block would not commit on the database {self.alias!r}, which has AUTOCOMMIT off or a "
             "transaction left open. Use an alias with AUTOCOMMIT on, outside any transaction."
         )
 

@@ -24,17 +24,22 @@ _threads: "WeakKeyDictionary[ConnectionPoolEntry, int]" = WeakKeyDictionary()
 
 def refuse_own_lock(store_url: str) -> None:
     """Raise `StoreUnavailable` if the store's file is locked, and this thread has a transaction open on it."""
-    if not store_url.startswith("sqlite"):
-        return
-    for connection in _in_transaction():
+    if has_transaction_on(store_url) and _is_locked(sa.make_url(store_url).database or ""):
+        raise StoreUnavailable(
+            "This thread has a transaction open on the store's SQLite file, and holds its one write lock. "
+            "Nothing was stored. Commit first, or send with within= or apply_async_on_commit. "
+            "Or give ckpt_store_url a file of its own."
+        )
+
+
+def has_transaction_on(store_url: str) -> bool:
+    """Return whether the store is a SQLite file on which this thread has a transaction open."""
+    for connection in _in_transaction() if store_url.startswith("sqlite") else ():
         with suppress(OSError, sqlite3.ProgrammingError):
             path = connection.execute("PRAGMA database_list").fetchone()[2]
-            if os.path.samefile(path, sa.make_url(store_url).database or "") and _is_locked(path):
-                raise StoreUnavailable(
-                    "This thread has a transaction open on the store's SQLite file, and holds its one write lock. "
-                    "Nothing was stored. Commit first; under Django, use apply_async_on_commit or delay_on_commit. "
-                    "Or give ckpt_store_url a file of its own."
-                )
+            if os.path.samefile(path, sa.make_url(store_url).database or ""):
+                return True
+    return False
 
 
 def _in_transaction() -> Iterator[sqlite3.Connection]:

@@ -1,16 +1,11 @@
-"""Finds the app's database from a block's `using`, or from the label that the store has kept."""
+"""Opens the app's database from an engine, a sessionmaker or a Django alias, without importing what it lacks."""
 
-import gc
-import os
 import sys
-import time
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, TypeGuard
 
 import sqlalchemy as sa
 
-from celery_ckpt.appdb.alchemy import AlchemyDatabase, label_of
+from celery_ckpt.appdb.alchemy import AlchemyDatabase
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model.boundaries import AppDatabase
 
@@ -33,10 +28,12 @@ def open_database(using: object, timeout: float, *, create: bool) -> AppDatabase
         raise InvalidSetting("One transaction cannot span a sessionmaker's `binds`. Pass one with a single `bind`.")
     if not isinstance(engine, sa.Engine):
         raise InvalidSetting(
-            f"`using` is a SQLAlchemy engine, a bound sessionmaker or a Django alias, not {type(using).__name__}."
+            f"A database is a SQLAlchemy engine, a bound sessionmaker or a Django alias, not {type(using).__name__}."
         )
+    if engine.dialect.is_async:
+        raise InvalidSetting(f"Workers need a blocking driver, not {engine.driver}. Make a second engine for them.")
     if engine.dialect.name not in _VENDORS:
-        raise InvalidSetting(f"Atomic blocks need PostgreSQL, MySQL or SQLite, not {engine.dialect.name}.")
+        raise InvalidSetting(f"The app's database must be PostgreSQL, MySQL or SQLite, not {engine.dialect.name}.")
     return AlchemyDatabase(engine, sessions, timeout, create=create)
 
 
@@ -45,39 +42,6 @@ def is_sessionmaker(using: object) -> TypeGuard["sessionmaker[Session]"]:
     # The ORM is slow to import, and whoever has a sessionmaker has done so.
     orm = sys.modules.get("sqlalchemy.orm")
     return orm is not None and isinstance(using, orm.sessionmaker)
-
-
-def find_databases(label: str, timeout: float) -> list[AppDatabase]:
-    """Return every database that this process has under a label.
-
-    Engines may differ in ways that a label does not show, such as a schema.
-    """
-    if label.startswith("django:"):
-        return [open_database(label.removeprefix("django:"), timeout, create=False)]
-    # By `type`, because asking a lazy proxy for its class would evaluate it.
-    engines = [one for one in gc.get_objects() if issubclass(type(one), sa.Engine) and _has_label(one, label)]
-    if not engines:
-        url = sa.make_url(label.removesuffix("#"))
-        if label.endswith("#") or (url.get_backend_name() == "sqlite" and not os.path.exists(str(url.database))):
-            raise InvalidSetting(f"This process has no engine for {url}. Import the module that makes it.")
-        engines = [sa.create_engine(url, poolclass=sa.NullPool)]
-    return [open_database(engine, timeout, create=False) for engine in engines]
-
-
-def _has_label(engine: sa.Engine, label: str) -> bool:
-    # Another thread may still be making it.
-    return hasattr(engine, "url") and label_of(engine) == label
-
-
-def erase_records(label: str, keys: Sequence[str]) -> None:
-    """Delete atomic records from the databases with this label."""
-    for database in _cached_databases(label, time.monotonic() // 60):
-        database.delete(keys)
-
-
-@lru_cache(maxsize=16)
-def _cached_databases(label: str, _minute: float) -> list[AppDatabase]:
-    return find_databases(label, 0.0)
 
 
 def django_connections() -> list["BaseDatabaseWrapper"]:

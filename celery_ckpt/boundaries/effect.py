@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.boundaries.parks import doubt_outcome, park_changed, park_if_passed_over, park_unless_safe_to_start
 from celery_ckpt.engine.core import log
-from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary
+from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryRead
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import RestoreMark
@@ -192,11 +192,10 @@ def effects_of(journal: Journal, name: str | None) -> dict[str, Any]:
     name = own.plan.undoes if name is None else name
     if name is None or not is_name(name):
         raise journal.usage_error("effects_of() takes a link's name. Only an undo may leave that out.")
-    listed = journal.retrying(lambda: store.list_boundaries(run_id, [name], KEPT_ON_REWIND))
+    listed = journal.retrying(lambda: store.effects(run_id, name))
     if own.plan.undoes is None and not journal.retrying(lambda: store.precedes(run_id, name, own)):
         raise journal.usage_error(f"No link named {name!r} comes before this one. status() lists the run's links.")
     # A mistyped name would have an undo reverse nothing.
     if not (listed or name == own.plan.undoes or journal.retrying(lambda: store.read(run_id, [name])).links):
         raise journal.usage_error(f"The run has no link named {name!r}. status() lists its links.")
-    found = journal.retrying(lambda: store.boundaries(run_id, [one.key for one in listed if one.state == "done"]))
-    return {one.name: journal.decode(one.name, one.data) for one in sorted(found.values(), key=lambda one: one.at)}
+    return {one.name: journal.decode(one.name, one.data) for one in listed if one.state == "done"}

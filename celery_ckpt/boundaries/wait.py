@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.errors import UnstorableValue, WaitTimeout
-from celery_ckpt.model.boundaries import SIGNALS, Boundary
+from celery_ckpt.model.boundaries import Boundary, answers_to
 from celery_ckpt.payload.digest import canonical
 
 
@@ -43,8 +43,10 @@ def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: fl
 
 
 def _finish_wait(journal: Journal, wait: Boundary) -> Boundary:
-    read = journal.read_boundary((SIGNALS, wait.digest))
-    signal = read.found.get((SIGNALS, wait.digest))
+    for_run, for_link = answers_to(wait)
+    # In this order: a link's own signal is stored only while the run has none, so it is always the earlier.
+    read = journal.read_boundary(for_run)
+    signal = journal.read_boundary(for_link).found.get(for_link) or read.found.get(for_run)
     # When the signal came decides, not how long a worker took to see it.
     if signal and (wait.until is None or signal.at <= wait.until):
         ended = replace(wait, state="done", data=signal.data)

@@ -19,7 +19,7 @@ _next_item: ContextVar[int | None] = ContextVar("celery_ckpt.next_item", default
 def called_as_function(task: Task) -> Iterator[None]:
     """Mark a direct call of a task, which has no link of its own."""
     item = _next_item.get()
-    context = LinkContext() if item is None else LinkContext(current_execution.get(), item)
+    context = LinkContext(None if item is None else current_execution.get(), item, task.app)
     with context_value(_plain_call, (task, context)), context_value(_next_item, None):
         yield
 
@@ -46,7 +46,7 @@ def context_of(task: Task) -> LinkContext:
     if call is None and execution is None and any(other.task is task for other in executions.copy()):
         # A random key here would quietly defeat the receiver's check for repeats.
         raise CheckpointError("self.ckpt belongs to the thread that runs the task. Read it there and pass it on.")
-    return LinkContext()
+    return LinkContext(app=task.app)
 
 
 def call_body(task: LinkTask, body: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

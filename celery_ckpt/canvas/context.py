@@ -10,9 +10,11 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
+from celery import current_app
+
+from celery_ckpt.adapter.apps import databases_of
 from celery_ckpt.adapter.options import MAX_DELAY
-from celery_ckpt.adapter.protocols import LinkTask
-from celery_ckpt.appdb.lookup import open_database
+from celery_ckpt.adapter.protocols import App, LinkTask
 from celery_ckpt.boundaries.atomic import run_atomic
 from celery_ckpt.boundaries.effect import Receiver, effects_of, run_effect
 from celery_ckpt.boundaries.iterate import Items, Loop, SavedLoop
@@ -22,6 +24,7 @@ from celery_ckpt.boundaries.step import result_of, run_step
 from celery_ckpt.boundaries.wait import sleep, wait_for
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
 from celery_ckpt.model.boundaries import AppDatabase
+from celery_ckpt.ops.run import Run
 from celery_ckpt.payload.envelope import header_of
 from celery_ckpt.payload.versions import Migrations, Schema
 from celery_ckpt.settings import Settings, TaskOptions, validate
@@ -43,7 +46,8 @@ class LinkContext:
     A task that is called as a function has no link, so its calls go straight through and nothing is stored.
     """
 
-    def __init__(self, execution: Execution | None = None, item: int | None = None) -> None:
+    def __init__(self, execution: Execution | None = None, item: int | None = None, app: App | None = None) -> None:
+        self._app = app
         self._execution = execution
         self._journal = execution.journal if execution else None
         self._prefix = "" if item is None else f"{item}/"
@@ -58,6 +62,16 @@ class LinkContext:
         """
         key = self._execution.attempt.read_key() if self._execution else str(uuid.uuid4())
         return key if self._item is None else f"{key}:{self._item}"
+
+    @property
+    def run(self) -> Run:
+        """The run that this link is part of."""
+        if self._execution is None:
+            raise InvalidBoundary("self.ckpt.run needs a run, and this task was called as a function. Send it instead.")
+        attempt = self._execution.attempt
+        run = Run(attempt.run_id, self._execution.task.app)
+        run._applied = attempt.engine.publisher.eager
+        return run
 
     @property
     def connection(self) -> Any:
@@ -136,7 +150,8 @@ class LinkContext:
     ) -> T:
         """Commit `fn(connection, *args, **kwargs)` and its record in one transaction of the app's database.
 
-        `using` is a SQLAlchemy engine, a sessionmaker (`fn` then gets a session) or a Django alias.
+        `using` is a name in `ckpt_databases`, a SQLAlchemy engine, a sessionmaker (`fn` then gets a session) or a
+        Django alias.
         """
         call, database, journal = Call(name, fn, args, kwargs), self._database(using), self._journal
         if journal is None:
@@ -270,8 +285,12 @@ class LinkContext:
         return self._prefix + name if isinstance(name, str) else name
 
     def _database(self, using: Any) -> AppDatabase:
-        settings = self._journal.engine.settings if self._journal else Settings.model_construct(store_url="")
-        return open_database(using, settings.lease, create=settings.auto_migrate)
+        if self._journal:
+            return self._journal.engine.databases.open(using)
+        # A task that is called as a function needs no store.
+        app = self._app or current_app
+        given = {"ckpt_store_url": "unused", "ckpt_databases": app.conf.get("ckpt_databases")}
+        return databases_of(app, validate(Settings, given, "the app's settings")).open(using)
 
     def _needed(self, call: str) -> Journal:
         if self._journal is None:

@@ -13,7 +13,7 @@ from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.options import RUN_OPTIONS
 from celery_ckpt.adapter.protocols import Args, Canvas, Kwargs, Options
 from celery_ckpt.canvas import submit
-from celery_ckpt.errors import InvalidRunId
+from celery_ckpt.errors import InvalidChain, InvalidRunId
 from celery_ckpt.ops.run import Run
 
 
@@ -85,6 +85,7 @@ class RunSignature(Signature):  # type: ignore[misc]
 
         run_id       makes sending twice safe. The same canvas under the same id gives the same run,
                      and another canvas under that id raises `RunConflict`
+        within       a session, a connection or a Django alias. The run starts if and only if its transaction commits
         resume       False leaves a failed run as it is when it is sent again
         fuse         True lets a worker go straight on to the next link, with no message
         allow_plain  True admits tasks that are not checkpointed
@@ -107,12 +108,16 @@ class RunSignature(Signature):  # type: ignore[misc]
     ) -> Run:
         """Send the canvas when Django's transaction commits.
 
-        The `Run` has its id at once, and is unknown to the store until then.
+        The `Run` has its id at once, and is unknown to the store until then. A process that dies right after the commit
+        never sends it, so prefer `apply_async(within=...)`.
         """
         from django.db import transaction
 
         self._refuse_misplaced_run_id(kwargs, options)
-        prepared = submit.Prepared(self.app, self._with(args, kwargs, options))
+        canvas = self._with(args, kwargs, options)
+        if canvas.options.get("within") is not None:
+            raise InvalidChain("`within` waits for the commit itself. Pass it to apply_async.")
+        prepared = submit.Prepared(self.app, canvas)
         transaction.on_commit(prepared.start, using=using)
         return prepared.run
 
@@ -206,7 +211,7 @@ class RunSignature(Signature):  # type: ignore[misc]
         Signature.__init__(made, dict(self), app=compat.own_app(self))
         given = {name: value for name, value in options.items() if value is not None}
         parts = {name: copy(part) if isinstance(part, list) else part for name, part in self._parts().items()}
-        made.update(kwargs=parts, options=deepcopy(self.options) | given)
+        made.update(kwargs=parts, options=_copied(self.options) | given)
         partial_kwargs = self.kwargs.get("kwargs", {})
         if not self.immutable:
             made["args"] = (*(args or ()), *self.args)
@@ -214,6 +219,10 @@ class RunSignature(Signature):  # type: ignore[misc]
         if partial_kwargs:
             made.kwargs["kwargs"] = partial_kwargs
         return made
+
+
+def _copied(options: Options) -> Options:
+    return {name: value if name == "within" else deepcopy(value) for name, value in options.items()}
 
 
 def _cloned(part: Canvas) -> Signature:

@@ -1,5 +1,6 @@
 """Turns a canvas that is being sent into a stored run."""
 
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,14 +16,16 @@ from celery_ckpt.adapter.context import CORRECTION, DELIVERY, switched_headers
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
 from celery_ckpt.adapter.protocols import App, Args, Canvas, Headers, Kwargs, Options, Task
 from celery_ckpt.adapter.run_options import run_options_of
-from celery_ckpt.appdb.locks import refuse_own_lock
+from celery_ckpt.appdb.locks import has_transaction_on, refuse_own_lock
 from celery_ckpt.boundaries.sends import Send
 from celery_ckpt.canvas import first_links
+from celery_ckpt.engine import relay
 from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.engine.submit import submit
-from celery_ckpt.errors import LinkFailed, UnknownRun
+from celery_ckpt.errors import InvalidChain, LinkFailed, UnknownRun
 from celery_ckpt.model.commands import Parent, Submission
 from celery_ckpt.model.names import is_name, validate_run_id
+from celery_ckpt.model.pending import AppTransaction
 from celery_ckpt.model.records import Event
 from celery_ckpt.model.tags import decode_tags, encode_tags
 from celery_ckpt.ops.run import GroupRun, Run
@@ -66,6 +69,7 @@ class Prepared:
             submission = replace(submission, parent=child_of[0], context=child_of[1], options=with_tags)
         self._send: Send | None = None
         self._is_stored = False
+        self._transaction = _transaction(self._engine, options, submission)
         if self._sender and given is None:
             switched = _switched_context(self._engine, submission, self._sender.sender_context)
             self._send = self._sender.match_run(submission.plan, self._engine, switched)
@@ -110,12 +114,16 @@ class Prepared:
         if self._send and self._send.is_made and not (self._resume or submission.continuations):
             self._is_stored = True
             return self.run
-        refuse_own_lock(engine.settings.store_url)
+        if self._transaction is None or self._send:
+            refuse_own_lock(engine.settings.store_url)
         self.record()
         if self._sender:
             parent, mark = self._sender.attempt.run, self._sender.attempt.answer.mark
             since = (parent.trusted_since or parent.created_at) if mark.covers(parent) else None
             submission = replace(submission, parent_run=parent.id, trusted_since=since)
+        if self._transaction:
+            self._write_pending(self._transaction, submission)
+            return self.run
         # An override may take a lock that only a link which runs would free.
         if (links := first_links.with_overrides(engine, submission)) and not self._on_store(self._is_taken):
             return first_links.send(self._app, engine, submission, links, self.run, self._store)
@@ -128,6 +136,13 @@ class Prepared:
         self._is_stored = True
         if self._sender and self._send:
             self._sender.sends.record_made(self._send, self._engine.store)
+
+    def _write_pending(self, transaction: AppTransaction, submission: Submission) -> None:
+        """Write the run in the caller's transaction. A link's send is never noted as made, since that may roll back."""
+        engine, compare = self._engine, self._send is None
+        if submission.named and compare and not has_transaction_on(engine.settings.store_url):
+            relay.refuse_taken_id(engine, submission)
+        relay.write_pending(engine, transaction, submission, resume=self._resume, compare=compare)
 
     def _is_taken(self) -> bool:
         with suppress(UnknownRun):
@@ -159,7 +174,8 @@ def fixed_options(app: App, canvas: Canvas) -> Options:
 def apply(app: App, canvas: Canvas, throw: bool | None) -> Run:
     """Run a canvas in this process, and raise its error if `throw` or `task_eager_propagates` says so."""
     run = send(app, canvas, applied=True)
-    if (app.conf.task_eager_propagates if throw is None else throw) and isinstance(run, Run) and run.failed():
+    has_run = isinstance(run, Run) and canvas["options"].get("within") is None
+    if (app.conf.task_eager_propagates if throw is None else throw) and has_run and run.failed():
         raise _original_error(run)
     return run
 
@@ -211,7 +227,8 @@ def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> S
     origin = Origin(has_root=root_id is not None, parent_id=parent_id, is_sent=is_sent)
     for_plan = {name: value for name, value in options.items() if name not in _CONTINUATION}
     planned = {**canvas, "options": for_plan | ({"headers": headers} if headers else {})}
-    run_options = run_options_of(options, engine.store.backend.now)
+    is_late = options.get("within") is not None and not engine.publisher.eager  # and must do without the store
+    run_options = run_options_of(options, time.time if is_late else engine.store.backend.now)
     plan = plan_of(app, engine, planned, origin, followed=bool(options.get("chain")))
     reply_to = compat.reply_address(app)
     return Submission(
@@ -227,6 +244,15 @@ def _submission(app: App, engine: Engine, canvas: Canvas, *, is_sent: bool) -> S
     )
 
 
+def _transaction(engine: Engine, options: Options, submission: Submission) -> AppTransaction | None:
+    """Return the transaction that a run is sent `within`, if any."""
+    if options.get("within") is None:
+        return None
+    if submission.options.raise_if_busy:
+        raise InvalidChain("With `within`, the run is stored after the commit, too late for if_busy='raise'.")
+    return engine.databases.transaction_of(options["within"])
+
+
 def _switched_context(engine: Engine, submission: Submission, own: Headers | None) -> Headers:
     """Return the headers that publishing would add now, and that differ from those of the sending link's run.
 
@@ -234,8 +260,8 @@ def _switched_context(engine: Engine, submission: Submission, own: Headers | Non
     """
 
     def probe() -> Headers:
-        with engine.publisher.first_message(replace(submission, run_id="unsent")) as context:
-            return switched_headers(contexts_of(engine).decode(context) or {}, own or {})
+        context = engine.publisher.sender_context(replace(submission, run_id="unsent"))
+        return switched_headers(contexts_of(engine).decode(context) or {}, own or {})
 
     # One that is new for each message, such as a time, says nothing of the work.
     first = probe()

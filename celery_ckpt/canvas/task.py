@@ -263,7 +263,7 @@ class _LazyMember(Signature):  # type: ignore[misc]
 
 
 def _asks_for_a_run(options: Options) -> bool:
-    return any(options.get(name) is not None for name in ("run_id", *run_options.NAMES))
+    return any(options.get(name) is not None for name in ("run_id", "within", *run_options.NAMES))
 
 
 def _send_as_run(task: CheckpointTask, args: Args | None, kwargs: Kwargs | None, options: Options) -> Any:

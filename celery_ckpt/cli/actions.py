@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import TypeVar
 
 import click
 
@@ -14,6 +15,8 @@ from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import ActionResult
+
+Result = TypeVar("Result", bound=ActionResult)
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,12 @@ action_options = stack(
 def act(
     run: Run,
     verbs: tuple[str, str],
-    action: Callable[..., ActionResult],
+    action: Callable[..., Result],
     how: ActionOptions,
     *,
     asks: bool = True,
     link: str | None = None,
-) -> ActionResult:
+) -> Result:
     """Show what an action would do, ask, do it, and print the result.
 
     `verbs` are as in "resume" and "Resumed". What is done is what was shown: it is refused if a link that it changes

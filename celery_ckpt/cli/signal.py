@@ -31,11 +31,14 @@ _short_form = stack(
 @click.argument("name")
 @click.option("--value", default="null", metavar="JSON", help="What wait_for returns.")
 @_subject
+@click.option("--link", help="Answer this link alone.")
 @action_options
-def signal(app: Celery, run_id: str, name: str, value: str, subject: str | None, how: ActionOptions) -> None:
+def signal(
+    app: Celery, run_id: str, name: str, value: str, subject: str | None, link: str | None, how: ActionOptions
+) -> None:
     """Answer wait_for, now or when it comes."""
     run = Run(run_id, app)
-    _send(run, name, json_value(value), _parse_subject(run.status(), subject), how)
+    _send(run, name, json_value(value), _parse_subject(run.status(), subject), link, how)
 
 
 @command("approve")
@@ -65,8 +68,7 @@ def _answer(
     link: str | None,
     how: ActionOptions,
 ) -> None:
-    # `--attempt` picks the wait to answer. A signal itself belongs to no attempt.
-    run, attempt, how = Run(run_id, app), how.attempt, replace(how, attempt=None)
+    run, attempt = Run(run_id, app), how.attempt
     status = run.status()
     about = _parse_subject(status, subject)
     waiting = [(one, one.awaits) for one in status.links if one.awaits]
@@ -78,7 +80,8 @@ def _answer(
     ]
     answered = subject is None and any(str(entry.detail).startswith(f"{name!r} =") for entry in run.history())
     if len(waits) == 1:
-        _send(run, waits[0][1].signal, value, waits[0][1].subject, how)
+        [(one, wait)] = waits
+        _send(run, wait.signal, value, wait.subject, one.name, replace(how, attempt=one.attempts))
     elif waits:
         raise InvalidAction(
             f"Several links wait: {format_names([one.name for one, _ in waits])}. Pick one with --link.", run_id=run_id
@@ -87,17 +90,17 @@ def _answer(
         advice = "See `show` and `history`. To answer ahead of time, use `signal` with the wait's exact --subject."
         raise InvalidAction(f"No such link waits. {advice}", run_id=run_id)
     else:
-        _send(run, name, value, about, how)
+        _send(run, name, value, about, None, how)
 
 
-def _send(run: Run, name: str, value: Any, subject: Any, how: ActionOptions) -> None:
+def _send(run: Run, name: str, value: Any, subject: Any, link: str | None, how: ActionOptions) -> None:
     what = f"{printable(name)} = {printable(repr(value))}" + (
         "" if subject is None else f" about {printable(repr(subject))}"
     )
-    done = act(
-        run, (f"send {what} to", f"Sent {what} to"), partial(run.signal, name, value, subject=subject), how, asks=False
-    )
-    if done.changed and not done.runs:
+    to = "to" if link is None else f"to {printable(link)} of"
+    send = partial(run.signal, name, value, subject=subject, link=link)
+    done = act(run, (f"send {what} {to}", f"Sent {what} {to}"), send, how, asks=False)
+    if done.changed and not done.delivered_to:
         click.echo(
             "Nothing goes on yet. It is kept, and answers only a wait with exactly this name and subject.", err=True
         )

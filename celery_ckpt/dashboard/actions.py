@@ -32,8 +32,8 @@ TITLES = {
     "reject": "Reject",
 }
 _WITH_VALUE = ("skip", "happened")
-_ANSWERS = ("rerun", "skip", "accept-inputs", "happened", "not-happened")
 _SIGNALS = ("approve", "reject")
+_ANSWERS = ("rerun", "skip", "accept-inputs", "happened", "not-happened", *_SIGNALS)
 
 
 @routes.route("/act", methods=["GET", "POST"])
@@ -51,9 +51,8 @@ def act() -> ResponseReturnValue:
     # An answer names its attempt, so only its own link need stand still. A sibling may keep the run moving.
     attempt = given.get("attempt", type=int)
     is_current = link is not None and link.attempts == attempt and status.cancelled == ("cancelled" in given)
-    is_signal = name in _SIGNALS and status.state == "STARTED" and not status.cancelled
-    if not (is_current and (name in _ANSWERS or is_signal)):
-        if name in (*_ANSWERS, *_SIGNALS) and status.revision != revision:
+    if not (is_current and name in _ANSWERS):
+        if name in _ANSWERS and status.revision != revision:
             raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
         hold_to(run, revision)
     action = _action(run, name, link, given.get("value", "null"))
@@ -90,7 +89,9 @@ def _action(run: Run, name: str, link: LinkStatus | None, value: str) -> Callabl
             result = _parsed(value) if name == "happened" else ...
             return partial(run.resolve, link.name, link.doubt.effect, happened=name == "happened", value=result)
         if name in _SIGNALS and link.awaits:
-            return partial(run.signal, link.awaits.signal, name == "approve", subject=link.awaits.subject)
+            return partial(
+                run.signal, link.awaits.signal, name == "approve", subject=link.awaits.subject, link=link.name
+            )
     raise InvalidAction("It has no link that this applies to.", run_id=run.id)
 
 

@@ -1,4 +1,4 @@
-"""Integrates with Django. Add "celery_ckpt.django" to INSTALLED_APPS for atomic blocks on an alias."""
+"""Integrates with Django. Add "celery_ckpt.django" to INSTALLED_APPS for atomic blocks and `within` on an alias."""
 
 from celery.contrib.django.task import DjangoTask
 

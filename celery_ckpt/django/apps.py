@@ -4,7 +4,7 @@ from django.apps import AppConfig
 
 
 class CheckpointConfig(AppConfig):  # type: ignore[misc]
-    """The Django app that owns the table of atomic records."""
+    """The Django app that owns the tables of atomic records and pending runs."""
 
     name = "celery_ckpt.django"
     label = "celery_ckpt"

@@ -7,7 +7,6 @@ from kombu.entity import Exchange, Queue
 
 from celery_ckpt.adapter import apps, compat
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.maintenance.pruner import Pruner
 
@@ -45,7 +44,7 @@ def remove(app: App, engine: Engine) -> None:
                 if engine.codec.blobs:
                     engine.codec.blobs.delete(engine.blob_folder(run.id))
                 # No copy of a drill's run goes on with the blocks that were cut short.
-                Pruner(engine, erase_records).delete_records(run.id, [replace(one, state="done") for one in atomics])
+                Pruner(engine).delete_records(run.id, [replace(one, state="done") for one in atomics])
             except Exception as error:
                 log.warning("The drill leaves blobs or atomic records of the run %r: %s", run.id, type(error).__name__)
             store.erase(run.id)

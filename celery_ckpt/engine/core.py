@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol, TypeVar
 
+from celery_ckpt.engine.breaker import CircuitBreaker
 from celery_ckpt.engine.restores import RestoreWatch
 from celery_ckpt.errors import RunDamaged, StoreRefused, StoreUnavailable, UnknownRun
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Result, Submission
 from celery_ckpt.model.names import blob_folder, clean_text
+from celery_ckpt.model.pending import AppDatabases
 from celery_ckpt.model.records import Notice
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import Codec, headers_of
@@ -59,6 +61,9 @@ class Publisher(Protocol):
     def first_message(self, submission: Submission) -> AbstractContextManager[bytes | None]:
         """Make the run's first message, to learn its sender's context. Inside, `publish` sends that very message."""
 
+    def sender_context(self, submission: Submission) -> bytes | None:
+        """Return that context for a run that is stored later. This does not use the store."""
+
     def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         """Send a link's message. Return the ticket as sent, with its lane."""
 
@@ -90,9 +95,12 @@ class Engine:
     codec: Codec
     publisher: Publisher
     catalog: Catalog
+    databases: AppDatabases
     restore_watch: RestoreWatch = field(default_factory=lambda: RestoreWatch(current_user()))
     # The runs whose messages this process drops for now, because someone holds their rows.
     locked: Turns = field(default_factory=lambda: Turns("claim the links of", first_wait=5.0))
+    # For the senders of pending runs, whom workers stand in for.
+    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
     def blob_folder(self, run_id: str) -> str:
         """Return the folder of a run's blobs."""

@@ -70,10 +70,10 @@ def _send_change(engine: Engine, change: Change) -> None:
     send_notices(engine, change.run.id, [notice for notice in change.notices if notice.kind != "state"])
 
 
-def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float) -> Ticket:
-    """Return the ticket for a link's current message."""
+def ticket_for(engine: Engine, run_id: str, link: Link, stamp: float, store: str | None = None) -> Ticket:
+    """Return the ticket for a link's current message. It names the engine's `store`, unless another is given."""
     return Ticket(
-        store=engine.store.identity(),
+        store=engine.store.identity() if store is None else store,
         namespace=engine.settings.namespace,
         run=run_id,
         link=link.name,

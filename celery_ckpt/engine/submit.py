@@ -50,18 +50,31 @@ def submit(
             else:
                 outbox.deliver(engine, replace(change, messages=messages))
             return
-    if compare and (found := plan_difference(engine, run_id, submission.plan)):
-        advice = "Use a new run id for other work, Run(id).resume() to continue the stored run, or replan to change it."
-        raise RunConflict(f"This id is taken by a different run: {found[1]}. {advice}", run_id=run_id, link=found[0])
+    if compare:
+        refuse_other_plan(engine, submission)
     if resume:
         apply_action(
             engine,
             run_id,
             partial(_resume_if_failed, engine, submission),
-            Event("resume", submission.event.who, "it was sent again"),
+            Event("resume", submission.event.who, "it was sent again", detail=submission.event.detail),
         )
     for name, continuation in submission.continuations.items():
         outbox.deliver(engine, engine.store.attach(run_id, name, continuation, engine.settings.grace))
+
+
+def refuse_other_plan(engine: Engine, submission: Submission) -> None:
+    """Raise `RunConflict` if the run that has the submission's id has other tasks or arguments."""
+    if found := plan_difference(engine, submission.run_id, submission.plan):
+        advice = "Use a new run id for other work, Run(id).resume() to continue the stored run, or replan to change it."
+        message = f"This id is taken by a different run: {found[1]}. {advice}"
+        raise RunConflict(message, run_id=submission.run_id, link=found[0])
+
+
+def has_been_sent(engine: Engine, submission: Submission) -> bool:
+    """Return whether this very submission has stored or resumed its run. Only a pending run's can be told apart."""
+    detail = submission.event.detail
+    return detail is not None and any(event.detail == detail for event in engine.store.history(submission.run_id))
 
 
 def _take_text_or_raise(engine: Engine, submission: Submission, *, resume: bool) -> None:
@@ -78,7 +91,7 @@ def _take_text_or_raise(engine: Engine, submission: Submission, *, resume: bool)
 def _resume_if_failed(
     engine: Engine, submission: Submission, snapshot: Snapshot, at: Moment, event: Event
 ) -> RunUpdate | None:
-    if snapshot.run.state != "FAILURE":
+    if snapshot.run.state != "FAILURE" or has_been_sent(engine, submission):
         return None
     if done := [link.name for link in snapshot.links if has_lost_result(engine, link)]:
         log.warning(

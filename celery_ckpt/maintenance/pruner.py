@@ -17,16 +17,13 @@ from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.backend import batches
 
 BATCH = 50
-# Deletes atomic records, given their database's label and their keys.
-Eraser = Callable[[str, Sequence[str]], None]
 
 
 class Pruner:
     """The work of the pruner thread, and of `celery ckpt prune`."""
 
-    def __init__(self, engine: Engine, erase: Eraser) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._erase = erase
         self._turns = new_turns(engine, "prune")
         periods: dict[Shelf, float | None] = {
             "own": 0.0,
@@ -98,7 +95,7 @@ class Pruner:
                 )
         for label, its_keys in keys.items():
             for some in batches(its_keys):
-                self._erase(label, some)
+                self._engine.databases.erase_records(label, some)
 
     def _delete_blobs(self, run_id: str) -> None:
         engine, blobs = self._engine, self._engine.codec.blobs

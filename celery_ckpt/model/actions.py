@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.boundaries import Boundary, address_of, is_answer
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.graph import counted_links, downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
@@ -228,15 +228,29 @@ def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
         raise InvalidAction(
             f"It has ended in {snapshot.run.state}, so nothing waits for a signal.", run_id=snapshot.run.id
         )
-    wakes = tuple(wait.link for wait in snapshot.boundaries.values() if (wait.kind, wait.digest) == ("wait", sent.name))
+    name = address_of(sent)[1]
+    addressed = () if name is None else (find_link(snapshot, name),)
+    for link in addressed:
+        if link.state == "SUCCESS":
+            raise refusal(snapshot, link, "It has committed, so it waits for no signal.")
     return RunUpdate(
         expected=snapshot.run,
         event=event,
         cancelled=snapshot.run.cancelled,
         signal=sent,
-        wakes=wakes,
+        wakes=tuple(wait.link for wait in snapshot.boundaries.values() if is_answer(sent, wait)),
+        depends_on=addressed,
         if_not_ended=True,
     )
+
+
+def delivered_to(snapshot: Snapshot, update: RunUpdate | None) -> tuple[str, ...]:
+    """Return the links that a signal answers: those that wait for it, and whose time has not run out."""
+    woken = set(update.wakes if update else ())
+    waits = (
+        (link.name, snapshot.boundaries[link.name, link.awaits or ""]) for link in snapshot.links if link.name in woken
+    )
+    return tuple(name for name, wait in waits if wait.until is None or snapshot.now <= wait.until)
 
 
 def find_link(snapshot: Snapshot, name: str) -> Link:

@@ -40,8 +40,10 @@ ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "kept additi
 QUESTION = "#is what it sends new?"
 # The names under which a link notes that its child run exists, and the generation that a redo has given its key.
 CHILD_SENT, KEY = "#child run", "#key"
-# Signals belong to the run. They are kept under this, which is no link's name.
+# Signals for the whole run are kept under this, which is no link's name.
 SIGNALS = "#signals"
+# One for a single link is kept under that link, with this before its name.
+_FOR_LINK = "#signal "
 ATOMIC_TABLE = "ckpt_atomic_records"
 TOMBSTONE = "tombstone"
 
@@ -67,6 +69,26 @@ class Boundary:
     def key(self) -> BoundaryKey:
         """The link's name and the boundary's."""
         return self.link, self.name
+
+
+def signal_key(awaited: str, link: str | None = None) -> BoundaryKey:
+    """Return where the signal for a wait with this digest is kept: the run's, or the one for a single link."""
+    return (SIGNALS, awaited) if link is None else (link, _FOR_LINK + awaited)
+
+
+def address_of(signal: Boundary) -> tuple[str, str | None]:
+    """Return what `signal_key` was given for a signal."""
+    return signal.name.removeprefix(_FOR_LINK), None if signal.link == SIGNALS else signal.link
+
+
+def answers_to(wait: Boundary) -> list[BoundaryKey]:
+    """Return where the signals that can answer a wait are kept."""
+    return [signal_key(wait.digest), signal_key(wait.digest, wait.link)]
+
+
+def is_answer(signal: Boundary, wait: Boundary) -> bool:
+    """Return whether a signal is one for this wait."""
+    return wait.kind == "wait" and signal.key in answers_to(wait)
 
 
 class HookFailed(Exception):

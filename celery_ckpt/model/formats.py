@@ -353,3 +353,8 @@ def spread_unknown(row: Row) -> Row:
 def bytes_as_json(data: bytes) -> dict[str, str]:
     """Wrap bytes as an export writes them."""
     return {"base64": base64.b64encode(data).decode()}
+
+
+def bytes_from_json(value: object) -> object:
+    """Unwrap what `bytes_as_json` made, and return anything else as it is."""
+    return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value

@@ -56,6 +56,11 @@ def run_key(namespace: str, run_id: str) -> str:
     return _key([namespace, run_id])
 
 
+def namespace_key(*names: str) -> str:
+    """Return a UUID that stands for a namespace outside the store."""
+    return _key([*names])
+
+
 def blob_folder(namespace: str, run_id: str, store: str) -> str:
     """Return the folder of a run's blobs. Its copy in another store has another."""
     return _key([namespace, run_id, store])

@@ -82,6 +82,15 @@ class Progress(NamedTuple):
     total: float | None
 
 
+def progress_of(done: float | None, total: float | None) -> Progress | None:
+    """Return a link's stored report, with whole numbers as integers, or None if it has made none."""
+    return None if done is None else Progress(_int_if_whole(done), total and _int_if_whole(total))
+
+
+def _int_if_whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
 class Membership(NamedTuple):
     """A link's part in one member of a group that has `ckpt_concurrency` or `ckpt_tolerate`.
 

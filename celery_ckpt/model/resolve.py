@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import KEPT_ON_REWIND, SIGNALS, Boundary, BoundaryKey
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, answers_to
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
@@ -49,7 +49,7 @@ def clear_boundaries(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Bounda
     for boundary in boundaries:
         dropped[boundary.key] = None
         if boundary.kind == "wait" and boundary.state == "done":
-            dropped[SIGNALS, boundary.digest] = None
+            dropped |= dict.fromkeys(answers_to(boundary))
     return dropped
 
 

@@ -47,7 +47,7 @@ class RunWrite:
     expect: Row = field(default_factory=dict)  # fields of the run's record
     if_not_ended: bool = False
     read: tuple[Link, ...] = ()  # links that it leaves alone, and that must not have moved
-    signal: Boundary | None = None  # it stores this signal if the run lacks it, and wakes the links that wait for it
+    signal: Boundary | None = None  # it stores this unless that or the run's own is there, and wakes whom it answers
     taken: tuple[Notice, ...] = ()  # it hides these for `grace` seconds, if all are still due
 
     fields: Row = field(default_factory=dict)  # of the run's record

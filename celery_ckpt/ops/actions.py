@@ -16,9 +16,9 @@ from celery_ckpt.model.boundaries import (
     CLEARED_ON_REWIND,
     KEPT_ON_REWIND,
     QUESTION,
-    SIGNALS,
     Boundary,
     BoundaryKey,
+    signal_key,
 )
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.members import (
@@ -131,6 +131,8 @@ class ActionPlanner:
         """
         names = {link.name for link in cleared}
         found = self.engine.store.list_boundaries(self.run_id, names, CLEARED_ON_REWIND)
+        if update.dropped:  # a member's name may go to another, which its signals were not meant for
+            found += self.engine.store.list_boundaries(self.run_id, update.dropped, ["signal"])
         members = self._members([name for name in update.dropped if name in names], by_hand)
         return replace(update, boundaries={**clear_boundaries(found), **changed}, values={**update.values, **members})
 
@@ -176,25 +178,27 @@ class ActionPlanner:
         raise actions.refusal(snapshot, link, f"The effect {effect!r} is not in doubt: it {known}.{instead}")
 
     def signal(
-        self, name: str, value: Any, subject: Any, snapshot: Snapshot, at: Moment, event: Event
+        self, name: str, value: Any, subject: Any, link: str | None, snapshot: Snapshot, at: Moment, event: Event
     ) -> RunUpdate | None:
-        """Plan a signal. Repeating one is accepted, and changing its value is refused."""
+        """Plan a signal, for one link or for all. Repeating one is accepted, and changing its value is refused."""
         if not is_name(name):
             raise InvalidAction(
                 f"A signal's name is text of 1 to 200 characters, not {name!r:.60}.", run_id=self.run_id
             )
         try:
-            key = (SIGNALS, digest([name, subject]))
+            awaited = digest([name, subject])
         except UnstorableValue as error:
             raise InvalidAction(f"Subjects cannot be compared: {error}", run_id=self.run_id) from None
         stored, value = self._encode(value, None)
-        if earlier := self.engine.store.boundaries(self.run_id, [key]).get(key):
+        key = signal_key(awaited, None if link is None else actions.find_link(snapshot, link).name)
+        found = self.engine.store.boundaries(self.run_id, {key, signal_key(awaited)})
+        if earlier := found.get(key) or found.get(signal_key(awaited)):
             if self._equals(earlier.data, value):
                 return None
             message = f"It has had the signal {name!r} for this subject, with another value. The first one stands."
             raise InvalidAction(message, run_id=self.run_id)
         return actions.signal(
-            Boundary(link=SIGNALS, name=key[1], kind="signal", state="done", data=stored), snapshot, event
+            Boundary(link=key[0], name=key[1], kind="signal", state="done", data=stored), snapshot, event
         )
 
     def _members(self, dropped: Collection[str], by_hand: Collection[str]) -> actions.Values:

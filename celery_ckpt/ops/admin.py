@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import RunState
@@ -25,7 +24,7 @@ class Pruning:
     def __init__(self, app: App, states: Sequence[RunState] = (), older_than: float = 0.0) -> None:
         self._app = app
         self._engine = engine_of(app)
-        self._pruner = Pruner(self._engine, erase_records)
+        self._pruner = Pruner(self._engine)
         self._states = tuple(state for state in states if state in PRUNABLE)
         self._older_than = older_than
         self.ids: list[str] = []
@@ -57,8 +56,12 @@ class Pruning:
 
 
 def upgrade(app: App) -> str:
-    """Upgrade the store's schema, and return its version."""
-    return engine_of(app).store.backend.upgrade()
+    """Upgrade the store's schema, give each named database its table of pending runs, and return the version."""
+    engine = engine_of(app)
+    version = engine.store.backend.upgrade()
+    for table in engine.databases.pending_tables():
+        table.create()
+    return version
 
 
 def upgrade_script(app: App) -> str:

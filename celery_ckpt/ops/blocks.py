@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.appdb.lookup import find_databases
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, UnreadableValue
 from celery_ckpt.model.boundaries import (
@@ -50,7 +49,7 @@ def find_record(app: App, engine: Engine, run_id: str, atomic: Boundary, *, fenc
     tombstone = AtomicRecord(key, run_key(namespace, run_id), TOMBSTONE)
     try:
         app.loader.import_default_modules()
-        databases = [one for one in find_databases(atomic.database or "", engine.settings.lease) if one.has_table()]
+        databases = [one for one in engine.databases.find(atomic.database or "") if one.has_table()]
         if not databases:
             raise LookupError(f"{atomic.database} has no table of records here")
         records = [_insert_tombstone(database, tombstone) if fence else database.find(key) for database in databases]

@@ -1,6 +1,7 @@
 """Checks that this process's code and settings could resume every unfinished run."""
 
 import inspect
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,14 +13,17 @@ from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.options import LinkOptions
 from celery_ckpt.adapter.protocols import App, Arguments, Canvas
+from celery_ckpt.engine import relay
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
-from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
+from celery_ckpt.engine.submit import has_been_sent, refuse_other_plan
+from celery_ckpt.errors import RunConflict, RunDamaged, StoreUnavailable, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import WholeRun
 from celery_ckpt.model.graph import last_of, tasks_of
+from celery_ckpt.model.pending import PENDING_TABLE, PendingRun, PendingTable
 from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.ops import restores
-from celery_ckpt.ops.queries import UNFINISHED, Filter, each_run
+from celery_ckpt.ops.queries import STUCK_AFTER, UNFINISHED, Filter, each_run
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.planner.compile import MAPS
 from celery_ckpt.planner.links import is_checkpointed
@@ -27,7 +31,7 @@ from celery_ckpt.planner.shapes import task_names
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import Hazard, newer_release_advice
 
-# How many of the newest runs are searched for stock canvases.
+# How many of the newest runs are searched for stock canvases, and how many pending ones are checked.
 _RECENT = 500
 
 
@@ -65,6 +69,8 @@ def check_runs(app: App) -> Report:
         marked = f"The store is marked as restored since {report.restored_at.isoformat(timespec='seconds')}."
         report.warnings.append(Finding(f"{marked} {restores.EXPLANATION} `db restored --clear` lifts the mark."))
     report.warnings += _stock_canvases(engine)
+    for table in engine.databases.pending_tables():
+        _check_pending(engine, table, report)
     now, on_workers = engine.store.backend.now(), engine.store.tasks()
     for run in each_run(engine, Filter(states=UNFINISHED)):
         if run.needs_newer_release:
@@ -89,6 +95,32 @@ def _stock_canvases(engine: Engine) -> list[Finding]:
                     )
                     found.setdefault(link.plan.task, Finding(message, run.id, link.name))
     return list(found.values())
+
+
+def _check_pending(engine: Engine, table: PendingTable, report: Report) -> None:
+    """Report a named database that cannot be read, and its pending runs that cannot start or that nobody starts."""
+    try:
+        rows = table.rows(relay.namespace_of(engine), _RECENT)
+    except StoreUnavailable as error:
+        report.problems.append(Finding(str(error)))
+        return
+    late = []
+    for row in rows:
+        try:
+            pending = PendingRun.decode(row.data)
+            if pending.compare and engine.store.backend.records([pending.submission.run_id]):
+                with suppress(UnknownRun):
+                    if not has_been_sent(engine, pending.submission):
+                        refuse_other_plan(engine, pending.submission)
+            elif time.time() - pending.written_at > STUCK_AFTER * engine.settings.resend_after:
+                late.append(pending.submission.run_id)
+        except (UnreadableValue, RunConflict, RunDamaged) as error:
+            advice = f"When its work is seen to, run there: DELETE FROM {PENDING_TABLE} WHERE id = {row.id!r}"
+            message = f"A run that has committed in {table.name!r} cannot start: {error} {advice}"
+            report.problems.append(Finding(message, error.run_id))
+    if late:
+        message = f"No worker has started {len(late):,} runs that {table.name!r} holds. Give workers ckpt_databases."
+        report.warnings.append(Finding(message, late[0]))
 
 
 def _check_run(

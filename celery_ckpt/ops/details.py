@@ -15,6 +15,7 @@ from celery_ckpt.model import actions
 from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND, BoundaryKind
 from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
 from celery_ckpt.model.states import LIVE_STATES
+from celery_ckpt.ops.pending import once_stored
 from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.status import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
@@ -81,7 +82,7 @@ def hold_to(run: Run, revision: int) -> None:
 def run_details(app: App, run_id: str) -> RunDetails:
     """Read a run's status, history and graph."""
     engine = engine_of(app)
-    snapshot = engine.store.read(validate_run_id(run_id))
+    snapshot = once_stored(engine, validate_run_id(run_id), lambda: engine.store.read(run_id))
     events = engine.store.history(run_id, range(1, snapshot.run.revision + 1))
     last_break = max((event.at for event in events if event.action in _BREAKS), default=0.0)
     reused = (link for link in snapshot.links if link.committed and (link.finished_at or last_break) < last_break)

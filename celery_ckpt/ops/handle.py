@@ -1,10 +1,11 @@
 """Implements the reading half of `Run`, which is an `AsyncResult` that reads the store."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, TypeVar, cast, overload
 
 from celery import Celery, current_app
 from celery.exceptions import TimeoutError as CeleryTimeoutError
@@ -19,9 +20,14 @@ from celery_ckpt.model.graph import members_of
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Link, RunRecord
 from celery_ckpt.model.states import RUN_STATES, RunState
+from celery_ckpt.ops import poller
+from celery_ckpt.ops.pending import once_stored
 from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts_of, parent_of, result_of
-from celery_ckpt.ops.status import entry_of, status_of, time_of
-from celery_ckpt.ops.views import HistoryEntry, RunStatus
+from celery_ckpt.ops.status import entry_of, run_progress, status_of, time_of
+from celery_ckpt.ops.values import link_effects, link_result
+from celery_ckpt.ops.views import HistoryEntry, RunProgress, RunStatus
+
+T = TypeVar("T")
 
 
 def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
@@ -44,7 +50,7 @@ class Status(str):
 
 
 def _read_status(run: "RunHandle") -> RunStatus:
-    return status_of(run._engine, run._engine.store.read(run.id))
+    return run._reading(lambda engine: status_of(engine, engine.store.read(run.id)))
 
 
 class _StatusAttribute:
@@ -78,7 +84,7 @@ class RunHandle(PollingResult):
     @property
     def state(self) -> RunState:
         """The run's state: STARTED, WAITING, PARKED, FAILURE, REVOKED, IGNORED, SUCCESS or UNDONE."""
-        return self._engine.store.read(self.id, ()).run.state
+        return self._record().state
 
     @property
     def result(self) -> Any:
@@ -152,7 +158,7 @@ class RunHandle(PollingResult):
 
     def ready(self) -> bool:
         """Return whether the run has ended or stopped, so that `get()` would not wait."""
-        return not self._engine.store.read(self.id, ()).run.is_live
+        return not self._record().is_live
 
     def successful(self) -> bool:
         """Return whether the run has ended in success."""
@@ -185,7 +191,7 @@ class RunHandle(PollingResult):
         began = time.monotonic()
         deadline = math.inf if timeout is None else began + timeout
         engine = self._engine
-        found = read_run_result(engine.store, engine.codec, self.id)
+        found = self._run_result()
         first, told = found.run, None
         while found.run.is_live:
             if disable_sync_subtasks:
@@ -196,7 +202,7 @@ class RunHandle(PollingResult):
                 on_message(told := news)
             left = deadline - time.monotonic()
             if left <= 0:
-                raise CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on.")
+                raise self._timed_out(timeout)
             time.sleep(min(_pause(time.monotonic() - began, first, found.run), interval, left))
             try:
                 engine.publisher.run_eagerly(self.id)
@@ -214,21 +220,58 @@ class RunHandle(PollingResult):
             callback(self.id, value)
         return value
 
+    async def aget(self, timeout: float | None = None, propagate: bool = True) -> Any:
+        """Do as `get` does, without blocking the event loop. All of a loop's waiters share one thread's polls."""
+        began, engine = time.monotonic(), self._engine
+        found = await poller.look_at(engine, self.id)
+        if found.run.is_live:
+            compat.assert_may_block()
+            left = None if timeout is None else began + timeout - time.monotonic()
+            try:
+                found = await asyncio.wait_for(poller.outcome_of(engine, self.id), left)
+            except asyncio.TimeoutError:
+                raise self._timed_out(timeout) from None
+        if propagate and found.error is not None:
+            raise found.error
+        return found.value_or_error
+
+    def progress(self) -> RunProgress:
+        """Return how many links are done, and how far the running ones are. It is one read, whatever the run's size."""
+        return self._reading(lambda engine: run_progress(*engine.store.progress(self.id)))
+
+    def result_of(self, link: str) -> Any:
+        """Return what a link returned, by its name. Raise `InvalidAction` if it has no result."""
+        return self._reading(lambda engine: link_result(engine, self.id, link))
+
+    def effects_of(self, link: str) -> dict[str, Any]:
+        """Return what a link's effects and atomic blocks gave, by their names. Only those that happened are there."""
+        return self._reading(lambda engine: link_effects(engine, self.id, link))
+
     def history(self) -> list[HistoryEntry]:
         """Return every attempt's start and end and every operator action, oldest first."""
-        return [entry_of(self._engine, event) for event in self._engine.store.history(self.id)]
+        return self._reading(lambda engine: [entry_of(engine, event) for event in engine.store.history(self.id)])
 
     @property
     def _engine(self) -> Engine:
         return engine_of(self.app, eager=self._applied)
 
-    def _run_result(self) -> RunResult:
+    def _reading(self, read: Callable[[Engine], T]) -> T:
+        """Return what `read` gives. A run that a transaction has left in the app's database is stored first."""
         engine = self._engine
-        return read_run_result(engine.store, engine.codec, self.id)
+        return once_stored(engine, self.id, lambda: read(engine))
+
+    def _record(self) -> RunRecord:
+        return self._reading(lambda engine: engine.store.read(self.id, ()).run)
+
+    def _run_result(self) -> RunResult:
+        return self._reading(lambda engine: read_run_result(engine.store, engine.codec, self.id))
+
+    def _timed_out(self, timeout: float | None) -> Exception:
+        return cast(Exception, CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on."))
 
     def _plan(self) -> tuple[Links, Link]:
         """Return the links as they were planned, and the one whose result is the run's."""
-        links = {link.name: link for link in self._engine.store.planned_links(self.id)}
+        links = {link.name: link for link in self._reading(lambda engine: engine.store.planned_links(self.id))}
         return links, next(link for link in links.values() if not (link.plan.successors or link.plan.parent))
 
     def _group(self) -> tuple[Links, Link]:

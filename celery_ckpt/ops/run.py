@@ -24,7 +24,7 @@ from celery_ckpt.ops.actions import ActionPlanner
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.replan import replan
 from celery_ckpt.ops.undo import UndoPlanner, redo_run, undo_run
-from celery_ckpt.ops.views import ActionResult
+from celery_ckpt.ops.views import ActionResult, SignalResult
 
 _READS: dict[str, Reads] = {"cancel": "record", "resume": "outline"}
 
@@ -188,18 +188,27 @@ class Run(RunHandle):
         value: Any = None,
         *,
         subject: Any = None,
+        link: str | None = None,
+        attempt: int | None = None,
         reason: str | None = None,
         dry_run: bool = False,
         if_revision: int | None = None,
-    ) -> ActionResult:
-        """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins."""
-        decide = partial(self._planner(dry_run).signal, name, value, subject)
+    ) -> SignalResult:
+        """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins.
+
+        With `link`, it answers that link alone. Without, it answers every link that waits for it.
+        """
+        if link is None and attempt is not None:
+            raise InvalidAction("An attempt is one link's. Name that too.", run_id=self.id)
+        decide = partial(self._planner(dry_run).signal, name, value, subject, link)
         # History is not encrypted.
         said = f" = {value!r:.200}" + ("" if subject is None else f" about {subject!r:.500}")
         detail = repr(name) + (
             (f" = {value}" if isinstance(value, bool) else "") if self._engine.codec.cipher else said
         )
-        return self._act("signal", None, decide, reason, dry_run, if_revision, detail)
+        snapshot, update = self._apply("signal", link, decide, reason, dry_run, if_revision, detail, attempt)
+        delivered_to = actions.delivered_to(snapshot, update)
+        return SignalResult(update is not None, *actions.preview(snapshot, update), delivered_to)
 
     def accept_inputs(
         self,
@@ -234,6 +243,23 @@ class Run(RunHandle):
         detail: str | None = None,
         attempt: int | None = None,
     ) -> ActionResult:
+        snapshot, update = self._apply(action, link, decide, reason, dry_run, if_revision, detail, attempt)
+        if action == "cancel":  # it has not waited for its links to be read
+            with suppress(RunDamaged):
+                snapshot = self._engine.store.read(self.id)
+        return ActionResult(update is not None, *actions.preview(snapshot, update))
+
+    def _apply(
+        self,
+        action: str,
+        link: str | None,
+        decide: Decision,
+        reason: str | None,
+        dry_run: bool,
+        if_revision: int | None,
+        detail: str | None,
+        attempt: int | None,
+    ) -> tuple[Snapshot, RunUpdate | None]:
         def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
             if link is not None:
                 actions.refuse_reversed(snapshot, link)
@@ -258,19 +284,12 @@ class Run(RunHandle):
             link=link,
             detail=detail and clean_text(detail),
         )
-        snapshot, update = apply_action(
-            self._engine,
-            self.id,
-            answer,
-            event,
-            dry_run=dry_run,
-            if_revision=if_revision,
-            reads=_READS.get(action, "links"),
+        reads = _READS.get(action, "links")
+        return self._reading(
+            lambda engine: apply_action(
+                engine, self.id, answer, event, dry_run=dry_run, if_revision=if_revision, reads=reads
+            )
         )
-        if action == "cancel":  # it has not waited for its links to be read
-            with suppress(RunDamaged):
-                snapshot = self._engine.store.read(self.id)
-        return ActionResult(update is not None, *actions.preview(snapshot, update))
 
 
 class GroupRun(Run):

@@ -1,5 +1,6 @@
 """Turns the store's records into the views that users get, and words the reason for a run's state."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timezone
 
@@ -9,9 +10,9 @@ from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import CheckpointError, UnreadableValue
 from celery_ckpt.model.graph import counted_links, tasks_of
 from celery_ckpt.model.names import idempotency_key
-from celery_ckpt.model.records import CHECKS, CHILD, Event, Link, Progress, RunRecord, Snapshot
+from celery_ckpt.model.records import CHECKS, CHILD, Event, Link, Progress, RunRecord, Snapshot, progress_of
 from celery_ckpt.model.tags import decode_tags
-from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunStatus, RunSummary
+from celery_ckpt.ops.views import Awaited, Doubt, HistoryEntry, LinkStatus, RunProgress, RunStatus, RunSummary
 from celery_ckpt.payload.failures import Failure
 
 
@@ -58,6 +59,19 @@ def summary_of(run: RunRecord) -> RunSummary:
     )
 
 
+def run_progress(run: RunRecord, running: Mapping[str, Progress | None]) -> RunProgress:
+    """Return a run's counts of links."""
+    return RunProgress(
+        state=run.state,
+        done=run.tally["SUCCESS"],
+        failed=run.tally["FAILURE"] + run.tolerated,
+        waiting=run.tally["WAITING"],
+        parked=run.tally["PARKED"],
+        total=sum(run.tally.values()) + run.tolerated,
+        running=dict(sorted(running.items())),
+    )
+
+
 def cursor_of(run: RunRecord) -> str:
     """Return the cursor that lists the runs after this one."""
     return f"{run.created_at!r}:{run.id.encode().hex()}"
@@ -90,9 +104,7 @@ def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
         error=failure.summary if failure else None,
         traceback=(failure.traceback or None) if failure else None,
         worker=link.worker,
-        progress=None
-        if link.done is None
-        else Progress(_int_if_whole(link.done), link.total and _int_if_whole(link.total)),
+        progress=progress_of(link.done, link.total),
         heartbeat_age=link.lease.until and max(0.0, snapshot.now + engine.settings.lease - link.lease.until),
         parked_by=link.parked_by,
         size=link.cost.stored_bytes,
@@ -110,10 +122,6 @@ def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
         started_at=_optional_time(link.started_at),
         finished_at=_optional_time(link.finished_at),
     )
-
-
-def _int_if_whole(number: float) -> float:
-    return int(number) if number == int(number) else number
 
 
 def _doubt(engine: Engine, snapshot: Snapshot, link: Link) -> Doubt | None:

@@ -1,6 +1,5 @@
 """Exports and imports whole runs as JSON Lines. The lines are a stored format."""
 
-import base64
 import codecs
 import gzip
 import io
@@ -29,6 +28,7 @@ from celery_ckpt.model.formats import (
     Row,
     StoredForm,
     bytes_as_json,
+    bytes_from_json,
     gather_unknown,
     spread_unknown,
 )
@@ -245,7 +245,7 @@ def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Row]]:
             line = json.loads(raw.lstrip("\ufeff"))
             if line.pop("crc") != _crc(line):
                 raise _line_error(number, "its checksum is wrong, so it was damaged or edited")
-            yield number, {name: _decode_bytes(value) for name, value in line.items()}
+            yield number, {name: bytes_from_json(value) for name, value in line.items()}
         except InvalidExport:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError, EOFError, OSError, zlib.error):
@@ -262,10 +262,6 @@ def _as_text(file: IO[bytes]) -> IO[str]:
         return gzip.open(stream, "rt", encoding="utf-8", errors="replace")
     wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
-
-
-def _decode_bytes(value: object) -> object:
-    return base64.b64decode(value["base64"]) if isinstance(value, dict) and "base64" in value else value
 
 
 def _crc(line: Row) -> int:

@@ -122,3 +122,23 @@ class ActionResult:
     changed: bool
     reuses: tuple[str, ...]
     runs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SignalResult(ActionResult):
+    """What a signal did or would do. It is `delivered_to` no link if it is only kept, or is a repeat."""
+
+    delivered_to: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunProgress:
+    """How many of a run's `total` links are done, have failed, wait, or are parked."""
+
+    state: RunState
+    done: int
+    failed: int  # with those that were tolerated
+    waiting: int
+    parked: int
+    total: int
+    running: Mapping[str, Progress | None]  # by link, what it last reported

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery_ckpt.adapter.options import RUN_OPTIONS
 from celery_ckpt.adapter.protocols import Args, Canvas, Kwargs, Options
+from celery_ckpt.errors import InvalidChain
 from celery_ckpt.planner.groups import GROUP_OPTIONS
 from celery_ckpt.planner.shapes import kind_of, members_of
 
@@ -25,6 +26,8 @@ def split_child(signature: Canvas) -> tuple[Canvas, Options, Options]:
     They are kept apart since only the canvas must be the same when the parent is sent again.
     """
     canvas = _as_data(signature)
+    if canvas["options"].get("within") is not None:
+        raise InvalidChain("A child run starts when its parent reaches it. Give `within` to the outermost canvas.")
     # A group's are about its own members.
     of_link = (*_OF_THE_LINK, *(GROUP_OPTIONS if kind_of(canvas) in (None, "chain") else ()))
     of_run = {name: canvas["options"].pop(name) for name in RUN_OPTIONS if name in canvas["options"]}

@@ -14,7 +14,7 @@ from celery_ckpt.errors import RunPruned, StoreUnavailable, UnknownRun
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.damage import damage_error
-from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
 from celery_ckpt.model.states import RunState
 from celery_ckpt.model.writes import RunWrite
@@ -101,6 +101,12 @@ class Backend(Protocol):
 
     def read_record(self, run_id: str) -> tuple[RunRecord, float]:
         """Return a run's record, even a pruned or damaged one, and the time, in one round trip."""
+
+    def read_progress(self, run_id: str) -> tuple[RunRecord, dict[str, Progress | None]]:
+        """Return a run's record as `read_record` does, and its running links' reports, in one round trip.
+
+        Those links are found by their leases, so the cost does not grow with the run.
+        """
 
     def read_run(
         self,

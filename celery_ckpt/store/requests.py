@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from celery_ckpt.model.boundaries import address_of
 from celery_ckpt.model.commands import CLAIM_LIMIT, INLINE_LIMIT, MAX_MESSAGES, BoundaryWrite, Claim
 from celery_ckpt.model.formats import BOUNDARY, EVENT, Row, state_row
 from celery_ckpt.model.records import FORMAT, Event, Link
@@ -54,6 +55,7 @@ def of_boundary(run_id: str, write: BoundaryWrite) -> Row:
 def of_write(write: RunWrite, state_of: Callable[[Link], Row]) -> Row:
     """Return what the requests for a write have in common. New records and values are each server's own matter."""
     given = [[*notice[:3], parts] for notice, parts in write.given.items()]
+    awaited, link = address_of(write.signal) if write.signal else (None, None)
     return {
         "run": write.run_id,
         **_LIMITS,
@@ -62,7 +64,8 @@ def of_write(write: RunWrite, state_of: Callable[[Link], Row]) -> Row:
         "expect": write.expect,
         "if_not_ended": write.if_not_ended,
         "guards": write.guards,
-        "signal": write.signal and write.signal.name,
+        "signal": awaited,
+        "signal_link": link,
         "taken": [notice[:3] for notice in write.taken],
         "given": given,
         "fields": write.fields,

@@ -7,10 +7,10 @@ takes them from the outbox.
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.commands import BoundaryRead, Result
 from celery_ckpt.model.graph import splice_replacements
-from celery_ckpt.model.records import Cost, Event, Link, RestoreMark, Snapshot, ValueKey, ValueKind
+from celery_ckpt.model.records import Cost, Event, Link, Progress, RestoreMark, RunRecord, Snapshot, ValueKey, ValueKind
 from celery_ckpt.store import queries
 from celery_ckpt.store.backend import check_usable
 from celery_ckpt.store.outbox import Outbox
@@ -46,6 +46,12 @@ class Store(Outbox, RunQueries):
         run, now = self.backend.read_record(run_id)
         check_usable(run, write=False, pruned=False)
         return Snapshot(run, (), now)
+
+    def progress(self, run_id: str) -> tuple[RunRecord, dict[str, Progress | None]]:
+        """Return a run's record, and what each of its running links last reported."""
+        run, running = self.backend.read_progress(run_id)
+        check_usable(run, write=False, pruned=False)
+        return run, running
 
     def read_member(self, run_id: str, last: str) -> Snapshot:
         """Return a snapshot with the links of the member that ends in the named one, read one after another."""
@@ -107,6 +113,16 @@ class Store(Outbox, RunQueries):
     ) -> list[Boundary]:
         """Return the boundaries of these links and kinds, without their data."""
         return self.backend.read_run(run_id, lambda run: run.list_boundaries(links, kinds))
+
+    def effects(self, run_id: str, link: str) -> list[Boundary]:
+        """Return a link's effects and atomic blocks, in the order of their last writes. Those done have their data."""
+
+        def read(run: RunView) -> list[Boundary]:
+            listed = {one.key: one for one in run.list_boundaries([link], KEPT_ON_REWIND)}
+            done = run.boundaries([key for key, one in listed.items() if one.state == "done"])
+            return sorted((listed | done).values(), key=lambda one: one.at)
+
+        return self.backend.read_run(run_id, read)
 
     def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None = None) -> BoundaryRead | None:
         """Read a boundary for a running attempt, and whether its run has halted. Return None if it is fenced."""

@@ -1,7 +1,9 @@
 """Adds the bootsteps that switch recovery on in every worker of an app that has a `CheckpointTask`."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from celery import bootsteps, signals
 from kombu.asynchronous.timer import Entry
@@ -11,7 +13,7 @@ from celery_ckpt.adapter.apps import engine_of, observe, start_worker_engine
 from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.appdb.lookup import close_old_django_connections, erase_records
+from celery_ckpt.appdb.lookup import close_old_django_connections
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.maintenance.inflight import report_dead_children
@@ -19,6 +21,7 @@ from celery_ckpt.maintenance.leases import LeaseKeeper
 from celery_ckpt.maintenance.notices import NoticeSender
 from celery_ckpt.maintenance.periodic import PeriodicThread
 from celery_ckpt.maintenance.pruner import Pruner
+from celery_ckpt.maintenance.relay import Relay
 from celery_ckpt.maintenance.sweeper import Sweeper
 from celery_ckpt.maintenance.waker import Waker
 from celery_ckpt.model.commands import Change
@@ -31,7 +34,7 @@ PREFETCH_LEASES = 4
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Checks a worker's settings, and runs its heartbeat, sweeper, waker, notifier and pruner."""
+    """Checks a worker's settings, and runs its heartbeat, sweeper, waker, notifier, pruner and relays."""
 
     requires = ("celery.worker.components:Pool",)
 
@@ -49,6 +52,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             if worker.app.conf.task_always_eager:
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = start_worker_engine(worker.app)
+            self._engine.databases.pending_tables()
             self._engine.restore_watch.open()
             self._engine.store.identity()
         except StoreUnavailable as error:
@@ -57,7 +61,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SystemExit(f"celery_ckpt: {error}") from None
 
     def start(self, worker: Worker) -> None:
-        """Start the five threads."""
+        """Start five threads, and one for each named database."""
         settings, in_flight = self._engine.settings, in_flight_of(worker.app)
         tasks = {
             name: is_checkpointed(task) and not compat.takes_over_execution(task)
@@ -80,9 +84,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
             with monitors.sending_events(worker.hostname if is_monitored else None):
                 while unreported:
                     observe(worker.app, own_engine, unreported.popleft())
-            # A result backend may use Django's database, whose connections only a task's end would renew.
-            close_old_django_connections()
-            return send_notices()
+            return _with_fresh_connections(send_notices)
 
         def report(change: Change) -> None:
             unreported.append(change)
@@ -105,8 +107,11 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         waker = Waker(own_engine, has_rates=any(limit.rate for limit in limits_of(worker.app)))
         PeriodicThread("waker", waker.sweep, settings.sweep_interval, done, lambda: waker.pause).start()
         # Apart from the sweeper, because a blob store or the app's database may be slow.
-        pruner = Pruner(own_engine, erase_records)
+        pruner = Pruner(own_engine)
         PeriodicThread("pruner", pruner.sweep, 5 * settings.sweep_interval, done).start()
+        for table in own_engine.databases.pending_tables():
+            relay = partial(_with_fresh_connections, Relay(own_engine, table).sweep)
+            PeriodicThread(f"{table.name} relay", relay, settings.sweep_interval, done).start()
 
     def close(self, worker: Worker) -> None:
         """Tell the pool's children that the worker is shutting down."""
@@ -135,6 +140,12 @@ class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
         in_flight_of(consumer.app).forget_waiting()
 
     shutdown = stop
+
+
+def _with_fresh_connections(sweep: Callable[[], bool]) -> bool:
+    # A result backend may use Django's database, whose connections only a task's end would renew.
+    close_old_django_connections()
+    return sweep()
 
 
 def _begin_shutdown(**_: object) -> None:

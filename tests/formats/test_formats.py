@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned
 from celery_ckpt.adapter.messages import ticket_text
-from celery_ckpt.appdb import lookup
+from celery_ckpt.appdb import heap
 from celery_ckpt.model.names import run_key
 from celery_ckpt.model.ticket import Ticket
 from tests.formats import dumps, scenario
@@ -64,6 +64,9 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
         "waiting": "WAITING",
         **dict.fromkeys(["paying", "posting", "in flight"], "STARTED"),
     }
+    by_task = {run["id"] for run in lab.cli("ls", "--task", world.close.name, "--json")}
+    assert by_task == {"failed", "encrypted", "in flight"}
+    assert len(lab.cli("ls", "--updated-within", "9999w", "--json")) == 7
     with pytest.raises(RunPruned):
         lab.start(world.read.s(), run_id="pruned")
     assert went_on("done", lambda run: lab.start(world.read.s(), run_id="done")) == (STATEMENT, [])
@@ -84,7 +87,7 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     copys = Path("blobs", run_key("formats", "failed"), "0" * 32)
     copys.parent.mkdir(exist_ok=True), copys.touch()
     # The captured URL is relative, so an engine that the last test's pruning made leads to that test's folder.
-    lookup._cached_databases.cache_clear(), gc.collect()
+    heap._engines_in.cache_clear(), gc.collect()
     lab.cli("prune", "--state", "SUCCESS", "--older-than", "0", "--yes")
     assert list(Path("blobs").glob("*/*")) == [copys]
     with world.books.connect() as connection:

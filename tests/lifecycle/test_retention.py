@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
 
 from celery_ckpt import Run, RunPruned, UnknownRun, chain
-from celery_ckpt.appdb.lookup import erase_records
 from celery_ckpt.engine import faults
 from celery_ckpt.maintenance.pruner import Pruner
 from tests.support.kinds import on_each_store
@@ -86,11 +86,12 @@ def test_blobs_and_atomic_records_go_first_and_a_half_pruned_run_is_finished_lat
 
     run = lab.start(book.s())
     assert remains() == (1, 1)
-    Pruner(lab.engine, lambda label, key: 1 / 0).sweep()
+    with mock.patch.object(lab.engine.databases, "erase_records", side_effect=OSError):
+        Pruner(lab.engine).sweep()
     with pytest.raises(RunPruned):
         run.rewind("book")
     assert (remains(), lab.engine.store.run_record("run").shelf) == ((0, 1), "own")
-    assert Pruner(lab.engine, erase_records).prune("run", lambda *_: True)
+    assert Pruner(lab.engine).prune("run", lambda *_: True)
     assert (remains(), books.entries()) == ((0, 0), ["a"])
 
 
@@ -124,7 +125,7 @@ def test_a_pruner_that_another_overtakes_at_any_step_reports_the_run_as_gone(lab
     real = getattr(backend, step)
 
     def prune():
-        return Pruner(lab.engine, erase_records).prune(run.id, lambda *_: True)
+        return Pruner(lab.engine).prune(run.id, lambda *_: True)
 
     def overtaken(*args, **kwargs):
         monkeypatch.setattr(backend, step, real)

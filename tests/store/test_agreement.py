@@ -8,7 +8,7 @@ import pytest
 
 from celery_ckpt import InvalidAction
 from celery_ckpt.model import actions, undo
-from celery_ckpt.model.boundaries import SIGNALS, Boundary
+from celery_ckpt.model.boundaries import Boundary, signal_key
 from celery_ckpt.model.commands import BoundaryWrite, Plan
 from celery_ckpt.model.graph import connect_links
 from celery_ckpt.model.records import Event, Link, Membership
@@ -98,7 +98,8 @@ def operate(dice, store, run_id):
 
 
 def signal(dice, store, run_id):
-    sent = Boundary(link=SIGNALS, name="go", kind="signal", state="done", data=b"yes")
+    link, name = signal_key("go", dice.choice([None, *"abc"]))
+    sent = Boundary(link=link, name=name, kind="signal", state="done", data=b"yes")
     return store.update_run(actions.signal(sent, store.read(run_id), Event("signal", "operator")), LONG)
 
 

@@ -15,7 +15,7 @@ from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreUnavailable, Unk
 from celery_ckpt.model.boundaries import BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
-from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
 from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
@@ -172,6 +172,15 @@ class RedisBackend(Backend):
         if (stored := found[self.keys.run(run_id), RUN]) is None:
             raise self._missing(run_id)
         return self._record(run_id, stored), now
+
+    @override
+    def read_progress(self, run_id: str) -> tuple[RunRecord, dict[str, Progress | None]]:
+        self.identity()
+        record, *running = self.server.run("running", [self.keys.run(run_id), self.keys.timer("lease_until")], [run_id])
+        if record is None:
+            raise self._missing(run_id)
+        reports = {name.decode(): layout.load_progress(run_id, state) for name, state in running}
+        return self._record(run_id, record), reports
 
     @override
     def read_run(

@@ -6,6 +6,11 @@ local function notice_key(notice)
   return notice[1] .. '\0' .. notice[2] .. '\0' .. notice[3]
 end
 
+-- Whether the run has a signal for a wait with this digest, or the link has one of its own.
+local function has_signal(awaited, name)
+  return get('boundary:#signals\0' .. awaited) or (name and get('boundary:' .. name .. '\0#signal ' .. awaited))
+end
+
 local function may_change()
   for field, value in pairs(request.expect) do
     if (given(run[field]) or 0) ~= (given(value) or 0) then return false end
@@ -22,7 +27,8 @@ local function may_change()
   for _, notice in ipairs(request.taken) do
     if not due[notice_key(notice)] then return false end
   end
-  return not (request.if_not_ended and has_ended()) and not (given(request.signal) and get(request.signal_field))
+  local is_repeat = given(request.signal) and has_signal(request.signal, given(request.signal_link))
+  return not (request.if_not_ended and has_ended()) and not is_repeat
 end
 
 local function queue(link, delay, not_before)
@@ -108,7 +114,7 @@ local function find_woken(ready, has_checked)
   for _, name in ipairs(waiting) do
     local link = link_of(name)
     local wait = link.awaits and cjson.decode(get('boundary:' .. name .. '\0' .. link.awaits) or '{}') or {}
-    local is_answered = wait.kind == 'wait' and get('boundary:#signals\0' .. wait.digest)
+    local is_answered = wait.kind == 'wait' and has_signal(wait.digest, name)
     if is_answered or (link.needs and (has_checked or renewed[link.needs])) then ready[#ready + 1] = name end
   end
 end

@@ -22,7 +22,7 @@ from celery_ckpt.model.formats import (
     spread_unknown,
     state_row,
 )
-from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKey
+from celery_ckpt.model.records import Event, Link, Progress, RestoreMark, RunRecord, ValueKey, progress_of
 from celery_ckpt.model.tags import Term
 from celery_ckpt.store.backend import LinkKey
 
@@ -189,6 +189,13 @@ def load_link(run_id: str, name: bytes, plan: bytes, state: bytes) -> tuple[int,
     with loading(run_id):
         row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name.decode()}
         return int(row.pop("position")), load(LINK, row)
+
+
+def load_progress(run_id: str, state: bytes) -> Progress | None:
+    """Decode the progress report in a link's state."""
+    with loading(run_id):
+        row = json.loads(state.decode())
+        return progress_of(row.get("done"), row.get("total"))
 
 
 def load_run(run_id: str, stored: bytes) -> RunRecord:

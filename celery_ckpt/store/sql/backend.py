@@ -11,7 +11,7 @@ from celery_ckpt.errors import RunDamaged
 from celery_ckpt.model.boundaries import BoundaryKey
 from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Claim, Claimed, Search
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
-from celery_ckpt.model.records import Lane, Link, Listing, RestoreMark, RunRecord, Shelf
+from celery_ckpt.model.records import Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf, progress_of
 from celery_ckpt.model.semaphores import Entry, Semaphore, load_semaphore
 from celery_ckpt.model.states import RunState
 from celery_ckpt.model.writes import RunWrite
@@ -56,6 +56,9 @@ _FOR_ATTEMPT = (
     .where(links.c.name == sa.bindparam("holding"), links.c.token == sa.bindparam("its_token"))
     .order_by(boundaries.c.part)
 )
+# The sum keeps planners from the index of all the run's links.
+_RUNNING = sa.and_(links.c.namespace == sa.bindparam("ns"), links.c.lease_until > 0, links.c.run_pk + 0 == runs.c.pk)
+_PROGRESS = RUN_BY_ID.add_columns(links.c.name, links.c.done, links.c.total).outerjoin(links, _RUNNING)
 # Format 1 has the slots below PULSE_SLOTS, and they tell its workers apart.
 _PULSE = sa.select(pulses.c.at).where(pulses.c.slot == sa.bindparam("own_slot") + PULSE_SLOTS)
 _LANE_NAMES = sa.select(lanes.c.name).where(lanes.c.namespace == sa.bindparam("ns"))
@@ -178,6 +181,13 @@ class SqlBackend(Backend):
         for row in self._select(self._record, run_id=run_id):
             return rows.run_of(row), float(row["now"])
         raise unknown_run(run_id, self.database.label, self._namespace)
+
+    @override
+    def read_progress(self, run_id: str) -> tuple[RunRecord, dict[str, Progress | None]]:
+        if not (found := self._select(_PROGRESS, run_id=run_id)):
+            raise unknown_run(run_id, self.database.label, self._namespace)
+        running = {row["name"]: progress_of(row["done"], row["total"]) for row in found if row["name"] is not None}
+        return rows.run_of(found[0]), running
 
     @override
     def read_run(

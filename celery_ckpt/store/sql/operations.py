@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from typing_extensions import override
 
 from celery_ckpt.model import transitions
-from celery_ckpt.model.boundaries import SIGNALS
+from celery_ckpt.model.boundaries import address_of, answers_to, is_answer, signal_key
 from celery_ckpt.model.commands import CLAIM_LIMIT, MAX_MESSAGES, BoundaryRead, BoundaryWrite, Change, Claim, Claimed
 from celery_ckpt.model.formats import Row
 from celery_ckpt.model.records import CHECKS, Link, RunRecord
@@ -177,7 +177,7 @@ def _may_change(run: RunWriter, write: RunWrite, stored: dict[str, Link], now: f
         and not (write.if_not_ended and record.has_ended)
         and all(name in stored and is_as_expected(stored[name], expected) for name, expected in write.guards)
         and not (ending and ending.if_lapsed and (stored[ending.link].lease.until or 0.0) > now)
-        and not (write.signal and run.boundaries([write.signal.key]))
+        and not (write.signal and run.boundaries({write.signal.key, signal_key(address_of(write.signal)[0])}))
         and all(notice[:3] in due for notice in write.taken)
     )
 
@@ -223,15 +223,15 @@ def _with_own_changes(record: RunRecord, write: RunWrite, at: Moment) -> RunReco
 def _find_woken(run: RunWriter, write: RunWrite, *, has_checked: bool) -> list[Link]:
     """Return the waiting links whose signal, renewal or check this write brings."""
     if write.signal or write.renewed or has_checked:
-        waiting, signals = run.waiting(), [write.signal.name] if write.signal else []
+        waiting, signals = run.waiting(), [write.signal] if write.signal else []
     else:  # the signal of a link that begins to wait may have come since its body looked, and woken nothing
         waiting, signals = [link for _, link in write.moves if write.ending and link and link.awaits], None
     waits = [
         one for one in run.boundaries([(w.name, w.awaits) for w in waiting if w.awaits]).values() if one.kind == "wait"
     ]
     if signals is None:
-        signals = [name for _, name in run.boundaries([(SIGNALS, wait.digest) for wait in waits])]
-    answered = {wait.link for wait in waits if wait.digest in signals}
+        signals = list(run.boundaries([key for wait in waits for key in answers_to(wait)]).values())
+    answered = {wait.link for wait in waits if any(is_answer(signal, wait) for signal in signals)}
     woken = [
         one.name for one in waiting if one.name in answered or one.needs in write.renewed or (one.needs and has_checked)
     ]

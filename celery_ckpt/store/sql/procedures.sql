@@ -245,6 +245,14 @@ BEGIN
   RETURN jsonb_build_object('now', now, 'halted', halted, 'saved', saves, 'mark', CASE WHEN mark.at >= 0 THEN mark END);
 END $$;
 
+-- Returns whether the run has a signal for a wait with this digest, or the link has one of its own.
+CREATE OR REPLACE FUNCTION ckpt_has_signal(run_pk bigint, awaited text, link text) RETURNS bool LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+BEGIN
+  RETURN EXISTS (SELECT FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run_pk, '#signals', awaited))
+    OR EXISTS (SELECT FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run_pk, link, '#signal ' || awaited));
+END $$;
+
 -- Returns whether a write's preconditions hold, and locks the links that it depends on.
 CREATE OR REPLACE FUNCTION ckpt_may_change(run ckpt_runs, request jsonb, now float8) RETURNS bool LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -265,8 +273,7 @@ BEGIN
     IF NOT FOUND THEN RETURN false; END IF;
   END LOOP;
   IF request ->> 'signal' IS NOT NULL THEN
-    RETURN NOT EXISTS (
-      SELECT FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run.pk, '#signals', request ->> 'signal'));
+    RETURN NOT ckpt_has_signal(run.pk, request ->> 'signal', request ->> 'signal_link');
   END IF;
   RETURN request -> 'taken' = '[]' OR NOT EXISTS (
     SELECT jsonb_array_elements(request -> 'taken') EXCEPT
@@ -380,15 +387,14 @@ BEGIN
     ready := ready || ARRAY(
       SELECT l.name::text FROM ckpt_links AS l WHERE l.run_pk = run.pk AND l.state = 'WAITING' AND (
         request -> 'renewed' ? l.needs OR (l.needs IS NOT NULL AND was_checking AND run.checks = 0)
-        OR request ->> 'signal' = (SELECT b.digest FROM ckpt_boundaries AS b
+        OR coalesce(request ->> 'signal_link', l.name) = l.name AND request ->> 'signal' = (SELECT b.digest FROM ckpt_boundaries AS b
           WHERE (b.run_pk, b.link, b.name, b.part) = (run.pk, l.name, l.awaits, 0) AND b.kind = 'wait'))
       ORDER BY l.position);
   ELSIF event ->> 'state' = 'WAITING' THEN
     -- Its signal may have come since the body looked, and woken nothing.
     SELECT l.awaits INTO name FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, ended);
     SELECT b.digest INTO name FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run.pk, ended, name) AND b.kind = 'wait';
-    PERFORM FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run.pk, '#signals', name);
-    IF FOUND THEN ready := ready || ended; END IF;
+    IF ckpt_has_signal(run.pk, name, ended) THEN ready := ready || ended; END IF;
   END IF;
 
   LOOP

@@ -117,7 +117,7 @@ def _index_stored_runs() -> None:
     # MySQL would take names that differ in case for one.
     task = sa.cast(links.c.task, sa.Text().with_variant(sa.LargeBinary(), "mysql", "mariadb"))
     is_indexed = sa.exists().where(terms.c.run_pk == runs.c.pk, terms.c.kind == "task", terms.c.name == task)
-    tasks: sa.Select[Any] = (
+    tasks: sa.Select[Any, Any, Any, Any, Any] = (
         sa.select(runs.c.pk, sa.literal_column("'task'"), task, runs.c.namespace, runs.c.created_at)
         .where(links.c.run_pk == runs.c.pk, sa.func.char_length(links.c.task).between(1, 200), ~is_indexed)
         .distinct()
