@@ -10,7 +10,7 @@ import pytest
 from celery import _state, current_app
 
 from celery_ckpt.adapter.apps import overrides_for_all
-from tests.docs import manual, walks
+from tests.docs import app_walks, manual, walks
 from tests.docs.samples import NOT_WALKED, Page, samples_of, walk_name
 
 UNDER_DJANGO = ("docs/how-to/dashboard.md", "docs/how-to/django.md")
@@ -34,9 +34,9 @@ def test_the_samples_of(name):
     if name in UNDER_DJANGO:
         subprocess.run([sys.executable, "-m", "tests.docs.django_walks", name], check=True)
         return
-    assert hasattr(walks, walk_name(name)), f"{name} has samples. Add {walk_name(name)}(page) to tests/docs/walks.py."
-    page = Page(name)
-    getattr(walks, walk_name(name))(page)
+    walk = (vars(walks) | vars(app_walks)).get(walk_name(name))
+    assert walk, f"{name} has samples. Add {walk_name(name)}(page) to tests/docs/walks.py."
+    walk(page := Page(name))
     page.assert_all_ran()
 
 

@@ -12,7 +12,7 @@ import pytest
 import sqlalchemy as sa
 from celery import signals
 
-from celery_ckpt import CheckpointTask, Run, chain
+from celery_ckpt import CheckpointTask, Run, chain, group
 from celery_ckpt.ops import transfer
 from celery_ckpt.ops.queries import Filter
 from celery_ckpt.signals import run_overdue, run_state_changed
@@ -117,9 +117,12 @@ def approvals(page):
     page.run("def approve", LIMIT=100, mail=Stub(ask_for_approval=lambda key, payout: asked.append(payout)))
     approved, rejected = (chain(page.approve.s(payout)).delay() for _ in range(2))
     assert approved.status().links[0].awaits.subject == payout
-    page.run("run.signal", run=approved, payout=payout)
+    page.run("against the contract", run=approved, payout=payout)
     rejected.signal("approval", False, subject=payout)
     assert (approved.get(), rejected.state, asked) == (payout, "IGNORED", [payout, payout])
+    both = group(page.approve.s(payout), page.approve.s(payout)).delay()
+    page.run("link=", run=both)
+    assert (page.outcome.delivered_to, both.progress().waiting) == (("approve#2",), 1)
 
 
 def boundaries(page):
@@ -157,7 +160,7 @@ def pay_once(page):
     page.run("def post_journal", journals=books.journals, engine=books.engine)
     chain(page.post.s([{"id": 1}, {"id": 2}])).delay().rewind("post")
     page.run("atomic_table", Base=Stub(metadata=metadata))
-    assert (books.posted, list(metadata.tables)) == ([1, 2], ["ckpt_atomic_records"])
+    assert (books.posted, list(metadata.tables)) == ([1, 2], ["ckpt_pending_runs", "ckpt_atomic_records"])
 
 
 def fan_out(page):

@@ -6,7 +6,7 @@ from typing import Any
 from celery import Celery
 from typing_extensions import assert_type
 
-from celery_ckpt import CheckpointTask, LinkContext, Run, chain, chord, group
+from celery_ckpt import CheckpointTask, LinkContext, Run, chain, chord, count_runs, find_runs, group
 
 app = Celery("bank")
 
@@ -58,5 +58,9 @@ def send(task: CheckpointTask) -> Any:
     task.apply_async(([1],), run_id="one")
     pay.apply_async(([1],), run_id="one")  # decorated
     chain(pay.s([1]), report.s()).delay()  # decorated
+    assert_type(next(find_runs(app, tags={"customer": "7"}, state="FAILURE")).progress().done, int)
+    assert_type(count_runs(app, task=task)["FAILURE"], int)
+    assert_type(run.signal("approval", True, link="pay").delivered_to, tuple[str, ...])
+    find_runs(app, tags={"customer": 7})  # wrong
     run.resume(why="it is fixed")  # wrong
     return run.get(timeout=5) if run.status == "SUCCESS" else run.parent
