@@ -6,7 +6,7 @@ import platform
 from contextlib import ExitStack
 from importlib.metadata import version
 
-from benchmarks import effects, footprint, groups, history, limits, speed
+from benchmarks import effects, footprint, groups, history, limits, reads, speed
 from benchmarks.field import Field
 
 ON_THE_FIELD = {
@@ -17,7 +17,13 @@ ON_THE_FIELD = {
     "footprint": footprint.report,
 }
 # Each takes minutes, and starts servers of its own.
-ON_REQUEST = {"groups": groups.main, "effects": effects.main, "history": history.main, "limits": limits.main}
+ON_REQUEST = {
+    "groups": groups.main,
+    "effects": effects.main,
+    "history": history.main,
+    "limits": limits.main,
+    "reads": reads.main,
+}
 
 
 def main() -> None:

@@ -1,15 +1,20 @@
 """Puts known bugs into the product, one at a time, to show that the simulator finds them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import ANY, patch
 
+from celery_ckpt import CheckpointError
 from celery_ckpt.adapter import callbacks, context, publisher
 from celery_ckpt.boundaries import effect, journal, parks, sends
-from celery_ckpt.engine import admission, children, outbox, rest, slots
+from celery_ckpt.engine import admission, children, outbox, relay, rest, slots, submit
+from celery_ckpt.maintenance.relay import Relay
 from celery_ckpt.model import actions, records, semaphores, tolerance, undo
+from celery_ckpt.model.boundaries import signal_key
+from celery_ckpt.ops import actions as action_planner
 from celery_ckpt.ops.undo import UndoPlanner
 from celery_ckpt.planner import matching
 from celery_ckpt.store.store import Store
@@ -183,6 +188,36 @@ def _deadline_missed() -> AbstractContextManager:
     return patch.object(outbox, "deadlines", SimpleNamespace(enforce=lambda *_: []))
 
 
+def _no_relay() -> AbstractContextManager:
+    """A run whose sender has died after the commit is never stored."""
+    return patch.object(Relay, "sweep", lambda _: False)
+
+
+def _commit_not_checked() -> AbstractContextManager:
+    """A sender stores its run after any commit, even one that a savepoint has left without the row."""
+    write = relay.write_pending
+
+    def write_and_trust(engine, transaction, *arguments, **options):
+        write(engine, transaction, *arguments, **options)
+        transaction.hooks.append(partial(store_anyway, engine, transaction.rows[-1]))
+
+    def store_anyway(engine, row, _table):
+        with suppress(CheckpointError):
+            relay.relay(engine, row)
+
+    return patch.object(relay, "write_pending", write_and_trust)
+
+
+def _row_relayed_twice() -> AbstractContextManager:
+    """A row that was not deleted counts as another send, and resumes its failed run."""
+    return patch.object(submit, "has_been_sent", lambda *_: False)
+
+
+def _answer_for_all() -> AbstractContextManager:
+    """A signal for one link answers every link that waits for its name."""
+    return patch.object(action_planner, "signal_key", lambda awaited, _link=None: signal_key(awaited))
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -211,5 +246,9 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _redo_under_old_keys,
         _children_not_cancelled,
         _deadline_missed,
+        _no_relay,
+        _commit_not_checked,
+        _row_relayed_twice,
+        _answer_for_all,
     )
 }

@@ -168,9 +168,11 @@ class Faults:
 
 def _share_of(call: str, thread: str) -> float:
     """Return how likely a call is to fail, beside one of a link's to the store."""
-    if call.startswith(("bank", "books", "publish")):  # few calls, and much at stake
+    if call.startswith(("bank", "books", "publish")) or thread.startswith("web"):  # few calls, and much at stake
         return 2.5
-    if thread.endswith(("heartbeat", "sweeper", "waker", "notifier", "pruner")):  # most of these find nothing to do
+    if thread.endswith(
+        ("heartbeat", "sweeper", "waker", "notifier", "pruner", "relay")
+    ):  # most of these find nothing to do
         return 0.15
     return 1.0 if call.startswith("store") else 0.15
 

@@ -27,6 +27,7 @@ from simulator.scenario import (
     Sleep,
     Statement,
     Wait,
+    Within,
     Work,
     list_names,
 )
@@ -61,6 +62,8 @@ def generate(seed: int) -> Scenario:
         events = [event for run, job in jobs.items() for event in night.events(run, job)]
     elif turns.random() < 0.25:
         jobs = {run: replace(job, canvas=_with_turns(turns, job.canvas)) for run, job in jobs.items()}
+    if (app := Random(f"app {seed}")).random() < 0.3:
+        jobs = {run: _within_a_transaction(app, job) for run, job in jobs.items()}
     return Scenario(
         seed,
         jobs,
@@ -73,7 +76,15 @@ def generate(seed: int) -> Scenario:
         lease=random.choice((8.0, 16.0)),
         settle=random.choice((1.0, 3.0, 10.0)),
         faults_end_at=random.choice((60.0, 120.0, 180.0)),
+        answers_by_link=app.random() < 0.4,
     )
+
+
+def _within_a_transaction(random: Random, job: Job) -> Job:
+    if job.canvas.run and job.canvas.run.if_busy == "raise":
+        return job
+    failures = random.choices(("rollback", "savepoint"), k=random.choice((0, 0, 1, 2)))
+    return replace(job, within=Within(random.choice((0.0, 0.0, 0.0, 5.0, 5.0, 150.0)), tuple(failures)))
 
 
 def _with_habits(random: Random, node: Node) -> Node:

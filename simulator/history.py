@@ -37,6 +37,7 @@ class FinalRun(NamedTuple):
     reason: str | None
     links: tuple[FinalLink, ...]
     events: tuple[tuple[str, str | None, int | None], ...]
+    resent: int = 0  # how often sending its id has resumed it
 
 
 @dataclass

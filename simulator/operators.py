@@ -77,16 +77,9 @@ class Operator:
 
     def send(self, run: str, after: float = 0.0) -> None:
         """Send a run, in its tenant's context."""
-        job = self._world.scenario.jobs[run]
 
         def send() -> None:
-            # The runbook says to let calls from the lost time settle before a run is sent again.
-            for loss in self._world.recorded("went back"):
-                self._world.scheduler.sleep(max(0.0, loss.at + self._world.scenario.settle - self._world.scheduler.now))
-            tasks.tenant.set(job.tenant)
-            canvas = tasks.canvas_of(self.process.app, job.canvas, run)
-            canvas.on_error(self.process.app.tasks["errback"].s(run))
-            self._world.record("sent", run)
+            canvas = tasks.canvas_to_send(self.process.app, run)
             with suppress(RunBusy):
                 canvas.apply_async(run_id=run)
                 self._world.record("accepted", run)
@@ -235,7 +228,8 @@ class Operator:
             if link.state in ("PARKED", "FAILURE"):
                 self._world.record("stopped", paths[0], paths=paths, cause=link.parked_by, error=link.error)
             if link.awaits:
-                yield Command("signal", paths, (link.awaits.signal, True), {"subject": link.awaits.subject})
+                own = {"link": link.name, "attempt": link.attempts} if link.awaits.subject is None else {}
+                yield Command("signal", paths, (link.awaits.signal, paths), {"subject": link.awaits.subject} | own)
             elif is_attended and (answer := self._answer(view, link)):
                 yield answer
         if status.cancelled and status.state != "STARTED" and is_attended:

@@ -25,6 +25,7 @@ from celery_ckpt.store.store import Store
 from celery_ckpt.worker import bootsteps
 from simulator import tasks
 from simulator.scheduler import Flag
+from simulator.senders import Databases
 from simulator.stores import EPOCH, SimulatedStore
 from simulator.world import World
 
@@ -41,7 +42,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def connected(services: tasks.Services, store: SimulatedStore) -> Iterator[None]:
+def connected(services: tasks.Services, store: SimulatedStore, databases: Databases) -> Iterator[None]:
     world, scheduler = services.world, services.world.scheduler
     clock = SimpleNamespace(monotonic=lambda: scheduler.now, time=lambda: EPOCH + scheduler.now, sleep=scheduler.sleep)
 
@@ -73,7 +74,7 @@ def connected(services: tasks.Services, store: SimulatedStore) -> Iterator[None]
         replace(faults, "hooks", [pass_point])
         for module in (apps, bootsteps):
             replace(module, "open_store", lambda _: Store(store.backend))
-        replace(apps, "databases_of", lambda *_: services.books)
+        replace(apps, "databases_of", lambda *_: databases)
         replace(waker, "_RATE_POLL", 2.0)  # or most of the time would go into finding nothing
         replace(tasks, "services", services)
         for signal, handler in tasks.HANDLERS.items():

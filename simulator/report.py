@@ -88,8 +88,12 @@ def _words(entry: Entry) -> str | None:
             return f"the store goes back to {facts['to']:.3f}, and is marked"
         case "reversing":
             return f"the undo of {about} starts"
+        case "ordered":
+            return f"the transaction that sends {about} commits"
+        case "answered":
+            return f"{about} gets the answer for {' '.join(facts['value'])}"
         case "fallback":
             return f"{about} turns to a voucher"
-        case "committed" | "declined" | "sent" | "abandoned":
+        case "committed" | "declined" | "sent" | "abandoned" | "rolled back":
             return f"{about} is {entry.kind}"
     return None

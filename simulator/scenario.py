@@ -142,6 +142,14 @@ Node = Work | Chain | Group | Chord | FanOut
 
 
 @dataclass(frozen=True)
+class Within:
+    """Send a run in a transaction that stays open for some seconds. The first tries end in these ways."""
+
+    seconds: float
+    failures: tuple[Literal["rollback", "savepoint"], ...] = ()
+
+
+@dataclass(frozen=True)
 class Job:
     """One run. If it is not `attended`, operators only send its signals. `overnight`, none answers before morning."""
 
@@ -150,6 +158,7 @@ class Job:
     attended: bool
     at: float = 0.0  # when it is sent
     overnight: bool = False
+    within: Within | None = None
 
 
 class Event(NamedTuple):
@@ -197,6 +206,7 @@ class Scenario:
     lease: float = 8.0
     settle: float = 5.0
     faults_end_at: float = 60.0
+    answers_by_link: bool = False  # waits have no subject, so only its link tells one from another
 
     @property
     def longest_fault(self) -> float:

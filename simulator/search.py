@@ -28,6 +28,13 @@ from simulator.simulation import simulate
 from simulator.stores import STORES, SimulatedStore
 
 SHRINK_TRIES = 300
+_WORK = {
+    "started": "bodies",
+    "paid": "payments",
+    "errback": "errbacks",
+    "ordered": "commits",
+    "rolled back": "rollbacks",
+}
 _store: SimulatedStore
 
 
@@ -134,7 +141,7 @@ def _count(history: History) -> Counter[tuple[str, str]]:
     for entry in history.entries:
         if entry.kind == "fault":
             seen["faults", entry.facts["fault"].kind] += 1
-            seen["faults in", "links" if entry.facts["link"] else entry.who.split()[-1].rstrip("12")] += 1
+            seen["faults in", "links" if entry.facts["link"] else _kind_of(entry.who)] += 1
         elif entry.kind == "list changed":
             seen["faults", entry.kind] += 1
         elif entry.kind == "command":
@@ -142,9 +149,13 @@ def _count(history: History) -> Counter[tuple[str, str]]:
             seen["commands", entry.facts["action"] if answer == "done" else answer or "no reply"] += 1
         elif entry.kind == "stopped" and entry.facts["cause"]:
             seen["parks seen", entry.facts["cause"]] += 1
-        elif entry.kind in ("started", "paid", "errback"):
-            seen["work", {"started": "bodies", "paid": "payments", "errback": "errbacks"}[entry.kind]] += 1
+        elif entry.kind in _WORK:
+            seen["work", _WORK[entry.kind]] += 1
     return seen
+
+
+def _kind_of(thread: str) -> str:
+    return "senders" if thread.startswith("web") else thread.split()[-1].rstrip("12")
 
 
 def _prepare(store: str, bug: str | None) -> None:

@@ -15,6 +15,7 @@ from simulator.receivers import Bank, Books, Ledger
 from simulator.sampling import sample
 from simulator.scenario import CHANGES, Event, Scenario, is_under
 from simulator.scheduler import Thread
+from simulator.senders import Databases, PendingRuns, Sender
 from simulator.stores import SimulatedStore
 from simulator.workers import Worker
 from simulator.world import World
@@ -30,16 +31,22 @@ def simulate(scenario: Scenario, store: SimulatedStore) -> tuple[Scenario, Histo
     ledger = Ledger(world)
     services = tasks.Services(world, Broker(world), Bank(world, ledger), Books(world, ledger))
     store.reset(world.scheduler, world.faults)
-    with patches.connected(services, store):
-        _Simulation(world, store, services.broker, ledger).play()
+    pending = PendingRuns(world)
+    databases = Databases(services.books, [pending] if any(job.within for job in scenario.jobs.values()) else [])
+    with patches.connected(services, store, databases):
+        _Simulation(world, store, services.broker, ledger, pending).play()
     return replace(scenario, faults=world.faults.struck, rate=0.0), world.history
 
 
 class _Simulation:
-    def __init__(self, world: World, store: SimulatedStore, broker: Broker, ledger: Ledger) -> None:
+    def __init__(
+        self, world: World, store: SimulatedStore, broker: Broker, ledger: Ledger, pending: PendingRuns
+    ) -> None:
         self._world, self._store, self._broker, self._ledger = world, store, broker, ledger
         self._workers = [Worker(world, broker, f"worker{n + 1}") for n in range(world.scenario.workers)]
         self._operators = [Operator(world, ledger, f"operator{n}", self._is_running) for n in (1, 2)]
+        self._pending = pending
+        self._senders = {run: Sender(world, pending, run) for run, job in world.scenario.jobs.items() if job.within}
         self._is_going_back = self._is_over = False
         world.faults.handlers |= {
             "shutdown": self._shut_down,
@@ -53,7 +60,10 @@ class _Simulation:
     def play(self) -> None:
         world, scheduler = self._world, self._world.scheduler
         for run, job in world.scenario.jobs.items():
-            self._operators[0].send(run, job.at)
+            if job.within:
+                self._senders[run].send(job.at)
+            else:
+                self._operators[0].send(run, job.at)
         for event in world.scenario.events:
             scheduler.call_later(event.at, partial(self._happen, event))
         scheduler.call_later(TICK, self._tick)
@@ -65,7 +75,9 @@ class _Simulation:
 
     def _happen(self, event: Event) -> None:
         operator = self._operators[event.pick % 2]
-        if event.kind not in CHANGES:
+        if event.kind == "send again" and event.run in self._senders:
+            self._senders[event.run].send()
+        elif event.kind not in CHANGES:
             operator.act(event)
         elif (name := self._world.change_list(event)) and self._world.scenario.jobs[event.run].attended:
             operator.reread(event.run, name)
@@ -87,7 +99,9 @@ class _Simulation:
         world.scheduler.call_later(TICK, self._tick)
 
     def _page(self, name: str, run: RunRecord | None) -> None:
-        if run is None:
+        if run is None and name in self._senders:
+            self._senders[name].send_unless_committed()
+        elif run is None:
             self._operators[0].send(name)
         elif not self._is_ours(name):
             if run.state == "FAILURE":
@@ -142,7 +156,8 @@ class _Simulation:
         return (
             all(event.at < world.scheduler.now for event in world.scenario.events)
             and all(worker.is_idle for worker in self._workers)
-            and not any(operator.process.threads for operator in self._operators)
+            and not any(one.process.threads for one in (*self._operators, *self._senders.values()))
+            and not self._pending.committed
             and not (self._broker.queue or self._broker.delayed or self._ledger.in_flight or self._is_going_back)
         )
 
@@ -154,11 +169,15 @@ class _Simulation:
                 FinalLink(one.name, paths[one.name], one.task_id, one.state, one.skipped, one.parked_by, one.error)
                 for one in status.links
             )
-            events = ((event.action, event.link, event.attempt) for event in Run(name, app).history())
-            history.runs[name] = FinalRun(status.state, status.reason, tuple(links), tuple(events))
+            entries = Run(name, app).history()
+            events = ((event.action, event.link, event.attempt) for event in entries)
+            resent = sum(event.why == "it was sent again" for event in entries)
+            history.runs[name] = FinalRun(status.state, status.reason, tuple(links), tuple(events), resent)
         for name in unfinished:
             status = Run(name, app).status() if name in runs else None
             history.unfinished[name] = f"{status.state}: {status.reason}" if status else "not stored"
+        if self._pending.committed and not unfinished:
+            history.unfinished["a row"] = "pending"
         self._is_over = True
 
     def _is_running(self, path: str) -> bool:

@@ -87,6 +87,7 @@ def app_of(process: str) -> Celery:
     """Return a process's app. Each has its own, as the product keeps its engine there."""
     app = _App(process, broker="memory://", set_as_current=False)
     app.conf.update(ckpt_store_url="simulated", ckpt_sweep_interval=4, task_ignore_result=True)
+    app.conf.ckpt_databases = {"books": "simulated"}
 
     def add(name: str, function: object, base: type = CheckpointTask, **options: object) -> None:
         app.task(name=name, base=base, bind=True, shared=False, lazy=False, **options)(function)
@@ -106,6 +107,17 @@ def app_of(process: str) -> Celery:
     add("errback", _errback, acks_late=True, reject_on_worker_lost=True)
     app.finalize()
     return app
+
+
+def canvas_to_send(app: Celery, run: str) -> Signature:
+    """Enter a run's tenant, and return its canvas once it may be sent."""
+    world = services.world
+    # The runbook says to let calls from the lost time settle before a run is sent again.
+    for loss in world.recorded("went back"):
+        world.scheduler.sleep(max(0.0, loss.at + world.scenario.settle - world.scheduler.now))
+    tenant.set(world.scenario.jobs[run].tenant)
+    world.record("sent", run)
+    return canvas_of(app, world.scenario.jobs[run].canvas, run).on_error(app.tasks["errback"].s(run))
 
 
 def canvas_of(app: Celery, node: Node, path: str, payee: str = "") -> Signature:
@@ -229,7 +241,10 @@ def _follow(task: Task, path: str, payee: str, by_voucher: bool) -> str:
                 ckpt.sleep(name, statement.seconds)
             case Wait():
                 with suppress(WaitTimeout):
-                    ckpt.wait_for(name, timeout=statement.timeout, subject=path)
+                    subject = None if world.scenario.answers_by_link else path
+                    world.record(
+                        "answered", path, value=ckpt.wait_for(name, timeout=statement.timeout, subject=subject)
+                    )
             case Fail():
                 world.visits[f"{path}:{name}"] += 1
                 if world.visits[f"{path}:{name}"] <= statement.times:

@@ -5,7 +5,7 @@ shares no code with the product, and import-linter holds it to that.
 """
 
 from simulator.history import History
-from simulator.model import errbacks, families, links, payments, reversals, stops, turns
+from simulator.model import errbacks, families, links, payments, reversals, stops, transactions, turns
 from simulator.model.evidence import Evidence, Violation
 from simulator.scenario import Scenario
 
@@ -14,6 +14,9 @@ _ALWAYS = (
     links.cancels_hold,
     links.inputs_are_right,
     links.context_is_kept,
+    links.answers_reach_their_links,
+    transactions.only_commits_start_runs,
+    transactions.a_commit_counts_once,
     errbacks.errbacks_fire_at_most_once,
     stops.no_unexpected_error,
     turns.limits_hold,

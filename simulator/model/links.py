@@ -117,3 +117,11 @@ def _flatten(value: object) -> Iterator[str]:
             yield from _flatten(part)
     else:
         yield value
+
+
+def answers_reach_their_links(seen: Evidence) -> Iterator[Violation]:
+    """An operator's answer has the paths of the link that they looked at."""
+    for answer in seen["answered"]:
+        if answer.about not in answer.facts["value"] and not seen.went_back(0.0, answer.at):
+            text = f"{answer.about} got the answer for {answer.facts['value'][0]}"
+            yield Violation("an answer reaches only its link", text, answer.at)
