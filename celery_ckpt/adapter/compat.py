@@ -404,7 +404,10 @@ def wrap_publishing(app: Celery, around: Callable[..., object]) -> None:
 
 def wrap_send_task(app: Celery, around: Callable[..., object]) -> None:
     """Have `app.send_task`, in which every task's `apply_async` ends, go through `around(send, name, ...)`."""
-    if getattr(vars(app).get("send_task"), "func", None) is not around:
+    wrapper = vars(app).get("send_task")
+    while isinstance(wrapper, partial) and wrapper.func is not around:
+        wrapper = wrapper.args[0] if wrapper.args else None
+    if not isinstance(wrapper, partial):
         # Not the bound method, or a later patch of the class would be passed over.
         send = vars(app).get("send_task") or (lambda *args, **options: type(app).send_task(app, *args, **options))
         vars(app)["send_task"] = partial(around, send)

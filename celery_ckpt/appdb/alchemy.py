@@ -151,6 +151,7 @@ def autocommits(connection: sa.Connection) -> bool:
         return False
     driver: Any = connection.connection.dbapi_connection
     if connection.dialect.name == "sqlite":
+        driver = connection.connection.driver_connection  # an asyncio driver's adapter lacks `in_transaction`
         manual = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
         return manual and not driver.in_transaction
     return (

@@ -1,7 +1,7 @@
 """Runs atomic blocks on a Django database alias."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from django.apps import apps
 from django.db import Error, connections, transaction
@@ -14,6 +14,26 @@ from celery_ckpt.model.boundaries import ATOMIC_TABLE, AppDatabase, AtomicRecord
 
 PREFIX = "django:"
 _prepared: set[str] = set()
+
+
+@contextmanager
+def private_connection(alias: str) -> Iterator[BaseDatabaseWrapper]:
+    """Yield a new connection that commits each statement, and close it. A database in memory has only the one.
+
+    It is not from the alias's pool, which its caller may have used up, and which must not cross a worker's fork.
+    """
+    own = connections[alias]
+    if is_in_memory(alias):
+        yield own
+        return
+    options = {name: value for name, value in own.settings_dict["OPTIONS"].items() if name != "pool"}
+    with closing(type(own)(own.settings_dict | {"OPTIONS": options, "AUTOCOMMIT": True}, alias)) as connection:
+        yield connection
+
+
+def is_in_memory(alias: str) -> bool:
+    """Return whether an alias is SQLite in memory, as in a test."""
+    return bool(connections[alias].vendor == "sqlite" and connections[alias].is_in_memory_db())
 
 
 class DjangoDatabase(AppDatabase):
@@ -89,10 +109,8 @@ class DjangoDatabase(AppDatabase):
 
     @override
     def delete(self, keys: Sequence[str]) -> None:
-        try:
-            self._records.filter(id__in=keys).delete()
-        finally:
-            self._connection.close()  # a worker's main process may fork
+        with private_connection(self.alias) as connection, connection.cursor() as cursor:
+            cursor.execute(f"DELETE FROM {ATOMIC_TABLE} WHERE id IN ({', '.join(['%s'] * len(keys))})", list(keys))
 
     def _would_not_commit(self) -> InvalidBoundary:
         return InvalidBoundary(

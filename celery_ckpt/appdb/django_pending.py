@@ -1,7 +1,7 @@
 """Keeps pending runs in the database of a Django alias."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from django.db import Error, connections, transaction
@@ -9,6 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from typing_extensions import override
 
+from celery_ckpt.appdb.django import is_in_memory, private_connection
 from celery_ckpt.appdb.pending import FIND_SCHEMA, reaching
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.model.pending import PENDING_TABLE, AppTransaction, PendingRow, PendingTable
@@ -23,7 +24,7 @@ class DjangoPendingTable(PendingTable):
 
     @override
     def is_in_memory(self) -> bool:
-        return bool(connections[self.alias].vendor == "sqlite" and connections[self.alias].is_in_memory_db())
+        return is_in_memory(self.alias)
 
     @override
     def create(self) -> None:
@@ -69,8 +70,7 @@ class DjangoPendingTable(PendingTable):
 
     @contextmanager
     def _connection(self) -> Iterator[BaseDatabaseWrapper]:
-        with closing(connections.create_connection(self.alias)) as connection:
-            connection.set_autocommit(True)
+        with private_connection(self.alias) as connection:
             if connection.vendor == "mysql":
                 with connection.cursor() as cursor:
                     cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")

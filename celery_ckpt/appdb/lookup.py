@@ -1,6 +1,8 @@
 """Opens the app's database from an engine, a sessionmaker or a Django alias, without importing what it lacks."""
 
+import os
 import sys
+from functools import cache
 from typing import TYPE_CHECKING, TypeGuard
 
 import sqlalchemy as sa
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from django.db.backends.base.base import BaseDatabaseWrapper
     from sqlalchemy.orm import Session, sessionmaker
 
+# Kept, since collecting one would close it.
+_parents_pools: list[object] = []
 _VENDORS = ("postgresql", "mysql", "mariadb", "sqlite")
 
 
@@ -56,3 +60,19 @@ def close_old_django_connections() -> None:
     """Close this thread's Django connections that are broken or too old, as Django does around a request."""
     for connection in django_connections():
         connection.close_if_unusable_or_obsolete()
+
+
+@cache
+def leave_django_pools_to_the_parent() -> None:
+    """Have each child of this process start with no pool of Django's. A result backend may have opened one here.
+
+    Children that shared its sockets would get each other's rows.
+    """
+    os.register_at_fork(after_in_child=_forget_django_pools)
+
+
+def _forget_django_pools() -> None:
+    if backend := sys.modules.get("django.db.backends.postgresql.base"):
+        pools = getattr(backend.DatabaseWrapper, "_connection_pools", {})  # from Django 5.1 on
+        _parents_pools.extend(pools.values())
+        pools.clear()

@@ -62,6 +62,7 @@ class SendLog:
         self._counts: Counter[str] = Counter()
         self._series: dict[str, _Series] = {}
         self._additions: list[Send] = []
+        self._unsure: set[str] = set()
         self._answered: str | None = None  # the scope in which a person has said that the sends are new
         self._lock = threading.Lock()
 
@@ -77,6 +78,11 @@ class SendLog:
             journal.raise_if_ended()
             scope = digest([self._kind, journal.inside, [(at.loop, at.key) for at in journal.loops]])[:32]
             send = self._numbered(send, scope, identity)
+            if send.equal in self._unsure:
+                raise journal.usage_error(
+                    f"It has sent {send.text} `within` a transaction, and sends the same again. That may be a second "
+                    "try or new work. Give it a run_id."
+                )
             unmatched = self._series_of(scope).unmatched[scope]
             if earlier := unmatched.pop(send.id, None):
                 journal.used.add(earlier.name or "")
@@ -127,6 +133,11 @@ class SendLog:
         """Give the next equal send this one's id, because the body has been told that this one was not made."""
         with self._lock:
             self._counts[send.equal] -= 1
+
+    def may_roll_back(self, send: Send) -> None:
+        """Refuse equal sends from now on. They are told apart by their order, which a rollback changes."""
+        with self._lock:
+            self._unsure.add(send.equal)
 
     def additions(self) -> list[Send]:
         """Return every member that the link's attempts have added, and that no rewind has cleared, in order."""

@@ -57,6 +57,8 @@ class RunSignature(Signature):  # type: ignore[misc]
         for name, part in self._parts().items():
             made.kwargs[name] = [*map(_cloned, part)] if isinstance(part, list) else _cloned(part)
         cloner = compat.stock_cloner()
+        if cloner and made.options.get("within") is not None:
+            raise InvalidChain("A stock canvas does not wait for `within`. Use celery_ckpt's, and give it to that.")
         return made if cloner is None else cast(Self, made._for_stock(cloner))
 
     partial = clone

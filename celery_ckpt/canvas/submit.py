@@ -143,6 +143,8 @@ class Prepared:
         if submission.named and compare and not has_transaction_on(engine.settings.store_url):
             relay.refuse_taken_id(engine, submission)
         relay.write_pending(engine, transaction, submission, resume=self._resume, compare=compare)
+        if self._sender and self._send:
+            self._sender.sends.may_roll_back(self._send)
 
     def _is_taken(self) -> bool:
         with suppress(UnknownRun):

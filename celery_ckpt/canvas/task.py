@@ -97,6 +97,7 @@ class CheckpointTask(compat.TracedTask):
         # A class-based task may get its name later, on the instance.
         if cls.ckpt_enabled and not (cls.name or "").startswith("celery."):
             patches.install()
+            compat.wrap_send_task(app, _refusing_within)
             bootsteps.register(app)
             builtins.register(app, CheckpointTask)
         return bound
@@ -263,7 +264,16 @@ class _LazyMember(Signature):  # type: ignore[misc]
 
 
 def _asks_for_a_run(options: Options) -> bool:
-    return any(options.get(name) is not None for name in ("run_id", "within", *run_options.NAMES))
+    # Tags that are no dict are the app's own option, as for its router.
+    given = options if isinstance(options.get("tags"), Mapping | None) else options | {"tags": None}
+    return any(given.get(name) is not None for name in ("run_id", "within", *run_options.NAMES))
+
+
+def _refusing_within(send_task: Callable[..., object], name: str, *args: object, **options: object) -> object:
+    """Send a task that is no run. Celery would take `within` for a transport's option, and send it at once."""
+    if options.get("within") is not None:
+        raise InvalidChain(f"{name} has `within` outside a run. Use celery_ckpt's chain, group or chord.")
+    return send_task(name, *args, **options)
 
 
 def _send_as_run(task: CheckpointTask, args: Args | None, kwargs: Kwargs | None, options: Options) -> Any:

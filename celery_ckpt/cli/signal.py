@@ -11,7 +11,7 @@ from celery_ckpt.cli.actions import ActionOptions, act, action_options
 from celery_ckpt.cli.common import command, json_value, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.ops.run import Run
+from celery_ckpt.ops.run import Run, last_answered
 from celery_ckpt.ops.text import format_names
 from celery_ckpt.ops.views import RunStatus
 
@@ -90,7 +90,8 @@ def _answer(
         advice = "See `show` and `history`. To answer ahead of time, use `signal` with the wait's exact --subject."
         raise InvalidAction(f"No such link waits. {advice}", run_id=run_id)
     else:
-        _send(run, name, value, about, None, how)
+        # If someone has just answered, this is a second answer to that link, and none to a later wait.
+        _send(run, name, value, about, last_answered(run, name, about), how)
 
 
 def _send(run: Run, name: str, value: Any, subject: Any, link: str | None, how: ActionOptions) -> None:

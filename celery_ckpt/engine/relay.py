@@ -58,11 +58,20 @@ def relay(engine: Engine, row: PendingRow) -> None:
     submission = replace(pending.submission, named=True, trusted_since=since)
     try:
         submit(engine, submission, resume=pending.resume, compare=pending.compare)
-    except RunPruned:
-        log.warning("Run %r has ended and was pruned, so its pending row starts nothing.", submission.run_id)
-    except RunConflict:
-        if not has_been_sent(engine, submission):  # or it has been replanned since
+    except (RunConflict, RunPruned):
+        if not has_had_its_effect(engine, pending):
             raise
+
+
+def has_had_its_effect(engine: Engine, pending: PendingRun) -> bool:
+    """Return whether the run that has a row's id is known to be that row's, though it may be replanned or pruned."""
+    submission = pending.submission
+    if not (submission.named and pending.compare):  # no other work has that id
+        return True
+    run = engine.store.run_record(submission.run_id)
+    if run.pruned:  # its history has gone, and its root is left
+        return run.root_id == submission.root_id == submission.plan.links[0].task_id
+    return has_been_sent(engine, submission)
 
 
 def rows_of(engine: Engine, table: PendingTable, run_id: str) -> list[PendingRow]:

@@ -32,7 +32,7 @@ class Relay:
                     try:
                         relay.relay(engine, row)
                         done.append(row.id)
-                    except UnknownRun as error:  # its id is that of an evicted run, or of a newer release's
+                    except UnknownRun as error:  # its id is that of a pruned or evicted run, or of a newer release's
                         self._turns.set_aside(row.id, error)
         finally:
             if done:

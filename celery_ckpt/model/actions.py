@@ -233,6 +233,8 @@ def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
     for link in addressed:
         if link.state == "SUCCESS":
             raise refusal(snapshot, link, "It has committed, so it waits for no signal.")
+        if link.plan.child:
+            raise refusal(snapshot, link, f"It stands for the child run {link.plan.child!r}. Signal that.")
     return RunUpdate(
         expected=snapshot.run,
         event=event,

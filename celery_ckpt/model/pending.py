@@ -79,6 +79,7 @@ _FORM = StoredForm(
         root_id="root_id",
         reply_to="reply_to",
         event=Field("event", load=EVENT.load),
+        named="named",
         trace="trace",
         retention="retention",
         context="context",

@@ -18,6 +18,8 @@ from celery_ckpt.model.boundaries import (
     QUESTION,
     Boundary,
     BoundaryKey,
+    address_of,
+    is_answer,
     signal_key,
 )
 from celery_ckpt.model.commands import RunUpdate
@@ -34,6 +36,13 @@ from celery_ckpt.ops.blocks import fence_block, find_record
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.payload.versions import result_metadata
+
+
+def answers_by_link(engine: Engine, run_id: str, awaited: str) -> list[Boundary]:
+    """Return the signals that single links have had for the waits with this digest, the latest last."""
+    listed = engine.store.list_boundaries(run_id, None, ["signal"])
+    keys = [one.key for one in listed if address_of(one) == (awaited, one.link)]
+    return sorted(engine.store.boundaries(run_id, keys).values() if keys else (), key=lambda one: one.at)
 
 
 @dataclass(frozen=True)
@@ -192,14 +201,16 @@ class ActionPlanner:
         stored, value = self._encode(value, None)
         key = signal_key(awaited, None if link is None else actions.find_link(snapshot, link).name)
         found = self.engine.store.boundaries(self.run_id, {key, signal_key(awaited)})
-        if earlier := found.get(key) or found.get(signal_key(awaited)):
-            if self._equals(earlier.data, value):
-                return None
+        sent = Boundary(link=key[0], name=key[1], kind="signal", state="done", data=stored)
+        earlier = [one for one in (found.get(key), found.get(signal_key(awaited))) if one][:1]
+        is_repeat = bool(earlier)
+        if not (earlier or link or any(is_answer(sent, wait) for wait in snapshot.boundaries.values())):
+            # With no link waiting, it may be meant for one that someone else has just answered.
+            earlier, is_repeat = answers_by_link(self.engine, self.run_id, awaited), snapshot.run.has_ended
+        if not all(self._equals(one.data, value) for one in earlier):
             message = f"It has had the signal {name!r} for this subject, with another value. The first one stands."
             raise InvalidAction(message, run_id=self.run_id)
-        return actions.signal(
-            Boundary(link=key[0], name=key[1], kind="signal", state="done", data=stored), snapshot, event
-        )
+        return None if earlier and is_repeat else actions.signal(sent, snapshot, event)
 
     def _members(self, dropped: Collection[str], by_hand: Collection[str]) -> actions.Values:
         """Return the new list of members of each link whose replacement is dropped."""

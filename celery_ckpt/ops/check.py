@@ -16,7 +16,7 @@ from celery_ckpt.adapter.protocols import App, Arguments, Canvas
 from celery_ckpt.engine import relay
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import load_members
-from celery_ckpt.engine.submit import has_been_sent, refuse_other_plan
+from celery_ckpt.engine.submit import refuse_other_plan
 from celery_ckpt.errors import RunConflict, RunDamaged, StoreUnavailable, UnknownRun, UnreadableValue
 from celery_ckpt.model.commands import WholeRun
 from celery_ckpt.model.graph import last_of, tasks_of
@@ -108,13 +108,12 @@ def _check_pending(engine: Engine, table: PendingTable, report: Report) -> None:
     for row in rows:
         try:
             pending = PendingRun.decode(row.data)
-            if pending.compare and engine.store.backend.records([pending.submission.run_id]):
-                with suppress(UnknownRun):
-                    if not has_been_sent(engine, pending.submission):
-                        refuse_other_plan(engine, pending.submission)
+            if engine.store.backend.records([pending.submission.run_id]):
+                if not relay.has_had_its_effect(engine, pending):
+                    refuse_other_plan(engine, pending.submission)
             elif time.time() - pending.written_at > STUCK_AFTER * engine.settings.resend_after:
                 late.append(pending.submission.run_id)
-        except (UnreadableValue, RunConflict, RunDamaged) as error:
+        except (UnreadableValue, RunConflict, RunDamaged, UnknownRun) as error:
             advice = f"When its work is seen to, run there: DELETE FROM {PENDING_TABLE} WHERE id = {row.id!r}"
             message = f"A run that has committed in {table.name!r} cannot start: {error} {advice}"
             report.problems.append(Finding(message, error.run_id))

@@ -29,6 +29,9 @@ from celery_ckpt.ops.views import HistoryEntry, RunProgress, RunStatus
 
 T = TypeVar("T")
 
+# The seconds that `aget` gives its first read, however short its timeout is.
+_FIRST_READ = 2.0
+
 
 def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
     """Return how long to wait before the next poll. It is short only when the run may be about to end."""
@@ -222,15 +225,15 @@ class RunHandle(PollingResult):
 
     async def aget(self, timeout: float | None = None, propagate: bool = True) -> Any:
         """Do as `get` does, without blocking the event loop. All of a loop's waiters share one thread's polls."""
-        began, engine = time.monotonic(), self._engine
-        found = await poller.look_at(engine, self.id)
-        if found.run.is_live:
-            compat.assert_may_block()
-            left = None if timeout is None else began + timeout - time.monotonic()
-            try:
-                found = await asyncio.wait_for(poller.outcome_of(engine, self.id), left)
-            except asyncio.TimeoutError:
-                raise self._timed_out(timeout) from None
+        began = time.monotonic()
+        try:
+            found = await asyncio.wait_for(self._look(), None if timeout is None else max(timeout, _FIRST_READ))
+            if found.run.is_live:
+                compat.assert_may_block()
+                left = None if timeout is None else began + timeout - time.monotonic()
+                found = await asyncio.wait_for(poller.outcome_of(self._engine, self.id), left)
+        except asyncio.TimeoutError:
+            raise self._timed_out(timeout) from None
         if propagate and found.error is not None:
             raise found.error
         return found.value_or_error
@@ -265,6 +268,15 @@ class RunHandle(PollingResult):
 
     def _run_result(self) -> RunResult:
         return self._reading(lambda engine: read_run_result(engine.store, engine.codec, self.id))
+
+    async def _look(self) -> RunResult:
+        try:
+            return await poller.look_at(self._engine, self.id)
+        except UnknownRun:
+            if not self._engine.settings.databases:
+                raise
+        # Apart from the poller, so that a slow database holds up no other waiter.
+        return await asyncio.to_thread(self._run_result)
 
     def _timed_out(self, timeout: float | None) -> Exception:
         return cast(Exception, CeleryTimeoutError(f"run {self.id!r} has not ended after {timeout} s. It goes on."))

@@ -34,4 +34,7 @@ def once_stored(engine: Engine, run_id: str, read: Callable[[], T]) -> T:
     try:
         return read()  # even with no row, which someone may have relayed since the first read
     except UnknownRun as error:
-        raise outage or error from None
+        if outage or type(error) is not UnknownRun:
+            raise outage or error from None
+        error.args = (f"{error} One that is sent `within` a transaction is found from the commit on.",)
+        raise

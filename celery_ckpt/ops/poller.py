@@ -4,15 +4,14 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
-from functools import partial
 
 from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import StoreUnavailable
-from celery_ckpt.ops.pending import once_stored
 
 _SHORTEST, _LONGEST = 0.005, 0.25
 
@@ -43,6 +42,7 @@ class _Poller:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._waiters: dict[_Waiter, None] = {}
         self._news = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "celery_ckpt-aget")  # the loop's own may all be busy
         # It outlives its first caller, and must not run in that one's context.
         self._task = Context().run(self._loop.create_task, self._poll())
         self._task.add_done_callback(self._close)
@@ -68,10 +68,11 @@ class _Poller:
             for waiter in self._waiters:
                 if waiter.due_at <= began + _SHORTEST:
                     due[waiter.run_id].append(waiter)
-            found = await self._loop.run_in_executor(None, _read, self._engine, list(due)) if due else {}
+            new = {waiter.run_id for waiter in self._waiters if waiter.is_first_look}
+            found = await self._loop.run_in_executor(self._thread, _read, self._engine, list(due), new) if due else {}
             for run_id, waiters in due.items():
                 for waiter in waiters:
-                    _tell(waiter, found[run_id])
+                    _tell(waiter, found.get(run_id))
             # However many wait, polling takes at most half of the time.
             await asyncio.sleep(min(max(time.monotonic() - began, _SHORTEST), _LONGEST))
             await self._until_one_is_due()
@@ -83,6 +84,7 @@ class _Poller:
                 await asyncio.wait_for(self._news.wait(), pause)
 
     def _close(self, _task: object) -> None:
+        self._thread.shutdown(wait=False)
         if _pollers.get(key := (self._loop, id(self._engine))) is self:
             del _pollers[key]
         for waiter in self._waiters if self._task.cancelled() or self._task.exception() else ():
@@ -99,12 +101,12 @@ def _poller(engine: Engine) -> _Poller:
     return _pollers[key]
 
 
-def _tell(waiter: _Waiter, found: RunResult | Exception) -> None:
+def _tell(waiter: _Waiter, found: RunResult | Exception | None) -> None:
     """Answer a waiter, or set when its run is next read."""
     now = time.monotonic()
     waiter.due_at = now + min((now - waiter.began) / 8, _LONGEST)
     must_wait = isinstance(found, StoreUnavailable) or (isinstance(found, RunResult) and found.run.is_live)
-    if waiter.answer.done() or (must_wait and not waiter.is_first_look):
+    if found is None or waiter.answer.done() or (must_wait and not waiter.is_first_look):
         return
     if isinstance(found, Exception):
         waiter.answer.set_exception(found)
@@ -112,23 +114,19 @@ def _tell(waiter: _Waiter, found: RunResult | Exception) -> None:
         waiter.answer.set_result(found)
 
 
-def _read(engine: Engine, ids: Collection[str]) -> dict[str, RunResult | Exception]:
-    """Read the runs' records together, and then the result of each that is not still going."""
+def _read(engine: Engine, ids: Collection[str], new: Collection[str]) -> dict[str, RunResult | Exception]:
+    """Return the result of each run that is `new` to the poller, or may have stopped. One read rules out the others."""
     try:
-        records = engine.store.backend.records(ids)
+        going = engine.store.backend.going(ids).difference(new)
     except Exception as error:
         return dict.fromkeys(ids, error)
     found: dict[str, RunResult | Exception] = {}
-    going = {run.id: run for run in records if run.is_live and not (run.damage or run.pruned)}
     for run_id in ids:
         try:
             if run_id in going:
                 engine.publisher.run_eagerly(run_id)
-                found[run_id] = RunResult(going[run_id])
             else:
-                found[run_id] = once_stored(
-                    engine, run_id, partial(read_run_result, engine.store, engine.codec, run_id)
-                )
+                found[run_id] = read_run_result(engine.store, engine.codec, run_id)
         except Exception as error:
             found[run_id] = error
     return found

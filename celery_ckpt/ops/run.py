@@ -20,11 +20,12 @@ from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import touched_by
-from celery_ckpt.ops.actions import ActionPlanner
+from celery_ckpt.ops.actions import ActionPlanner, answers_by_link
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.replan import replan
 from celery_ckpt.ops.undo import UndoPlanner, redo_run, undo_run
 from celery_ckpt.ops.views import ActionResult, SignalResult
+from celery_ckpt.payload.digest import digest
 
 _READS: dict[str, Reads] = {"cancel": "record", "resume": "outline"}
 
@@ -329,6 +330,12 @@ def cancel_for_good(run: Run, *, dry_run: bool, **_options: object) -> ActionRes
     except RunDamaged as error:
         return ActionResult(cancel_damaged(run._engine, run.id, error, dry_run=dry_run), (), ())
     raise InvalidAction("It is not damaged. Cancel it in the usual way.", run_id=run.id)
+
+
+def last_answered(run: Run, name: str, subject: Any) -> str | None:
+    """Return the link that has last had a signal of its own with this name and subject, if any has."""
+    answers = answers_by_link(run._engine, run.id, digest([name, subject]))
+    return answers[-1].link if answers else None
 
 
 def points_of_no_return(run: Run) -> list[str]:

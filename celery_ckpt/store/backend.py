@@ -131,6 +131,9 @@ class Backend(Protocol):
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         """Return the records of those of the runs that exist."""
 
+    def going(self, ids: Collection[str]) -> set[str]:
+        """Return those of the runs that are in one of the `LIVE_STATES`, without reading their records."""
+
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.
 

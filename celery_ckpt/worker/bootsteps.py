@@ -13,7 +13,7 @@ from celery_ckpt.adapter.apps import engine_of, observe, start_worker_engine
 from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.appdb.lookup import close_old_django_connections
+from celery_ckpt.appdb.lookup import close_old_django_connections, leave_django_pools_to_the_parent
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import CheckpointError, InvalidSetting, StoreUnavailable
 from celery_ckpt.maintenance.inflight import report_dead_children
@@ -42,6 +42,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         super().__init__(worker, **kwargs)
         self._engine: Engine
         shutdown.reset()
+        leave_django_pools_to_the_parent()
         # `close` comes only when the event loop next wakes, which can be a second after the signal.
         signals.worker_shutting_down.connect(_begin_shutdown)
         try:

@@ -199,3 +199,10 @@ def test_bad_tags_are_refused(lab, shop, tags, cause):
 def test_a_bad_filter_does_not_read_as_none(lab, filters):
     with pytest.raises(InvalidFilter, match=next(iter(filters))):
         find_runs(lab.app, **filters)
+
+
+def test_tags_that_are_no_dict_stay_a_lone_tasks_own_option(lab, shop):
+    lab.app.conf.task_always_eager, routed = False, []
+    lab.app.conf.task_routes = [lambda name, args, kwargs, options, **_: routed.append(options["tags"])]
+    assert not isinstance(shop.fetch.apply_async(["a"], tags=["eu"], queue=None), Run)
+    assert routed == [["eu"]]

@@ -1,8 +1,10 @@
 """Signals for one link."""
 
+from unittest import mock
+
 import pytest
 
-from celery_ckpt import InvalidAction, group
+from celery_ckpt import InvalidAction, chain, group
 from celery_ckpt.dashboard import create_app
 from tests.support.kinds import on_each_store
 
@@ -130,3 +132,23 @@ def test_the_commands_and_the_dashboard_answer_one_link(lab, ask):
     assert waiting(run) == ["e"]
     lab.cli("approve", "run")
     assert run.get() == [True, False, 3, False, True]
+
+
+def test_a_second_operators_answer_does_not_pass_a_later_wait(lab, shop):
+    run = lab.start(shop.approve.si("a"), shop.approve.si("other"), shop.approve.si("a"))
+    lab.cli("approve", "run", "approval", "--subject", "a")
+    with pytest.raises(InvalidAction, match="The first one stands"):
+        run.signal("approval", False, subject="a")
+    with mock.patch("celery_ckpt.ops.status._awaited", return_value=None):  # as if the next link had yet to ask
+        assert lab.cli("approve", "run", "approval", "--subject", "a", "--json")["changed"] is False
+        assert "The first one stands" in lab.cli("reject", "run", "approval", "--subject", "a", code=1)
+    lab.cli("approve", "run")
+    assert waiting(run) == ["approve#3"]
+    lab.cli("approve", "run")
+    assert (run.state, run.signal("approval", True, subject="a").changed) == ("SUCCESS", False)
+
+
+def test_a_child_runs_link_sends_the_caller_to_the_child(lab, ask):
+    run = lab.start(chain(ask("a"), run_id="child"))
+    with pytest.raises(InvalidAction, match="the child run 'child'"):
+        run.signal("approval", True, link="child")

@@ -1,11 +1,15 @@
 """`within=` on SQLAlchemy, in one process. A relay's sweep stands for a worker."""
 
+import asyncio
+import threading
 import zlib
 from contextlib import contextmanager, suppress
 from unittest import mock
 
+import celery
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from celery_ckpt import InvalidChain, InvalidSetting, Run, RunConflict, RunPruned, atomic_table, chain, chord, group
@@ -15,6 +19,7 @@ from celery_ckpt.model.pending import PendingRun
 from tests.app.conftest import on_each_database, pending
 from tests.app.test_databases import post
 from tests.support.kinds import on_each_store
+from tests.support.waiting import TIMEOUT
 
 
 @pytest.fixture
@@ -157,8 +162,9 @@ def test_a_row_that_outlives_its_work_does_nothing_more(lab, shop, books, send):
     shop.closed.add("failed")
     with dying_after_commit(books) as connection:
         failed, pruned = send(connection, "failed"), send(connection, "pruned", run_id=None, retention=0)
-        replanned = chain(shop.approve.s("a"), shop.fetch.s()).apply_async(within=connection)
-    assert (failed.state, pruned.state) == ("FAILURE", "SUCCESS")
+        named = send(connection, "named and pruned", retention=0)
+        replanned = chain(shop.approve.s("a"), shop.fetch.s()).apply_async(run_id="replanned", within=connection)
+    assert (failed.state, pruned.state, named.state) == ("FAILURE", "SUCCESS", "SUCCESS")
     replanned.replan(chain(shop.approve.s("a"), shop.report.s()))
     lab.cli("prune")
     before = list(shop.log)
@@ -200,6 +206,9 @@ def test_rows_that_cannot_start_are_kept_and_reported_and_hold_up_no_other(lab, 
     assert "This id is taken by a different run" in caplog.text
     problems = lab.cli("check", "--json", code=1)["problems"]
     assert [problem["run"] for problem in problems] == [None] * (BATCH + 1) + ["a"]
+    lab.cli("prune", "--state", "SUCCESS", "--older-than", 0, "--yes")
+    sweep(lab)
+    assert (pending(books), lab.cli("check", "--json", code=1)["problems"][-1]["run"]) == (BATCH + 2, "a")
     with books.engine.begin() as connection:
         connection.exec_driver_sql(problems[-1]["message"].partition("run there: ")[2])
     assert pending(books) == BATCH + 1
@@ -246,6 +255,75 @@ def test_a_body_that_retries_sends_once_whether_or_not_it_rolled_back(lab, shop,
 
     lab.start(order.s()).get()
     assert shop.log == ["pay a"]
+
+
+def test_a_body_that_tries_its_transaction_again_needs_a_run_id(lab, shop, books, send):
+    @lab.task
+    def order(task, run_id):
+        for is_deadlocked in (run_id not in tried, False):
+            tried.add(run_id)
+            with books.engine.connect() as connection:
+                send(connection, str(run_id), run_id=run_id)
+                if not is_deadlocked:
+                    connection.commit()
+                    break
+        task.ckpt.wait_for("go")
+
+    tried = set()
+    for run_id in ("a", None):
+        run = lab.start(order.s(run_id), run_id=f"order {run_id}")
+        if run_id is None:
+            assert "Give it a run_id" in str(run.result)
+            run.resume()
+        run.signal("go")
+        run.get()
+    assert shop.log == ["pay a", "pay None"]
+
+
+def test_what_is_no_run_refuses_it(lab, shop):
+    lab.app.conf.task_always_eager = False
+    plain = lab.task(lambda task: None, name="plain", base=celery.Task)
+    for refused in (
+        lambda: plain.apply_async(within="default"),
+        lambda: lab.app.send_task("pay", ["a"], within="default"),
+        lambda: lab.app.signature("elsewhere").apply_async(within="default"),
+        lambda: shop.pay.starmap([["a"]]).apply_async(within="default"),
+        lambda: shop.pay.chunks([["a"]], 1).apply_async(within="default"),
+        lambda: (plain.si() | shop.pay.si("a")).apply_async(within="default"),
+        lambda: celery.chain(plain.si(), chain(shop.pay.si("a")).set(within="default")).delay(),
+    ):
+        with pytest.raises(InvalidChain, match="`within`"):
+            refused()
+
+
+def test_an_asyncio_connection_that_begins_by_itself(lab, shop, books, send):
+    engine = create_async_engine(books.url.replace("sqlite", "sqlite+aiosqlite", 1), poolclass=sa.NullPool)
+    sa.event.listen(engine.sync_engine, "connect", lambda driver, _: setattr(driver, "isolation_level", None))
+    sa.event.listen(engine.sync_engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+
+    async def view():
+        async with engine.begin() as connection:
+            await connection.run_sync(send)
+            assert shop.log == []
+
+    asyncio.run(view())
+    assert shop.log == ["pay a"]
+
+
+def test_aget_finds_a_pending_run_and_a_slow_database_holds_up_no_other_waiter(lab, shop, books, send, monkeypatch):
+    with dying_after_commit(books) as connection:
+        slow = send(connection)
+    asked, answered, rows_of = threading.Event(), threading.Event(), relay.rows_of
+    monkeypatch.setattr(relay, "rows_of", lambda *given: asked.set() or (answered.wait(TIMEOUT) and rows_of(*given)))
+
+    async def views():
+        waiting = asyncio.create_task(slow.aget())
+        await asyncio.to_thread(asked.wait, TIMEOUT)
+        assert (await lab.start(shop.fetch.s("b")).aget(), waiting.done()) == ("b", False)
+        answered.set()
+        return await waiting
+
+    assert asyncio.run(views()) == "a"
 
 
 def test_the_store_may_be_the_same_sqlite_file(lab, shop, books, send):

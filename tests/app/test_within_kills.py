@@ -84,3 +84,11 @@ def test_each_commit_gives_one_run_and_nothing_else_any(make_site, make_books, f
         result(site.run(order))
     assert books.entries() == sorted(stored()) == sorted(committed)
     assert shipped() == [(order, f"of {order}") for order in sorted(committed)]
+
+
+def test_djangos_pool_is_neither_used_up_nor_shared_with_a_child(site, make_books):
+    books = make_books("postgres")
+    database = django_settings(books.url) | {"OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 10}}}
+    django = {"DJANGO_SETTINGS_MODULE": "tests.django_project.settings", "TEST_DATABASE": json.dumps(database)}
+    environment = site.environment() | django | {"TEST_BOOKS": books.url}
+    subprocess.run([sys.executable, "-m", "tests.app.django_pool"], cwd=ROOT, env=environment, check=True)

@@ -17,10 +17,20 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
-from celery_ckpt.model.states import RUN_STATES, RunState
+from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Backend, Hazard, Late, LinkKey, LinkUpdate, Timer, check_usable, unknown_run
+from celery_ckpt.store.backend import (
+    Backend,
+    Hazard,
+    Late,
+    LinkKey,
+    LinkUpdate,
+    Timer,
+    batches,
+    check_usable,
+    unknown_run,
+)
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
@@ -389,6 +399,13 @@ class RedisBackend(Backend):
         keys = {self.keys.run(run_id): run_id for run_id in ids}
         found = self.server.read({key: [RUN] for key in keys})[1] if ids else {}
         return [self._record(keys[key], stored) for (key, _), stored in found.items() if stored is not None]
+
+    @override
+    def going(self, ids: Collection[str]) -> set[str]:
+        self.identity()
+        listings = [self.keys.runs(state) for state in LIVE_STATES]
+        found = (self.server.run("listed", listings, [self.keys.prefix, *some]) for some in batches(ids))
+        return {run_id.decode() for some in found for run_id in some}
 
     def _record(self, run_id: str, stored: bytes) -> RunRecord:
         """Decode a run's record. The indexes give a damaged one its state and its age."""

@@ -22,7 +22,7 @@ def _lua(*names: str) -> bytes:
 
 
 _SCRIPTS = {
-    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "upgrade")},
+    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "listed", "upgrade")},
     "claim": _lua("run", "claim") + b"return operate(claim_link)",
     "save_boundary": _lua("run", "save_boundary") + b"return operate(save_boundary)",
     "change_run": _lua("run", "claim", "change_run") + b"return operate(change_run)",

@@ -13,7 +13,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf, progress_of
 from celery_ckpt.model.semaphores import Entry, Semaphore, load_semaphore
-from celery_ckpt.model.states import RunState
+from celery_ckpt.model.states import LIVE_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -46,6 +46,7 @@ _CANDIDATES = _LINKS.with_only_columns(runs.c.id, links).where(
     runs.c.id.in_(sa.bindparam("ids", expanding=True)),
     links.c.name.in_(sa.bindparam("names", expanding=True)),
 )
+_LISTINGS = sa.select(runs.c.id, runs.c.listing).where(IN_NAMESPACE, runs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _WANTED = (boundaries.c.link == sa.bindparam("its_link"), boundaries.c.name == sa.bindparam("its_name"))
 _FOR_ATTEMPT = (
     _LINKS.with_only_columns(runs.c.cancelled, runs.c.ended_by, boundaries)
@@ -225,6 +226,11 @@ class SqlBackend(Backend):
     def records(self, ids: Collection[str]) -> list[RunRecord]:
         queries = (sa.select(runs).where(IN_NAMESPACE, runs.c.id.in_(some)) for some in batches(ids))
         return [rows.run_of(row) for query in queries for row in self._select(query)]
+
+    @override
+    def going(self, ids: Collection[str]) -> set[str]:
+        found = (row for some in batches(ids) for row in self._select(_LISTINGS, ids=some))
+        return {row["id"] for row in found if row["listing"] in LIVE_STATES}
 
     @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:

@@ -1,7 +1,7 @@
 """Runs the SQL queries that span many runs."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,8 +23,7 @@ def list_runs(
     connection: sa.Connection, namespace: str, listing: Listing | None, limit: int, search: Search
 ) -> list[RunRecord]:
     """Return the runs in a listing that match a search."""
-    query, age = _matching(connection, namespace, search)
-    query = query.where(runs.c.pruned.is_(None) if listing is None else runs.c.listing == listing)
+    query, age = _matching(connection, namespace, listing and [listing], search)
     found = connection.execute(query.order_by(age if search.oldest_first else age.desc()).limit(limit))
     return [rows.run_of(row) for row in found.mappings()]
 
@@ -33,23 +32,32 @@ def count_runs(
     connection: sa.Connection, namespace: str, states: Collection[RunState], search: Search
 ) -> dict[RunState, int]:
     """Count the runs that match a search in each of these states."""
-    query = _matching(connection, namespace, search)[0].with_only_columns(runs.c.listing, sa.func.count())
-    found = connection.execute(query.where(runs.c.listing.in_(states)).group_by(runs.c.listing))
-    return {row[0]: row[1] for row in found}
+    query = _matching(connection, namespace, states, search)[0].with_only_columns(runs.c.listing, sa.func.count())
+    return {row[0]: row[1] for row in connection.execute(query.group_by(runs.c.listing))}
 
 
 def _matching(
-    connection: sa.Connection, namespace: str, search: Search
+    connection: sa.Connection, namespace: str, listings: Collection[Listing] | None, search: Search
 ) -> tuple[sa.Select[Any], sa.ColumnElement[float]]:
-    """Return a query for the runs that match, and their age as the best index for it has that."""
-    query, wanted = sa.select(runs).where(runs.c.namespace == namespace), search.terms
-    age: sa.ColumnElement[float] = runs.c.created_at
-    if wanted[1:]:  # not every planner knows which term is the rarest
-        wanted.sort(key=lambda term: _count_some(connection, namespace, term), reverse=True)
-    for term in wanted:
-        indexed = terms.alias()
-        query = query.join(indexed, indexed.c.run_pk == runs.c.pk).where(_is_term(indexed, namespace, term))
-        age = indexed.c.created_at
+    """Return a query for the runs that match, and their age as the index that it goes by has that.
+
+    Planners guess badly at which index is the shortest, so the query leaves them no choice.
+    """
+    is_listed = runs.c.pruned.is_(None) if listings is None else runs.c.listing.in_(listings)
+    query, in_namespace = sa.select(runs).where(is_listed), runs.c.namespace == namespace
+    indexes: dict[Term | None, sa.Select[Any]] = {
+        term: sa.select(terms.c.run_pk).where(_is_term(terms, namespace, term)) for term in search.terms
+    }
+    if listings is not None:
+        indexes[None] = sa.select(runs.c.pk).where(in_namespace, is_listed)
+    age: sa.ColumnElement[float]
+    if (first := _shortest(connection, indexes) if search.changed_since is None else None) is None:
+        query, age = query.where(in_namespace), runs.c.created_at
+    else:
+        leading = terms.alias()
+        query = query.join(leading, leading.c.run_pk + 0 == runs.c.pk).where(_is_term(leading, namespace, first))
+        age = leading.c.created_at
+    query = query.where(*(_has(terms, _is_term(terms, namespace, term)) for term in search.terms if term != first))
     if search.changed_since is not None:
         # The sum has no index. Going by age would read every old run that has not changed.
         query, age = query.where(runs.c.changed_minute >= search.changed_since), age + 0
@@ -64,22 +72,25 @@ def _matching(
     if search.parent is not None:
         query = query.where(runs.c.parent_run == search.parent)
     if search.task is not None:
-        query = query.where(sa.or_(~runs.c.reshaped, _has_link(links.c.task == search.task)))
-    return query if search.link is None else query.where(_has_link(links.c.name == search.link)), age
+        query = query.where(sa.or_(~runs.c.reshaped, _has(links, links.c.task == search.task)))
+    return query if search.link is None else query.where(_has(links, links.c.name == search.link)), age
 
 
 def _is_term(indexed: sa.FromClause, namespace: str, term: Term) -> sa.ColumnElement[bool]:
     return sa.and_(indexed.c.namespace == namespace, indexed.c.kind == term[0], indexed.c.name == term[1])
 
 
-def _count_some(connection: sa.Connection, namespace: str, term: Term) -> int:
-    some = sa.select(terms.c.run_pk).where(_is_term(terms, namespace, term)).limit(_MANY).subquery()
-    return connection.execute(sa.select(sa.func.count()).select_from(some)).scalar_one()
+def _shortest(connection: sa.Connection, indexes: Mapping[Term | None, sa.Select[Any]]) -> Term | None:
+    def length(key: Term | None) -> int:
+        some = indexes[key].limit(_MANY).subquery()
+        return connection.execute(sa.select(sa.func.count()).select_from(some)).scalar_one()
+
+    return min(indexes, key=length) if len(indexes) > 1 else next(iter(indexes), None)
 
 
-def _has_link(wanted: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-    # Unlike EXISTS, this cannot be planned as one pass over the links of all runs.
-    return sa.select(links.c.pk).where(links.c.run_pk == runs.c.pk, wanted).limit(1).scalar_subquery().is_not(None)
+def _has(part: sa.Table, wanted: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    # Unlike EXISTS, this cannot be planned as one pass over the rows of all runs.
+    return sa.select(part.c.run_pk).where(part.c.run_pk == runs.c.pk, wanted).limit(1).scalar_subquery().is_not(None)
 
 
 def list_shelved(
