@@ -18,12 +18,13 @@ from simulator.world import World
 
 
 class PendingRuns:
-    """The committed rows of the app's table."""
+    """The committed rows of the app's table. As on SQLite, none can be deleted while a transaction is open."""
 
     name = "books"
 
     def __init__(self, world: World) -> None:
         self.committed: dict[str, PendingRow] = {}
+        self.writers = 0
         self._world = world
 
     def create(self) -> None:
@@ -36,6 +37,8 @@ class PendingRuns:
         return self._call("pending.rows", read)
 
     def delete(self, ids: Sequence[str]) -> None:
+        if self.writers:
+            raise StoreUnavailable("The books are locked.")
         self._call("pending.delete", lambda: [self.committed.pop(one, None) for one in ids])
 
     def _call(self, name: str, work: Callable[[], list]) -> list:
@@ -99,7 +102,11 @@ class Sender:
         world, transaction = self._world, Transaction(self._table)
         ending = self._failures.pop(0) if self._failures else "commit"
         tasks.canvas_to_send(self.process.app, self._run).apply_async(run_id=self._run, within=transaction)
-        world.scheduler.sleep(self._job.within.seconds if ending == "commit" else 1.0)
+        self._table.writers += 1
+        try:
+            world.scheduler.sleep(self._job.within.seconds if ending == "commit" else 1.0)
+        finally:
+            self._table.writers -= 1
         if ending != "commit":
             world.record("rolled back", self._run)
             transaction.rows.clear()

@@ -58,7 +58,7 @@ class RunSignature(Signature):  # type: ignore[misc]
             made.kwargs[name] = [*map(_cloned, part)] if isinstance(part, list) else _cloned(part)
         cloner = compat.stock_cloner()
         if cloner and made.options.get("within") is not None:
-            raise InvalidChain("A stock canvas does not wait for `within`. Use celery_ckpt's, and give it to that.")
+            raise InvalidChain(submit.STOCK_WITHIN)
         return made if cloner is None else cast(Self, made._for_stock(cloner))
 
     partial = clone

@@ -37,6 +37,7 @@ from celery_ckpt.worker.current import current_execution
 
 T = TypeVar("T")
 
+STOCK_WITHIN = "A stock canvas does not wait for `within`. Use celery_ckpt's, and give it to that."
 # What a stock canvas passes to one of its parts, and the request fields that they become.
 _CONTINUATION = {
     "task_id": "id",
@@ -250,6 +251,8 @@ def _transaction(engine: Engine, options: Options, submission: Submission) -> Ap
     """Return the transaction that a run is sent `within`, if any."""
     if options.get("within") is None:
         return None
+    if any(options.get(name) for name in ("chain", "chord", "group_id")):
+        raise InvalidChain(STOCK_WITHIN)
     if submission.options.raise_if_busy:
         raise InvalidChain("With `within`, the run is stored after the commit, too late for if_busy='raise'.")
     return engine.databases.transaction_of(options["within"])

@@ -290,6 +290,7 @@ def test_what_is_no_run_refuses_it(lab, shop):
         lambda: shop.pay.starmap([["a"]]).apply_async(within="default"),
         lambda: shop.pay.chunks([["a"]], 1).apply_async(within="default"),
         lambda: (plain.si() | shop.pay.si("a")).apply_async(within="default"),
+        lambda: celery.group(chain(shop.pay.si("a"))).apply_async(within="default"),
         lambda: celery.chain(plain.si(), chain(shop.pay.si("a")).set(within="default")).delay(),
     ):
         with pytest.raises(InvalidChain, match="`within`"):
