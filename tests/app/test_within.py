@@ -4,6 +4,7 @@ import asyncio
 import threading
 import zlib
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from unittest import mock
 
 import celery
@@ -12,8 +13,21 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from celery_ckpt import InvalidChain, InvalidSetting, Run, RunConflict, RunPruned, atomic_table, chain, chord, group
-from celery_ckpt.engine import relay
+from celery_ckpt import (
+    CheckpointTask,
+    InvalidChain,
+    InvalidSetting,
+    Limit,
+    Run,
+    RunConflict,
+    RunPruned,
+    StoreUnavailable,
+    atomic_table,
+    chain,
+    chord,
+    group,
+)
+from celery_ckpt.engine import breaker, relay
 from celery_ckpt.maintenance.relay import BATCH, Relay
 from celery_ckpt.model.pending import PendingRun
 from tests.app.conftest import on_each_database, pending
@@ -278,6 +292,39 @@ def test_a_body_that_tries_its_transaction_again_needs_a_run_id(lab, shop, books
         run.signal("go")
         run.get()
     assert shop.log == ["pay a", "pay None"]
+
+
+def test_an_override_is_called_once_and_only_after_the_commit(lab, shop, books, send):
+    class Audited(CheckpointTask):
+        ckpt_call_apply_async = True
+
+        def apply_async(self, args=None, kwargs=None, **options):
+            shop.log.append("audited")
+            return super().apply_async(args, kwargs, **options)
+
+    audited = lab.task(lambda task: "done", name="audited", base=Audited, ckpt_limits=[Limit(concurrency=1)])
+    with books.engine.begin() as connection:
+        run = audited.apply_async(within=connection)
+        assert shop.log == []
+    assert (run.get(), shop.log) == ("done", ["audited"])
+
+
+def test_a_store_that_hangs_is_waited_for_once_however_many_runs_are_sent(lab, shop, books, send, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def hang(*_, **__):
+        clock.now += 10
+        raise StoreUnavailable("It did not answer.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(breaker, "time", clock)
+        for method in ("now", "read_run"):
+            patch.setattr(lab.engine.store.backend, method, hang)
+        with books.engine.begin() as connection:
+            for name in "abc":
+                send(connection, name)
+    sweep(lab)
+    assert (clock.now, shop.names("pay")) == (10, "abc")
 
 
 def test_what_is_no_run_refuses_it(lab, shop):
