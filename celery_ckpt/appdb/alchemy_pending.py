@@ -121,11 +121,13 @@ class AlchemyPendingTable(PendingTable):
 
     @contextmanager
     def _using_own_engine(self) -> Iterator[None]:
+        is_reusable = False  # after an error, the server may have become a replica
         try:
             with reaching(self.name, _ERRORS):
                 yield
+            is_reusable = not self._is_sqlite  # whose connections must not cross a fork
         finally:
-            if self._is_sqlite and not self.is_in_memory():  # SQLite's connections must not cross a fork
+            if not (is_reusable or self.is_in_memory()):
                 self._own.dispose()
 
 

@@ -34,10 +34,11 @@ class Relay:
                         done.append(row.id)
                     except UnknownRun as error:  # its id is that of a pruned or evicted run, or of a newer release's
                         self._turns.set_aside(row.id, error)
+            # Before the delete, so that rows which cannot be deleted hold up no others.
+            self._after = rows[-1].id if len(rows) == BATCH else ""
         finally:
             if done:
                 self._table.delete(done)
-        self._after = rows[-1].id if len(rows) == BATCH else ""
         return bool(self._after)
 
     def _create_table(self) -> None:

@@ -228,6 +228,22 @@ def test_rows_that_cannot_start_are_kept_and_reported_and_hold_up_no_other(lab, 
     assert pending(books) == BATCH + 1
 
 
+@pytest.mark.parametrize("books", ["postgres"], indirect=True)
+def test_rows_that_cannot_be_deleted_hold_up_no_other_and_the_connection_is_replaced(lab, shop, books, send):
+    with dying_after_commit(books) as connection:
+        for number in range(BATCH + 1):
+            send(connection, str(number))
+    [table] = lab.engine.databases.pending_tables()
+    table._run(lambda connection: connection.exec_driver_sql("SET default_transaction_read_only = on"))
+    worker = Relay(lab.engine, table)
+    with pytest.raises(StoreUnavailable, match="read-only"):
+        worker.sweep()
+    worker.sweep()
+    assert (len(shop.log), pending(books)) == (BATCH + 1, BATCH)
+    sweep(lab)
+    assert (len(shop.log), pending(books)) == (BATCH + 1, 0)
+
+
 def test_a_run_that_a_restored_store_has_lost_does_not_pay_again(lab, shop, books, send):
     with dying_after_commit(books) as connection:
         run = send(connection)
