@@ -11,7 +11,7 @@ from tests.support.bank import Bank
 from tests.support.books import Books
 from tests.support.lab import Lab
 from tests.support.proxy import Proxy
-from tests.support.selection import is_edge, is_wanted
+from tests.support.selection import is_edge, is_wanted, on_other_stores
 from tests.support.servers import rabbitmq, redis, sql
 from tests.support.site import NO_RESENDS, Site
 
@@ -43,8 +43,9 @@ SERVERS = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     wanted, unwanted = [], []
+    left = on_other_stores(item.nodeid for item in items if "make_site" in item.fixturenames and is_wanted(item.nodeid))
     for item in items:
-        (wanted if is_wanted(item.nodeid) else unwanted).append(item)
+        (wanted if is_wanted(item.nodeid) and item.nodeid not in left else unwanted).append(item)
     config.hook.pytest_deselected(items=unwanted)
     items[:] = wanted
     for item in items:
@@ -54,6 +55,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # everything has been imported, and need not be scanned again
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

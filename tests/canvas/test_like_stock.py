@@ -10,7 +10,7 @@ from tests.canvas.shapes import build, shape
 from tests.support.selection import THOROUGH
 from tests.support.waiting import TIMEOUT
 
-SEEDS = range(60 if THOROUGH else 20)
+SEEDS = range(60 if THOROUGH else 12)
 
 
 def parts(tasks, seed, label):

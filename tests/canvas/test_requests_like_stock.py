@@ -16,7 +16,7 @@ import celery_ckpt
 from tests.support.selection import THOROUGH
 from tests.support.waiting import TIMEOUT, until
 
-SEEDS = range(300 if THOROUGH else 30)
+SEEDS = range(300 if THOROUGH else 20)
 
 pytestmark = pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
 

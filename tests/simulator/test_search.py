@@ -59,7 +59,7 @@ def histories(output):
     return {int(seed): lines.strip() for seed, lines in zip(parts[1::2], parts[2::2], strict=True)}
 
 
-@pytest.mark.parametrize(("store", "faults"), [("sqlite", 400), ("postgres", 120), ("redis", 200)])
+@pytest.mark.parametrize(("store", "faults"), [("sqlite", 300), ("postgres", 200), ("redis", 200)])
 def test_fixed_seeds_pass_and_the_last_gives_the_same_history_alone(store, faults):
     faults *= 20 if THOROUGH else 1
     output = simulate("--store", store, "--faults", faults, "--seed", 0, "--history")

@@ -48,6 +48,7 @@ def _celery(arguments, log, options):
     from celery.bin.celery import main
 
     gc.freeze()  # a collection would copy every page that is shared with the parent
+    gc.set_threshold(50_000)
     os.setsid()
     os.chdir(options["cwd"])
     os.environ.clear()

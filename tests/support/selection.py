@@ -2,6 +2,8 @@
 
 import os
 import re
+import zlib
+from collections import defaultdict
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
 
@@ -45,7 +47,18 @@ _ONLY_WHEN_THOROUGH = (
     r"/night/(?!.*never_exceeded).*mariadb",
     r"/night/test_on_workers.*(never_exceeded|an_undo).*\[sqlite",
     r"conformance_semaphores.*\[(pgbouncer|redis-(tls|sentinel))",
+    r"fault_point\[(sqlite|redis)-.*-(after_claim|after_publish)-True",
+    r"fault_point\[postgres-.*-(after_body|after_commit)-True",
+    r"consumer_timeout.*\[quorum",
+    r"conformance_(attempts|runs|outbox).*\[(pgbouncer\]|redis-tls|redis-sentinel)",
+    r"test_state_machine.*\[postgres",
+    r"test_(busy_runs|observing).*\[redis",
+    r"each_commit_gives_one_run.*\[(sqlalchemy-(sqlite|mariadb)|django-postgres)",
+    r"/app/test_(within|reading)\.py.*(outlives|every_way|one_links).*mariadb",
 )
+# Of a test with workers whose cases differ only in their store, CI plays one. These play on all.
+_ON_EVERY_STORE = (r"fault_point|never_exceeded|each_commit_gives|test_round_trips|frozen_in_a_write",)
+_STORE = r"(?<=[\[-])(sqlite|postgres|pgbouncer|mariadb|redis-cluster|redis)(?=[\]-])"
 # These need packages that only `THOROUGH=1 make test` installs.
 _NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")
 _EDGE = (
@@ -53,6 +66,7 @@ _EDGE = (
     r"test_(resume|retries|stopping|fusing)\.py",
     r"\[sqlite\]$",
     r"test_atomic\.py.*sqlite",
+    r"test_aget_ends|starts_at_once.*sqlite",
     r"test_conformance_guards.*\[postgres",
     r"fault_point\[sqlite-redis",
 )
@@ -61,6 +75,7 @@ _NOT_EDGE = (
     r"test_(like_stock|requests_like_stock|state_machine|broker|django|connections)",
     r"\b(classic|quorum|mariadb)\b",
     r"than_one_batch|/simulator/",
+    r"test_(busy_runs|observing|on_workers)\.py|thaws|/app/test_finding",
 )
 
 
@@ -70,6 +85,15 @@ def _among(patterns, test_id):
 
 def is_wanted(test_id):
     return THOROUGH or not _among((*_ONLY_WHEN_THOROUGH, *_NEED_ADDONS), test_id)
+
+
+def on_other_stores(worker_test_ids):
+    """The cases that are left to THOROUGH, of those that are wanted. The tests take turns at the stores."""
+    alike = defaultdict(list)
+    for test_id in () if THOROUGH else worker_test_ids:
+        if not _among(_ON_EVERY_STORE, test_id):
+            alike[re.sub(_STORE, "", test_id, count=1)].append(test_id)
+    return {one for key, ids in alike.items() for one in ids if one != ids[zlib.crc32(key.encode()) % len(ids)]}
 
 
 def is_edge(test_id):
