@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import namedtuple
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from pytest_celery import CeleryTestWorker
@@ -80,6 +81,12 @@ class Site:
 
         until(is_up)
         return worker
+
+    def control(self):
+        """The app's remote control, once each worker hears it. On Redis that is only after it says that it is ready."""
+        for worker in self.workers:
+            until(partial(self.app.control.ping, [worker.name()], timeout=0.5))
+        return self.app.control
 
     def worker_of(self, run, link):
         return next(worker for worker in self.workers if worker.name() == link_of(run, link).worker)

@@ -77,7 +77,7 @@ def test_a_password_appears_in_no_log_or_output(make_site, store):
         site.command("report"),
     ]
     printed = [done.output + done.errors for done in commands]
-    printed.append(str(site.app.control.inspect(limit=2, timeout=30).conf()))
+    printed.append(str(site.control().inspect(limit=2, timeout=30).conf()))
     for text, expected in zip(printed, ("No such run", "Cannot use", "ckpt_store_url", "ckpt_store_url"), strict=True):
         assert expected in text
     assert PASSWORD not in "".join([*printed, wrong.logs(), right.logs()])

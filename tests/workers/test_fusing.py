@@ -49,7 +49,7 @@ def test_one_message_runs_them_all_and_each_is_a_task_of_its_own(site, pool):
 @pytest.mark.no_resends
 def test_a_link_that_needs_its_message_gets_one(site):
     site.worker("-Q", "celery,other")
-    assert site.app.control.rate_limit("tests.fragile", "1000/s", reply=True, limit=1, timeout=30)
+    assert site.control().rate_limit("tests.fragile", "1000/s", reply=True, limit=1, timeout=30)
     # The link, and whether the one after it needs a message too.
     cases = [
         ({"options": {"queue": "other"}}, True),
@@ -110,7 +110,7 @@ def test_terminating_a_stretch_of_quick_links_cancels_the_run_on_a_pool_that_can
     names = [f"l{number}" for number in range(300)]
     run = site.chain(names, l299={"gate": "cancelled"}).delay()
     until(lambda: site.out.effects("l3"))
-    assert site.app.control.revoke(link_of(run, "l0").task_id, terminate=True, reply=True, limit=1, timeout=30)
+    assert site.control().revoke(link_of(run, "l0").task_id, terminate=True, reply=True, limit=1, timeout=30)
     until(lambda: run.status().cancelled)
 
 
@@ -167,9 +167,9 @@ def test_inspect_shows_the_first_link_and_terminating_that_stops_the_running_one
     worker = site.worker()
     run = site.chain("abc", b={"gate": "go"}).delay()
     until(lambda: site.out.effects("b"))
-    [active] = site.app.control.inspect(limit=1, timeout=30).active()[worker.name()]
+    [active] = site.control().inspect(limit=1, timeout=30).active()[worker.name()]
     assert active["id"] == link_of(run, "a").task_id
-    assert site.app.control.revoke(active["id"], terminate=True, reply=True, limit=1, timeout=30)
+    assert site.control().revoke(active["id"], terminate=True, reply=True, limit=1, timeout=30)
     assert isinstance(stopped(run), TaskRevokedError)
     site.out.set("go")
     run.resume()

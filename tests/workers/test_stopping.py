@@ -55,7 +55,7 @@ def test_revoking_a_links_task_cancels_the_run(site, running):
     site.worker()
     run = site.chain("abc", **{"b" if running else "a": {"gate": "go"}}).delay()
     until(lambda: site.out.effects("b" if running else "a"))
-    assert site.app.control.revoke(link_of(run, "b").task_id, terminate=running, reply=True, limit=1, timeout=30)
+    assert site.control().revoke(link_of(run, "b").task_id, terminate=running, reply=True, limit=1, timeout=30)
     if not running:
         site.out.set("go")
     assert isinstance(stopped(run), TaskRevokedError)
@@ -69,7 +69,7 @@ def test_revoking_the_run_id_cancels_the_run_once(site):
     site.worker()
     run = site.chain("ab", a={"gate": "go"}).delay()
     until(site.out.effects)
-    assert site.app.control.revoke(run.id, reply=True, limit=1, timeout=30)
+    assert site.control().revoke(run.id, reply=True, limit=1, timeout=30)
     site.out.set("go")
     assert isinstance(stopped(run), TaskRevokedError)
     assert site.out.names() == ["a"]
