@@ -135,6 +135,10 @@ class CeleryPublisher(Publisher):
             return True
         return False
 
+    def task_names(self) -> list[str]:
+        """Return the names of the tasks that the app has in this process."""
+        return list(self._app.tasks)
+
     @override
     def shutting_down(self) -> bool:
         return not self.eager and (shutdown.has_begun() or compat.is_stopping())

@@ -52,7 +52,7 @@ def _commit_once(
             generation=generation,
             database=database.label,
         )
-        journal.write(intent, atomic_in_doubt=journal.doubt == name)
+        intent = journal.write(intent, atomic_in_doubt=journal.doubt == name).found[intent.key]
         record = _try_transaction(journal, intent, work, digest, database, inherited)
         if not record.is_tombstone:
             break
@@ -65,7 +65,9 @@ def _commit_once(
             f"The function of {name!r} committed its own transaction, so part of it may be done. Check its rows, "
             f"then call resolve({journal.link!r}, {name!r}, happened=True, value=...).",
         )
-    done = replace(intent, state="done", digest=record.digest, data=record.result)
+    # An inherited intent's block may be the one that committed.
+    began_at = stored.at if stored and inherited else intent.at
+    done = replace(intent, state="done", began_at=began_at, digest=record.digest, data=record.result)
     journal.write(done, is_progress=True)
     return done
 
@@ -95,7 +97,7 @@ def _try_transaction(
             journal.fault_point("in_transaction", intent.name)
             committing = True
     except HookFailed as failed:
-        journal.write(replace(intent, state="done", data=record.result), is_progress=True)
+        journal.write(replace(intent, state="done", began_at=intent.at, data=record.result), is_progress=True)
         raise failed.args[0] from None
     except Exception as error:
         timed_out = time.monotonic() - began >= journal.engine.settings.lease and database.lost_connection(error)

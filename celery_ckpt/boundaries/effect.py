@@ -51,8 +51,8 @@ def run_effect(journal: Journal, name: str, call: Callable[[str], Any], argument
                 effect = _resolve_doubt(journal, effect, digest, now, receiver)
             if effect.state == "done":
                 stored = effect
-            elif _begin(journal, before := replace(effect, digest=digest), mark, receiver.settle):
-                return _call(journal, before, mark, call, receiver)
+            elif intent := _begin(journal, before := replace(effect, digest=digest), mark, receiver.settle):
+                return _call(journal, before, intent, mark, call, receiver)
         if stored.digest != digest:
             park_changed(journal, name)
         return journal.decode(name, stored.data)
@@ -97,22 +97,28 @@ def _resolve_doubt(journal: Journal, intent: Boundary, digest: str, now: float, 
     return replace(intent, state="void", until=None)
 
 
-def _begin(journal: Journal, before: Boundary, mark: RestoreMark, settle: float) -> bool:
-    """Store the intent, and check that the run goes on. Return False if the restore mark has changed instead."""
+def _begin(journal: Journal, before: Boundary, mark: RestoreMark, settle: float) -> Boundary | None:
+    """Store the intent and return it, if the run goes on. Return None if the restore mark has changed instead."""
     writes = journal.attempt.stored_link.writes
     read = _write_intent(journal, replace(before, state="open"), mark, settle)
     if read.halted and journal.attempt.stored_link.writes > writes:
         _write_not_applied(journal, before, mark)
     journal.stop_if_halted(read)
-    return bool(read.found)
+    return read.found.get(before.key)
 
 
-def _call(journal: Journal, before: Boundary, mark: RestoreMark, call: Callable[[str], Any], receiver: Receiver) -> Any:
+def _call(
+    journal: Journal,
+    before: Boundary,
+    intent: Boundary,
+    mark: RestoreMark,
+    call: Callable[[str], Any],
+    receiver: Receiver,
+) -> Any:
     """Call the receiver of an effect that has begun, and store the result.
 
     `before` is written back if this call is not applied: an earlier call's doubt is not this one's to clear.
     """
-    intent = replace(before, state="open")
     key = journal.key(intent.name, intent.generation)
     try:
         value = call(key)
@@ -160,7 +166,7 @@ def _write_not_applied(journal: Journal, effect: Boundary, mark: RestoreMark) ->
 
 def _save_result(journal: Journal, intent: Boundary, value: Any) -> tuple[Boundary, Any]:
     data, value = journal.encode(intent.name, value)
-    done = replace(intent, state="done", until=None, data=data)
+    done = replace(intent, state="done", began_at=intent.at if intent.state == "open" else None, until=None, data=data)
     journal.write(done, is_progress=True)
     return done, value
 

@@ -19,7 +19,9 @@ def sleep(journal: Journal, name: str, seconds: float) -> None:
             journal.suspend(name, stored.until)
 
 
-def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: float | None) -> Any:
+def wait_for(
+    journal: Journal, name: str, signal: str, subject: Any, timeout: float | None, expects: type | None
+) -> Any:
     """Return a signal's value, or suspend the link until it comes. Raise `WaitTimeout` if it comes too late."""
     awaited = journal.digest(name, [signal, subject])
     with journal.boundary(name, "wait") as (stored, _):
@@ -28,10 +30,11 @@ def wait_for(journal: Journal, name: str, signal: str, subject: Any, timeout: fl
             if stored and stored.state == "done":
                 # A rewind must still find the signal that it used.
                 journal.write(replace(stored, name=stored.digest, data=None))
+            hint = [expects.__name__] if expects else []
             try:
-                data = journal.encode(name, [signal, subject])[0]
+                data = journal.encode(name, [signal, subject, *hint])[0]
             except UnstorableValue:
-                data = journal.encode(name, [signal, canonical(subject)])[0]
+                data = journal.encode(name, [signal, canonical(subject), *hint])[0]
             wait = Boundary(link=journal.link, name=name, kind="wait", state="open", digest=awaited, data=data)
             stored = journal.write(wait, duration=timeout).found[wait.key]
         if stored.state == "open":

@@ -23,7 +23,7 @@ from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.boundaries.step import result_of, run_step
 from celery_ckpt.boundaries.wait import sleep, wait_for
 from celery_ckpt.errors import InvalidBoundary, InvalidSetting
-from celery_ckpt.model.boundaries import AppDatabase
+from celery_ckpt.model.boundaries import ANSWER_TYPES, AppDatabase
 from celery_ckpt.ops.run import Run
 from celery_ckpt.payload.envelope import header_of
 from celery_ckpt.payload.versions import Migrations, Schema
@@ -200,14 +200,18 @@ class LinkContext:
             report,
         )
 
-    def wait_for(self, name: str, *, timeout: Duration | None = None, subject: Any = None) -> Any:
+    def wait_for(
+        self, name: str, *, timeout: Duration | None = None, subject: Any = None, expects: type | None = None
+    ) -> Any:
         """Free the worker until `run.signal(name, subject=subject)`, and return the signal's value.
 
         The body then starts again, and passes the boundaries that it has finished. After `timeout`, this raises
-        `WaitTimeout`.
+        `WaitTimeout`. `expects` tells people what to answer with: `bool` for yes or no, or another of JSON's types.
         """
+        if expects not in (None, *ANSWER_TYPES.values()):
+            raise InvalidBoundary(f"`expects` is one of {', '.join(ANSWER_TYPES)}, not {expects!r:.60}.")
         lasts = None if timeout is None else seconds_of("timeout", timeout)
-        return wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts)
+        return wait_for(self._needed("wait_for"), self._named(name), name, subject, lasts, expects)
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Free the worker for this long. The body then starts again, and passes the boundaries that it has finished."""

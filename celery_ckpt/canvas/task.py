@@ -17,6 +17,7 @@ from celery_ckpt.adapter.catalog import checked_options
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.protocols import Args, Kwargs, Options, ResultBackend
 from celery_ckpt.canvas import builtins
+from celery_ckpt.canvas.bootstep import BulkActions
 from celery_ckpt.canvas.calls import as_link, call_body, called_as_function, context_of
 from celery_ckpt.canvas.chain import chain
 from celery_ckpt.canvas.context import LinkContext
@@ -99,6 +100,7 @@ class CheckpointTask(compat.TracedTask):
             patches.install()
             compat.wrap_send_task(app, _refusing_within)
             bootsteps.register(app)
+            app.steps["worker"].add(BulkActions)
             builtins.register(app, CheckpointTask)
         return bound
 

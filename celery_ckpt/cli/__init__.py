@@ -5,7 +5,7 @@ from importlib import import_module
 import click
 
 _MODULES = {
-    "show": ("ls", "show", "history", "limits"),
+    "show": ("ls", "failures", "show", "history", "limits"),
     "control": ("resume", "cancel", "rewind", "skip", "rerun", "resolve", "accept-inputs", "replan", "undo", "redo"),
     "signal": ("signal", "approve", "reject"),
     "admin": ("check", "stats", "prune", "db", "export", "import"),

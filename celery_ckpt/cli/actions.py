@@ -10,7 +10,7 @@ import click
 from celery_ckpt.cli.common import confirm, gathered, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.ops.details import hold_to
+from celery_ckpt.ops.operators import hold_to
 from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names

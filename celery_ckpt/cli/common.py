@@ -154,7 +154,8 @@ def _tags(_context: click.Context, _option: click.Parameter, given: tuple[str, .
 filter_options = stack(
     click.option("--state", "states", multiple=True, type=click.Choice(RUN_STATES, case_sensitive=False)),
     click.option("--tag", "tags", multiple=True, callback=_tags, metavar="KEY=VALUE", help="Runs with this tag."),
-    click.option("--task", help="Runs that have a link of this task."),
+    click.option("--task", help="Runs that have a link of this task, by its whole name or its last part."),
+    click.option("--error", metavar="CAUSE|TEXT", help="Runs whose failure has this cause, or this text."),
     click.option("--link", help="Runs that have this link."),
     click.option("--at", metavar="LINK", help="Runs that have reached this link and not passed it."),
     click.option("--prefix", help="Runs whose id starts with this."),

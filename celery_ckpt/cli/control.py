@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from functools import partial
-from typing import TypedDict
 
 import click
 from celery import Celery
@@ -11,31 +10,39 @@ from celery import Celery
 from celery_ckpt.cli.actions import ActionOptions, act, action_options
 from celery_ckpt.cli.common import command, confirm, filter_options, import_symbol, json_value, print_json, stack
 from celery_ckpt.cli.text import printable, with_progress_bar
-from celery_ckpt.errors import CheckpointError, InvalidAction, InvalidChain, StoreUnavailable
-from celery_ckpt.model.states import RunState
-from celery_ckpt.ops.details import hold_to
-from celery_ckpt.ops.queries import Filter, list_runs, summarize
-from celery_ckpt.ops.run import Run, cancel_for_good, points_of_no_return, resume_in_bulk
+from celery_ckpt.errors import InvalidAction, InvalidChain, StoreUnavailable
+from celery_ckpt.model.bulk import Target, Verb
+from celery_ckpt.ops.listed_runs import (
+    DEFAULT_LIMIT,
+    DEFAULT_RATE,
+    LEFT_BECAUSE,
+    Order,
+    RunOutcome,
+    act_on,
+    matching_runs,
+)
+from celery_ckpt.ops.operators import hold_to
+from celery_ckpt.ops.queries import Filter, summarize
+from celery_ckpt.ops.run import Run, cancel_for_good, points_of_no_return
 from celery_ckpt.ops.text import format_names
 
 _one_or_many = stack(
     click.argument("run_id", required=False),
     action_options,
     filter_options,
-    click.option("--rate", type=click.FloatRange(0.001), default=10, show_default=True, help="Runs a second, in bulk."),
     click.option(
-        "--limit", type=click.IntRange(1, 1_000_000), default=10_000, show_default=True, help="Most runs, in bulk."
+        "--rate", type=click.FloatRange(0.001), default=DEFAULT_RATE, show_default=True, help="Runs a second, in bulk."
+    ),
+    click.option(
+        "--limit",
+        type=click.IntRange(1, 1_000_000),
+        default=DEFAULT_LIMIT,
+        show_default=True,
+        help="Most runs, in bulk.",
     ),
 )
 _attempt = click.option("--attempt", type=int, help="Refuse if the link has had another attempt since this one.")
 _on_link = stack(click.argument("run_id"), click.argument("link"), _attempt, action_options)
-
-
-class _BulkResult(TypedDict):
-    id: str
-    changed: bool
-    error: str | None
-    left: list[str]
 
 
 @command("resume")
@@ -46,7 +53,7 @@ def resume(app: Celery, run_id: str | None, wanted: Filter, rate: float, limit: 
     With --tolerated, members that failed and were tolerated run again too, and then what follows them.
     """
     if _is_bulk(run_id, replace(wanted, tolerated=False) if run_id else wanted, how):
-        _in_bulk(app, "resume", wanted, ("FAILURE", "SUCCESS") if wanted.tolerated else ("FAILURE",), rate, limit, how)
+        _in_bulk(app, "resume", wanted, rate, limit, how)
         return
     run = Run(run_id or "", app)
     status = run.status()
@@ -66,7 +73,7 @@ def cancel(
     if for_good and (run_id is None or how.if_revision is not None):
         raise click.UsageError("--for-good is for one run, and takes no --if-revision.")
     if _is_bulk(run_id, wanted, how):
-        _in_bulk(app, "cancel", wanted, ("STARTED", "WAITING", "PARKED", "FAILURE"), rate, limit, how)
+        _in_bulk(app, "cancel", wanted, rate, limit, how)
         return
     # With no revision, unless one is given: a busy run would outpace every cancel.
     run = Run(run_id or "", app)
@@ -76,61 +83,55 @@ def cancel(
 
 
 def _is_bulk(run_id: str | None, wanted: Filter, how: ActionOptions) -> bool:
-    if (run_id is None) == (wanted == Filter()) or "" in (wanted.prefix, wanted.task, wanted.link, wanted.at):
+    if (run_id is None) == (wanted == Filter()) or "" in (
+        wanted.prefix,
+        wanted.task,
+        wanted.link,
+        wanted.at,
+        wanted.error,
+    ):
         raise click.UsageError("Give either a run id, or a filter such as --state FAILURE that is not empty.")
     if run_id is None and how.if_revision is not None:
         raise click.UsageError("--if-revision is for one run.")
     return run_id is None
 
 
-def _in_bulk(
-    app: Celery, verb: str, wanted: Filter, states: tuple[RunState, ...], rate: float, limit: int, how: ActionOptions
-) -> None:
-    runs = list_runs(app, replace(wanted, states=wanted.states or states), limit=limit + 1)
-    if len(runs) > limit:
+def _in_bulk(app: Celery, verb: Verb, wanted: Filter, rate: float, limit: int, how: ActionOptions) -> None:
+    runs, has_more = matching_runs(app, verb, wanted, limit)
+    if has_more:
         click.echo(f"More runs match than --limit. These are the newest {limit:,}.", err=True)
-    runs = [run for run in runs[:limit][::-1] if not run.cancelled or "REVOKED" in wanted.states]
     if runs and not how.dry_run:
         confirm(
             f"This will {verb} {len(runs):,} runs: {format_names([run.id for run in runs], 10)}. Go ahead?", how.yes
         )
-    results: list[_BulkResult] = []
+    order, outcomes = Order(verb=verb, tolerated=wanted.tolerated, reason=how.reason), []
     for run in with_progress_bar(runs, len(runs), verb):
         began = time.monotonic()
         try:
-            if run.damaged:
-                raise InvalidAction("It is damaged, so it is left alone. `show` says what to do.", run_id=run.id)
-            if verb == "resume":
-                done, left = resume_in_bulk(
-                    Run(run.id, app), run.revision, tolerated=wanted.tolerated, reason=how.reason, dry_run=how.dry_run
-                )
-            else:
-                done, left = Run(run.id, app).cancel(reason=how.reason, dry_run=how.dry_run), []
-            results.append({"id": run.id, "changed": done.changed, "error": None, "left": left})
-        except CheckpointError as error:
-            results.append({"id": run.id, "changed": False, "error": str(error), "left": []})
-            if isinstance(error, StoreUnavailable):
-                break
+            outcomes.append(act_on(app, order, Target(run.id, run.revision), dry_run=how.dry_run))
+        except StoreUnavailable as error:
+            outcomes.append(RunOutcome(run.id, error=str(error)))
+            break
         if not how.dry_run and run is not runs[-1]:
             time.sleep(max(0.0, began + 1 / rate - time.monotonic()))
-    errors = [result["error"] for result in results if result["error"]]
+    _report(outcomes, len(runs), how)
+
+
+def _report(outcomes: list[RunOutcome], total: int, how: ActionOptions) -> None:
+    errors = [one.error for one in outcomes if one.error]
     if how.as_json:
-        print_json(results)
+        print_json([{"id": o.id, "changed": o.result.changed, "error": o.error, "left": o.left} for o in outcomes])
     else:
-        changed = [result["id"] for result in results if result["changed"]]
+        changed = [one.id for one in outcomes if one.result.changed]
         click.echo(
-            f"{len(changed):,} of {len(runs):,} runs {'would change' if how.dry_run else 'changed'}: "
+            f"{len(changed):,} of {total:,} runs {'would change' if how.dry_run else 'changed'}: "
             f"{format_names(changed)}."
         )
-        for error_text in errors:
-            click.echo(f"Error: {printable(error_text)}", err=True)
-    for result in results:
-        if result["left"]:
-            click.echo(
-                f"Left {format_names(result['left'])} of {printable(result['id'])}: its work is done, and only "
-                "its result could not be stored. Skip it, or resume that run by its id to do the work again.",
-                err=how.as_json,
-            )
+        for error in errors:
+            click.echo(f"Error: {printable(error)}", err=True)
+    for one in outcomes:
+        if one.left:
+            click.echo(f"Left {format_names(one.left)} of {printable(one.id)}: {LEFT_BECAUSE}", err=how.as_json)
     if errors:
         raise SystemExit(1)
 

@@ -21,6 +21,7 @@ PASSWORD = "CKPT_DASHBOARD_PASSWORD"
 @click.option("--authorize", metavar="MODULE:FUNCTION", help="Takes the request. Returns a user's name, or None.")
 @click.option("--redact", metavar="MODULE:FUNCTION", help="Takes a run's text. Returns what to show.")
 @click.option("--allow-host", "hosts", multiple=True, help="A name by which browsers reach it.")
+@click.option("--url-prefix", default="", metavar="PATH", help="The path under which a proxy offers it, such as /ckpt.")
 def serve(
     app: Celery,
     host: str,
@@ -30,6 +31,7 @@ def serve(
     authorize: str | None,
     redact: str | None,
     hosts: tuple[str, ...],
+    url_prefix: str,
     as_json: bool,
 ) -> None:
     """Serve the dashboard, and Prometheus figures at /metrics."""
@@ -51,11 +53,13 @@ def serve(
         actions=actions,
     )
     site = application(app, access, import_symbol(redact) if redact else None, app_name())
+    prefix = f"/{url_prefix.strip('/')}".rstrip("/")
     try:
-        server = waitress.create_server(site, host="127.0.0.1" if host == "localhost" else host, port=port)
+        address = "127.0.0.1" if host == "localhost" else host
+        server = waitress.create_server(site, host=address, port=port, url_prefix=prefix)
     except (OSError, ValueError) as error:
         raise InvalidSetting(f"Cannot listen on {host} port {port}: {error}. Try another --port.") from None
-    url = f"http://{f'[{host}]' if ':' in host else host}:{getattr(server, 'effective_port', port)}/"
+    url = f"http://{f'[{host}]' if ':' in host else host}:{getattr(server, 'effective_port', port)}{prefix}/"
     if as_json:
         print_json({"url": url})
     else:

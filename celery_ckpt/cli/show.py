@@ -1,8 +1,8 @@
-"""Provides the commands `ls`, `show`, `history` and `limits`."""
+"""Provides the commands `ls`, `failures`, `show`, `history` and `limits`."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from textwrap import indent
@@ -21,6 +21,7 @@ from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.states import LIVE_STATES
 from celery_ckpt.ops import text
 from celery_ckpt.ops.details import RunDetails, run_details
+from celery_ckpt.ops.failures import FailureGroup, failures
 from celery_ckpt.ops.limits import list_limits
 from celery_ckpt.ops.queries import Filter, list_runs
 from celery_ckpt.ops.run import Run
@@ -28,6 +29,7 @@ from celery_ckpt.ops.text import next_steps
 from celery_ckpt.ops.views import LinkStatus, RunSummary
 
 _MAX_LINKS, _MAX_ERRORS = 40, 3
+_MAX_ERROR = 160  # characters, in a list
 
 
 @command("ls")
@@ -38,14 +40,19 @@ def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool
     """List runs, newest first."""
     runs = list_runs(app, wanted, limit=limit + 1, after=after)
     found, following = runs[:limit], runs[limit:]
-    headings = ("STATE", "COMMITTED", "UPDATED", "RUN", *["TAGS"] * any(run.tags for run in found))
-    rows = [
-        (state_text(run.state), _committed(run), run.updated_at, run.id, text.format_tags(run.tags)) for run in found
-    ]
+    columns: dict[str, Sequence[object]] = {
+        "STATE": [state_text(run.state) for run in found],
+        "COMMITTED": [_committed(run) for run in found],
+        "UPDATED": [run.updated_at for run in found],
+        "RUN": [run.id for run in found],
+        "TAGS": [text.format_tags(run.tags) for run in found],
+        "ERROR": [_cut(run.error or "") for run in found],
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     if as_json:
         print_json(found)
     else:
-        console().print(table(headings, (row[: len(headings)] for row in rows)) if rows else "No runs.")
+        console().print(table(list(columns), zip(*columns.values(), strict=True)) if found else "No runs.")
     if following:
         click.echo(f"There are more. Add: --after {found[-1].cursor}", err=True)
 
@@ -53,6 +60,35 @@ def ls(app: Celery, wanted: Filter, limit: int, after: str | None, as_json: bool
 def _committed(run: RunSummary) -> str:
     notes = [f"{run.tolerated:,} tolerated"] * bool(run.tolerated) + ["overdue"] * run.overdue
     return "damaged" if run.damaged else ", ".join([f"{run.committed}/{run.links}", *notes])
+
+
+def _cut(error: str) -> str:
+    return error if len(error) <= _MAX_ERROR else f"{error[: _MAX_ERROR - 1]}…"
+
+
+@command("failures")
+@filter_options
+@click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True, help="How many causes.")
+def show_failures(app: Celery, wanted: Filter, limit: int, as_json: bool) -> None:
+    """Group failed links by cause, the commonest first. A cause's id goes to --error."""
+    groups = failures(app, wanted)
+    if as_json:
+        print_json(groups[:limit])
+    else:
+        click.echo("\n\n".join(map(_describe_group, groups[:limit])) or "No failures.")
+    if len(groups) > limit:
+        click.echo(f"There are {len(groups) - limit:,} more causes. Raise --limit.", err=True)
+
+
+def _describe_group(group: FailureGroup) -> str:
+    lines = (
+        f"{group.cause}  {text.count_of(group.runs, 'run')}, {text.count_of(group.links, 'link')}, "
+        f"from {printable(group.first_at)} to {printable(group.last_at)}",
+        f"  {_cut(f'{group.exception}: {group.message}' if group.message else group.exception)}",
+        f"  in link {group.link}, task {group.task}",
+        f"  such as {group.sample.run}: {_cut(group.sample.error)}",
+    )
+    return "\n".join(map(printable, lines))
 
 
 @command("show")

@@ -32,13 +32,18 @@ _short_form = stack(
 @click.option("--value", default="null", metavar="JSON", help="What wait_for returns.")
 @_subject
 @click.option("--link", help="Answer this link alone.")
+@click.option("--attempt", type=int, help="Answer the wait of this attempt of --link, whatever its subject.")
 @action_options
 def signal(
     app: Celery, run_id: str, name: str, value: str, subject: str | None, link: str | None, how: ActionOptions
 ) -> None:
     """Answer wait_for, now or when it comes."""
     run = Run(run_id, app)
-    _send(run, name, json_value(value), _parse_subject(run.status(), subject), link, how)
+    status = run.status()
+    about = _parse_subject(status, subject)
+    if subject is None and how.attempt is not None:
+        about = next((one.awaits.subject for one in status.links if one.awaits and one.name == link), None)
+    _send(run, name, json_value(value), about, link, how)
 
 
 @command("approve")
@@ -81,6 +86,9 @@ def _answer(
     answered = subject is None and any(str(entry.detail).startswith(f"{name!r} =") for entry in run.history())
     if len(waits) == 1:
         [(one, wait)] = waits
+        if wait.expects not in (None, "bool"):
+            message = f"It expects a {wait.expects}, not a yes or no. Use `signal` with --value."
+            raise InvalidAction(message, run_id=run_id, link=one.name)
         _send(run, wait.signal, value, wait.subject, one.name, replace(how, attempt=one.attempts))
     elif waits:
         raise InvalidAction(

@@ -1,17 +1,17 @@
 """Puts the Flask app together."""
 
 from collections.abc import Callable
-from datetime import datetime, timezone
+from functools import partial
 
 from celery import Celery
 from flask import Flask, render_template
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
-from celery_ckpt.dashboard import actions, pages
+from celery_ckpt.dashboard import actions, bulk, lists, rendering, runs
 from celery_ckpt.dashboard.access import Access
 from celery_ckpt.errors import CheckpointError, InvalidAction, StoreUnavailable, UnknownRun
-from celery_ckpt.ops import text
+from celery_ckpt.ops import restores, text
 
 _STATUS = ((UnknownRun, 404), (InvalidAction, 409), (StoreUnavailable, 503), (CheckpointError, 400))
 _MAX_FORM = 1024 * 1024
@@ -20,20 +20,18 @@ _MAX_FORM = 1024 * 1024
 def application(app: Celery, access: Access, redact: Callable[[str], str] | None, app_name: str) -> Flask:
     """Build the dashboard's Flask app."""
     site = Flask(__name__)
-    site.config.update(CELERY=app, APP_NAME=app_name, ACCESS=access, MAX_CONTENT_LENGTH=_MAX_FORM)
+    site.config.update(CELERY=app, APP_NAME=app_name, ACCESS=access, REDACT=redact, MAX_CONTENT_LENGTH=_MAX_FORM)
     site.before_request(access.admit)
     site.after_request(access.guard)
-    site.register_blueprint(pages.routes)
-    site.register_blueprint(actions.routes)
-
-    def shown(value: object) -> str:
-        return "" if value is None else text.printable_lines(str(redact(str(value)) if redact else value))
-
-    def ago(at: datetime) -> str:
-        return text.format_duration(max(1, (datetime.now(timezone.utc) - at).total_seconds()))
-
-    site.jinja_env.filters.update(printable=text.printable, shown=shown, ago=ago, repr=repr)
-    site.jinja_env.globals.update(text=text, actions=access.actions)
+    for module in (lists, runs, actions, bulk):
+        site.register_blueprint(module.routes)
+    site.jinja_env.filters.update(rendering.FILTERS)
+    site.jinja_env.globals.update(
+        text=text,
+        actions=access.actions,
+        restored_at=partial(restores.restored_at, app),
+        restored_means=restores.EXPLANATION,
+    )
     site.register_error_handler(CheckpointError, _refused)
     site.register_error_handler(HTTPException, _failed)
     return site

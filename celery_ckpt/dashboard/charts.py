@@ -63,8 +63,9 @@ def graph(run: RunDetails) -> Graph:
             first, alone = links[0], len(links) == 1
             label = printable(first.name) if alone else f"{len(links):,} links"
             label = label if len(label) <= 17 else f"{label[:8]}…{label[-8:]}"
-            reused = all(link.name in run.reused for link in links)
-            node = Node(column * _ACROSS, row * _DOWN, label, first.state, reused, first.name if alone else None)
+            state = "TOLERATED" if all(link.tolerated for link in links) else first.state
+            reused = all(map(run.has_reused, links))
+            node = Node(column * _ACROSS, row * _DOWN, label, state, reused, first.name if alone else None)
             nodes.update(dict.fromkeys((link.name for link in links), node))
     # A join is not drawn: what follows it follows all that it joins.
     ends: dict[str, set[Node]] = {}
@@ -124,6 +125,11 @@ def timeline(run: RunDetails, links: list[LinkStatus]) -> Timeline:
             elif entry.link in began:
                 state = _ENDS.get(entry.action, "QUEUED" if entry.action in _PAUSES else "FAILURE")
                 bar(entry.link, entry.when, state, f"attempt {entry.attempt}: {entry.action}")
+    for link in links:  # whose last attempt began before the history that was read
+        if link.started_at and not (bars[link.name] or link.name in began or link.skipped):
+            began[link.name] = link.started_at
+            if link.state != "STARTED":
+                bar(link.name, link.finished_at or link.started_at, link.state, f"attempt {link.attempts}: ended")
     for name in list(began):
         bar(name, run.now, "STARTED", "still running")
     return Timeline({name: found[-_MAX_BARS:] for name, found in bars.items()}, format_duration(seconds))

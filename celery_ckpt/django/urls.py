@@ -31,7 +31,7 @@ def dashboard_urls(app: Celery, **options: Any) -> list["URLPattern"]:
 
     def view(request: "HttpRequest", rest: str) -> HttpResponse:
         # A middleware may have read the stream.
-        body = urlencode(request.POST.dict()).encode()
+        body = urlencode(list(request.POST.lists()), doseq=True).encode()
         environ = request.META | {
             "SCRIPT_NAME": request.path.removesuffix(rest).rstrip("/").encode().decode("latin-1"),
             "PATH_INFO": f"/{rest}".encode().decode("latin-1"),

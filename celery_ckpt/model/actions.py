@@ -7,6 +7,7 @@ it cannot apply.
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime, timezone
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary, address_of, is_answer
@@ -14,7 +15,17 @@ from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.graph import counted_links, downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
-from celery_ckpt.model.records import ASKING, CHILD, Event, Link, ResultInfo, Snapshot, ValueKey, ValueKind
+from celery_ckpt.model.records import (
+    ASKING,
+    CHILD,
+    NEEDS_ANSWER,
+    Event,
+    Link,
+    ResultInfo,
+    Snapshot,
+    ValueKey,
+    ValueKind,
+)
 from celery_ckpt.model.tolerance import count_tolerated
 from celery_ckpt.model.transitions import Moment, enqueue, move_to
 from celery_ckpt.settings import suggestion
@@ -282,16 +293,28 @@ def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
         )
 
 
+def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
+    """Refuse a signal for a link's present wait that has expired, or that has another digest."""
+    link = find_link(snapshot, name)
+    if (wait := snapshot.boundaries.get((name, link.awaits or ""))) and wait.kind == "wait":
+        if wait.until is not None and snapshot.now >= wait.until:
+            raise refusal(snapshot, link, "Its wait has expired, so no answer counts. To ask again, rewind to it.")
+        if wait.digest != awaited:
+            why = "It waits for another name or subject, or its subject cannot be read here."
+            raise refusal(snapshot, link, f"{why} Call run.signal() with the very subject, where the app's code runs.")
+
+
 def check_untouched(snapshot: Snapshot, since: Sequence[Event], links: Collection[str | None]) -> None:
     """Refuse an action if one of these events is about one of its links, or about the whole run."""
     touched = {None, *links}
     if moved := next((event for event in since if event.link in touched), None):
-        message = f"It has moved on since it was shown: {moved.action} by {moved.who}. Look at it again."
+        when = datetime.fromtimestamp(moved.at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        message = f"It has moved on since it was shown: {moved.action} by {moved.who} at {when}. Look at it again."
         raise InvalidAction(message, run_id=snapshot.run.id, link=moved.link)
 
 
 def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the links whose results an update reuses, and those that it sets on their way to running."""
+    """Return the links whose results an update reuses, and those that then run with nobody's help."""
     links = {link.name: link for link in (*snapshot.links, *(update.links if update else ()))}
     if update and update.plan:
         links = {link.name: link for link in splice_replacements(merge_plan(snapshot.links, update.plan))}
@@ -303,13 +326,16 @@ def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ..
     reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.committed and link.revisit != "renew")
     if update is None or update.cancelled or (update.signal and not update.wakes):
         return reuses, ()
-    blocked: set[str] = set()
+    blocked = {wait.link for wait in snapshot.boundaries.values() if wait.kind == "wait"}
+    blocked -= {*update.wakes, *(link.name for link in update.links)}
+    is_resume = update.event.action == "resume"
+    unanswered = {link.name for link in snapshot.links if is_resume and link.parked_by in NEEDS_ANSWER}
     kept = {*reuses, *(name for name, link in links.items() if link.ended_member)}
     for link in links.values():
         if (
             (link.state in ("FAILURE", "PARKED", "IGNORED") and not link.is_tolerated)
             or _is_unmatched(link)
-            or not blocked.isdisjoint(link.plan.after)
+            or any(name in blocked or name in unanswered for name in link.plan.after)
         ):
             blocked.add(link.name)
     runs = (link for link in tasks_of(list(links.values())) if link.name not in kept and link.name not in blocked)

@@ -35,7 +35,8 @@ KEPT_ON_REWIND: tuple[BoundaryKind, ...] = ("effect", "atomic")
 CLEARED_ON_REWIND: tuple[BoundaryKind, ...] = ("step", "loop", "sleep", "wait", "addition", "question")
 # A run that a link has sent survives it too, and has keys of its own.
 WRITES: tuple[BoundaryKind, ...] = (*KEPT_ON_REWIND, "send")
-ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *CLEARED_ON_REWIND, "kept addition", "signal", "child", "key")
+OTHER_KINDS: tuple[BoundaryKind, ...] = (*CLEARED_ON_REWIND, "kept addition", "signal", "child", "key")
+ALL_KINDS: tuple[BoundaryKind, ...] = (*WRITES, *OTHER_KINDS)
 # The name under which a link asks whether what it sends is new. A person's `rerun` makes it done.
 QUESTION = "#is what it sends new?"
 # The names under which a link notes that its child run exists, and the generation that a redo has given its key.
@@ -44,6 +45,8 @@ CHILD_SENT, KEY = "#child run", "#key"
 SIGNALS = "#signals"
 # One for a single link is kept under that link, with this before its name.
 _FOR_LINK = "#signal "
+# The types that a wait can say that it expects, by name.
+ANSWER_TYPES: dict[str, type] = {kind.__name__: kind for kind in (bool, str, int, float, list, dict)}
 ATOMIC_TABLE = "ckpt_atomic_records"
 TOMBSTONE = "tombstone"
 
@@ -59,6 +62,7 @@ class Boundary:
     digest: str = ""  # of its arguments. For a wait, the name of the signal's record. For a send, its id
     generation: int = 0
     at: float = 0.0  # when it was written; the store fills it in
+    began_at: float | None = None  # of an effect or block that has its result, the `at` of its intent
     until: float | None = None  # a wait's deadline, or when an effect's call can no longer be in flight
     database: str | None = None  # where a block's record is
     place: str | None = None  # the loops that it was in, and their items

@@ -297,6 +297,7 @@ EVENT = StoredForm(
     state="state",
     task_id="task_id",
     detail="detail",
+    request_id=Field("request_id", None),
     extra="extra",
 )
 
@@ -309,6 +310,7 @@ BOUNDARY = StoredForm(
     digest="digest",
     generation="generation",
     at="at",
+    began_at=Field("began_at", None),
     until="until",
     database="database",
     place="place",

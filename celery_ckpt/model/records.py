@@ -56,6 +56,8 @@ ParkCause = Literal[
 ]
 # The causes for which a link has stored a question, which `rerun` answers.
 ASKING: tuple[ParkCause, ...] = ("sends", "additions")
+# The causes that a resume does not lift. A link that it runs comes to the same question, unless something has changed.
+NEEDS_ANSWER: tuple[ParkCause, ...] = ("crash", "inputs", "doubt", "unmatched", "restored", *ASKING)
 # Why a committed link is queued again: to check its inputs, or to renew its expired result.
 Revisit = Literal["check", "renew"]
 # What a link `needs` while the run's inputs are being checked.
@@ -394,6 +396,11 @@ class RunRecord:
         return minute if minute > minute_of(self.created_at) and not self.pruned else None
 
     @property
+    def counted_links(self) -> int:
+        """How many links it has that are to do something, or have."""
+        return sum(self.tally.values()) + self.tolerated
+
+    @property
     def has_ended(self) -> bool:
         """Whether only a rewind or a redo can make the run go on. The siblings of an ignored link may still wait."""
         return self.state in ("SUCCESS", "UNDONE") or (self.state == "IGNORED" and not self.tally["WAITING"])
@@ -466,6 +473,7 @@ class Event:
     state: LinkState | None = None  # what an attempt's end made of the link
     task_id: str | None = None
     detail: str | None = None  # what an operator's action was about
+    request_id: str | None = None  # of the form or the bulk action that asked for it, either of which may ask again
     extra: str | None = None  # a later release's fields
 
 

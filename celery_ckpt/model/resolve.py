@@ -25,7 +25,8 @@ def resolve_effect(
         raise actions.refusal(
             snapshot, link, f"{effect.name!r} is an atomic block, which settles itself. Resume the run."
         )
-    settled = replace(effect, state="void" if result is None else "done", until=None, data=result, at=at.now)
+    settled = replace(effect, state="void", until=None, data=result, at=at.now)
+    settled = settled if result is None else replace(settled, state="done", began_at=effect.at)
     link = replace(link, doubt=None if link.doubt == effect.name else link.doubt, writes=link.writes + 1)
     if result is not None and has_retried:  # the body may pick its branch by its retries, or by their arguments
         link = replace(link, resolved=effect.name)

@@ -8,6 +8,19 @@ RunState = Literal["SUCCESS", "STARTED", "PARKED", "REVOKED", "FAILURE", "IGNORE
 
 LINK_STATES: tuple[LinkState, ...] = get_args(LinkState)
 RUN_STATES: tuple[RunState, ...] = get_args(RunState)
+# What a run's links are indexed under: their state, or that they were tolerated. Those that need a person come first.
+LinkListing = LinkState | Literal["TOLERATED"]
+LINK_LISTINGS: tuple[LinkListing, ...] = (
+    "PARKED",
+    "FAILURE",
+    "IGNORED",
+    "TOLERATED",
+    "STARTED",
+    "WAITING",
+    "QUEUED",
+    "SUCCESS",
+    "PENDING",
+)
 LIVE_STATES: tuple[RunState, ...] = ("STARTED", "WAITING")
 
 MOVES: Mapping[LinkState, tuple[LinkState, ...]] = {

@@ -38,7 +38,12 @@ def decode_tags(stored: bytes | None) -> dict[str, str]:
 
 def tag_terms(tags: Mapping[str, str]) -> list[Term]:
     """Return the term of each tag."""
-    return [("tag", hashlib.sha256(_encode(pair)).hexdigest()) for pair in tags.items()]
+    return [tag_term(key, value) for key, value in tags.items()]
+
+
+def tag_term(key: str, value: str) -> Term:
+    """Return one tag's term."""
+    return "tag", hashlib.sha256(_encode((key, value))).hexdigest()
 
 
 def _encode(value: object) -> bytes:

@@ -187,9 +187,21 @@ class ActionPlanner:
         raise actions.refusal(snapshot, link, f"The effect {effect!r} is not in doubt: it {known}.{instead}")
 
     def signal(
-        self, name: str, value: Any, subject: Any, link: str | None, snapshot: Snapshot, at: Moment, event: Event
+        self,
+        name: str,
+        value: Any,
+        subject: Any,
+        link: str | None,
+        snapshot: Snapshot,
+        at: Moment,
+        event: Event,
+        *,
+        must_answer: bool,
     ) -> RunUpdate | None:
-        """Plan a signal, for one link or for all. Repeating one is accepted, and changing its value is refused."""
+        """Plan a signal, for one link or for all. Repeating one is accepted, and changing its value is refused.
+
+        One that `must_answer` the wait that its link is at is refused, and not kept, if it would not.
+        """
         if not is_name(name):
             raise InvalidAction(
                 f"A signal's name is text of 1 to 200 characters, not {name!r:.60}.", run_id=self.run_id
@@ -198,6 +210,8 @@ class ActionPlanner:
             awaited = digest([name, subject])
         except UnstorableValue as error:
             raise InvalidAction(f"Subjects cannot be compared: {error}", run_id=self.run_id) from None
+        if must_answer and link is not None:
+            actions.check_answers(snapshot, link, awaited)
         stored, value = self._encode(value, None)
         key = signal_key(awaited, None if link is None else actions.find_link(snapshot, link).name)
         found = self.engine.store.boundaries(self.run_id, {key, signal_key(awaited)})

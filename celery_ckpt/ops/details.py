@@ -1,7 +1,6 @@
 """Gathers what the command line and the dashboard show of a run beyond its status."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,160 +8,103 @@ from itertools import chain, islice
 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.protocols import App
-from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import RunDamaged, UnknownRun, UnreadableValue
-from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import ALL_KINDS, KEPT_ON_REWIND, BoundaryKind
-from celery_ckpt.model.names import clean_text, idempotency_key, validate_run_id
-from celery_ckpt.model.states import LIVE_STATES
+from celery_ckpt.errors import RunDamaged, UnknownRun
+from celery_ckpt.model.names import validate_run_id
+from celery_ckpt.model.states import LINK_LISTINGS, LIVE_STATES, LinkListing
 from celery_ckpt.ops.pending import once_stored
-from celery_ckpt.ops.queries import Filter, each_run, is_stalled, is_stuck
-from celery_ckpt.ops.run import Run
-from celery_ckpt.ops.status import cursor_of, entry_of, reason_of, status_of, summary_of, time_of
+from celery_ckpt.ops.queries import LARGE_RUN, is_stalled, is_stuck, read_sampled
+from celery_ckpt.ops.status import entry_of, link_status, reason_of, status_of, summary_of, time_of
 from celery_ckpt.ops.unmatched import Unmatched, unmatched_in
 from celery_ckpt.ops.views import HistoryEntry, LinkStatus, RunStatus, RunSummary
-from celery_ckpt.payload.codec import headers_of
 
 _BREAKS = ("resume", "rewind", "rerun", "skip", "resolve", "accept_inputs", "crashed", "undo", "redo")
-_MAX_SHOWN = 64 * 1024
-MAX_BOUNDARIES = 200
+_RECENT_EVENTS = 250
 
 
 @dataclass(frozen=True)
 class RunDetails:
-    """A run's status, history and graph."""
+    """A run's status, history and graph. Unless it `is_whole`, they have only some of its links."""
 
     status: RunStatus
+    summary: RunSummary
+    is_whole: bool
     now: datetime
-    history: list[HistoryEntry]
+    history: list[HistoryEntry]  # its latest
     after: Mapping[str, tuple[str, ...]]  # the graph, with its joins, in reading order
-    reused: frozenset[str]  # links that had committed when the run last went on after a break
+    last_break: datetime | None  # when the run last went on after a break, if that is in `history`
     stalled: frozenset[str]
     unmatched: list[Unmatched]
     restored_at: datetime | None  # the mark of a restored store, if it covers this run
     is_live: bool  # it has no outcome yet
 
-
-@dataclass(frozen=True)
-class BoundaryStatus:
-    """A boundary as an operator sees it. Only effects and atomic blocks have a `key`."""
-
-    link: str
-    name: str
-    kind: str
-    state: str
-    key: str | None
-    at: datetime
+    def has_reused(self, link: LinkStatus) -> bool:
+        """Return whether a link had committed when the run last went on after a break."""
+        is_done = link.state == "SUCCESS" and not link.skipped
+        return bool(is_done and link.finished_at and self.last_break and link.finished_at < self.last_break)
 
 
-@dataclass(frozen=True)
-class LinkDetails:
-    """A link's values and boundaries."""
+def run_details(app: App, run_id: str, *, sampled: bool = False, decrypts: bool = True) -> RunDetails:
+    """Read a run's details. If it is large and `sampled`, the cost does not grow with it, unless members are unmatched.
 
-    texts: Mapping[str, str]  # its arguments and result, as text
-    boundaries: list[BoundaryStatus]  # the newest
-    counts: Mapping[str, int]
-
-
-def acting_as(app: App, run_id: str, who: str) -> Run:
-    """Return a `Run` whose actions go into history under another name than this process's user."""
-    run = Run(run_id, app)
-    run._actor = clean_text(who)
-    return run
-
-
-def hold_to(run: Run, revision: int) -> None:
-    """Refuse the run's actions from here on if, since this revision, anything has happened to a link that they change.
-
-    An action on the whole run counts too, such as a cancel. What other links have done does not.
+    Their arguments are left out if they are encrypted, unless it `decrypts`.
     """
-    run._shown = revision
-
-
-def run_details(app: App, run_id: str) -> RunDetails:
-    """Read a run's status, history and graph."""
     engine = engine_of(app)
-    snapshot = once_stored(engine, validate_run_id(run_id), lambda: engine.store.read(run_id))
-    events = engine.store.history(run_id, range(1, snapshot.run.revision + 1))
-    last_break = max((event.at for event in events if event.action in _BREAKS), default=0.0)
-    reused = (link for link in snapshot.links if link.committed and (link.finished_at or last_break) < last_break)
-    mark = engine.store.backend.restore_mark()
+    run = once_stored(engine, validate_run_id(run_id), lambda: engine.store.read(run_id, ())).run
+    snapshot = read_sampled(engine, run) if sampled else engine.store.read(run_id)
+    is_whole = not sampled or run.size <= LARGE_RUN
+    if not is_whole and any(link.unmatched and not link.committed for link in snapshot.links):
+        snapshot, is_whole = engine.store.read(run_id), True
+    run, mark = snapshot.run, engine.store.backend.restore_mark()
+    events = engine.store.history(run_id, range(max(0, run.revision - _RECENT_EVENTS) + 1, run.revision + 1))
     return RunDetails(
         status=status_of(engine, snapshot),
+        summary=summary_of(run),
+        is_whole=is_whole,
         now=time_of(snapshot.now),
         history=[entry_of(engine, event) for event in events],
         after={link.name: link.plan.after for link in snapshot.links},
-        reused=frozenset(link.name for link in reused),
+        last_break=max((time_of(event.at) for event in events if event.action in _BREAKS), default=None),
         stalled=frozenset(link.name for link in snapshot.links if is_stalled(engine, snapshot, link)),
-        unmatched=unmatched_in(engine, snapshot),
-        is_live=snapshot.run.is_live,
-        restored_at=time_of(mark.at) if mark.covers(snapshot.run) and snapshot.run.state != "SUCCESS" else None,
+        unmatched=unmatched_in(engine, snapshot, engine.codec if decrypts else engine.codec.without_keys),
+        is_live=run.is_live,
+        restored_at=time_of(mark.at) if mark.covers(run) and run.state != "SUCCESS" else None,
     )
 
 
-def effects_of(app: App, run_id: str) -> list[BoundaryStatus]:
-    """Return a run's open effects and atomic blocks, and then its newest ones."""
-    return _boundaries(engine_of(app), run_id, None, KEPT_ON_REWIND)[0]
+def summary_of_run(app: App, run_id: str) -> RunSummary:
+    """Return a run as a listing has it, without reading its links."""
+    return summary_of(engine_of(app).store.read(validate_run_id(run_id), ()).run)
 
 
-def link_details(app: App, run_id: str, name: str) -> LinkDetails:
-    """Read a link's arguments, result and boundaries, for display."""
+def page_of_links(
+    app: App, run_id: str, listing: LinkListing | None, containing: str, offset: int, limit: int
+) -> list[LinkStatus]:
+    """Return some of the links whose names contain a text: of one listing, or of all with the most urgent first."""
     engine = engine_of(app)
-    actions.find_link(engine.store.read(validate_run_id(run_id)), name)
-    found = engine.store.small_values(run_id, [(name, "call"), (name, "retry"), (name, "result")], _MAX_SHOWN)
-    labels = {"call": "Arguments", "retry": "Arguments of its retry", "result": "Result"}
-    values = {label: _text(engine, found[name, kind]) for kind, label in labels.items() if (name, kind) in found}  # type: ignore[index]
-    return LinkDetails(values, *_boundaries(engine, run_id, [name], ALL_KINDS))
+    snapshot = engine.store.page_of_links(run_id, [listing] if listing else LINK_LISTINGS, containing, offset, limit)
+    return [link_status(engine, snapshot, link) for link in snapshot.links]
+
+
+def page_of_history(app: App, run_id: str, link: str | None, offset: int, limit: int) -> list[HistoryEntry]:
+    """Return some of a link's history, or of the run's, newest first."""
+    engine = engine_of(app)
+    return [entry_of(engine, event) for event in engine.store.page_of_events(run_id, link, offset, limit)]
+
+
+def child_runs(app: App, links: list[LinkStatus]) -> dict[str, RunSummary]:
+    """Return by id the child runs that these links have sent."""
+    ids = {link.child_run for link in links if link.child_run and link.attempts}
+    return {run.id: summary_of(run) for run in engine_of(app).store.backend.records(ids)}
 
 
 def needing_attention(app: App, limit: int) -> list[tuple[RunSummary, str | None]]:
-    """Return runs with their reasons: the parked, then those that are stuck on their way, then the failed."""
+    """Return runs with their reasons: the parked, and then those that are stuck on their way."""
     engine = engine_of(app)
     now = engine.store.backend.now()
     live = (run for state in LIVE_STATES for run in engine.store.runs(state, 5 * limit, oldest_first=True))
-    stalled = (run for run in live if is_stuck(engine, run, now))
+    stalled = (run for run in live if is_stuck(engine, run, now, sampled=True))
     found = []
-    with suppress(UnknownRun, RunDamaged):
-        for run in islice(
-            chain(engine.store.runs("PARKED", limit), stalled, engine.store.runs("FAILURE", limit)), limit
-        ):
-            found.append((summary_of(run), reason_of(engine, engine.store.read(run.id))))
+    for run in islice(chain(engine.store.runs("PARKED", limit), stalled), limit):
+        with suppress(UnknownRun, RunDamaged):
+            found.append((summary_of(run), reason_of(engine, read_sampled(engine, run))))
     return found
-
-
-def waiting_links(app: App, limit: int, after: str | None) -> tuple[list[tuple[RunStatus, LinkStatus]], str | None]:
-    """Return the links that wait for a signal, from the newest runs on, and the cursor of the next page."""
-    engine = engine_of(app)
-    found: list[tuple[RunStatus, LinkStatus]] = []
-    # A run with one link waiting may have another that runs, has failed or is parked.
-    for run in each_run(engine, Filter(states=("WAITING", "STARTED", "PARKED", "FAILURE")), after):
-        if run.tally["WAITING"]:
-            with suppress(UnknownRun, RunDamaged):
-                status = status_of(engine, engine.store.read(run.id))
-                found += [(status, link) for link in status.links if link.awaits][:limit]
-        if len(found) >= limit:
-            return found, cursor_of(run)
-    return found, None
-
-
-def _boundaries(
-    engine: Engine, run_id: str, links: Collection[str] | None, kinds: Collection[BoundaryKind]
-) -> tuple[list[BoundaryStatus], Counter[str]]:
-    listed = engine.store.list_boundaries(run_id, links, kinds)
-    listed.sort(key=lambda one: (one.state == "open", one.at), reverse=True)
-    shown = []
-    for one in listed[:MAX_BOUNDARIES]:
-        key = idempotency_key(engine.settings.namespace, run_id, one.link, one.name, one.generation)
-        known_as = key if one.kind in KEPT_ON_REWIND else one.digest if one.kind == "send" else None
-        shown.append(BoundaryStatus(one.link, one.name, one.kind, one.state, known_as, time_of(one.at)))
-    return shown, Counter(one.kind for one in listed)
-
-
-def _text(engine: Engine, stored: bytes | None) -> str:
-    if stored is None or any(header.get("size", 0) > _MAX_SHOWN for header in headers_of(stored)):
-        return "(too large to show)"
-    try:
-        text = repr(engine.codec.for_display.decode(stored))
-    except UnreadableValue as error:
-        return f"(not shown: {error})"
-    return text

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, groupby, islice, product, starmap
 
-from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.adapter.apps import engine_of, publisher_of
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.errors import InvalidAction, RunDamaged, UnknownRun
@@ -16,14 +16,18 @@ from celery_ckpt.model.commands import Search
 from celery_ckpt.model.graph import counted_links
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Link, RunRecord, Snapshot, minute_of
-from celery_ckpt.model.states import RUN_STATES, RunState
-from celery_ckpt.model.tags import tag_terms
+from celery_ckpt.model.states import LINK_LISTINGS, RUN_STATES, LinkState, RunState
+from celery_ckpt.model.tags import tag_term
+from celery_ckpt.ops.causes import UNRESOLVED, failed_links
 from celery_ckpt.ops.status import summary_of
 from celery_ckpt.ops.views import RunSummary
+from celery_ckpt.payload.failures import Failure
 
 UNFINISHED: tuple[RunState, ...] = ("STARTED", "WAITING", "PARKED", "REVOKED", "FAILURE")
 # In multiples of ckpt_resend_after.
 STUCK_AFTER = 10
+# A page reads no more links than this to show a run whole.
+LARGE_RUN = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +35,8 @@ class Filter:
     """Which runs to pick. A run must match every field that is set."""
 
     states: tuple[RunState, ...] = ()
-    task: str | None = None
+    task: str | None = None  # its whole name, or its last parts if no task has just that name
+    exact_task: bool = False
     link: str | None = None
     at: str | None = None  # a link that the run has reached and not passed
     prefix: str | None = None
@@ -43,11 +48,25 @@ class Filter:
     tags: tuple[tuple[str, str], ...] = ()
     parent_run: str | None = None
     updated_within: float | None = None  # seconds
+    error: str | None = None  # the id of a failed link's cause, or part of its error
 
 
 def list_runs(app: App, wanted: Filter, *, limit: int = 50, after: str | None = None) -> list[RunSummary]:
     """Return a page of the runs that match, newest first. `after` is a summary's `cursor`."""
-    return [summary_of(run) for run in islice(each_run(engine_of(app), wanted, after, min(limit + 2, 500)), limit)]
+    engine = engine_of(app)
+    found = islice(each_run(engine, wanted, after, min(limit + 2, 500)), limit)
+    return [summary_of(run, _error_of(engine, run)) for run in found]
+
+
+def _error_of(engine: Engine, run: RunRecord) -> str | None:
+    """Return the error of a run's first failed link, or else of its first parked one."""
+    stopped: tuple[LinkState, ...] = ("FAILURE", "PARKED")
+    with suppress(UnknownRun, RunDamaged):
+        for state in [state for state in stopped if run.tally[state]][:1]:
+            for link in engine.store.sample(run.id, [state], 1).links:
+                failure = Failure.decode(link.error, engine.codec)
+                return failure.summary if state == "FAILURE" else failure.message.removeprefix(f"run {run.id!r}, ")
+    return None
 
 
 def summarize(app: App, run_id: str) -> RunSummary:
@@ -57,18 +76,23 @@ def summarize(app: App, run_id: str) -> RunSummary:
 
 def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int = 200) -> Iterator[RunRecord]:
     """Yield the records of the runs that match, newest first."""
-    if (search := _search_of(wanted)) is None:
+    if not all(
+        is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix, wanted.parent_run) if text
+    ):
         return
-    now = engine.store.backend.now()
-    searches, cursor = list(_by_time(search, wanted, now)), _cursor(after)
+    now, cursor = engine.store.backend.now(), _cursor(after)
+    states = wanted.states or (UNRESOLVED if wanted.error else UNFINISHED if wanted.stuck else ())
+    failed = {one.run for one in failed_links(engine, states) if one.matches(wanted.error)} if wanted.error else None
 
-    def listing(state: RunState | None) -> Iterator[RunRecord]:
+    def listing(state: RunState | None, task: str | None) -> Iterator[RunRecord]:
+        searches = _by_time(_search_of(wanted)._replace(task=task), wanted, now)
         return chain.from_iterable(engine.store.each_run(state, one, cursor, page) for one in searches)
 
-    states = wanted.states or (UNFINISHED if wanted.stuck else (None,))
-    for run in heapq.merge(
-        *map(listing, dict.fromkeys(states)), key=lambda run: (run.created_at, run.id), reverse=True
-    ):
+    listings = starmap(listing, product(dict.fromkeys(states or [None]), _tasks_named(engine, wanted)))
+    merged = heapq.merge(*listings, key=lambda run: (run.created_at, run.id), reverse=True)
+    for run_id, (run, *_) in groupby(() if failed == set() else merged, key=lambda run: run.id):
+        if failed is not None and run_id not in failed:
+            continue
         if wanted.updated_within is not None and run.updated_at < now - wanted.updated_within:
             continue
         if wanted.lone not in (None, run.delivery is not None) or (wanted.tolerated and not run.tolerated):
@@ -81,18 +105,22 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
 def count_matches(engine: Engine, wanted: Filter) -> Counter[RunState]:
     """Count the runs in each state that have a filter's tags, task, prefix and parent."""
     backend, search, states = engine.store.backend, _search_of(wanted), wanted.states or RUN_STATES
-    if search is None:
-        return Counter()
     # The store keeps count of all its runs.
     found = backend.counts() if search == Search() else backend.count_runs(states, search)
     return +Counter({state: found.get(state, 0) for state in states})
 
 
-def _search_of(wanted: Filter) -> Search | None:
-    """Return what the store is to look for, times aside, or None if no run can match."""
-    if not all(is_name(text) for text in (wanted.task, wanted.link, wanted.at, wanted.prefix) if text):
-        return None
-    tags = tuple(term for pair in dict.fromkeys(wanted.tags) for term in tag_terms(dict([pair])))
+def _tasks_named(engine: Engine, wanted: Filter) -> list[str | None]:
+    """Return the whole names that a filter's task may stand for, among those that workers have or this app has."""
+    if not wanted.task or wanted.exact_task:
+        return [wanted.task or None]
+    known = {*engine.store.tasks(), *publisher_of(engine).task_names()}
+    return [wanted.task, *(name for name in known if name.endswith(f".{wanted.task}") and wanted.task not in known)]
+
+
+def _search_of(wanted: Filter) -> Search:
+    """Return what the store is to look for, times aside."""
+    tags = tuple(tag_term(*pair) for pair in dict.fromkeys(wanted.tags))
     link = wanted.link or wanted.at or None
     return Search(wanted.prefix or "", wanted.task or None, link, tags=tags, parent=wanted.parent_run)
 
@@ -111,13 +139,18 @@ def _by_time(search: Search, wanted: Filter, now: float) -> Iterator[Search]:
     yield search._replace(created_since=since, created_by=min(before, until or before), changed_since=minute)
 
 
-def is_stuck(engine: Engine, run: RunRecord, now: float) -> bool:
+def is_stuck(engine: Engine, run: RunRecord, now: float, *, sampled: bool = False) -> bool:
     """Return whether a run needs a person, is overdue, or has a link that no worker takes up."""
-    return stuck_since(engine, run, now) is not None
+    return stuck_since(engine, run, now, sampled=sampled) is not None
 
 
-def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
-    """Return the time since which a run has been stuck, or None if it is not."""
+def read_sampled(engine: Engine, run: RunRecord) -> Snapshot:
+    """Return a snapshot of a run, with only the first few links in each state if it is large."""
+    return engine.store.read(run.id) if run.size <= LARGE_RUN else engine.store.sample(run.id, LINK_LISTINGS, 5)
+
+
+def stuck_since(engine: Engine, run: RunRecord, now: float, *, sampled: bool = False) -> float | None:
+    """Return the time since which a run has been stuck, or None if it is not, or no link that is `sampled` shows it."""
     if run.damage:
         return None if run.cancelled else run.updated_at
     if is_overdue(run, now):
@@ -128,7 +161,7 @@ def stuck_since(engine: Engine, run: RunRecord, now: float) -> float | None:
     if now - run.created_at < engine.settings.lease and not (run.tally["PARKED"] or run.tally["FAILURE"]):
         return None
     try:
-        snapshot = engine.store.read(run.id)
+        snapshot = read_sampled(engine, run) if sampled else engine.store.read(run.id)
     except RunDamaged:
         return run.updated_at
     links = [

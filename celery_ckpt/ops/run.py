@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Signature
 from celery.contrib.abortable import AbortableAsyncResult
 
 from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.engine.actions import Decision, Reads, apply_action, cancel_damaged
-from celery_ckpt.engine.children import BY_PARENT
 from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction, NotSupported, RunDamaged
@@ -30,6 +29,13 @@ from celery_ckpt.payload.digest import digest
 _READS: dict[str, Reads] = {"cancel": "record", "resume": "outline"}
 
 
+class Request(NamedTuple):
+    """A front end's order, which may reach a run twice, and the run's revision from before it first could."""
+
+    id: str
+    revision: int
+
+
 class Run(RunHandle):
     """One execution of a chain, by id. It reads the store, so it works in any process that has the app's settings.
 
@@ -46,6 +52,7 @@ class Run(RunHandle):
 
     _actor: str | None = None  # who a front end acts for
     _shown: int | None = None  # the revision that they were shown
+    _request: Request | None = None
 
     def resume(
         self,
@@ -88,7 +95,8 @@ class Run(RunHandle):
         try:
             return self._act("cancel", None, actions.cancel, reason, dry_run, if_revision)
         except RunDamaged as error:
-            if if_revision is not None or self._shown is not None or not self._engine.store.run_record(self.id).damage:
+            is_meant = if_revision is None and self._shown is None and self._request is None
+            if not (is_meant and self._engine.store.run_record(self.id).damage):
                 raise
             return ActionResult(cancel_damaged(self._engine, self.id, error, dry_run=dry_run), (), ())
 
@@ -197,11 +205,12 @@ class Run(RunHandle):
     ) -> SignalResult:
         """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins.
 
-        With `link`, it answers that link alone. Without, it answers every link that waits for it.
+        With `link`, it answers that link alone. Without, it answers every link that waits for it. With `attempt` too,
+        it is refused if that wait has expired, or is for another subject.
         """
         if link is None and attempt is not None:
             raise InvalidAction("An attempt is one link's. Name that too.", run_id=self.id)
-        decide = partial(self._planner(dry_run).signal, name, value, subject, link)
+        decide = partial(self._planner(dry_run).signal, name, value, subject, link, must_answer=attempt is not None)
         # History is not encrypted.
         said = f" = {value!r:.200}" + ("" if subject is None else f" about {subject!r:.500}")
         detail = repr(name) + (
@@ -262,6 +271,12 @@ class Run(RunHandle):
         attempt: int | None,
     ) -> tuple[Snapshot, RunUpdate | None]:
         def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
+            if self._request:
+                since = self._engine.store.history(
+                    self.id, range(max(0, self._request.revision) + 1, snapshot.run.revision + 1)
+                )
+                if any(one.request_id == self._request.id for one in since):
+                    raise InvalidAction("This has been done already.", run_id=self.id)
             if link is not None:
                 actions.refuse_reversed(snapshot, link)
             if link is not None and attempt is not None:
@@ -284,6 +299,7 @@ class Run(RunHandle):
             clean_text(str(reason)) if reason else None,
             link=link,
             detail=detail and clean_text(detail),
+            request_id=self._request.id if self._request else None,
         )
         reads = _READS.get(action, "links")
         return self._reading(
@@ -343,21 +359,14 @@ def points_of_no_return(run: Run) -> list[str]:
     return list(UndoPlanner(run.app, run._engine, run._engine.store.read(run.id), dry_run=True).points_of_no_return())
 
 
-def resume_in_bulk(
-    run: Run, revision: int, *, tolerated: bool, reason: str | None, dry_run: bool
+def resume_leaving_lost(
+    run: Run, *, tolerated: bool, reason: str | None, dry_run: bool
 ) -> tuple[ActionResult, list[str]]:
-    """Resume a run that was only listed, at this revision, but not the links whose work is done. Return those too."""
+    """Resume a run, but not the links that have done their work and lost only its result. Return those too."""
     left: list[str] = []
 
     def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         left[:] = [link.name for link in snapshot.links if has_lost_result(run._engine, link)]
         return run._planner(dry_run).resume(tolerated, snapshot, at, event, set(left))
 
-    run._shown = revision
-    try:
-        return run._act("resume", None, decide, reason, dry_run, None), left
-    except InvalidAction:
-        # Its parent was in the same list, and has resumed it.
-        if any(event.detail == BY_PARENT for event in run._engine.store.history(run.id)[revision:]):
-            return ActionResult(False, (), ()), []
-        raise
+    return run._act("resume", None, decide, reason, dry_run, None), left

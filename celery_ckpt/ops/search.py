@@ -75,6 +75,7 @@ def _filter(state: object, tags: object, task: object, prefix: object, parent_ru
         states=() if state is None else cast(tuple[RunState, ...], states),
         tags=pairs,
         task=_name("task", getattr(task, "name", task)),
+        exact_task=True,
         prefix=_name("prefix", None if prefix == "" else prefix),
         parent_run=_name("parent_run", parent_run.id if isinstance(parent_run, Run) else parent_run),
     )

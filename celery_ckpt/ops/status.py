@@ -27,7 +27,7 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
         cancelled=run.cancelled,
-        links=tuple(_link_status(engine, snapshot, link) for link in tasks_of(snapshot.links)),
+        links=tuple(link_status(engine, snapshot, link) for link in tasks_of(snapshot.links)),
         parent_run=run.parent_run,
         exclusive=run.exclusive,
         deadline=_optional_time(run.deadline),
@@ -38,13 +38,13 @@ def status_of(engine: Engine, snapshot: Snapshot) -> RunStatus:
     )
 
 
-def summary_of(run: RunRecord) -> RunSummary:
+def summary_of(run: RunRecord, error: str | None = None) -> RunSummary:
     """Return a run as one row of a listing."""
     return RunSummary(
         id=run.id,
         state=run.state,
         committed=run.tally["SUCCESS"],
-        links=sum(run.tally.values()) + run.tolerated,
+        links=run.counted_links,
         tolerated=run.tolerated,
         overdue=run.overdue,
         tags=decode_tags(run.tags),
@@ -54,6 +54,8 @@ def summary_of(run: RunRecord) -> RunSummary:
         lone=run.delivery is not None,
         cursor=cursor_of(run),
         damaged=run.damage is not None,
+        undoing=run.undo is not None,
+        error=error,
         created_at=time_of(run.created_at),
         updated_at=time_of(run.updated_at),
     )
@@ -67,7 +69,7 @@ def run_progress(run: RunRecord, running: Mapping[str, Progress | None]) -> RunP
         failed=run.tally["FAILURE"] + run.tolerated,
         waiting=run.tally["WAITING"],
         parked=run.tally["PARKED"],
-        total=sum(run.tally.values()) + run.tolerated,
+        total=run.counted_links,
         running=dict(sorted(running.items())),
     )
 
@@ -90,7 +92,8 @@ def entry_of(engine: Engine, event: Event) -> HistoryEntry:
     )
 
 
-def _link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
+def link_status(engine: Engine, snapshot: Snapshot, link: Link) -> LinkStatus:
+    """Return the status of one of a snapshot's links."""
     failure = None if link.error is None else Failure.decode(link.error, engine.codec)
     return LinkStatus(
         name=link.name,

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 
+from celery_ckpt.model.records import NEEDS_ANSWER
 from celery_ckpt.model.tags import checked_tags
 from celery_ckpt.ops.details import RunDetails
 from celery_ckpt.ops.views import LinkStatus, RunStatus
 
 _MAX_ADVICE = 7
-_NOT_FOR_RESUME = (None, "crash", "inputs", "doubt", "unmatched", "restored", "sends", "additions")
 
 
 def printable(value: object) -> str:
@@ -40,6 +40,11 @@ def format_duration(seconds: float | None) -> str:
     return f"{max(seconds, 0) * 1000:.0f} ms"
 
 
+def count_of(number: int, noun: str) -> str:
+    """Format a count with its noun, as in "1,200 runs"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_size(count: int) -> str:
     """Format a number of bytes."""
     for unit, each in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
@@ -50,7 +55,9 @@ def format_size(count: int) -> str:
 
 def duration_of(link: LinkStatus, now: datetime) -> str:
     """Format how long a link's last attempt took, or has taken so far."""
-    return format_duration(((link.finished_at or now) - link.started_at).total_seconds() if link.started_at else None)
+    if link.started_at is None or link.skipped:  # which has ended at the skip
+        return "-"
+    return format_duration(((link.finished_at or now) - link.started_at).total_seconds())
 
 
 def progress_of(link: LinkStatus) -> str:
@@ -64,6 +71,8 @@ def note_on(link: LinkStatus) -> str:
     """Say what a link's state leaves out, or return the empty string."""
     if link.tolerated or link.bypassed:
         return "tolerated" if link.tolerated else "bypassed"
+    if link.skipped:
+        return f"skipped at {printable(link.finished_at)}"
     if link.blocked_by:
         return f"for {link.blocked_by}"
     return f"for run {link.child_run}" if link.child_run and link.state == "WAITING" else ""
@@ -177,6 +186,9 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
                 yield answer("To start the link again; add --forget LINK NAME to repeat an effect", "rewind", link)
             elif link.state == "IGNORED":
                 yield answer("To run it again", "rewind", link)
+            elif link.awaits and link.awaits.expects not in (None, "bool") and status.state != "REVOKED":
+                which = f"--link={_shell_quote(link.name)} --attempt {link.attempts} --value null"
+                yield advice(f"To answer, with a {link.awaits.expects}", "signal", link.awaits.signal, options=which)
             elif link.awaits and status.state != "REVOKED":
                 which = f"--link={_shell_quote(link.name)} --attempt {link.attempts}"
                 yield advice("To say yes", "approve", options=which)
@@ -187,7 +199,7 @@ def next_steps(details: RunDetails, app_name: str) -> list[Advice]:
     found = [] if status.state == "SUCCESS" else list(islice(each(), _MAX_ADVICE))
     if status.tolerated:
         found.append(advice("To run its tolerated members again", "resume", options="--tolerated"))
-    resumable = (link.state == "FAILURE" or link.parked_by not in _NOT_FOR_RESUME for link in counted)
+    resumable = (link.state == "FAILURE" or link.parked_by not in (None, *NEEDS_ANSWER) for link in counted)
     if status.state == "REVOKED":
         return [*found, advice("To go on", "resume")]
     if any(link.result_lost for link in counted) and status.state != "SUCCESS":

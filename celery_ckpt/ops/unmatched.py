@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import call_text, read_members
 from celery_ckpt.model.members import Member, as_member
 from celery_ckpt.model.records import Snapshot
+from celery_ckpt.payload.codec import Codec
 
 _MAX_CALL = 64 * 1024
 
@@ -30,23 +32,24 @@ class Unmatched:
     new: list[MemberCall]  # members that park until a person says that they are new
 
 
-def unmatched_in(engine: Engine, snapshot: Snapshot) -> list[Unmatched]:
-    """Return the two lists for each link of a run that has unmatched members."""
+def unmatched_in(engine: Engine, snapshot: Snapshot, codec: Codec) -> list[Unmatched]:
+    """Return the two lists for each link of a run that has unmatched members. `codec` reads their arguments."""
     held, links = defaultdict(list), {link.name: link for link in snapshot.links}
     for link in snapshot.links:
         if link.unmatched and link.plan.parent and not link.committed:
             held[link.plan.parent].append(link)
+    calls = partial(_calls, engine, codec, snapshot.run.id)
     return [
         Unmatched(
             parent,
             links[parent].attempts,
-            _calls(engine, snapshot.run.id, [one for one in members.values() if one.spent and one.name not in links]),
-            _calls(engine, snapshot.run.id, [*map(as_member, held[parent])]),
+            calls([one for one in members.values() if one.spent and one.name not in links]),
+            calls([*map(as_member, held[parent])]),
         )
         for parent, members in (read_members(engine, snapshot.run.id, held) if held else {}).items()
     ]
 
 
-def _calls(engine: Engine, run_id: str, members: Sequence[Member]) -> list[MemberCall]:
+def _calls(engine: Engine, codec: Codec, run_id: str, members: Sequence[Member]) -> list[MemberCall]:
     calls = engine.store.small_values(run_id, [(one.name, "call") for one in members], _MAX_CALL)
-    return [MemberCall(one.name, call_text(engine.codec, one.task, calls.get((one.name, "call")))) for one in members]
+    return [MemberCall(one.name, call_text(codec, one.task, calls.get((one.name, "call")))) for one in members]

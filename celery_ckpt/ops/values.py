@@ -16,7 +16,7 @@ from celery_ckpt.model.records import Link
 def link_result(engine: Engine, run_id: str, name: str) -> Any:
     """Return a link's result, or raise `InvalidAction` with why it has none."""
     link = _find(engine, run_id, name)
-    if _is_whole(stored := engine.store.result(run_id, name)):
+    if is_whole(stored := engine.store.result(run_id, name)):
         with _naming(run_id, name):
             return decode_result(engine.codec, stored)
     if link.result.dropped:
@@ -43,8 +43,9 @@ def _find(engine: Engine, run_id: str, name: str) -> Link:
     return next(iter(named), None) or actions.find_link(engine.store.read(run_id), name)
 
 
-def _is_whole(result: Result) -> bool:
-    return bool(result) if isinstance(result, bytes) else all(map(_is_whole, result))
+def is_whole(result: Result) -> bool:
+    """Return whether no part of a result is missing."""
+    return bool(result) if isinstance(result, bytes) else all(map(is_whole, result))
 
 
 @contextmanager

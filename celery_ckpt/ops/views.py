@@ -24,6 +24,7 @@ class Awaited:
 
     signal: str
     subject: Any
+    expects: str | None = None  # the name of the type that `wait_for` was given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +101,8 @@ class RunSummary:
     tolerated: int = 0
     overdue: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
+    undoing: bool = False
+    error: str | None = None  # of its first failed or parked link
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,6 +41,11 @@ class Codec:
         """A codec that runs none of the app's code and never unpickles, whatever the app accepts."""
         return replace(self, accept=("json", "application/x-msgpack", "text/plain"), upgrade=None)
 
+    @cached_property
+    def without_keys(self) -> "Codec":
+        """A codec that cannot read what is encrypted."""
+        return replace(self, cipher=None)
+
     def encode(self, value: Any, serializer: str, **metadata: object) -> tuple[bytes, Any]:
         """Return the bytes to store, and the value as every reader will see it. `metadata` goes in the header."""
         try:

@@ -27,6 +27,8 @@ Timer = Literal["lease_until", "send_at"]
 # Given a link's key, the link and the time: what it should become, or None to leave it.
 LinkUpdate = Callable[[LinkKey, Link, float], Link | None]
 Late = Literal["late"]
+# Links that have failed and are not tolerated, and links that wait for a signal.
+Stop = Literal["failed", "awaiting"]
 PULSE_SLOTS = 1000
 
 
@@ -45,8 +47,34 @@ class Hazard(NamedTuple):
     certain: bool = False  # it takes no crash for it to lose runs
 
 
+class StoppedLink(NamedTuple):
+    """A link, and when it stopped. Each of a link's failures has another time."""
+
+    run: str
+    link: str
+    at: float
+
+
+class BulkRecords(Protocol):
+    """The records of bulk actions. Each has a head, and any number of other named parts."""
+
+    def heads(self) -> tuple[list[str], float]:
+        """Return the head of every bulk action, and the time."""
+
+    def read(self, bulk_id: str, parts: Collection[str]) -> tuple[dict[str, str], float]:
+        """Return the head and those of the parts that exist, at one moment, and the time."""
+
+    def write(self, bulk_id: str, head: str | None, parts: Mapping[str, str]) -> bool:
+        """Store new parts and a new head, all or none, if the head is still this one. None is for a new id."""
+
+    def erase(self, bulk_id: str, head: str) -> None:
+        """Remove a bulk action, if its head is still this one."""
+
+
 class Backend(Protocol):
     """One namespace of one database."""
+
+    bulk: BulkRecords
 
     def identity(self) -> str:
         """Return the random id that the store got when it was created. The first call checks or migrates the schema."""
@@ -133,6 +161,12 @@ class Backend(Protocol):
 
     def going(self, ids: Collection[str]) -> set[str]:
         """Return those of the runs that are in one of the `LIVE_STATES`, without reading their records."""
+
+    def read_links(self, keys: Collection[LinkKey]) -> dict[LinkKey, Link]:
+        """Return those of the links that exist and are not damaged, whatever their runs."""
+
+    def stopped_links(self, stop: Stop, states: Collection[RunState], limit: int | None) -> list[StoppedLink]:
+        """Return the latest links that have stopped in this way, in runs that are in these states. None is for all."""
 
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.

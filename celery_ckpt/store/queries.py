@@ -5,13 +5,19 @@ from functools import cache, partial
 
 from celery_ckpt.model.commands import INLINE_LIMIT, Inputs, OutboxMessage, Result
 from celery_ckpt.model.graph import JOIN_PREFIX, sources_of, tasks_of
-from celery_ckpt.model.records import Link, LinkPlan, Membership, ValueKind
+from celery_ckpt.model.records import Link, LinkPlan, Membership, Snapshot, ValueKind
 from celery_ckpt.store.view import RunView
 
 _CALLS: tuple[ValueKind, ...] = ("retry", "retry keywords", "call")  # a link runs with the first that it has
 _SMALLEST_VALUE = 64
 _OUTLINE_FROM = 30
 _UNREAD_PLAN = LinkPlan(task="")
+
+
+def snapshot_of(run: RunView, links: Sequence[Link]) -> Snapshot:
+    """Return a snapshot with these links, and the boundaries that they doubt or wait at."""
+    keys = {(link.name, name) for link in links for name in (link.doubt, link.awaits) if name}
+    return Snapshot(run.record, tuple(links), run.now(), run.boundaries(keys))
 
 
 def read_results(run: RunView, names: tuple[str, ...], limit: int | None) -> tuple[Result, ...] | None:

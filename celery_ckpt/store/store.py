@@ -14,11 +14,12 @@ from celery_ckpt.model.records import Cost, Event, Link, Progress, RestoreMark, 
 from celery_ckpt.store import queries
 from celery_ckpt.store.backend import check_usable
 from celery_ckpt.store.outbox import Outbox
+from celery_ckpt.store.pages import Pages
 from celery_ckpt.store.runs import RunQueries
 from celery_ckpt.store.view import RunView
 
 
-class Store(Outbox, RunQueries):
+class Store(Outbox, RunQueries, Pages):
     """The runs of one namespace, on any backend."""
 
     def identity(self) -> str:
@@ -37,9 +38,7 @@ class Store(Outbox, RunQueries):
         """Return a snapshot of the run with the named links, or with all of them."""
 
         def snapshot(run: RunView) -> Snapshot:
-            found = splice_replacements(run.links(None)) if links is None else tuple(run.links(links))
-            keys = {(link.name, name) for link in found for name in (link.doubt, link.awaits) if name}
-            return Snapshot(run.record, found, run.now(), run.boundaries(keys))
+            return queries.snapshot_of(run, splice_replacements(run.links(None)) if links is None else run.links(links))
 
         if links != ():
             return self.backend.read_run(run_id, snapshot, first=links)
@@ -68,7 +67,7 @@ class Store(Outbox, RunQueries):
 
         def snapshot(run: RunView) -> Snapshot | None:
             found = queries.read_outline(run)
-            return Snapshot(run.record, found, run.now()) if found else None
+            return queries.snapshot_of(run, found) if found else None
 
         return self.backend.read_run(run_id, snapshot) or self.read(run_id)
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey
+from celery_ckpt.model.states import LinkListing
 
 
 class RunView(Protocol):
@@ -24,11 +25,23 @@ class RunView(Protocol):
     def values(self, keys: Collection[ValueKey], limit: int | None = None) -> dict[ValueKey, bytes | None]:
         """Return those of the values that exist. One of more than `limit` bytes is given as None."""
 
-    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
-        """Return those of the boundaries that exist, with their data."""
+    def boundaries(self, keys: Collection[BoundaryKey], limit: int | None = None) -> dict[BoundaryKey, Boundary]:
+        """Return those of the boundaries that exist, with their data unless that is more than `limit` bytes."""
 
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
         """Return boundaries without their data, in no order. This may cost as much as the run is large."""
+
+    def listed(self, listing: LinkListing, limit: int, *, last: bool = False) -> list[str]:
+        """Return the names of the first links in a listing, or of the last. Joins are in none.
+
+        This and the next two go by an index, so their cost does not grow with the run. They are only for display.
+        """
+
+    def boundary_keys(self, link: str | None, limit: int, *, writes: bool) -> list[BoundaryKey]:
+        """Return in order the first keys of a link's boundaries, or the run's: of the `WRITES`, or else of the rest."""
+
+    def events_of(self, link: str, offset: int, limit: int) -> list[Event]:
+        """Return some of a link's events, newest first."""
 
     def fingerprinted(self) -> list[Link]:
         """Return the links that have a fingerprint of their inputs."""

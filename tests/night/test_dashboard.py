@@ -1,10 +1,5 @@
 from celery_ckpt import group
-from tests.ops.test_dashboard import ANN, client_of, form_of, get, preview_of
-
-
-def press(client, run, label):
-    url, fields = form_of(client, run, label)
-    assert client.post(url, data=fields, auth=ANN).status_code == 303
+from tests.support.dashboard import client_of, get, press, preview_of
 
 
 def test_tolerated_members_are_run_again_and_a_run_is_undone_and_redone(lab, shop):

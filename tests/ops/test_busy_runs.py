@@ -11,9 +11,9 @@ from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryWrite
 from celery_ckpt.settings import Settings, validate
 from celery_ckpt.store.factory import open_store
-from tests.ops.test_dashboard import ANN, client_of, form_of
 from tests.store.driving import LONG, outcome, run_link, start, states
 from tests.store.test_conformance_graphs import replace_with
+from tests.support.dashboard import ANN, client_of, form_of
 from tests.support.kinds import on_each_store
 
 SIZE = 60

@@ -6,8 +6,8 @@ import pytest
 
 from celery_ckpt import RunDamaged, RunPruned
 from celery_ckpt.model.writes import RunWrite
-from tests.ops.test_dashboard import client_of, get
 from tests.store import driving
+from tests.support.dashboard import client_of, get
 from tests.support.kinds import on_each_store
 from tests.support.trouble import damage
 

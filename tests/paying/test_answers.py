@@ -7,7 +7,7 @@ from celery import group
 
 from celery_ckpt import InvalidAction, chain, file_digest
 from tests.ops.conftest import runs  # noqa: F401
-from tests.ops.test_dashboard import ANN, client_of, form_of
+from tests.support.dashboard import ANN, client_of, form_of
 from tests.support.kinds import on_each_store
 
 

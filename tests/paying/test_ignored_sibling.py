@@ -5,7 +5,7 @@ from celery import group
 from celery.exceptions import Ignore
 
 from celery_ckpt import InvalidAction
-from tests.ops.test_dashboard import client_of, get
+from tests.support.dashboard import client_of, get
 from tests.support.kinds import on_each_store
 
 

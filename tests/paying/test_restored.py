@@ -15,7 +15,7 @@ from celery_ckpt.boundaries.journal import Journal
 from celery_ckpt.canvas.submit import Prepared
 from celery_ckpt.engine import faults
 from celery_ckpt.worker import lone
-from tests.ops.test_dashboard import client_of, get
+from tests.support.dashboard import client_of, get
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab, cli
 from tests.support.money_tasks import post

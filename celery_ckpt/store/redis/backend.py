@@ -26,12 +26,15 @@ from celery_ckpt.store.backend import (
     Late,
     LinkKey,
     LinkUpdate,
+    Stop,
+    StoppedLink,
     Timer,
     batches,
     check_usable,
     unknown_run,
 )
 from celery_ckpt.store.redis import layout
+from celery_ckpt.store.redis.bulk import RedisBulkRecords
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.listings import MAX_PAGE, indexed_ids
@@ -54,6 +57,7 @@ class RedisBackend(Backend):
         self.keys = Keys(settings.namespace)
         self._scripts = Scripts(self.server, self.keys, self._missing)
         self._semaphores = Semaphores(self.server, self.keys)
+        self.bulk = self._bulk = RedisBulkRecords(self.server, self.keys)
         self._namespace = settings.namespace
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
@@ -233,6 +237,25 @@ class RedisBackend(Backend):
                 return
 
     @override
+    def read_links(self, keys: Collection[LinkKey]) -> dict[LinkKey, Link]:
+        return {key: link for some in batches(keys) for key, (link, _) in self._links(some)[1].items()}
+
+    @override
+    def stopped_links(self, stop: Stop, states: Collection[RunState], limit: int | None) -> list[StoppedLink]:
+        self.identity()
+        wanted = limit
+        # From the top each time, since ranks shift under writes.
+        while True:
+            with self.server.client() as client:
+                found = client.zrevrange(self.keys.timer(stop), 0, -1 if wanted is None else wanted - 1, True)
+            links = [StoppedLink(*layout.link_key(member), at) for member, at in found]
+            listed = self._in_states({link.run for link in links}, states)
+            links = [link for link in links if link.run in listed]
+            if wanted is None or len(found) < wanted or len(links) >= (limit or 0):
+                return links[:limit]
+            wanted *= 4
+
+    @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         now, found = self._links(keys)
         touched, writes = [], []
@@ -359,7 +382,8 @@ class RedisBackend(Backend):
     @override
     def forget_namespace(self) -> None:
         keys = (self.keys.meta, self.keys.lanes, self.keys.tasks, self.keys.counts, self.keys.pulses)
-        self.server.write(Write(commands=[("UNLINK", key) for key in (*keys, *self._semaphores.all_keys())]))
+        others = (*self._semaphores.all_keys(), *self._bulk.all_keys())
+        self.server.write(Write(commands=[("UNLINK", key) for key in (*keys, *others)]))
 
     @override
     def hazards(self) -> list[Hazard]:
@@ -402,8 +426,11 @@ class RedisBackend(Backend):
 
     @override
     def going(self, ids: Collection[str]) -> set[str]:
+        return self._in_states(ids, LIVE_STATES)
+
+    def _in_states(self, ids: Collection[str], states: Collection[RunState]) -> set[str]:
         self.identity()
-        listings = [self.keys.runs(state) for state in LIVE_STATES]
+        listings = [self.keys.runs(state) for state in states]
         found = (self.server.run("listed", listings, [self.keys.prefix, *some]) for some in batches(ids))
         return {run_id.decode() for some in found for run_id in some}
 

@@ -3,7 +3,7 @@
 -- still be, its new one or '', 'erase' to remove all else, and then each index and score that the new one has.
 local key, prefix, id = KEYS[1], ARGV[1], ARGV[2]
 if redis.call('HGET', key, 'run') ~= ARGV[3] then return 0 end
-local timers = {'lease_until', 'send_at'}
+local timers = {'lease_until', 'send_at', 'failed', 'awaiting'}
 for _, lane in ipairs(redis.call('HKEYS', prefix .. 'lanes')) do
   timers[#timers + 1], timers[#timers + 2] = 'sent_at:' .. lane, 'resend_at:' .. lane
 end
@@ -18,7 +18,7 @@ for position = 0, math.huge do
 end
 if ARGV[5] == 'erase' then
   for term in (redis.call('HGET', key, 'terms') or ''):gmatch('%Z+') do redis.call('ZREM', prefix .. 'runs:' .. term, id) end
-  redis.call('DEL', key)
+  redis.call('DEL', key, prefix .. 'index:' .. id)
 end
 if ARGV[4] ~= '' then redis.call('HSET', key, 'run', ARGV[4]) end
 for at = 6, #ARGV, 2 do redis.call('ZADD', ARGV[at], ARGV[at + 1], id) end

@@ -50,6 +50,15 @@ class Keys:
         self.changes = self.prefix + "changed_minute"
         self.semaphores = self.prefix + "semaphores"
         self.semaphore_checks = self.prefix + "check_at"
+        self.bulk = self.prefix + "bulk"
+
+    def bulk_parts(self, bulk_id: str) -> str:
+        """Return the key of a bulk action's runs and report."""
+        return f"{self.prefix}bulk:{bulk_id}"
+
+    def index(self, run_id: str) -> str:
+        """Return the key of the index of a run's own links, boundaries and events. `index.lua` has its entries."""
+        return f"{self.prefix}index:{run_id}"
 
     def waiters(self, semaphore: str) -> str:
         """Return the key of a semaphore's line."""

@@ -1,4 +1,4 @@
--- What the guarded operations share. `server.py` puts this before each.
+-- What the guarded operations share. `server.py` puts this before each, after `index.lua`.
 -- KEYS: the run's hash. ARGV: the namespace's prefix, a request as `store/requests.py` words it, and any values.
 -- A script that fails is not rolled back, so every command waits in `commands` until all has been read and worked out.
 local key, prefix, request, null = KEYS[1], ARGV[1], cjson.decode(ARGV[2]), cjson.null
@@ -30,8 +30,12 @@ local function encode(value, like, name)
   return is_list and '[' .. table.concat(parts, ',') .. ']' or '{' .. table.concat(parts, ',') .. '}'
 end
 
+local function stored(field)
+  return redis.call('HGET', key, field)
+end
+
 local function get(field)
-  if written[field] == nil then return redis.call('HGET', key, field) end
+  if written[field] == nil then return stored(field) end
   return written[field]
 end
 
@@ -192,6 +196,15 @@ local function inputs_of(name, room)
   return room >= 0 and found
 end
 
+local function reindex_written()
+  for field in pairs(written) do
+    local name = field:match('^plan:(.*)$')
+    -- A new plan may move a link whose state stays.
+    if name and written['link:' .. name] == nil then field = 'link:' .. name end
+    reindex_field(commands, prefix, request.run, field, stored, get)
+  end
+end
+
 -- Applies an operation to the run. Returns the time and its reply, or for a refusal the time, nil and the record.
 local function operate(operation)
   local went_well, reply = pcall(function()
@@ -206,7 +219,9 @@ local function operate(operation)
       if (run.format or 1) > request.format or (is_closed and (request.expect or {}).pruned == nil) then return end
       indexes = indexes_of()
     end
-    return run and operation()
+    local answer = run and operation()
+    if answer then reindex_written() end
+    return answer
   end)
   if not went_well then
     local problem = type(reply) == 'table' and reply.err or tostring(reply)

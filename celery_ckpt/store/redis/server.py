@@ -22,10 +22,11 @@ def _lua(*names: str) -> bytes:
 
 
 _SCRIPTS = {
-    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "listed", "upgrade")},
-    "claim": _lua("run", "claim") + b"return operate(claim_link)",
-    "save_boundary": _lua("run", "save_boundary") + b"return operate(save_boundary)",
-    "change_run": _lua("run", "claim", "change_run") + b"return operate(change_run)",
+    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "listed")},
+    "upgrade": _lua("index", "upgrade"),
+    "claim": _lua("index", "run", "claim") + b"return operate(claim_link)",
+    "save_boundary": _lua("index", "run", "save_boundary") + b"return operate(save_boundary)",
+    "change_run": _lua("index", "run", "claim", "change_run") + b"return operate(change_run)",
 }
 # Waiting does not mend these: a full server, a missing right, a failing disk, or a key of another type.
 _REFUSALS = (redis.exceptions.OutOfMemoryError, redis.exceptions.NoPermissionError)

@@ -1,4 +1,5 @@
--- Indexes some of format 1's runs by their tasks and their last change. It passes over what is damaged.
+-- Indexes some of format 1's runs by their tasks and their last change, and their parts as `index.lua` does.
+-- It passes over what is damaged.
 -- KEYS: the index of all runs. ARGV: the namespace's prefix, and the first and last rank. Returns how many runs it met.
 local prefix, runs = ARGV[1], redis.call('ZRANGE', KEYS[1], ARGV[2], ARGV[3], 'WITHSCORES')
 
@@ -15,6 +16,11 @@ local function index(id, created_at)
   end
   redis.call('HSET', key, 'terms', '\0' .. table.concat(terms, '\0') .. '\0')
   for _, term in ipairs(terms) do redis.call('ZADD', prefix .. 'runs:' .. term, created_at, id) end
+  local commands = {}
+  for _, field in ipairs(redis.call('HKEYS', key)) do
+    reindex_field(commands, prefix, id, field, function() end, function(name) return redis.call('HGET', key, name) end)
+  end
+  for _, command in ipairs(commands) do redis.call(unpack(command)) end
 end
 
 for at = 1, #runs, 2 do

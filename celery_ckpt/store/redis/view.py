@@ -9,6 +9,7 @@ from typing_extensions import override
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.damage import loading
 from celery_ckpt.model.records import Event, Link, RunRecord, ValueKey, ValueKind
+from celery_ckpt.model.states import LinkListing
 from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.layout import BOUNDARY, RUN, Keys, plan_field, state_field
 from celery_ckpt.store.redis.server import TOO_LARGE, Server
@@ -24,6 +25,7 @@ class RedisRunView(RunView):
         self._server = server
         self._id = run_id
         self._key = keys.run(run_id)
+        self._index = keys.index(run_id)
         self._fields: dict[str, Any] = {}
         self._all: list[Link] | None = None
         self._is_whole = False
@@ -78,11 +80,28 @@ class RedisRunView(RunView):
         }
 
     @override
-    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
+    def boundaries(self, keys: Collection[BoundaryKey], limit: int | None = None) -> dict[BoundaryKey, Boundary]:
         places = {key: (layout.boundary_field(key), layout.boundary_data_field(key)) for key in keys}
-        self._fetch(name for pair in places.values() for name in pair)
-        stored = {key: [self._fields[name] for name in pair] for key, pair in places.items()}
-        return {key: layout.load_boundary(self._id, *pair) for key, pair in stored.items() if pair[0] is not None}
+        self._fetch((name for pair in places.values() for name in pair), limit)
+        stored = ((key, self._fields[record], self._fields[data]) for key, (record, data) in places.items())
+        return {
+            key: layout.load_boundary(self._id, record, None if data is TOO_LARGE else data)
+            for key, record, data in stored
+            if record
+        }
+
+    @override
+    def listed(self, listing: LinkListing, limit: int, *, last: bool = False) -> list[str]:
+        return [entry[-1] for entry in self._indexed(("l", listing), 0, limit, last=last)]
+
+    @override
+    def boundary_keys(self, link: str | None, limit: int, *, writes: bool) -> list[BoundaryKey]:
+        start = ("w" if writes else "b", *(() if link is None else (link,)))
+        return [(entry[1], entry[2]) for entry in self._indexed(start, 0, limit, last=False)]
+
+    @override
+    def events_of(self, link: str, offset: int, limit: int) -> list[Event]:
+        return self._events(int(entry[-1]) for entry in self._indexed(("e", link), offset, limit, last=True))
 
     @override
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
@@ -104,6 +123,9 @@ class RedisRunView(RunView):
 
     @override
     def events(self, revisions: range) -> list[Event]:
+        return self._events(revisions)
+
+    def _events(self, revisions: Iterable[int]) -> list[Event]:
         names = [layout.event_field(revision) for revision in revisions]
         self._fetch(names)
         return [layout.load_event(self._id, self._fields[name]) for name in names if self._fields[name] is not None]
@@ -118,6 +140,13 @@ class RedisRunView(RunView):
     def value_keys(self) -> list[ValueKey]:
         fields = [name.partition(":") for name, data in self._fields.items() if data is not None]
         return [(link, cast(ValueKind, kind)) for kind, _, link in fields if kind in get_args(ValueKind)]
+
+    def _indexed(self, start: tuple[str, ...], offset: int, limit: int, *, last: bool) -> list[list[str]]:
+        """Return the parts of some of the entries in the run's index that begin with these."""
+        low, high = ("[" + "\0".join(start) + end for end in "\0\1")
+        with self._server.client() as client:
+            read, ends = (client.zrevrangebylex, (high, low)) if last else (client.zrangebylex, (low, high))
+            return [entry.decode().split("\0") for entry in read(self._index, *ends, offset, limit)]
 
     def _scan(self, holding: str) -> tuple[bytes | None, list[Link]]:
         now, record, *found = self._server.run("links", [self._key], [holding])

@@ -23,11 +23,14 @@ from celery_ckpt.store.backend import (
     Late,
     LinkKey,
     LinkUpdate,
+    Stop,
+    StoppedLink,
     Timer,
     batches,
     unknown_run,
 )
 from celery_ckpt.store.sql import listings, rows, schema, semaphores, tables
+from celery_ckpt.store.sql.bulk import SqlBulkRecords
 from celery_ckpt.store.sql.dialects.base import Access
 from celery_ckpt.store.sql.dialects.urls import database_of
 from celery_ckpt.store.sql.operations import Transactions
@@ -74,6 +77,7 @@ class SqlBackend(Backend):
             self.database, settings.namespace
         )
         self._namespace = settings.namespace
+        self.bulk = SqlBulkRecords(self.database, settings.namespace, self.identity)
         self._migrate = settings.auto_migrate
         self._identity: str | None = None
         self._clock = sa.select(self.database.clock).scalar_subquery()  # read once, so that an index can be used
@@ -233,18 +237,34 @@ class SqlBackend(Backend):
         return {row["id"] for row in found if row["listing"] in LIVE_STATES}
 
     @override
+    def read_links(self, keys: Collection[LinkKey]) -> dict[LinkKey, Link]:
+        return {key: link for some in batches(keys) for key, link, _ in self._links(set(some))}
+
+    @override
+    def stopped_links(self, stop: Stop, states: Collection[RunState], limit: int | None) -> list[StoppedLink]:
+        return self._run(
+            "read", lambda connection: listings.list_stopped(connection, self._namespace, stop, states, limit)
+        )
+
+    @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
         for some in map(set, batches(keys)):
             changed, changes = {}, []
-            for row in self._select(self._candidates, ids=list({k[0] for k in some}), names=list({k[1] for k in some})):
-                with suppress(RunDamaged):
-                    before = rows.link_of(row["id"], row) if (key := (row["id"], row["name"])) in some else None
-                    if before and (after := change(key, before, float(row["now"]))):
-                        changed[row["pk"]] = (key, after)
-                        changes.append((row["pk"], row["version"], state_changes(before, after)))
+            for key, before, row in self._links(some):
+                if after := change(key, before, float(row["now"])):
+                    changed[row["pk"]] = (key, after)
+                    changes.append((row["pk"], row["version"], state_changes(before, after)))
             touched.update(changed[pk] for pk in (self._operations.save_unchanged(changes) if changes else ()))
         return [(key, touched[key]) for key in keys if key in touched]
+
+    def _links(self, keys: set[LinkKey]) -> list[tuple[LinkKey, Link, sa.RowMapping]]:
+        found = []
+        for row in self._select(self._candidates, ids=list({k[0] for k in keys}), names=list({k[1] for k in keys})):
+            if (key := (row["id"], row["name"])) in keys:
+                with suppress(RunDamaged):
+                    found.append((key, rows.link_of(row["id"], row), row))
+        return found
 
     @override
     def expired(self, timer: Timer, limit: int, skipped: Collection[str]) -> list[LinkKey]:
@@ -366,7 +386,7 @@ class SqlBackend(Backend):
     @override
     def forget_namespace(self) -> None:
         def delete(connection: sa.Connection) -> None:
-            for table in (lanes, tasks, counts, restores, tables.semaphores, tables.waiters):
+            for table in (lanes, tasks, counts, restores, tables.semaphores, tables.waiters, tables.bulk_actions):
                 connection.execute(table.delete().filter_by(namespace=self._namespace))
 
         self._run("write", delete)

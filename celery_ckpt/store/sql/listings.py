@@ -10,9 +10,10 @@ from celery_ckpt.model.commands import Search
 from celery_ckpt.model.records import FORMAT, Listing, RunRecord, Shelf
 from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.model.tags import Term
-from celery_ckpt.store.backend import batches
+from celery_ckpt.store.backend import Stop, StoppedLink, batches
 from celery_ckpt.store.sql import rows
-from celery_ckpt.store.sql.tables import counts, links, runs, terms
+from celery_ckpt.store.sql.tables import HAS_TASK, IS_WAIT, boundaries, counts, links, runs, terms
+from celery_ckpt.store.sql.view import is_listed
 
 _FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
 _MANY = 2000
@@ -91,6 +92,24 @@ def _shortest(connection: sa.Connection, indexes: Mapping[Term | None, sa.Select
 def _has(part: sa.Table, wanted: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
     # Unlike EXISTS, this cannot be planned as one pass over the rows of all runs.
     return sa.select(part.c.run_pk).where(part.c.run_pk == runs.c.pk, wanted).limit(1).scalar_subquery().is_not(None)
+
+
+def list_stopped(
+    connection: sa.Connection, namespace: str, stop: Stop, states: Collection[RunState], limit: int | None
+) -> list[StoppedLink]:
+    """Return the failed links of the newest runs, or the links that have last begun to wait for a signal."""
+    # The sum has the links' index lead, and not that of the runs.
+    of_run = (runs.c.pk == links.c.run_pk + 0, runs.c.namespace == namespace, runs.c.listing.in_(states))
+    query = sa.select(runs.c.id, links.c.name, links.c.finished_at, links.c.queued_at)
+    query = query.where(*of_run, runs.c.damage.is_(None))
+    if stop == "failed":
+        query = query.where(HAS_TASK, is_listed("FAILURE")).order_by(links.c.run_pk.desc(), links.c.position.desc())
+    else:
+        waits = boundaries.c
+        query = query.where(IS_WAIT, waits.state == "open", waits.part == 0, links.c.awaits == waits.name)
+        query = query.where(links.c.run_pk == waits.run_pk + 0, links.c.name == waits.link).order_by(waits.at.desc())
+    found = connection.execute(query.limit(limit))
+    return [StoppedLink(run, link, max(ended or 0.0, queued or 0.0)) for run, link, ended, queued in found]
 
 
 def list_shelved(

@@ -37,6 +37,11 @@ def _sweep_index(name: str, *columns: str) -> sa.Index:
     return sa.Index(name, "namespace", *columns, postgresql_where=unfinished, sqlite_where=unfinished)
 
 
+def _page_index(name: str, *columns: str, where: str) -> sa.Index:
+    """Return an index for an operator's pages. Only a query with its condition can use it, so no other plan changes."""
+    return sa.Index(name, *columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
+
+
 # The slot "store" is added by the first process that uses the store: a migration script may be run on many.
 # A later schema names in the slot "oldest schema" the oldest one whose code can still use it.
 identity = _table("ckpt_identity", *_required(slot=WORD, id=WORD), sa.PrimaryKeyConstraint("slot"))
@@ -107,6 +112,7 @@ links = _table(
     ),
     *_optional(groups=sa.JSON, child=NAME, undoes=NAME, blocked_by=TEXT, blocked_at=sa.Double, ended_member=TEXT),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
+    _page_index("ckpt_links_by_state", "state", "run_pk", "position", where="task <> ''"),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
     _sweep_index("ckpt_links_sent", "lane", "resend_at"),
@@ -125,16 +131,18 @@ boundaries = _table(
     "ckpt_boundaries",
     *_required(run_pk=KEY, link=NAME, name=NAME, part=sa.Integer, kind=WORD, state=WORD, digest=WORD),
     *_required(generation=sa.Integer, at=sa.Double),
-    *_optional(until=sa.Double, database=TEXT, place=WORD, data=BYTES, extra=TEXT),
+    *_optional(until=sa.Double, database=TEXT, place=WORD, data=BYTES, began_at=sa.Double, extra=TEXT),
     sa.PrimaryKeyConstraint("run_pk", "link", "name", "part"),
+    _page_index("ckpt_boundaries_waits", "kind", "state", "at", where="kind = 'wait'"),
 )
 
 events = _table(
     "ckpt_events",
     *_required(run_pk=KEY, revision=sa.BigInteger, at=sa.Double, action=WORD, who=TEXT),
     *_optional(why=TEXT, link=NAME, attempt=sa.Integer, error=BYTES, token=WORD),
-    *_optional(state=WORD, task_id=NAME, detail=TEXT, extra=TEXT),
+    *_optional(state=WORD, task_id=NAME, detail=TEXT, request_id=WORD, extra=TEXT),
     sa.PrimaryKeyConstraint("run_pk", "revision"),
+    _page_index("ckpt_events_by_link", "link", "run_pk", "revision", where="link IS NOT NULL"),
 )
 
 lanes = _table(
@@ -158,6 +166,12 @@ waiters = _table(
     sa.Index("ckpt_waiters_in_line", "namespace", "semaphore", "position"),
 )
 
+bulk_actions = _table(
+    "ckpt_bulk_actions",
+    *_required(namespace=WORD, part=WORD, id=WORD, data=BYTES),
+    sa.PrimaryKeyConstraint("namespace", "part", "id"),
+)
+
 tasks = _table(
     "ckpt_tasks",
     *_required(namespace=WORD, name=NAME, checkpointed=sa.Boolean),
@@ -179,3 +193,7 @@ restores = _table(
 pulses = _table(
     "ckpt_pulses", sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False), *_required(at=sa.Double)
 )
+
+# The conditions of those indexes have no parameters, which a planner could not hold against them.
+HAS_TASK = links.c.task != sa.literal_column("''")
+IS_WAIT = boundaries.c.kind == sa.literal_column("'wait'")

@@ -8,9 +8,10 @@ from typing import ClassVar
 import sqlalchemy as sa
 from typing_extensions import override
 
-from celery_ckpt.model.boundaries import Boundary, BoundaryKey, BoundaryKind
+from celery_ckpt.model.boundaries import OTHER_KINDS, WRITES, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.formats import BOUNDARY, EVENT, RESTORE_MARK, Row
 from celery_ckpt.model.records import Event, Link, RestoreMark, ValueKey
+from celery_ckpt.model.states import LinkListing
 from celery_ckpt.store.backend import batches, check_usable, unknown_run
 from celery_ckpt.store.sql import rows, tables
 from celery_ckpt.store.sql.dialects.base import Database
@@ -47,7 +48,10 @@ _IN_RANGE = events.c.revision.between(sa.bindparam("first"), sa.bindparam("last"
 _EVENTS = sa.select(events).where(events.c.run_pk == RUN, _IN_RANGE).order_by(events.c.revision)
 _ENDING = sa.select(events.c.action).where(events.c.run_pk == RUN, events.c.token == sa.bindparam("its_token"))
 _BOUNDARY_COLUMNS = [tables.boundaries.c[name] for name in BOUNDARY.names if name != "data"]
-_BOUNDARIES = sa.select(tables.boundaries).where(*NAMED_BOUNDARIES).order_by(tables.boundaries.c.part)
+_DATA = tables.boundaries.c.data
+_SMALL_DATA = sa.case((sa.func.length(_DATA) <= sa.bindparam("limit"), _DATA)).label("data")
+_BOUNDARIES = sa.select(*_BOUNDARY_COLUMNS, _SMALL_DATA).where(*NAMED_BOUNDARIES).order_by(tables.boundaries.c.part)
+_NO_LIMIT = 1 << 30
 
 
 class SqlRunView(RunView):
@@ -98,7 +102,7 @@ class SqlRunView(RunView):
                 "names": list({link for link, _ in some}),
                 "results": [link for link, kind in some if kind == "result"],
                 "calls": [link for link, kind in some if kind != "result"],
-                "limit": 1 << 30 if limit is None else limit,
+                "limit": _NO_LIMIT if limit is None else limit,
             }
             for row in self._connection.execute(_VALUES, which):
                 if (row[0], row[1]) in some:
@@ -107,8 +111,32 @@ class SqlRunView(RunView):
         return {key: None if data and limit is not None and len(data) > limit else data for key, data in joined.items()}
 
     @override
-    def boundaries(self, keys: Collection[BoundaryKey]) -> dict[BoundaryKey, Boundary]:
-        return joined_boundaries(row for which in batches_by_link(keys) for row in self._rows(_BOUNDARIES, **which))
+    def boundaries(self, keys: Collection[BoundaryKey], limit: int | None = None) -> dict[BoundaryKey, Boundary]:
+        limit = _NO_LIMIT if limit is None else limit
+        return joined_boundaries(
+            row for which in batches_by_link(keys) for row in self._rows(_BOUNDARIES, limit=limit, **which)
+        )
+
+    @override
+    def listed(self, listing: LinkListing, limit: int, *, last: bool = False) -> list[str]:
+        query = sa.select(links.c.name).where(links.c.run_pk == RUN, tables.HAS_TASK, is_listed(listing))
+        return [
+            row["name"]
+            for row in self._rows(query.order_by(links.c.position.desc() if last else links.c.position).limit(limit))
+        ]
+
+    @override
+    def boundary_keys(self, link: str | None, limit: int, *, writes: bool) -> list[BoundaryKey]:
+        columns = tables.boundaries.c
+        query = sa.select(columns.link, columns.name).filter_by(run_pk=self._pk, part=0)
+        query = query.where(columns.kind.in_(WRITES if writes else OTHER_KINDS)).order_by(columns.link, columns.name)
+        found = self._rows((query if link is None else query.where(columns.link == link)).limit(limit))
+        return [(row["link"], row["name"]) for row in found]
+
+    @override
+    def events_of(self, link: str, offset: int, limit: int) -> list[Event]:
+        query = sa.select(events).filter_by(run_pk=self._pk, link=link).order_by(events.c.revision.desc())
+        return [EVENT.load(row) for row in self._rows(query.offset(offset).limit(limit))]
 
     @override
     def list_boundaries(self, links: Collection[str] | None, kinds: Collection[BoundaryKind]) -> list[Boundary]:
@@ -143,6 +171,14 @@ class SqlRunView(RunView):
 
     def _rows(self, query: sa.Executable, **parameters: object) -> list[sa.RowMapping]:
         return list(self._connection.execute(query, {"run": self._pk, **parameters}).mappings())
+
+
+def is_listed(listing: LinkListing) -> sa.ColumnElement[bool]:
+    """Return the condition under which a link is in a listing."""
+    if listing == "TOLERATED":
+        return links.c.state.in_(("FAILURE", "IGNORED")) & links.c.ended_member.is_not(None)
+    in_state = links.c.state == listing
+    return in_state & links.c.ended_member.is_(None) if listing in ("FAILURE", "IGNORED") else in_state
 
 
 def read_mark(connection: sa.Connection, namespace: str) -> RestoreMark:

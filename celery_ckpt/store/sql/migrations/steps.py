@@ -31,8 +31,12 @@ def create_index(name: str, table: str, columns: list[str], **options: Any) -> N
 
 def sweep_index(name: str, table: str, *columns: str) -> None:
     """Create an index for a sweep, over only the rows whose last column is set where the database can do that."""
-    where = sa.text(f"{columns[-1]} IS NOT NULL")
-    create_index(name, table, ["namespace", *columns], postgresql_where=where, sqlite_where=where)
+    partial_index(name, table, ["namespace", *columns], f"{columns[-1]} IS NOT NULL")
+
+
+def partial_index(name: str, table: str, columns: list[str], where: str) -> None:
+    """Create an index over the rows that meet a condition, or on MySQL over all."""
+    create_index(name, table, columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
 
 
 def table(name: str, *columns: str) -> sa.TableClause:

@@ -1,4 +1,4 @@
-"""Adds what fan-outs, loops, restored stores, limits, child runs, undo and tags need, and room for later fields."""
+"""Adds what fan-outs, restored stores, limits, child runs, undo, tags and operators need, and room for later fields."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from celery_ckpt.store.sql.migrations.steps import (
     create_procedures,
     create_table,
     in_ranges,
+    partial_index,
     sweep_index,
     table,
 )
@@ -69,8 +70,8 @@ def upgrade() -> None:
         sa.Column("ended_member", TEXT),
         sa.Column("extra", TEXT),
     )
-    add_columns("ckpt_boundaries", sa.Column("extra", TEXT))
-    add_columns("ckpt_events", sa.Column("extra", TEXT))
+    add_columns("ckpt_boundaries", sa.Column("began_at", sa.Double), sa.Column("extra", TEXT))
+    add_columns("ckpt_events", sa.Column("request_id", WORD), sa.Column("extra", TEXT))
     create_table(
         "ckpt_restores",
         sa.Column("namespace", WORD, primary_key=True),
@@ -103,6 +104,14 @@ def upgrade() -> None:
         sa.Column("namespace", WORD, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
     )
+    create_table(
+        "ckpt_bulk_actions",
+        *(sa.Column(name, WORD, primary_key=True) for name in ("namespace", "part", "id")),
+        sa.Column("data", BYTES, nullable=False),
+    )
+    partial_index("ckpt_links_by_state", "ckpt_links", ["state", "run_pk", "position"], "task <> ''")
+    partial_index("ckpt_boundaries_waits", "ckpt_boundaries", ["kind", "state", "at"], "kind = 'wait'")
+    partial_index("ckpt_events_by_link", "ckpt_events", ["link", "run_pk", "revision"], "link IS NOT NULL")
     _index_stored_runs()
     create_index("ckpt_terms_by_age", "ckpt_terms", ["name", "kind", "namespace", "created_at", "run_pk"])
     sweep_index("ckpt_runs_by_change", "ckpt_runs", "changed_minute")

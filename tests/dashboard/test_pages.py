@@ -5,39 +5,12 @@ import re
 
 import pytest
 from celery import group
-from flask import Flask
-from werkzeug.middleware.dispatcher import DispatcherMiddleware
-from werkzeug.test import Client
 
 from celery_ckpt import InvalidSetting, chain
 from celery_ckpt.dashboard import create_app
 from tests.ops.conftest import NASTY
+from tests.support.dashboard import ANN, client_of, form_of, get
 from tests.unit.conftest import local  # noqa: F401
-
-ANN = ("ann", "secret")
-
-
-def client_of(lab, **options):
-    site = create_app(lab.app, **{"credentials": dict([ANN]), "actions": True} | options)
-    return Client(DispatcherMiddleware(Flask("theirs"), {"/ops/ckpt": site}))
-
-
-def get(client, path, status=200, **query):
-    response = client.get(path if path.startswith("/ops") else f"/ops/ckpt{path}", query_string=query or None, auth=ANN)
-    assert response.status_code == status, response.text
-    return response.text
-
-
-def preview_of(client, run, label):
-    [url] = re.findall(rf'href="([^"]*)">{label}</a>', get(client, "/run", id=run.id))
-    return get(client, html.unescape(url))
-
-
-def form_of(client, run, label):
-    """Where the button with this label leads, and the fields that it would send."""
-    page = preview_of(client, run, label)
-    fields = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page))
-    return html.unescape(re.search(r'method="post" action="([^"]*)"', page)[1]), fields
 
 
 @pytest.mark.parametrize(
@@ -153,7 +126,8 @@ def test_the_page_of_a_group_of_ten_thousand_stays_small(local):  # noqa: F811
     ).delay()
     client = client_of(local)
     page = get(client, "/run", id=run.id)
-    assert (len(page) < 100_000, "10,000 links" in page, "Page 1 of 201" in page) == (True, True, True)
+    assert (len(page) < 100_000, "10,002 links" in page, "Page 1 of 201" in page) == (True, True, True)
+    assert "10,000 links" in get(client, "/graph", id=run.id)
     assert "count#9876" in get(client, "/run", id=run.id, find="9876")
 
 

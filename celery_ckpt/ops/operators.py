@@ -1,0 +1,53 @@
+"""Lets a front end act for a person: under their name, on what they were shown, and once for each request."""
+
+from celery_ckpt.adapter.protocols import App
+from celery_ckpt.model.names import clean_text
+from celery_ckpt.model.records import Event
+from celery_ckpt.ops.run import Request, Run
+from celery_ckpt.ops.status import entry_of
+from celery_ckpt.ops.views import HistoryEntry
+
+# The events that say what a person has ordered.
+ORDERS = ("resume", "cancel", "rewind", "rerun", "skip", "resolve", "signal", "accept_inputs", "replan", "undo", "redo")
+
+
+def acting_as(app: App, run_id: str, who: str | None, request: Request | None = None) -> Run:
+    """Return a `Run` whose actions go into history under this name. They are refused once `request` has been done."""
+    run = Run(run_id, app)
+    run._actor, run._request = who and clean_text(who), request
+    return run
+
+
+def hold_to(run: Run, revision: int) -> None:
+    """Refuse the run's actions from here on if, since this revision, anything has happened to a link that they change.
+
+    An action on the whole run counts too, such as a cancel. What other links have done does not.
+    """
+    run._shown = revision
+
+
+def events_since(run: Run, revision: int) -> list[Event]:
+    """Return what has happened to a run since a revision, oldest first."""
+    store = run._engine.store
+    return store.history(run.id, range(max(0, revision) + 1, store.read(run.id, ()).run.revision + 1))
+
+
+def has_been_done(run: Run, request: Request) -> bool:
+    """Return whether a request has been carried out."""
+    return any(event.request_id == request.id for event in events_since(run, request.revision))
+
+
+def stands(run: Run, request: Request) -> bool:
+    """Return whether a request has been carried out, and nobody has given the whole run another order since."""
+    orders = [event for event in events_since(run, request.revision) if event.action in ORDERS]
+    is_last = False
+    for event in orders:
+        is_last = event.request_id == request.id or (is_last and (event.link is not None or event.action == "signal"))
+    return is_last
+
+
+def what_came_between(run: Run, revision: int, link: str | None) -> list[HistoryEntry]:
+    """Return the orders since a revision that bear on a link or on its run, and its last event, newest first."""
+    since = [event for event in events_since(run, revision) if link is None or event.link in (None, link)]
+    shown = [event for event in since if event.action in ORDERS or (link is not None and event is since[-1])]
+    return [entry_of(run._engine, event) for event in shown[::-1][:10]]
