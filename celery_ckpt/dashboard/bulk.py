@@ -13,8 +13,10 @@ from celery_ckpt.dashboard.filters import asked_for, filter_of
 from celery_ckpt.dashboard.paging import paged
 from celery_ckpt.model.bulk import BulkAction, Note, Verb
 from celery_ckpt.ops import bulk
+from celery_ckpt.ops.failures import failures
 from celery_ckpt.ops.link_details import BoundaryStatus, page_of_boundaries
 from celery_ckpt.ops.listed_runs import DEFAULT_LIMIT, DEFAULT_RATE, RunOutcome, act_on, matching_runs
+from celery_ckpt.ops.queries import Filter
 
 routes = Blueprint("bulk", __name__)
 _PREVIEWED, _EFFECTS = 20, 5
@@ -43,7 +45,7 @@ def propose() -> ResponseReturnValue:
         runs, about = bulk.records_of(celery(), _selected()), "selected by hand"
     elif asked:
         runs, has_more = matching_runs(celery(), verb, wanted, DEFAULT_LIMIT)
-        about = "with " + ", ".join(f"{key} {value}" for key, value in asked.items())
+        about = _describe(asked, wanted)
         about += f"; more match, and these are the newest {DEFAULT_LIMIT:,}" if has_more else ""
     else:
         abort(400, "Set a filter first. No bulk action takes every run.")
@@ -86,6 +88,15 @@ def stop() -> ResponseReturnValue:
     """Stop a bulk action before its next run."""
     bulk.stop(celery(), bulk_id := request.args.get("id", ""), who=operator())
     return _page_of(bulk_id)
+
+
+def _describe(asked: dict[str, str], wanted: Filter) -> str:
+    """Word a filter. A cause is named without its message, which may be encrypted."""
+    words = {key: key if key in ("stuck", "tolerated") else f"{key} {value}" for key, value in asked.items()}
+    for group in failures(celery(), Filter(states=wanted.states, error=wanted.error)) if wanted.error else ():
+        if group.cause == wanted.error:
+            words["error"] = f"{group.exception} in the link {group.link} (cause {group.cause})"
+    return "picked by " + ", ".join(words.values())
 
 
 def _selected() -> list[str]:

@@ -42,9 +42,10 @@ class Lab:
         """Defining a name again replaces the task, as a deploy does."""
         if function is None:
             return lambda function: self.task(function, **options)
-        function.__name__ = options.get("name", function.__name__)
-        self.app.tasks.pop(function.__name__, None)
-        defaults = {"name": function.__name__, "base": CheckpointTask, "bind": True, "shared": False, "lazy": False}
+        name = options.get("name", function.__name__)
+        function.__name__ = name.rpartition(".")[2]
+        self.app.tasks.pop(name, None)
+        defaults = {"name": name, "base": CheckpointTask, "bind": True, "shared": False, "lazy": False}
         return self.app.task(**defaults | options)(function)
 
     def start(self, *signatures, run_id="run", **options):
