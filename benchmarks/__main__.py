@@ -6,7 +6,7 @@ import platform
 from contextlib import ExitStack
 from importlib.metadata import version
 
-from benchmarks import effects, footprint, groups, history, limits, reads, speed
+from benchmarks import effects, footprint, groups, history, limits, pages, reads, speed
 from benchmarks.field import Field
 
 ON_THE_FIELD = {
@@ -22,6 +22,7 @@ ON_REQUEST = {
     "effects": effects.main,
     "history": history.main,
     "limits": limits.main,
+    "pages": pages.main,
     "reads": reads.main,
 }
 

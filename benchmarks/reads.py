@@ -33,7 +33,7 @@ PAGE, TENANTS, RUNS_OF_A_CUSTOMER, RUNNING = 100, 10, 200, 8
 MODEL, CHUNK = "model", 10_000
 
 
-def _deploy(stack: ExitStack, store: str) -> Any:
+def deploy(stack: ExitStack, store: str) -> Any:
     """The tasks of an app on a new server. Nothing takes its messages."""
     if kind := SERVERS[store]:
         conf = stack.enter_context(kind()).new_store()
@@ -93,7 +93,7 @@ def _copy_in_redis(backend: Any, size: int, task: str) -> None:
 
 
 def _pages(stack: ExitStack, store: str, size: int) -> dict[str, Callable[[], None]]:
-    tasks = _deploy(stack, store)
+    tasks = deploy(stack, store)
     app = tasks.app
     app.conf.task_always_eager = True
     chain(tasks.link.s()).apply_async(run_id=MODEL).get()
@@ -133,7 +133,7 @@ def progress(store: str) -> tuple[float, float]:
     with ExitStack() as stack:
         trials = {}
         for size in LINKS:
-            tasks = _deploy(stack, store)
+            tasks = deploy(stack, store)
             run, engine = group(tasks.link.s() for _ in range(size - 1)).apply_async(), engine_of(tasks.app)
             for link in engine.store.read(run.id).links[:RUNNING]:
                 ticket = outbox.ticket_for(engine, run.id, link, 0.0)
@@ -146,7 +146,7 @@ def progress(store: str) -> tuple[float, float]:
 def waiting(store: str) -> list[object]:
     """The most connections and threads that the waiters have at once, and their share of a core."""
     with ExitStack() as stack:
-        tasks = _deploy(stack, store)
+        tasks = deploy(stack, store)
         runs = [chain(tasks.link.s()).apply_async() for _ in range(WAITERS)]
         backend = engine_of(tasks.app).store.backend
 

@@ -15,6 +15,7 @@ from celery_ckpt.maintenance.relay import Relay
 from celery_ckpt.model import actions, records, semaphores, tolerance, undo
 from celery_ckpt.model.boundaries import signal_key
 from celery_ckpt.ops import actions as action_planner
+from celery_ckpt.ops import listed_runs, operators
 from celery_ckpt.ops.undo import UndoPlanner
 from celery_ckpt.planner import matching
 from celery_ckpt.store.store import Store
@@ -218,6 +219,15 @@ def _answer_for_all() -> AbstractContextManager:
     return patch.object(action_planner, "signal_key", lambda awaited, _link=None: signal_key(awaited))
 
 
+def _bulk_repeated() -> AbstractContextManager:
+    """A bulk action that has lost the record of a turn cancels its run again, though someone has resumed it."""
+
+    def forgetful(app, run_id, who, request):
+        return operators.acting_as(app, run_id, who, request and request._replace(revision=10**9))
+
+    return patch.object(listed_runs, "acting_as", forgetful)
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -250,5 +260,6 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _commit_not_checked,
         _row_relayed_twice,
         _answer_for_all,
+        _bulk_repeated,
     )
 }

@@ -38,6 +38,7 @@ class FinalRun(NamedTuple):
     links: tuple[FinalLink, ...]
     events: tuple[tuple[str, str | None, int | None], ...]
     resent: int = 0  # how often sending its id has resumed it
+    bulk_actions: tuple[str, ...] = ()  # the id of the one behind each event that has one
 
 
 @dataclass

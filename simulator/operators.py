@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 from celery_ckpt import InvalidAction, Run, RunBusy, StoreUnavailable, UnknownRun
 from celery_ckpt.adapter.apps import engine_of
+from celery_ckpt.ops import bulk, operators
+from celery_ckpt.ops.run import Request
 from celery_ckpt.ops.views import LinkStatus, RunStatus
 from simulator import tasks
 from simulator.receivers import Ledger
@@ -201,6 +203,9 @@ class Operator:
         action, paths, arguments, options = command
         entry = self._world.record("command", paths[0], on=run, **command._asdict())
         try:
+            if self._goes_in_bulk(command):
+                entry.facts["answer"] = self._issue_in_bulk(run, action)
+                return entry.facts["answer"] != "refused"
             result = getattr(Run(run, self.process.app), action)(*arguments, **options)
             entry.facts["answer"] = "done" if result.changed else "no change"
         except InvalidAction as error:
@@ -210,6 +215,26 @@ class Operator:
         finally:
             entry.facts["until"] = self._world.scheduler.now
         return entry.facts["answer"] != "refused"
+
+    def _goes_in_bulk(self, command: Command) -> bool:
+        can = command.action in ("resume", "cancel") and not command.options and self._faults_go_on
+        return can and self._chance("bulk", command.action, *command.paths) < 0.3
+
+    def _issue_in_bulk(self, run: str, verb: str) -> str:
+        """Give a command as a bulk action, which a second thread takes turns at, as a worker would."""
+        app = self.process.app
+        if not (records := bulk.records_of(app, [run])):
+            return "refused"
+        action = bulk.propose(app, verb, records, about="picked", who=self.process.name)
+        bulk.start(app, action.id, who=self.process.name, reason=None, rate=10)
+        helper = self._spawn(partial(bulk.carry_out, app, action.id), self._chance("help", run))
+        try:
+            bulk.carry_out(app, action.id)
+        finally:
+            while helper in self.process.threads:
+                self._world.scheduler.sleep(0.5)
+        # One that has changed nothing by its report may have had a stalled turn that did.
+        return "done" if operators.has_been_done(Run(run, app), Request(action.id, 0)) else "refused"
 
     def _about(self, view: View, link: LinkStatus, action: str, *arguments: object, **options: object) -> Command:
         return Command(action, view.paths[link.name], (link.name, *arguments), options | {"attempt": link.attempts})

@@ -172,7 +172,8 @@ class _Simulation:
             entries = Run(name, app).history()
             events = ((event.action, event.link, event.attempt) for event in entries)
             resent = sum(event.why == "it was sent again" for event in entries)
-            history.runs[name] = FinalRun(status.state, status.reason, tuple(links), tuple(events), resent)
+            bulk = tuple(filter(None, (event.request_id for event in Store(self._store.backend).history(name))))
+            history.runs[name] = FinalRun(status.state, status.reason, tuple(links), tuple(events), resent, bulk)
         for name in unfinished:
             status = Run(name, app).status() if name in runs else None
             history.unfinished[name] = f"{status.state}: {status.reason}" if status else "not stored"

@@ -82,7 +82,7 @@ def _is_current(run: Run, summary: RunSummary, name: str, link: LinkStatus | Non
     if name == "cancel":  # it is safe whatever has happened, and cannot wait for the run to stand still
         return True
     is_same_attempt = link is not None and link.attempts == request.values.get("attempt", type=int)
-    if name in _SIGNALS and link and not (is_same_attempt and link.awaits):
+    if name in _SIGNALS and link and not (link.awaits and (is_same_attempt or summary.revision == revision)):
         has_expired = any(
             (one.action, one.link) == ("woke", link.name) for one in operators.events_since(run, revision)
         )
@@ -105,7 +105,7 @@ def _action(run: Run, name: str, link: LinkStatus | None) -> Action | None:
         return None
     if name == "rewind":
         return partial(run.rewind, link.name)
-    attempt = request.values.get("attempt", type=int)
+    attempt = request.values.get("attempt", link.attempts, int)
     if name in ("rerun", "accept-inputs"):
         return partial(getattr(run, name.replace("-", "_")), link.name, attempt=attempt)
     if name == "skip":
@@ -134,7 +134,7 @@ def _answer(name: str, wait: Awaited) -> Any:
 
 def _value() -> Any:
     try:
-        return json.loads(request.form.get("value", "") if request.method == "POST" else "null")
+        return json.loads(request.values.get("value", "null") if request.method == "POST" else "null")
     except Exception:
         abort(400, 'The value is not JSON. Text needs its quotes, as in "paid". Go back and correct it.')
 

@@ -14,6 +14,7 @@ _ALWAYS = (
     links.cancels_hold,
     links.inputs_are_right,
     links.context_is_kept,
+    stops.bulk_actions_act_once,
     links.answers_reach_their_links,
     transactions.only_commits_start_runs,
     transactions.a_commit_counts_once,

@@ -88,3 +88,9 @@ def _is_forgotten(seen: Evidence, path: str, at: float) -> bool:
 
 def _drops_an_item(change: Entry) -> bool:
     return not {*change.facts["before"]} <= {*change.facts["items"]}
+
+
+def bulk_actions_act_once(seen: Evidence) -> Iterator[Violation]:
+    for run, final in seen.history.runs.items():
+        if len(set(final.bulk_actions)) < len(final.bulk_actions):
+            yield Violation("a bulk action acts once", f"one has resumed or cancelled {run} twice")

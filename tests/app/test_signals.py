@@ -1,10 +1,11 @@
 """Signals for one link."""
 
+import shlex
 from unittest import mock
 
 import pytest
 
-from celery_ckpt import InvalidAction, chain, group
+from celery_ckpt import InvalidAction, InvalidBoundary, chain, group
 from celery_ckpt.dashboard import create_app
 from tests.support.kinds import on_each_store
 
@@ -152,3 +153,17 @@ def test_a_child_runs_link_sends_the_caller_to_the_child(lab, ask):
     run = lab.start(chain(ask("a"), run_id="child"))
     with pytest.raises(InvalidAction, match="the child run 'child'"):
         run.signal("approval", True, link="child")
+
+
+def test_a_wait_that_expects_data_takes_no_yes_and_show_gives_the_command_that_answers_it(lab):
+    @lab.task
+    def ask(task, expects):
+        return task.ckpt.wait_for("account", subject={"merchant": 7}, expects={"dict": dict, "set": set}[expects])
+
+    run = lab.start(ask.s("dict"))
+    assert "expects a dict" in lab.cli("approve", "run", code=1)
+    [step] = lab.cli("show", "run", "--json")["next"]
+    lab.cli(*shlex.split(step["command"].replace("null", """'{"iban": 1}'"""))[4:])
+    assert run.get() == {"iban": 1}
+    with pytest.raises(InvalidBoundary, match="`expects` is one of"):
+        lab.start(ask.s("set"), run_id="wrong").get()

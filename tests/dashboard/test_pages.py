@@ -1,6 +1,7 @@
 """The dashboard's rules, over WSGI."""
 
 import html
+import os
 import re
 
 import pytest
@@ -8,8 +9,11 @@ from celery import group
 
 from celery_ckpt import InvalidSetting, chain
 from celery_ckpt.dashboard import create_app
+from celery_ckpt.model import formats
+from celery_ckpt.ops import details, queries
 from tests.ops.conftest import NASTY
-from tests.support.dashboard import ANN, client_of, form_of, get
+from tests.support.dashboard import ANN, client_of, form_of, get, preview_of
+from tests.support.kinds import on_each_store
 from tests.unit.conftest import local  # noqa: F401
 
 
@@ -143,3 +147,79 @@ def test_a_sent_run_leads_to_its_sender_whose_changed_send_can_be_let_through(la
     url, fields = form_of(client, run, "What it sends is new")
     client.post(url, data=fields, auth=ANN)
     assert (run.state, [one.get() for one in sent]) == ("SUCCESS", ["A", "B"])
+
+
+def test_access_rules_and_the_csrf_token_cover_bulk_actions(lab, runs):
+    client = client_of(lab)
+    _, fields = form_of(client, runs.failed, "Cancel")
+    form = {"csrf": fields["csrf"], "do": "cancel matching", "rate": "0.001"}
+    proposed = client.post("/ops/ckpt/bulk?state=FAILURE", data=form, auth=ANN).location.partition("?")[2]
+    heads = lab.engine.store.backend.bulk.heads()[0]
+    read_only, stranger = client_of(lab, actions=False), client_of(lab, authorize=lambda request: None)
+    for other in (read_only, stranger):
+        other.set_cookie("ckpt_csrf", fields["csrf"])
+    for path in ("/bulk?state=FAILURE", f"/bulk/start?{proposed}", f"/bulk/stop?{proposed}"):
+        for status, sender, changes in [
+            (401, client, {"auth": None}),
+            (400, client, {"headers": {"Host": "other.example"}}),
+            (403, client, {"data": form | {"csrf": ""}}),
+            (403, client, {"headers": {"Origin": "http://localhost:81"}}),
+            (403, client, {"headers": {"Sec-Fetch-Site": "cross-site"}}),
+            (403, read_only, {}),
+            (403, stranger, {}),
+        ]:
+            assert sender.post(f"/ops/ckpt{path}", **{"data": form, "auth": ANN} | changes).status_code == status
+    get(client, f"/bulk/start?{proposed}", 405)
+    get(stranger, f"/bulk?{proposed}", 403)
+    assert all('method="post"' not in get(read_only, page) for page in (f"/bulk?{proposed}", "/failures"))
+    assert "<button name" not in get(read_only, "/")
+    # Neither no filter nor a wrong one is all runs.
+    for query in ("", "state=FAILED", "age=month", "kind=x", "tag=7", "prefix=none"):
+        assert client.post(f"/ops/ckpt/bulk?{query}", data=form, auth=ANN).status_code == 400
+    assert (lab.engine.store.backend.bulk.heads()[0], runs.failed.state) == (heads, "FAILURE")
+
+
+@on_each_store
+@pytest.mark.parametrize(("keys", "size", "hidden"), [("k" * 32, 1, "encrypted"), (None, 70_000, "too large to show")])
+def test_encrypted_and_large_values_stay_hidden(lab, keys, size, hidden):
+    lab.app.conf.ckpt_encryption_keys = keys
+
+    @lab.task
+    def echo(task, value):
+        task.ckpt.step("read", lambda: value)
+        return task.ckpt.effect("pay", lambda key: value)
+
+    lab.start(echo.s("private" + os.urandom(size).hex()), echo.s())
+    client = client_of(lab)
+    pages = [get(client, "/link", id="run", link=name) for name in ("echo", "echo#2")]
+    assert [page.count(f"({hidden})") for page in pages] == [4, 4]
+    assert not any("private" in page for page in (*pages, get(client, "/run", id="run")))
+
+
+def test_a_cause_is_redacted_before_it_is_masked_and_its_text_cannot_be_searched(lab, runs):
+    lab.start(runs.pay.s("card 4242 of Ada", "fail"))
+    client = client_of(lab, redact=lambda text: re.sub(r"card \d+ of \w+", "(card)", text))
+    assert all("Ada" not in (page := get(client, path)) and "(card)" in page for path in ("/", "/failures"))
+    get(client, "/", 400, error="Ada")
+
+
+@on_each_store
+def test_the_pages_of_a_large_run_read_no_more_as_it_grows_and_show_what_is_urgent(lab, shop, monkeypatch):
+    loaded, shop.closed = [], {"last"}
+    monkeypatch.setattr(details, "_RECENT_EVENTS", 50)
+    for module in (details, queries):
+        monkeypatch.setattr(module, "LARGE_RUN", 50)
+    for form in (formats.LINK, formats.EVENT, formats.BOUNDARY):
+        monkeypatch.setattr(form, "load", lambda row, load=form.load: loaded.append(row) or load(row))
+
+    def reads(size):
+        members = [*(shop.pay.si(str(number)) for number in range(size)), shop.pay.si("last").set(ckpt_name="last")]
+        run, client = lab.start(group(members), run_id=str(size)), client_of(lab)
+        loaded.clear()
+        page = get(client, "/run", id=run.id)
+        assert ("last is closed" in page, page.index(">last<") < page.index(">pay#2<")) == (True, True)
+        assert "committed" in get(client, "/link", id=run.id, link="pay#2")
+        preview_of(client, run, "Cancel")
+        return len(loaded)
+
+    assert reads(55) == reads(65)

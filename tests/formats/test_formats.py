@@ -2,7 +2,9 @@
 
 import gc
 import json
+import re
 import shutil
+import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from celery_ckpt.appdb import heap
 from celery_ckpt.model.names import run_key
 from celery_ckpt.model.ticket import Ticket
 from tests.formats import dumps, scenario
+from tests.support.indexes import assert_indexes_agree
 from tests.support.lab import Lab
 from tests.support.money_tasks import journals
 from tests.support.servers.redis import DurableRedis
@@ -67,6 +70,9 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     by_task = {run["id"] for run in lab.cli("ls", "--task", world.close.name, "--json")}
     assert by_task == {"failed", "encrypted", "in flight"}
     assert len(lab.cli("ls", "--updated-within", "9999w", "--json")) == 7
+    for run in lab.engine.store.runs(None, 10):
+        assert_indexes_agree(lab.engine.store, run.id)
+    assert [(one["runs"], one["message"]) for one in lab.cli("failures", "--json")] == [(2, "the bank is closed")]
     with pytest.raises(RunPruned):
         lab.start(world.read.s(), run_id="pruned")
     assert went_on("done", lambda run: lab.start(world.read.s(), run_id="done")) == (STATEMENT, [])
@@ -92,3 +98,16 @@ def test_stored_runs_open_and_go_on(request, new_store, own, tmp_path, monkeypat
     assert list(Path("blobs").glob("*/*")) == [copys]
     with world.books.connect() as connection:
         assert connection.exec_driver_sql("SELECT * FROM ckpt_atomic_records").all() == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mariadb"])
+def test_a_run_of_format_1_is_found_by_a_change_long_after_it_was_stored(request, new_store, kind):
+    store = new_store(kind)
+    dumps.load(kind, store["ckpt_store_url"], (FORMATS[0] / kind / dumps.FILES[kind]).read_text())
+    url = re.sub("^mysql:", "mysql+pymysql:", store["ckpt_store_url"])
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+        connection.exec_driver_sql("UPDATE ckpt_runs SET created_at = 1000, updated_at = 2000")
+        connection.exec_driver_sql(f"UPDATE ckpt_runs SET updated_at = {time.time()} WHERE id = 'failed'")
+    lab = Lab(store | scenario.CONF)
+    request.addfinalizer(lab.close)
+    assert [run["id"] for run in lab.cli("ls", "--updated-within", "1h", "--json")] == ["failed"]

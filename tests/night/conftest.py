@@ -1,9 +1,11 @@
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from celery.exceptions import Ignore
 
-from celery_ckpt import Run, chain
+from celery_ckpt import Run, RunDamaged, chain
+from tests.support.indexes import assert_indexes_agree
 
 
 class Declined(Exception):
@@ -95,4 +97,7 @@ class Shop:
 
 @pytest.fixture
 def shop(lab):
-    return Shop(lab)
+    yield Shop(lab)
+    for run in lab.engine.store.runs(None, 3):
+        with suppress(RunDamaged):
+            assert_indexes_agree(lab.engine.store, run.id)

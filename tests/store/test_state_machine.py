@@ -17,6 +17,7 @@ from celery_ckpt.model.boundaries import Boundary
 from celery_ckpt.model.commands import BoundaryWrite
 from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
+from tests.support.indexes import assert_indexes_agree
 from tests.support.kinds import SERVER_STORES
 from tests.support.selection import THOROUGH
 
@@ -204,6 +205,7 @@ class Machine(RuleBasedStateMachine):
         while self.having("QUEUED") and not self.cancelled:
             self.run_a_link(crashes=False)
             self.the_store_agrees()
+        assert_indexes_agree(self.store, self.id)
 
     def from_on(self, name):
         later = [found for other, after in self.graph.items() if name in after for found in self.from_on(other)]

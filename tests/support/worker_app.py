@@ -9,7 +9,9 @@ import time
 
 from celery import signals
 
+from celery_ckpt import Run
 from celery_ckpt.engine import attempt, faults
+from celery_ckpt.ops import bulk
 from celery_ckpt.worker import lone
 from tests.support.destination import Destination
 from tests.support.tasks import make_app
@@ -57,6 +59,17 @@ def create_lone_run(engine, task, *rest, create=lone.create_lone_run):
     return create(engine, task, *rest)
 
 
+def act_on(app, order, target, act=bulk.act_on):
+    """Die between a bulk action's change to a run and its record of that."""
+    before = Run(target.run, app).status().revision
+    outcome = act(app, order, target)
+    if out.is_set("kill after each order") and before == target.revision:
+        out.record("killed after an order", run=target.run)
+        os.kill(-os.getpgrp(), signal.SIGKILL)
+    return outcome
+
+
+bulk.act_on = act_on
 faults.hooks.append(strike)
 lone.create_lone_run = create_lone_run
 

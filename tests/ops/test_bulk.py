@@ -1,0 +1,141 @@
+"""Bulk actions that are kept in the store, taken a step at a time."""
+
+from contextlib import suppress
+
+import pytest
+
+from celery_ckpt import InvalidAction, StoreUnavailable, UnknownRun, group
+from celery_ckpt.ops import bulk
+from tests.night.conftest import shop  # noqa: F401
+from tests.support.kinds import on_each_store
+from tests.support.lab import Crash
+from tests.support.trouble import damage
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def failed(shop):  # noqa: F811
+    shop.closed = set("ABC")
+    for name in "ABC":
+        shop.payout(name).apply_async(run_id=name)
+    return shop
+
+
+def begin(lab, verb, ids="ABC", rate=1000):
+    action = bulk.propose(lab.app, verb, bulk.records_of(lab.app, list(ids)), about="picked", who="ann")
+    assert bulk.start(lab.app, action.id, who="bob", reason="the bank is back", rate=rate)
+    return action.id
+
+
+def report(lab, bulk_id):
+    action, _ = bulk.read_action(lab.app, bulk_id)
+    return action.state, action.changed, [note[:2] for note in bulk.notes_of(lab.app, action, 0, 50)]
+
+
+def orders(run):
+    return [(one.action, one.who) for one in run.history() if one.action in ("resume", "cancel")]
+
+
+def lapse(lab, bulk_id):
+    """Let the run that is taken be taken again at once, as it can be after a lease."""
+    stops = bulk.read_action(lab.app, bulk_id)[0].stops
+    bulk.stop(lab.app, bulk_id, who="bob")
+    bulk.start(lab.app, bulk_id, who="bob", reason=None, rate=1000, stops=stops + 1)
+
+
+@on_each_store
+@pytest.mark.parametrize("verb", ["resume", "cancel"])
+def test_a_run_that_is_taken_again_after_a_crash_is_not_acted_on_again(lab, failed, monkeypatch, verb):
+    def act_and_crash(*arguments, act=bulk.act_on):
+        act(*arguments)
+        raise Crash
+
+    bulk_id = begin(lab, verb)
+    with monkeypatch.context() as patch, suppress(Crash):
+        patch.setattr(bulk, "act_on", act_and_crash)
+        bulk.step(lab.app, bulk_id)
+    assert bulk.step(lab.app, bulk_id) > lab.engine.settings.lease / 2
+    failed.run("A").resume()
+    lapse(lab, bulk_id)
+    bulk.carry_out(lab.app, bulk_id)
+    assert report(lab, bulk_id) == ("done", 3, [])
+    assert [orders(failed.run(name)).count((verb, "bob")) for name in "ABC"] == [1, 1, 1]
+    assert failed.run("A").state == "FAILURE"
+
+
+@on_each_store
+def test_a_stalled_process_adds_nothing_to_what_another_has_finished(lab, failed, monkeypatch):
+    def stall(*arguments, act=bulk.act_on):
+        monkeypatch.undo()
+        lapse(lab, bulk_id)
+        bulk.carry_out(lab.app, bulk_id)
+        return act(*arguments)
+
+    bulk_id, failed.closed = begin(lab, "resume"), set()
+    monkeypatch.setattr(bulk, "act_on", stall)
+    assert bulk.step(lab.app, bulk_id) is None
+    assert (report(lab, bulk_id), failed.names("pay")) == (("done", 3, []), "ABC")
+
+
+def test_the_rate_holds_whoever_steps_and_a_stop_holds_against_an_old_form(lab, failed):
+    bulk_id = begin(lab, "cancel", rate=0.01)
+    assert all(90 < bulk.step(lab.app, bulk_id) <= 100 for _ in range(3))
+    assert not bulk.start(lab.app, bulk_id, who="ann", reason=None, rate=1000)
+    bulk.stop(lab.app, bulk_id, who="eve")
+    with pytest.raises(InvalidAction, match="stopped by eve"):
+        bulk.start(lab.app, bulk_id, who="ann", reason=None, rate=1000)
+    for rate in (0, -1, float("nan"), 1e9):
+        with pytest.raises(InvalidAction, match="The rate is from"):
+            bulk.start(lab.app, bulk_id, who="ann", reason=None, rate=rate, stops=1)
+    assert (bulk.step(lab.app, bulk_id), report(lab, bulk_id)) == (None, ("stopped", 1, []))
+    assert [failed.run(name).state for name in "ABC"] == ["REVOKED", "FAILURE", "FAILURE"]
+
+
+@pytest.mark.parametrize("verb", ["resume", "cancel"])
+def test_runs_that_were_damaged_pruned_or_undone_are_reported_and_hold_up_no_other(lab, failed, verb):
+    failed.closed.add("D")
+    failed.payout("D").apply_async(run_id="D")
+    bulk_id = begin(lab, verb, "ABCD")
+    repair = damage(lab.engine.store, "A")
+    lab.engine.store.erase("B")
+    failed.run("C").undo()
+    bulk.carry_out(lab.app, bulk_id)
+    assert report(lab, bulk_id) == ("done", 1, [("A", True), ("B", True), ("C", True)])
+    repair()
+    assert failed.run("A").state == "FAILURE"
+
+
+def test_a_parent_and_its_children_in_one_resume_pay_once(lab, shop):  # noqa: F811
+    shop.closed = {"A", "B"}
+    run = lab.start(group(shop.payout(name, run_id=name) for name in "AB"))
+    bulk_id, shop.closed = begin(lab, "resume", ["A", "B", "run"]), set()
+    bulk.carry_out(lab.app, bulk_id)
+    assert (run.get(), shop.names("pay"), report(lab, bulk_id)[2]) == (["A", "B"], "AB", [("A", False), ("B", False)])
+
+
+def test_an_outage_is_waited_out_and_refuses_no_run(lab, failed, monkeypatch):
+    def away(*_):
+        monkeypatch.undo()
+        lapse(lab, bulk_id)
+        raise StoreUnavailable("away")
+
+    lab.app.conf.ckpt_sweep_interval = 0.01
+    bulk_id = begin(lab, "cancel")
+    monkeypatch.setattr(lab.engine.store, "update_run", away)
+    bulk.carry_out(lab.app, bulk_id)
+    assert report(lab, bulk_id) == ("done", 3, [])
+
+
+@on_each_store
+def test_a_sweeper_finishes_what_is_going_and_removes_what_is_old(lab, failed, monkeypatch):
+    bulk_id, sweeper = begin(lab, "cancel"), bulk.BulkSweeper(lab.app)
+    records = bulk.records_of(lab.app, ["A"])
+    proposal = bulk.propose(lab.app, "resume", records * 250, about="picked", who="ann")
+    assert len(bulk.targets_of(lab.app, proposal, 90, 200)) == 160
+    until(lambda: sweeper.sweep() or report(lab, bulk_id)[0] == "done")
+    monkeypatch.setattr(bulk, "_PROPOSAL_LASTS", -1.0)
+    until(lambda: not sweeper.sweep() and report(lab, bulk_id)[0] == "done")
+    with pytest.raises(UnknownRun, match="no such bulk action"):
+        bulk.read_action(lab.app, proposal.id)
+    assert [(one.id, one.changed) for one in bulk.list_actions(lab.app)] == [(bulk_id, 3)]
+    assert lab.engine.store.backend.bulk.read(proposal.id, ["runs 0"])[0] == {}
