@@ -10,7 +10,7 @@ import click
 from celery_ckpt.cli.common import confirm, gathered, print_json, stack
 from celery_ckpt.cli.text import printable
 from celery_ckpt.errors import InvalidAction
-from celery_ckpt.ops.operators import hold_to
+from celery_ckpt.ops.operators import hold_to, lift_no_later_cancel
 from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.run import Run
 from celery_ckpt.ops.text import format_names
@@ -59,6 +59,7 @@ def act(
         action = partial(action, attempt=how.attempt)
     if asks and not how.dry_run:
         status = run.status()
+        lift_no_later_cancel(run, status.revision)
         if link is None:
             hold_to(run, status.revision)
         elif how.attempt is None:

@@ -37,6 +37,7 @@ TITLES = {
     "send": "Send a value",
 }
 _SIGNALS = ("approve", "reject", "send")
+_RESUMES = ("resume", "resume-tolerated")
 _WITH_VALUE = ("skip", "happened", "send")
 _ANSWERS = ("rerun", "skip", "accept-inputs", "happened", "not-happened", *_SIGNALS)
 _EFFECTS = 20
@@ -63,6 +64,8 @@ def act() -> ResponseReturnValue:
             raise InvalidAction("It has moved on since that page was made. Look at it again.", run_id=run.id)
         if request.method == "GET":
             return _preview(run, summary, name, link, action, revision)
+        if name in _RESUMES:
+            operators.lift_child_cancels_until(run, given.get("seen_until", 0.0, float))
         if not action(reason=given.get("reason") or None).changed:
             raise InvalidAction("There was nothing left to do.", run_id=run.id)
     except InvalidAction as error:
@@ -153,6 +156,7 @@ def _preview(run: Run, summary: RunSummary, name: str, link: LinkStatus | None, 
     return page(
         changes=plan.changed,
         plan=plan,
+        child_cancels=operators.child_cancels(run) if name in _RESUMES else {},
         held=[] if name == "redo" else held,
         left=points_of_no_return(run) if name == "undo" and plan.changed else [],
         effects=effects[:_EFFECTS],

@@ -17,6 +17,7 @@ from celery_ckpt.ops.failures import failures
 from celery_ckpt.ops.link_details import BoundaryStatus, page_of_boundaries
 from celery_ckpt.ops.listed_runs import DEFAULT_LIMIT, DEFAULT_RATE, RunOutcome, act_on, matching_runs
 from celery_ckpt.ops.queries import Filter
+from celery_ckpt.ops.text import format_names
 
 routes = Blueprint("bulk", __name__)
 _PREVIEWED, _EFFECTS = 20, 5
@@ -31,6 +32,8 @@ class Plan:
     outcome: RunOutcome
     note: Note | None
     effects: list[BoundaryStatus]
+    is_cancelled: bool
+    has_children: bool
 
 
 @routes.post("/bulk")
@@ -42,7 +45,7 @@ def propose() -> ResponseReturnValue:
     verb, asked = cast(Verb, name), asked_for()
     wanted = filter_of(asked)
     if scope == "selected":
-        runs, about = bulk.records_of(celery(), _selected()), "selected by hand"
+        runs, about = bulk.as_listed(celery(), _selected()), "selected by hand"
     elif asked:
         runs, has_more = matching_runs(celery(), verb, wanted, DEFAULT_LIMIT)
         about = _describe(asked, wanted)
@@ -91,27 +94,31 @@ def stop() -> ResponseReturnValue:
 
 
 def _describe(asked: dict[str, str], wanted: Filter) -> str:
-    """Word a filter. A cause is named without its message, which may be encrypted."""
+    """Word a filter. An error is named without its text, which may be encrypted."""
     words = {key: key if key in ("stuck", "tolerated") else f"{key} {value}" for key, value in asked.items()}
-    for group in failures(celery(), Filter(states=wanted.states, error=wanted.error)) if wanted.error else ():
-        if group.cause == wanted.error:
-            words["error"] = f"{group.exception} in the link {group.link} (cause {group.cause})"
+    if wanted.error:
+        groups = failures(celery(), Filter(states=wanted.states, error=wanted.error))
+        words["error"] = format_names([f"{group.exception} in the link {group.link}" for group in groups], 3)
     return "picked by " + ", ".join(words.values())
 
 
-def _selected() -> list[str]:
+def _selected() -> dict[str, int]:
+    """Return the ids of the runs that are ticked, each with the revision that its row has shown."""
     try:
-        return [bytes.fromhex(one).decode() for one in request.form.getlist("run")]
+        pairs = (one.split(":") for one in request.form.getlist("run"))
+        return {bytes.fromhex(run_id).decode(): int(revision) for run_id, revision in pairs}
     except ValueError:
         abort(400, "That is no selection of runs. Load the list again.")
 
 
 def _plans(action: BulkAction, offset: int, limit: int) -> list[Plan]:
-    plans = []
-    for target in bulk.targets_of(celery(), action, offset, limit):
+    plans, targets = [], bulk.targets_of(celery(), action, offset, limit)
+    records = bulk.records_of(celery(), [target.run for target in targets])
+    cancelled, parents = {run.id for run in records if run.cancelled}, {run.id for run in records if run.has_children}
+    for target in targets:
         outcome = act_on(celery(), bulk.order_of(action), target, dry_run=True)
         effects = [] if outcome.error else page_of_boundaries(celery(), target.run, None, 0, _EFFECTS + 1, writes=True)
-        plans.append(Plan(outcome, bulk.note_on(outcome), effects))
+        plans.append(Plan(outcome, bulk.note_on(outcome), effects, target.run in cancelled, target.run in parents))
     return plans
 
 

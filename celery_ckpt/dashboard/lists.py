@@ -7,15 +7,15 @@ from celery_ckpt.dashboard.filters import AGES, asked_for, filter_of
 from celery_ckpt.dashboard.paging import PAGE, Page, page_number, paged
 from celery_ckpt.model.states import RUN_STATES
 from celery_ckpt.ops import bulk, details, metrics
-from celery_ckpt.ops.failures import failures
+from celery_ckpt.ops.failures import failures, latest_failures
 from celery_ckpt.ops.limits import list_limits
-from celery_ckpt.ops.queries import Filter, counts, list_runs
+from celery_ckpt.ops.queries import counts, list_runs
 from celery_ckpt.ops.waits import waiting_links
 
 routes = Blueprint("lists", __name__)
 _ATTENTION, _CAUSES, _LIMITS = 10, 3, 200
 # So that a page costs no more on the worst of nights.
-MAX_FAILURES = 2000
+MAX_FAILURES = 1000
 
 
 @routes.get("/")
@@ -24,13 +24,13 @@ def runs() -> str:
     asked, after = asked_for(), request.args.get("after")
     found = list_runs(celery(), filter_of(asked), limit=PAGE + 1, after=after)
     is_home = not (asked or after)
-    causes = failures(celery(), Filter(), MAX_FAILURES) if is_home else []
+    causes, is_cut = latest_failures(celery(), MAX_FAILURES) if is_home else ([], False)
     return render_template(
         "runs.html",
         attention=details.needing_attention(celery(), _ATTENTION) if is_home else None,
         causes=causes[:_CAUSES],
         more_causes=len(causes[_CAUSES:]),
-        is_cut=sum(cause.links for cause in causes) >= MAX_FAILURES,
+        is_cut=is_cut,
         going=[one for one in bulk.list_actions(celery()) if one.state == "going"],
         runs=found[:PAGE],
         more=found[PAGE - 1].cursor if len(found) > PAGE else None,
@@ -45,12 +45,14 @@ def runs() -> str:
 def causes() -> str:
     """Group the failed links of the runs that match the query by their causes."""
     asked = asked_for()
-    limit = None if asked or "all" in request.args else MAX_FAILURES
-    found = failures(celery(), filter_of(asked), limit)
+    if asked or "all" in request.args:
+        found, is_cut = failures(celery(), filter_of(asked)), False
+    else:
+        found, is_cut = latest_failures(celery(), MAX_FAILURES)
     return render_template(
         "failures.html",
         page=paged("page", lambda offset, size: found[offset : offset + size]),
-        is_cut=sum(cause.links for cause in found) == limit,
+        is_cut=is_cut,
         most=MAX_FAILURES,
         asked=asked,
     )

@@ -32,13 +32,21 @@ def wake_links(engine: Engine, run_id: str, name: str | None) -> list[Change]:
 
 
 def cancel_children(engine: Engine, run_id: str, name: str | None) -> list[Change]:
-    """Cancel the child run of the named link, or of every link, if their parent has halted."""
+    """Cancel the child run of the named link, or of every link, if their parent has halted or the link was skipped."""
     store = engine.store
     snapshot = store.read(run_id, None if name is None else [name])
     if not snapshot.run.halted:
-        return []
+        skipped = store.backend.records(
+            {link.plan.child for link in snapshot.links if link.plan.child and link.skipped}
+        )
+        return [change for child in skipped if child.parent_run == run_id for change in cancel_orphan(engine, child.id)]
     # A running link leaves a notice of its own when it ends.
     children = rest.children_of(store, run_id, [link for link in snapshot.links if link.state != "STARTED"])
+    # A child that has failed takes no cancel, and so would pass none on to its own, which may have been resumed alone.
+    for child in children:
+        if child.has_children and child.state == "FAILURE":
+            failed = [link for link in store.read(child.id).links if link.state == "FAILURE"]
+            children += rest.children_of(store, child.id, failed)
     # After they were read. A resume from here on gives each another `parent_task`, which refuses the cancel.
     if not store.read(run_id, ()).run.halted:
         return []

@@ -65,6 +65,13 @@ class ActionPlanner:
         if link.skipped and self._equals(self.engine.store.values(self.run_id, "result", [name]).get(name), value):
             return None
         update = actions.skip(name, stored, snapshot, at, event)
+        for child in rest.children_of(self.engine.store, self.run_id, [link]):
+            if not rest.has_outcome(self.engine.store, child):
+                why = (
+                    f"Its child run {child.id!r} has been resumed, and goes on. Cancel that first, or resume this run."
+                )
+                raise actions.refusal(snapshot, link, why)
+            update = replace(update, notices=(("child", name),))  # in case it is resumed just now
         return replace(
             update, boundaries=self._fence_atomics(self.engine.store.list_boundaries(self.run_id, [name], ["atomic"]))
         )
@@ -113,12 +120,18 @@ class ActionPlanner:
             return replace(update, fields=update.fields | {"redone_at": at.now})
         return actions.resume(snapshot, at, event, leaving, children)
 
-    def resume_by_hand(self, tolerated: bool, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
-        """Plan the resume of a run that a person has named. Only that lifts a cancel which a child run has had."""
+    def resume_by_hand(
+        self, tolerated: bool, seen_until: float | None, snapshot: Snapshot, at: Moment, event: Event
+    ) -> RunUpdate | None:
+        """Plan the resume of a run that a person has named. Only that lifts a cancel which a child run has had.
+
+        With `seen_until`, it lifts none that came later.
+        """
         update = self.resume(tolerated, snapshot, at, event)
         if update is None or not snapshot.run.has_children:
             return update
-        return replace(update, fields=update.fields | {"resumed_at": at.now})
+        resumed_at = at.now if seen_until is None else max(min(seen_until, at.now), snapshot.run.resumed_at or 0.0)
+        return replace(update, fields=update.fields | {"resumed_at": resumed_at or None})
 
     def run_again(
         self, names: Collection[str], also: Iterable[Link], snapshot: Snapshot, at: Moment, event: Event

@@ -72,6 +72,14 @@ def records_of(app: App, ids: Collection[str]) -> list[RunRecord]:
     return sorted(found, key=lambda run: run.created_at)
 
 
+def as_listed(app: App, seen: Mapping[str, int]) -> list[RunRecord]:
+    """Return runs' records with the revisions that a list has shown, so that a resume is held to those."""
+    return [
+        replace(run, revision=seen[run.id], cancelled=run.cancelled and run.revision == seen[run.id])
+        for run in records_of(app, seen)
+    ]
+
+
 def start(app: App, bulk_id: str, *, who: str, reason: str | None, rate: float, stops: int = 0) -> bool:
     """Start a proposal, or go on with an action that has been stopped so often. Return False if it has been started."""
     if not MIN_RATE <= rate <= MAX_RATE:
@@ -196,8 +204,10 @@ def note_on(outcome: RunOutcome) -> Note | None:
         return Note(outcome.id, True, clean_text(outcome.error.removeprefix(f"run {outcome.id!r}").lstrip(":, ")))
     if outcome.left:
         return Note(outcome.id, False, f"Left {format_names(outcome.left)}: {LEFT_BECAUSE}")
+    if outcome.failed_parent:
+        return Note(outcome.id, False, f"Its parent {outcome.failed_parent!r} has failed, and needs a resume too.")
     unchanged = "Unchanged: it has no need of this, or one of its links needs an answer first."
-    return None if outcome.result.changed else Note(outcome.id, False, unchanged)
+    return None if outcome.result.changed or outcome.by_parent else Note(outcome.id, False, unchanged)
 
 
 def _with_outcome(taken: BulkAction, outcome: RunOutcome, action: BulkAction, _now: float) -> Update | None:
@@ -210,7 +220,7 @@ def _with_outcome(taken: BulkAction, outcome: RunOutcome, action: BulkAction, _n
         state="done" if action.position + 1 == action.total else action.state,
         due_at=taken.updated_at + 1 / action.rate,
         position=action.position + 1,
-        changed=action.changed + outcome.result.changed,
+        changed=action.changed + (outcome.result.changed or (outcome.by_parent and not outcome.left)),
         refused=action.refused + bool(outcome.error),
         notes=action.notes + bool(note),
     )

@@ -18,7 +18,7 @@ from celery_ckpt.store.store import Store
 
 # The states of a run whose failed links nobody has dealt with.
 UNRESOLVED: tuple[RunState, ...] = ("FAILURE", "STARTED", "WAITING", "PARKED")
-CAUSE_ID = re.compile("[0-9a-f]{12}")
+CAUSE_ID = re.compile("cause-[0-9a-f]{10}")
 
 _PARTICULAR = re.compile(
     r"""\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b  # a UUID
@@ -53,19 +53,27 @@ class FailedLink(NamedTuple):
     at: float
     cause: Cause
     error: str
+    is_undo: bool
 
     def matches(self, wanted: str) -> bool:
         """Return whether this is its cause's id, or is part of its error, with or without the particulars."""
+        if CAUSE_ID.fullmatch(wanted):
+            return wanted == self.cause.id
         texts = (self.error, f"{self.cause.exception}: {self.cause.message}")
-        return wanted == self.cause.id or any(wanted.casefold() in text.casefold() for text in texts)
+        return any(wanted.casefold() in text.casefold() for text in texts)
 
 
 # Decoding errors is most of the work, and a failure never changes.
 _remembered: WeakKeyDictionary[Store, dict[StoppedLink, FailedLink]] = WeakKeyDictionary()
 
 
-def failed_links(engine: Engine, states: Collection[RunState], limit: int | None = None) -> list[FailedLink]:
-    """Return the latest failed links of the runs in these states, or all. Tolerated ones are left out."""
+def failed_links(
+    engine: Engine, states: Collection[RunState], limit: int | None = None
+) -> tuple[list[FailedLink], bool]:
+    """Return the latest failed links of the runs in these states, or all, and whether `limit` was reached.
+
+    It leaves out those that were tolerated, and those of a run that is on its way to REVOKED or UNDONE.
+    """
     backend, known = engine.store.backend, _remembered.setdefault(engine.store, {})
     listed = {one: known.get(one) for one in backend.stopped_links("failed", states, limit)}
     new = {one[:2]: one for one, failed in listed.items() if failed is None}
@@ -74,7 +82,12 @@ def failed_links(engine: Engine, states: Collection[RunState], limit: int | None
     for key, link in backend.read_links(new).items():
         if link.state == "FAILURE":
             listed[new[key]] = known[new[key]] = _failed_link(engine, new[key], link)
-    return [failed for failed in listed.values() if failed]
+    going = backend.records({one.run for one in listed if one.run_state in UNRESOLVED[1:]})
+    found = [failed for failed in listed.values() if failed]
+    cancelled = {run.id for run in going if run.cancelled and "REVOKED" not in states}
+    undoing = {run.id for run in going if run.undo} | {one.run for one in found if one.is_undo}
+    found = [one for one in found if one.run not in cancelled and (one.is_undo or one.run not in undoing)]
+    return found, len(listed) == limit
 
 
 def masked(text: str) -> str:
@@ -87,10 +100,11 @@ def _failed_link(engine: Engine, stopped: StoppedLink, link: Link) -> FailedLink
     # The members of a group are `pay`, `pay#2` and so on, and a child run's link is named after its id.
     name = "#" if link.plan.child else masked(re.sub(r"#\d+", "", link.name))
     message = failure.message.replace(repr(stopped.run), "'#'").replace(repr(link.name), repr(name))
-    return FailedLink(*stopped, _cause(link.plan.task, name, failure.type, masked(message)), failure.summary)
+    cause = _cause(link.plan.task, name, failure.type, masked(message))
+    return FailedLink(*stopped[:3], cause, failure.summary, link.plan.undoes is not None)
 
 
 @lru_cache(1000)
 def _cause(task: str, link: str, exception: str, message: str) -> Cause:
     parts = (task, link, exception, message)
-    return Cause(hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12], *parts)
+    return Cause(f"cause-{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:10]}", *parts)

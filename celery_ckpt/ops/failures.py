@@ -36,13 +36,23 @@ class FailureGroup:
     sample: Sample  # the last
 
 
-def failures(app: App, wanted: Filter, limit: int | None = None) -> list[FailureGroup]:
-    """Group the failed links of the runs that match, the commonest first. With `limit`, only so many of the latest."""
+def failures(app: App, wanted: Filter) -> list[FailureGroup]:
+    """Group the failed links of the runs that match, the commonest cause first."""
     engine, states = engine_of(app), wanted.states or UNRESOLVED
-    found = [one for one in failed_links(engine, states, limit) if not wanted.error or one.matches(wanted.error)]
+    found = [one for one in failed_links(engine, states)[0] if not wanted.error or one.matches(wanted.error)]
     if found and (others := replace(wanted, states=states, error=None)) != Filter(states=states):
         ids = {run.id for run in each_run(engine, others)}
         found = [one for one in found if one.run in ids]
+    return _grouped(found)
+
+
+def latest_failures(app: App, limit: int) -> tuple[list[FailureGroup], bool]:
+    """Group so many of the latest failed links, and return whether there may be more."""
+    found, is_cut = failed_links(engine_of(app), UNRESOLVED, limit)
+    return _grouped(found), is_cut
+
+
+def _grouped(found: list[FailedLink]) -> list[FailureGroup]:
     by_cause = defaultdict(list)
     for one in found:
         by_cause[one.cause.id].append(one)

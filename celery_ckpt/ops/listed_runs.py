@@ -11,9 +11,10 @@ from celery_ckpt.model.bulk import Target, Verb
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.model.states import RunState
 from celery_ckpt.ops.causes import UNRESOLVED
+from celery_ckpt.ops.families import has_failed_parent
 from celery_ckpt.ops.operators import acting_as, events_since, hold_to
 from celery_ckpt.ops.queries import Filter, each_run
-from celery_ckpt.ops.run import Request, resume_leaving_lost
+from celery_ckpt.ops.run import Request, Run, resume_listed
 from celery_ckpt.ops.views import ActionResult
 
 _UNCHANGED = ActionResult(False, (), ())
@@ -43,6 +44,8 @@ class RunOutcome:
     result: ActionResult = _UNCHANGED
     error: str | None = None  # why it was refused
     left: list[str] = field(default_factory=list)  # the links whose result was lost
+    by_parent: bool = False  # its parent, which was in the same list, has resumed it
+    failed_parent: str | None = None  # which needs a resume of its own
 
 
 def matching_runs(app: App, verb: Verb, wanted: Filter, limit: int) -> tuple[list[RunRecord], bool]:
@@ -63,24 +66,30 @@ def act_on(app: App, order: Order, target: Target, *, dry_run: bool = False) -> 
     """
     run = acting_as(app, target.run, order.who, Request(order.id, target.revision) if order.id else None)
     try:
-        try:
-            # A cancel would give it up for good.
-            run._engine.store.read(run.id, ())
-            if order.verb == "cancel":
-                return RunOutcome(run.id, run.cancel(reason=order.reason, dry_run=dry_run))
-            hold_to(run, target.revision)
-            done, left = resume_leaving_lost(run, tolerated=order.tolerated, reason=order.reason, dry_run=dry_run)
-            return RunOutcome(run.id, done, left=left)
-        except InvalidAction:
-            since = events_since(run, target.revision)
-            if order.id and any(event.request_id == order.id for event in since):
-                return RunOutcome(run.id, ActionResult(True, (), ()))
-            if order.verb == "resume" and any(e.detail == BY_PARENT and e.action != "cancel" for e in since):
-                return RunOutcome(run.id)  # its parent was in the same list
-            raise
+        return _act_on(run, order, target.revision, dry_run)
     except RunDamaged:
         return RunOutcome(run.id, error=f"run {run.id!r}: It is damaged, so it is left alone. `show` says what to do.")
+    except StoreUnavailable:
+        raise
     except CheckpointError as error:
-        if isinstance(error, StoreUnavailable):
-            raise
         return RunOutcome(run.id, error=str(error))
+
+
+def _act_on(run: Run, order: Order, revision: int, dry_run: bool) -> RunOutcome:
+    store = run._engine.store
+    record = store.read(run.id, ()).run  # this raises for a damaged run, which a cancel would give up for good
+    try:
+        if order.verb == "cancel":
+            return RunOutcome(run.id, run.cancel(reason=order.reason, dry_run=dry_run))
+        hold_to(run, revision)
+        done, left = resume_listed(run, tolerated=order.tolerated, reason=order.reason, dry_run=dry_run)
+    except InvalidAction:
+        since = events_since(run, revision)
+        is_done = any(event.request_id == order.id for event in since if order.id)
+        by_parent = order.verb == "resume" and any(e.detail == BY_PARENT and e.action != "cancel" for e in since)
+        if not (is_done or by_parent):
+            raise
+        left = [link.name for link in run.status().links if link.result_lost and order.verb == "resume"]
+        return RunOutcome(run.id, ActionResult(is_done, (), ()), left=left, by_parent=not is_done)
+    parent = record.parent_run if done.changed and has_failed_parent(store, record) else None
+    return RunOutcome(run.id, done, left=left, failed_parent=parent)

@@ -82,7 +82,7 @@ def each_run(engine: Engine, wanted: Filter, after: str | None = None, page: int
         return
     now, cursor = engine.store.backend.now(), _cursor(after)
     states = wanted.states or (UNRESOLVED if wanted.error else UNFINISHED if wanted.stuck else ())
-    failed = {one.run for one in failed_links(engine, states) if one.matches(wanted.error)} if wanted.error else None
+    failed = {one.run for one in failed_links(engine, states)[0] if one.matches(wanted.error)} if wanted.error else None
 
     def listing(state: RunState | None, task: str | None) -> Iterator[RunRecord]:
         searches = _by_time(_search_of(wanted)._replace(task=task), wanted, now)

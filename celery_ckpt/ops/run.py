@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from celery.contrib.abortable import AbortableAsyncResult
 from celery_ckpt.appdb.locks import refuse_own_lock
 from celery_ckpt.engine.actions import Decision, Reads, apply_action, cancel_damaged
 from celery_ckpt.engine.core import current_user
+from celery_ckpt.engine.deadlines import is_cancel
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction, NotSupported, RunDamaged
 from celery_ckpt.model import actions
@@ -20,6 +22,7 @@ from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import touched_by
 from celery_ckpt.ops.actions import ActionPlanner, answers_by_link
+from celery_ckpt.ops.families import why_unwanted
 from celery_ckpt.ops.handle import RunHandle
 from celery_ckpt.ops.replan import replan
 from celery_ckpt.ops.undo import UndoPlanner, redo_run, undo_run
@@ -53,6 +56,7 @@ class Run(RunHandle):
     _actor: str | None = None  # who a front end acts for
     _shown: int | None = None  # the revision that they were shown
     _request: Request | None = None
+    _cancels_seen_until: float | None = None  # the time of the last cancel of a child run that they were shown
 
     def resume(
         self,
@@ -68,7 +72,7 @@ class Run(RunHandle):
         and cannot be looked up needs `resolve`. With `tolerated`, the members that failed and were tolerated run again
         too, and then what follows them, as after a rewind.
         """
-        decide = partial(self._planner(dry_run).resume_by_hand, tolerated)
+        decide = partial(self._planner(dry_run).resume_by_hand, tolerated, self._cancels_seen_until)
         return self._act(
             "resume", None, decide, reason, dry_run, if_revision, "tolerated members too" if tolerated else None
         )
@@ -271,24 +275,21 @@ class Run(RunHandle):
         attempt: int | None,
     ) -> tuple[Snapshot, RunUpdate | None]:
         def answer(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
-            if self._request:
-                since = self._engine.store.history(
-                    self.id, range(max(0, self._request.revision) + 1, snapshot.run.revision + 1)
-                )
-                if any(one.request_id == self._request.id for one in since):
-                    raise InvalidAction("This has been done already.", run_id=self.id)
+            since_request = self._events_since(self._request.revision, snapshot) if self._request else []
+            if self._request and any(one.request_id == self._request.id for one in since_request):
+                raise InvalidAction("This has been done already.", run_id=self.id)
             if link is not None:
                 actions.refuse_reversed(snapshot, link)
             if link is not None and attempt is not None:
                 actions.check_attempt(snapshot, link, attempt)
-            if self._shown is None:
-                return decide(snapshot, at, event)
-            if not 0 <= self._shown <= snapshot.run.revision:
-                raise InvalidAction(f"It has no revision {self._shown}. Look at it again.", run_id=self.id)
-            since = self._engine.store.history(self.id, range(self._shown + 1, snapshot.run.revision + 1))
-            actions.check_untouched(snapshot, since, [link])
+            since_shown = [] if self._shown is None else self._events_since(self._shown, snapshot)
+            actions.check_untouched(snapshot, since_shown, [link])
             update = decide(snapshot, at, event)
-            actions.check_untouched(snapshot, since, touched_by(update) if update else ())
+            if update and since_shown:
+                actions.check_untouched(snapshot, since_shown, touched_by(update))
+            if update and snapshot.run.cancelled and not update.cancelled:  # nobody lifts one that they have not seen
+                cancels = [one for one in since_request if is_cancel(one)]
+                actions.check_untouched(snapshot, cancels, [one.link for one in cancels])
             return update
 
         if not dry_run:
@@ -307,6 +308,11 @@ class Run(RunHandle):
                 engine, self.id, answer, event, dry_run=dry_run, if_revision=if_revision, reads=reads
             )
         )
+
+    def _events_since(self, revision: int, snapshot: Snapshot) -> list[Event]:
+        if not 0 <= revision <= snapshot.run.revision:
+            raise InvalidAction(f"It has no revision {revision}. Look at it again.", run_id=self.id)
+        return self._engine.store.history(self.id, range(revision + 1, snapshot.run.revision + 1))
 
 
 class GroupRun(Run):
@@ -359,14 +365,21 @@ def points_of_no_return(run: Run) -> list[str]:
     return list(UndoPlanner(run.app, run._engine, run._engine.store.read(run.id), dry_run=True).points_of_no_return())
 
 
-def resume_leaving_lost(
-    run: Run, *, tolerated: bool, reason: str | None, dry_run: bool
-) -> tuple[ActionResult, list[str]]:
-    """Resume a run, but not the links that have done their work and lost only its result. Return those too."""
+def resume_listed(run: Run, *, tolerated: bool, reason: str | None, dry_run: bool) -> tuple[ActionResult, list[str]]:
+    """Resume a run that nobody has named, unless it is a child that is not wanted.
+
+    It leaves the links that have done their work and lost only its result, and returns those too.
+    """
     left: list[str] = []
 
     def decide(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
         left[:] = [link.name for link in snapshot.links if has_lost_result(run._engine, link)]
-        return run._planner(dry_run).resume(tolerated, snapshot, at, event, set(left))
+        update = run._planner(dry_run).resume(tolerated, snapshot, at, event, set(left))
+        if update is None or not snapshot.run.parent_link:
+            return update
+        if why := why_unwanted(run._engine.store, snapshot.run):
+            raise InvalidAction(why, run_id=run.id)
+        # The notice finds a cancel or a skip in its parent that comes after that look.
+        return replace(update, notices=(*update.notices, ("parent", "")))
 
     return run._act("resume", None, decide, reason, dry_run, None), left

@@ -53,6 +53,7 @@ class StoppedLink(NamedTuple):
     run: str
     link: str
     at: float
+    run_state: RunState
 
 
 class BulkRecords(Protocol):

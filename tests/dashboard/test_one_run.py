@@ -197,6 +197,15 @@ def test_the_focus_stays_on_its_control_while_the_page_refreshes(lab, ask, visit
     expect(page.locator("main :focus")).to_have_count(0)
 
 
+def test_the_focus_stays_in_a_form(lab, ask, visit):
+    run = lab.start(group(ask.si(number) for number in range(2)))
+    page = visit("/run?id=run&state=WAITING")
+    page.get_by_role("button", name="Find").focus()
+    run.signal("approval", True, subject=0)
+    expect(page.locator("#only-SUCCESS")).to_be_visible()
+    expect(page.get_by_role("button", name="Find")).to_be_focused()
+
+
 def test_a_phone_shows_progress_and_nothing_is_off_the_screen(runs, visit):
     page = visit("/")
     page.set_viewport_size({"width": 360, "height": 4000})

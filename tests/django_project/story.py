@@ -39,7 +39,11 @@ assert b'href="/ops/ckpt/run?id=' in browser.get("/ops/ckpt/").content
 action = {"id": run.id, "link": "as_a_whole", "action": "rerun", "revision": run.status().revision}
 assert browser.post("/ops/ckpt/act", action).status_code == 403
 assert browser.post("/ops/ckpt/act", action | {"csrf": browser.cookies["ckpt_csrf"].value}).status_code == 303
-selected = {"csrf": browser.cookies["ckpt_csrf"].value, "do": "cancel selected", "run": [run.id.encode().hex(), "00"]}
+selected = {
+    "csrf": browser.cookies["ckpt_csrf"].value,
+    "do": "cancel selected",
+    "run": [f"{run.id.encode().hex()}:1", "00:1"],
+}
 assert b"Cancel 1 run?" in browser.post("/ops/ckpt/bulk", selected, follow=True).content
 assert "ann (dashboard)" in [entry.who for entry in run.history()]
 assert (run.get(TIMEOUT), len(out.effects("killed"))) == ("one again", 3)

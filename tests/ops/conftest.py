@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from celery_ckpt import file_digest
+from tests.night.conftest import shop  # noqa: F401
 
 NASTY = "-<script>alert(1)</script>[bold red]x[/]\x1b[2J\r\n\u202e'\"$(touch no) ../?a=b&c#%2F\\!"
 

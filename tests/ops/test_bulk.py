@@ -4,9 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from celery_ckpt import InvalidAction, StoreUnavailable, UnknownRun, group
+from celery_ckpt import InvalidAction, StoreUnavailable, UnknownRun, chain, group
 from celery_ckpt.ops import bulk
-from tests.night.conftest import shop  # noqa: F401
 from tests.support.kinds import on_each_store
 from tests.support.lab import Crash
 from tests.support.trouble import damage
@@ -14,7 +13,7 @@ from tests.support.waiting import until
 
 
 @pytest.fixture
-def failed(shop):  # noqa: F811
+def failed(shop):
     shop.closed = set("ABC")
     for name in "ABC":
         shop.payout(name).apply_async(run_id=name)
@@ -105,12 +104,12 @@ def test_runs_that_were_damaged_pruned_or_undone_are_reported_and_hold_up_no_oth
     assert failed.run("A").state == "FAILURE"
 
 
-def test_a_parent_and_its_children_in_one_resume_pay_once(lab, shop):  # noqa: F811
+def test_a_parent_and_its_children_in_one_resume_pay_once(lab, shop):
     shop.closed = {"A", "B"}
     run = lab.start(group(shop.payout(name, run_id=name) for name in "AB"))
     bulk_id, shop.closed = begin(lab, "resume", ["A", "B", "run"]), set()
     bulk.carry_out(lab.app, bulk_id)
-    assert (run.get(), shop.names("pay"), report(lab, bulk_id)[2]) == (["A", "B"], "AB", [("A", False), ("B", False)])
+    assert (run.get(), shop.names("pay"), report(lab, bulk_id)) == (["A", "B"], "AB", ("done", 3, []))
 
 
 def test_an_outage_is_waited_out_and_refuses_no_run(lab, failed, monkeypatch):
@@ -139,3 +138,55 @@ def test_a_sweeper_finishes_what_is_going_and_removes_what_is_old(lab, failed, m
         bulk.read_action(lab.app, proposal.id)
     assert [(one.id, one.changed) for one in bulk.list_actions(lab.app)] == [(bulk_id, 3)]
     assert lab.engine.store.backend.bulk.read(proposal.id, ["runs 0"])[0] == {}
+
+
+@pytest.mark.parametrize("when", ["before the preview", "after it", "just before the write"])
+@pytest.mark.parametrize("settled", ["cancel", "skip"])
+def test_a_failed_child_pays_nothing_once_its_parent_is_cancelled_or_has_skipped_it(
+    lab, shop, monkeypatch, settled, when
+):
+    def settle():
+        return parent.cancel() if settled == "cancel" else parent.skip("A", value="paid by hand")
+
+    def update_run(update, grace, apply=lab.engine.store.update_run):
+        monkeypatch.undo()
+        settle()
+        return apply(update, grace)
+
+    shop.closed = {"A"}
+    parent = lab.start(shop.payout("A", run_id="A"), shop.report.s())
+    shop.closed = set()
+    assert when != "before the preview" or settle()
+    bulk_id = begin(lab, "resume", "A")
+    assert when != "after it" or settle()
+    if when == "just before the write":
+        monkeypatch.setattr(lab.engine.store, "update_run", update_run)
+    bulk.carry_out(lab.app, bulk_id)
+    assert (shop.names("pay"), shop.run("A").state in ("FAILURE", "REVOKED")) == ("", True)
+    assert when == "just before the write" or report(lab, bulk_id) == ("done", 0, [("A", True)])
+
+
+def test_a_tolerated_child_and_a_cancelled_runs_grandchild_are_refused_and_a_failed_parent_is_noted(lab, shop):
+    shop.closed = set("ABC")
+    lab.start(group([shop.payout("A", run_id="A")]).set(ckpt_tolerate=True), run_id="tolerant")
+    middle = chain(shop.payout("B", run_id="B"), shop.report.s(), run_id="middle")
+    lab.start(middle, shop.report.s(), run_id="top").cancel()
+    lab.start(shop.payout("C", run_id="C"), shop.report.s())
+    bulk_id, shop.closed = begin(lab, "resume"), set()
+    bulk.carry_out(lab.app, bulk_id)
+    assert (shop.names("pay"), report(lab, bulk_id)) == ("C", ("done", 1, [("A", True), ("B", True), ("C", False)]))
+
+
+def test_a_child_that_was_resumed_alone_cannot_be_skipped_and_is_reached_by_its_grandparents_cancel(lab, shop):
+    shop.closed = {"A"}
+    child = chain(shop.pay.si("A"), shop.awaited("B"), run_id="A")
+    top = lab.start(chain(child, shop.report.s(), run_id="middle"), shop.report.s())
+    bulk_id, shop.closed = begin(lab, "resume", "A"), set()
+    bulk.carry_out(lab.app, bulk_id)
+    with pytest.raises(InvalidAction, match="has been resumed, and goes on"):
+        shop.run("middle").skip("A", value="paid by hand")
+    top.cancel()
+    assert shop.run("A").state == "REVOKED"
+    top.resume()
+    shop.answer("B", run_id="A")
+    assert (top.state, shop.names("pay")) == ("SUCCESS", "AB")

@@ -2,10 +2,9 @@
 
 import pytest
 
-from celery_ckpt import find_runs, group
+from celery_ckpt import Run, find_runs, group
 from celery_ckpt.ops.causes import masked
-from celery_ckpt.ops.failures import failures
-from celery_ckpt.ops.queries import Filter
+from celery_ckpt.ops.failures import latest_failures
 from tests.support.kinds import on_each_store
 
 
@@ -61,7 +60,7 @@ def test_failures_are_grouped_and_a_cause_picks_its_runs(lab, fail):
     assert down["first_at"] < closed["first_at"] == closed["last_at"] < down["last_at"]
     assert causes(lab, "--tag", "odd=1") == [("TimeoutError", 1, 1)]
     assert causes(lab, "--state", "REVOKED") == [("ValueError", 1, 1)]
-    assert [(one.exception, one.links) for one in failures(lab.app, Filter(), 3)] == [
+    assert [(one.exception, one.links) for one in latest_failures(lab.app, 3)[0]] == [
         ("TimeoutError", 2),
         ("ValueError", 1),
     ]
@@ -71,6 +70,10 @@ def test_failures_are_grouped_and_a_cause_picks_its_runs(lab, fail):
     assert (ids(lab, "--error", "account 2"), ids(lab, "--error", "other")) == (["down 2"], [])
     assert "TimeoutError: account 1" in lab.cli("ls", "--prefix", "down 1")
     lab.cli("cancel", "--error", "", "--yes", code=2)
+
+    Run("down 0", lab.app).resume()
+    [latest], is_cut = latest_failures(lab.app, 1)
+    assert (latest.sample.run, is_cut) == ("down 0", True)
 
     # Each then fails in another way, which must not be remembered as the first.
     fail.errors["down"] = KeyError
@@ -96,3 +99,14 @@ def test_a_short_name_stands_for_each_task_that_ends_in_it(lab, fail):
     assert list(find_runs(lab.app, task="pay")) == []
     lab.start(lab.task(lambda task: None, name="pay").s(), run_id="exact")
     assert ids(lab, "--task", "pay") == ["exact"]
+
+
+@on_each_store
+def test_a_run_that_is_cancelled_or_being_undone_has_left_its_cause(lab, shop):
+    shop.closed, shop.silent, shop.stuck = {"A", "B"}, {"C"}, {"A"}
+    shop.payout("A", undo_on_failure=True).apply_async(run_id="undoing")
+    run = lab.start(group(shop.pay.si(name) for name in "BC"))
+    run.resume()
+    run.cancel()
+    assert (run.state, causes(lab)) == ("PARKED", [("TimeoutError", 1, 1)])
+    assert (ids(lab, "--error", "closed"), ids(lab, "--error", "books are away")) == ([], ["undoing"])

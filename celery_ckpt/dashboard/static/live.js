@@ -8,7 +8,8 @@ function inUse() {
 }
 
 function isSame(old, fresh) {
-  return old.nodeName === fresh.nodeName && old.id === fresh.id;
+  // Not `id`, which for a form is its field of that name.
+  return old.nodeName === fresh.nodeName && old.getAttribute?.("id") === fresh.getAttribute?.("id");
 }
 
 // Changes a node in place, so that the focus, what is unfolded and what is scrolled all stay.

@@ -37,7 +37,7 @@ from celery_ckpt.store.redis import layout
 from celery_ckpt.store.redis.bulk import RedisBulkRecords
 from celery_ckpt.store.redis.durability import find_hazards, log
 from celery_ckpt.store.redis.layout import RUN, Keys, plan_field, state_field
-from celery_ckpt.store.redis.listings import MAX_PAGE, indexed_ids
+from celery_ckpt.store.redis.listings import MAX_PAGE, indexed_ids, stopped_links
 from celery_ckpt.store.redis.operations import Scripts
 from celery_ckpt.store.redis.semaphores import Semaphores
 from celery_ckpt.store.redis.server import Server, Write
@@ -243,17 +243,7 @@ class RedisBackend(Backend):
     @override
     def stopped_links(self, stop: Stop, states: Collection[RunState], limit: int | None) -> list[StoppedLink]:
         self.identity()
-        wanted = limit
-        # From the top each time, since ranks shift under writes.
-        while True:
-            with self.server.client() as client:
-                found = client.zrevrange(self.keys.timer(stop), 0, -1 if wanted is None else wanted - 1, True)
-            links = [StoppedLink(*layout.link_key(member), at) for member, at in found]
-            listed = self._in_states({link.run for link in links}, states)
-            links = [link for link in links if link.run in listed]
-            if wanted is None or len(found) < wanted or len(links) >= (limit or 0):
-                return links[:limit]
-            wanted *= 4
+        return stopped_links(self.server, self.keys, stop, states, limit)
 
     @override
     def update_links(self, keys: Collection[LinkKey], change: LinkUpdate) -> list[tuple[LinkKey, Link]]:
@@ -426,11 +416,8 @@ class RedisBackend(Backend):
 
     @override
     def going(self, ids: Collection[str]) -> set[str]:
-        return self._in_states(ids, LIVE_STATES)
-
-    def _in_states(self, ids: Collection[str], states: Collection[RunState]) -> set[str]:
         self.identity()
-        listings = [self.keys.runs(state) for state in states]
+        listings = [self.keys.runs(state) for state in LIVE_STATES]
         found = (self.server.run("listed", listings, [self.keys.prefix, *some]) for some in batches(ids))
         return {run_id.decode() for some in found for run_id in some}
 

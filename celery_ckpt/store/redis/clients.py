@@ -48,7 +48,6 @@ class Client(Protocol):
     zrange: Callable[..., list[tuple[bytes, float]]]
     zrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
     zrevrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
-    zrevrange: Callable[[str, int, int, bool], list[tuple[bytes, float]]]
     zrangebylex: Callable[[str, str, str, int, int], list[bytes]]
     zrevrangebylex: Callable[[str, str, str, int, int], list[bytes]]
     config_get: Callable[[str], dict[str, str]]

@@ -1,10 +1,13 @@
-"""Finds the runs that match a search in Redis's indexes."""
+"""Finds in Redis's indexes the runs that match a search, and the links that have stopped."""
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from celery_ckpt.model.commands import Search
 from celery_ckpt.model.records import Listing
+from celery_ckpt.model.states import RunState
+from celery_ckpt.store.backend import Stop, StoppedLink
 from celery_ckpt.store.redis.layout import Keys
 from celery_ckpt.store.redis.server import Server
 
@@ -25,6 +28,20 @@ def indexed_ids(server: Server, keys: Keys, listing: Listing | None, search: Sea
         changed = _scan(server, [keys.changes, *indexes], search.changed_since, math.inf, MAX_PAGE, upwards=True)
         found = iter(sorted((one for one in changed if since <= one[0] <= until), reverse=not search.oldest_first))
     return (run_id for _, run_id in found if run_id.startswith(search.prefix))
+
+
+def stopped_links(
+    server: Server, keys: Keys, stop: Stop, states: Collection[RunState], limit: int | None
+) -> list[StoppedLink]:
+    """Return the latest links that have stopped in this way, in runs that are in these states."""
+    indexes, wanted = [keys.timer(stop), *map(keys.runs, states)], limit or 0
+    # From the top each time, since ranks shift under writes.
+    while True:
+        size, picked = server.run("stopped", indexes, [wanted - 1, *states])
+        found = json.loads(picked)
+        if limit is None or size < wanted or len(found) >= limit:
+            return [StoppedLink(run, link, float(at), state) for run, link, at, state in found[:limit]]
+        wanted *= 4
 
 
 def _smallest(server: Server, indexes: list[str]) -> str:

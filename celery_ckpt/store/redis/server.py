@@ -22,7 +22,7 @@ def _lua(*names: str) -> bytes:
 
 
 _SCRIPTS = {
-    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "listed")},
+    **{name: _lua(name) for name in ("read", "links", "running", "write", "due", "close", "find", "listed", "stopped")},
     "upgrade": _lua("index", "upgrade"),
     "claim": _lua("index", "run", "claim") + b"return operate(claim_link)",
     "save_boundary": _lua("index", "run", "save_boundary") + b"return operate(save_boundary)",

@@ -12,8 +12,7 @@ from celery_ckpt.model.states import RUN_STATES, RunState
 from celery_ckpt.model.tags import Term
 from celery_ckpt.store.backend import Stop, StoppedLink, batches
 from celery_ckpt.store.sql import rows
-from celery_ckpt.store.sql.tables import HAS_TASK, IS_WAIT, boundaries, counts, links, runs, terms
-from celery_ckpt.store.sql.view import is_listed
+from celery_ckpt.store.sql.tables import HAS_FAILED, IS_WAIT, boundaries, counts, links, runs, terms
 
 _FOLD_FROM, _FOLD_AT_MOST = 50, 20_000
 _MANY = 2000
@@ -97,19 +96,21 @@ def _has(part: sa.Table, wanted: sa.ColumnElement[bool]) -> sa.ColumnElement[boo
 def list_stopped(
     connection: sa.Connection, namespace: str, stop: Stop, states: Collection[RunState], limit: int | None
 ) -> list[StoppedLink]:
-    """Return the failed links of the newest runs, or the links that have last begun to wait for a signal."""
+    """Return the links that have last failed, or last begun to wait for a signal."""
+    # A check of a link's inputs that fails leaves its `finished_at`.
+    stopped_at = sa.case((links.c.finished_at > links.c.queued_at, links.c.finished_at), else_=links.c.queued_at)
+    query = sa.select(runs.c.id, links.c.name, sa.func.coalesce(stopped_at, 0.0), runs.c.state)
     # The sum has the links' index lead, and not that of the runs.
-    of_run = (runs.c.pk == links.c.run_pk + 0, runs.c.namespace == namespace, runs.c.listing.in_(states))
-    query = sa.select(runs.c.id, links.c.name, links.c.finished_at, links.c.queued_at)
-    query = query.where(*of_run, runs.c.damage.is_(None))
+    query = query.where(runs.c.pk == links.c.run_pk + 0, runs.c.listing.in_(states), runs.c.damage.is_(None))
     if stop == "failed":
-        query = query.where(HAS_TASK, is_listed("FAILURE")).order_by(links.c.run_pk.desc(), links.c.position.desc())
+        query = query.where(links.c.namespace == namespace, HAS_FAILED, links.c.ended_member.is_(None))
+        query = query.order_by(links.c.finished_at.desc())
     else:
         waits = boundaries.c
         query = query.where(IS_WAIT, waits.state == "open", waits.part == 0, links.c.awaits == waits.name)
-        query = query.where(links.c.run_pk == waits.run_pk + 0, links.c.name == waits.link).order_by(waits.at.desc())
-    found = connection.execute(query.limit(limit))
-    return [StoppedLink(run, link, max(ended or 0.0, queued or 0.0)) for run, link, ended, queued in found]
+        query = query.where(links.c.run_pk == waits.run_pk + 0, links.c.name == waits.link)
+        query = query.where(runs.c.namespace == namespace).order_by(waits.at.desc())
+    return list(map(StoppedLink._make, connection.execute(query.limit(limit)).all()))
 
 
 def list_shelved(

@@ -113,6 +113,7 @@ links = _table(
     *_optional(groups=sa.JSON, child=NAME, undoes=NAME, blocked_by=TEXT, blocked_at=sa.Double, ended_member=TEXT),
     sa.Index("ckpt_links_by_name", "run_pk", "name", unique=True),
     _page_index("ckpt_links_by_state", "state", "run_pk", "position", where="task <> ''"),
+    _page_index("ckpt_links_failed", "state", "namespace", "finished_at", where="state = 'FAILURE'"),
     _sweep_index("ckpt_links_leased", "lease_until"),
     _sweep_index("ckpt_links_to_send", "send_at"),
     _sweep_index("ckpt_links_sent", "lane", "resend_at"),
@@ -196,4 +197,5 @@ pulses = _table(
 
 # The conditions of those indexes have no parameters, which a planner could not hold against them.
 HAS_TASK = links.c.task != sa.literal_column("''")
+HAS_FAILED = links.c.state == sa.literal_column("'FAILURE'")
 IS_WAIT = boundaries.c.kind == sa.literal_column("'wait'")

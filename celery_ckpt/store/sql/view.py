@@ -119,7 +119,7 @@ class SqlRunView(RunView):
 
     @override
     def listed(self, listing: LinkListing, limit: int, *, last: bool = False) -> list[str]:
-        query = sa.select(links.c.name).where(links.c.run_pk == RUN, tables.HAS_TASK, is_listed(listing))
+        query = sa.select(links.c.name).where(links.c.run_pk == RUN, tables.HAS_TASK, _is_listed(listing))
         return [
             row["name"]
             for row in self._rows(query.order_by(links.c.position.desc() if last else links.c.position).limit(limit))
@@ -173,8 +173,7 @@ class SqlRunView(RunView):
         return list(self._connection.execute(query, {"run": self._pk, **parameters}).mappings())
 
 
-def is_listed(listing: LinkListing) -> sa.ColumnElement[bool]:
-    """Return the condition under which a link is in a listing."""
+def _is_listed(listing: LinkListing) -> sa.ColumnElement[bool]:
     if listing == "TOLERATED":
         return links.c.state.in_(("FAILURE", "IGNORED")) & links.c.ended_member.is_not(None)
     in_state = links.c.state == listing

@@ -110,6 +110,7 @@ def upgrade() -> None:
         sa.Column("data", BYTES, nullable=False),
     )
     partial_index("ckpt_links_by_state", "ckpt_links", ["state", "run_pk", "position"], "task <> ''")
+    partial_index("ckpt_links_failed", "ckpt_links", ["state", "namespace", "finished_at"], "state = 'FAILURE'")
     partial_index("ckpt_boundaries_waits", "ckpt_boundaries", ["kind", "state", "at"], "kind = 'wait'")
     partial_index("ckpt_events_by_link", "ckpt_events", ["link", "run_pk", "revision"], "link IS NOT NULL")
     _index_stored_runs()
