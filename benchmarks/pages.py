@@ -12,7 +12,7 @@ from celery_ckpt.dashboard import create_app
 from celery_ckpt.ops.failures import failures
 from celery_ckpt.ops.queries import Filter
 
-RUNS, MEMBERS = (500, 5000), (500, 5000)
+RUNS, MEMBERS = (120, 1200), (500, 5000)
 Pages = dict[str, Callable[[], None]]
 
 
@@ -39,7 +39,7 @@ def _night(stack: ExitStack, store: str) -> tuple[Any, Any, Callable[[str], None
 def _of_runs(stack: ExitStack, store: str, size: int) -> Pages:
     app, pay, page = _night(stack, store)
     for number in range(size):
-        chain(pay.si(number, number % 4)).apply_async(run_id=str(number))
+        chain(pay.si(number, 2 if number % 2 else int(number % 12 == 0))).apply_async(run_id=str(number))
     paths = {"the first page": "/", "failures": "/failures", "approvals": "/inbox"}
     paths["a cause's runs"] = f"/?error={failures(app, Filter())[0].cause}"
     return {what: partial(page, path) for what, path in paths.items()}

@@ -143,22 +143,24 @@ def _value() -> Any:
 
 
 def _preview(run: Run, summary: RunSummary, name: str, link: LinkStatus | None, action: Action, revision: int) -> str:
-    since = operators.what_came_between(run, revision, link.name if link else None)
-    page = partial(render_template, "act.html", run=summary, link=link, action=name, title=TITLES[name], since=since)
-    if name == "cancel":  # whose plan would wait for every link to be read
-        return page(changes=not summary.cancelled and summary.state not in ("SUCCESS", "UNDONE"))
-    plan = action(dry_run=True)
+    page = partial(render_template, "act.html", run=summary, link=link, action=name, title=TITLES[name])
+    # A cancel's plan would wait for every link to be read.
+    plan = None if name == "cancel" else action(dry_run=True)
+    if not (plan.changed if plan else not summary.cancelled and summary.state not in ("SUCCESS", "UNDONE")):
+        return page(changes=False, since=operators.what_came_between(run, revision, link.name if link else None))
+    if plan is None:
+        return page(changes=True)
     accounted_for = {*plan.reuses, *plan.runs, *([link.name] if link and name == "skip" else [])}
     unfinished = (one for one in run.status().links if not (one.state == "SUCCESS" or one.tolerated or one.bypassed))
     is_undo = summary.undoing or name == "undo"
     held = [one.name for one in unfinished if one.name not in accounted_for and bool(one.undoes) == is_undo]
     effects = page_of_boundaries(celery(), run.id, None, 0, _EFFECTS + 1, writes=True)
     return page(
-        changes=plan.changed,
+        changes=True,
         plan=plan,
         child_cancels=operators.child_cancels(run) if name in _RESUMES else {},
         held=[] if name == "redo" else held,
-        left=points_of_no_return(run) if name == "undo" and plan.changed else [],
+        left=points_of_no_return(run) if name == "undo" else [],
         effects=effects[:_EFFECTS],
         more_effects=len(effects) > _EFFECTS,
         with_value=name in _WITH_VALUE,

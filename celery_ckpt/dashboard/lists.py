@@ -15,7 +15,7 @@ from celery_ckpt.ops.waits import waiting_links
 routes = Blueprint("lists", __name__)
 _ATTENTION, _CAUSES, _LIMITS = 10, 3, 200
 # So that a page costs no more on the worst of nights.
-MAX_FAILURES = 1000
+MAX_FAILURES = 500
 
 
 @routes.get("/")

@@ -7,7 +7,8 @@ taken twice is acted on once, because its history has the action's id.
 import json
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -27,6 +28,7 @@ from celery_ckpt.model.bulk import (
     note_part,
     runs_part,
 )
+from celery_ckpt.model.formats import DAMAGE
 from celery_ckpt.model.names import clean_text, is_name
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.ops.listed_runs import LEFT_BECAUSE, Order, RunOutcome, act_on
@@ -157,7 +159,7 @@ class BulkSweeper:
         """Take one step of each action that is going. Return whether another is due."""
         records, self.pause = engine_of(self._app).store.backend.bulk, self._longest
         heads, now = records.heads()
-        for head, action in ((head, load_head(head)) for head in heads):
+        for head, action in _readable(heads):
             if action.state == "going":
                 pause = step(self._app, action.id)
                 self.pause = self.pause if pause is None else min(self.pause, pause)
@@ -179,7 +181,7 @@ def read_action(app: App, bulk_id: str) -> tuple[BulkAction, float]:
 
 def list_actions(app: App) -> list[BulkAction]:
     """Return the bulk actions that someone has started, newest first."""
-    found = map(load_head, engine_of(app).store.backend.bulk.heads()[0])
+    found = (action for _, action in _readable(engine_of(app).store.backend.bulk.heads()[0]))
     return sorted((one for one in found if one.state != "proposed"), key=lambda one: -one.created_at)
 
 
@@ -208,6 +210,13 @@ def note_on(outcome: RunOutcome) -> Note | None:
         return Note(outcome.id, False, f"Its parent {outcome.failed_parent!r} has failed, and needs a resume too.")
     unchanged = "Unchanged: it has no need of this, or one of its links needs an answer first."
     return None if outcome.result.changed or outcome.by_parent else Note(outcome.id, False, unchanged)
+
+
+def _readable(heads: list[str]) -> Iterator[tuple[str, BulkAction]]:
+    """Yield each head with its action. One that is damaged must hide no other."""
+    for head in heads:
+        with suppress(*DAMAGE):
+            yield head, load_head(head)
 
 
 def _with_outcome(taken: BulkAction, outcome: RunOutcome, action: BulkAction, _now: float) -> Update | None:

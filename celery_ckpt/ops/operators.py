@@ -75,12 +75,14 @@ def has_been_done(run: Run, request: Request) -> bool:
 
 
 def stands(run: Run, request: Request) -> bool:
-    """Return whether a request has been carried out, and nobody has given the whole run another order since."""
-    orders = [event for event in events_since(run, request.revision) if event.action in ORDERS]
-    is_last = False
-    for event in orders:
-        is_last = event.request_id == request.id or (is_last and (event.link is not None or event.action == "signal"))
-    return is_last
+    """Return whether a request has been carried out, and nobody has given its link or the run another order since."""
+    own = None
+    for event in events_since(run, request.revision):
+        if event.request_id == request.id:
+            own = event
+        elif own and event.action in ORDERS and event.action != "signal" and event.link in (None, own.link):
+            return False
+    return own is not None
 
 
 def what_came_between(run: Run, revision: int, link: str | None) -> list[HistoryEntry]:

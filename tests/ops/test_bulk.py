@@ -128,6 +128,7 @@ def test_an_outage_is_waited_out_and_refuses_no_run(lab, failed, monkeypatch):
 @on_each_store
 def test_a_sweeper_finishes_what_is_going_and_removes_what_is_old(lab, failed, monkeypatch):
     bulk_id, sweeper = begin(lab, "cancel"), bulk.BulkSweeper(lab.app)
+    lab.engine.store.backend.bulk.write("0", None, {"head": "{damaged"})
     records = bulk.records_of(lab.app, ["A"])
     proposal = bulk.propose(lab.app, "resume", records * 250, about="picked", who="ann")
     assert len(bulk.targets_of(lab.app, proposal, 90, 200)) == 160
