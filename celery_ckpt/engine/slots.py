@@ -8,14 +8,24 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 
 from celery_ckpt.engine import rest
 from celery_ckpt.engine.core import Engine, log
 from celery_ckpt.errors import RunDamaged, RunPruned, StoreRefused, UnknownRun
 from celery_ckpt.model.commands import Change
 from celery_ckpt.model.records import CHECKS, CHILD, Link, Place, RunRecord, Snapshot
-from celery_ckpt.model.semaphores import TEXT_LABEL, UNSTORED, Entry, Holder, Request, Rule, Semaphore, places_of
+from celery_ckpt.model.semaphores import (
+    TEXT_LABEL,
+    UNSTORED,
+    Entry,
+    Holder,
+    Request,
+    Rule,
+    Semaphore,
+    label_of,
+    places_of,
+)
 from celery_ckpt.store.backend import Locked, NewerRun
 
 # One call looks at about this many waiters that have left, and leaves the rest to a sweeper.
@@ -223,7 +233,9 @@ class _Review:
             # A child that is blocked has an entry of its own.
             children = self._store.backend.records([link.plan.child or ""])
             return any(child.is_busy or rest.has_outcome(self._store, child) for child in children)
-        is_blocked = link.blocked_by is not None and not link.blocked_by.startswith(TEXT_LABEL)
+        # Nobody keeps a place while they wait for what is taken before it, or two could wait for each other.
+        outer = map(label_of, takewhile(lambda place: place.group != self._rule.name, places_of(run, link)))
+        is_blocked = link.blocked_by is not None and not link.blocked_by.startswith((TEXT_LABEL, *outer))
         return link.state == "QUEUED" or is_blocked or link.needs == CHECKS
 
     def _wake_blocked(self, read: Callable[[], Snapshot]) -> Snapshot:

@@ -201,6 +201,11 @@ def places_of(run: RunRecord, link: Link) -> tuple[Place, ...]:
     return (*run.places, *own)
 
 
+def label_of(place: Place) -> str:
+    """Return what a link that waits for this place is blocked by."""
+    return f"a place in {place.group} (ckpt_concurrency={place.size})"
+
+
 def requests_of(run: RunRecord, link: Link | None) -> tuple[Request, ...]:
     """Return what a run must have, in this order, before a link of it is sent.
 
@@ -208,7 +213,7 @@ def requests_of(run: RunRecord, link: Link | None) -> tuple[Request, ...]:
     """
     found = [text_request(run.id, run.exclusive, link.queued_at or 0.0 if link else 0.0)] if run.exclusive else []
     for place in places_of(run, link) if link else run.places:
-        rule = Rule("group", place.group, f"a place in {place.group} (ckpt_concurrency={place.size})", place.size)
+        rule = Rule("group", place.group, label_of(place), place.size)
         entry = Entry(place.member, run.id, "" if place in run.places else place.member)
         found.append(Request(rule, entry, place.position))
     return tuple(found)

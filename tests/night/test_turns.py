@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, RunBusy, chain, chord, group
+from celery_ckpt.engine import slots
 from celery_ckpt.model.semaphores import Entry, Holder, Rule, Semaphore
 from celery_ckpt.ops import transfer
 from celery_ckpt.testing.sandbox import Sandbox
@@ -336,3 +337,22 @@ def test_a_waiter_whose_place_in_line_is_lost_before_it_is_blocked_is_in_line_ag
     monkeypatch.setattr(store, "block", go_back_and_block)
     second = chain(task.s()).apply_async(**options)
     assert (second.state, [one["waiting"] for one in lab.cli("limits", "--json")]) == ("WAITING", [1])
+
+
+@on_each_store
+def test_a_member_that_waits_for_an_outer_place_gives_up_an_inner_one(lab, shop, monkeypatch):
+    """It has failed, and is resumed before anyone has freed its inner place, for which the outer one's holder waits."""
+
+    def needs_place(review, holder, needs=slots._Review._needs_place):
+        return review._rule.name.startswith("group 1") or needs(review, holder)
+
+    shop.closed = {"A"}
+    inner = group(shop.pay.si(name) for name in "AB").set(ckpt_concurrency=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(slots._Review, "_needs_place", needs_place)
+        run = lab.start(group(inner, shop.pay.si("C")).set(ckpt_concurrency=1))
+        shop.closed = set()
+        run.resume()
+        assert [link.blocked_by[:18] for link in run.status().links[:2]] == ["a place in group 2", "a place in group 1"]
+    lab.engine.publisher.run_eagerly("run")
+    assert (run.state, sorted(shop.names("pay"))) == ("SUCCESS", ["A", "B", "C"])
