@@ -16,6 +16,7 @@ from celery_ckpt.model import actions, records, semaphores, tolerance, undo
 from celery_ckpt.model.boundaries import signal_key
 from celery_ckpt.ops import actions as action_planner
 from celery_ckpt.ops import listed_runs, operators
+from celery_ckpt.ops.queries import summarize
 from celery_ckpt.ops.undo import UndoPlanner
 from celery_ckpt.planner import matching
 from celery_ckpt.store.store import Store
@@ -223,7 +224,7 @@ def _bulk_repeated() -> AbstractContextManager:
     """A bulk action that has lost the record of a turn cancels its run again, though someone has resumed it."""
 
     def forgetful(app, run_id, who, request):
-        return operators.acting_as(app, run_id, who, request and request._replace(revision=10**9))
+        return operators.acting_as(app, run_id, who, request._replace(revision=summarize(app, run_id).revision))
 
     return patch.object(listed_runs, "acting_as", forgetful)
 
