@@ -74,6 +74,7 @@ class Operator:
         self._world = world
         self._ledger = ledger
         self._is_running = is_running
+        self._likes_bulk = self._chance("bulk") < 0.2
         self._looking: dict[str, Thread] = {}
         self._committed_blocks: dict[tuple[str, str, int], tuple[str, ...]] = {}
 
@@ -218,7 +219,7 @@ class Operator:
 
     def _goes_in_bulk(self, command: Command) -> bool:
         can = command.action in ("resume", "cancel") and not command.options and self._faults_go_on
-        return can and self._chance("bulk", command.action, *command.paths) < 0.3
+        return can and self._likes_bulk
 
     def _issue_in_bulk(self, run: str, verb: str) -> str:
         """Give a command as a bulk action, which a second thread takes turns at, as a worker would."""

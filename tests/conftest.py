@@ -43,7 +43,10 @@ SERVERS = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     wanted, unwanted = [], []
-    left = on_other_stores(item.nodeid for item in items if "make_site" in item.fixturenames and is_wanted(item.nodeid))
+    left = set()
+    for fixture, played in (("make_site", 1), ("lab", 2)):
+        ids = (item.nodeid for item in items if fixture in item.fixturenames and is_wanted(item.nodeid))
+        left |= on_other_stores(ids, played)
     for item in items:
         (wanted if is_wanted(item.nodeid) and item.nodeid not in left else unwanted).append(item)
     config.hook.pytest_deselected(items=unwanted)

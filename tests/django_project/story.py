@@ -44,7 +44,7 @@ selected = {
     "do": "cancel selected",
     "run": [f"{run.id.encode().hex()}:1", "00:1"],
 }
-assert b"Cancel 1 run?" in browser.post("/ops/ckpt/bulk", selected, follow=True).content
+assert b"Cancel 1 run?" in browser.get(browser.post("/ops/ckpt/bulk", selected)["Location"]).content
 assert "ann (dashboard)" in [entry.who for entry in run.history()]
 assert (run.get(TIMEOUT), len(out.effects("killed"))) == ("one again", 3)
 

@@ -17,7 +17,8 @@ DIAMOND = {"a": "", "b": "a", "c": "a", "d": "bc"}
 
 
 def plan_of(name, after, **fields):
-    return LinkPlan(task="task", kind="join" if name[0] == "#" else "checkpointed", after=tuple(after), **fields)
+    task, kind = ("", "join") if name[0] == "#" else ("task", "checkpointed")
+    return LinkPlan(task=task, kind=kind, after=tuple(after), **fields)
 
 
 def create(store, run_id="run", graph=CHAIN, grace=LONG, reply_to=None, continuations=(), options=None, **fields):

@@ -189,7 +189,7 @@ def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store
     reference = open_store(validate(Settings, new_store("sqlite"), "the test"))
     request.addfinalizer(reference.close)
     seen = Counter()
-    for seed in range(400 if THOROUGH else 12):
+    for seed in range(400 if THOROUGH else 8):
         for expected, found in zip(play(reference, seed), play(store, seed), strict=True):
             assert found == expected, f"seed {seed}"
         seen.update(event[field] for event in found[2]["events"] for field in ("action", "detail"))

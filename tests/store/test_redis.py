@@ -63,7 +63,7 @@ def test_nothing_scans_nothing_expires_and_a_finished_run_leaves_no_timer(on_ser
     server.ask("ACL", "SETUSER", "default", "+keys")
     keys = server.ask("KEYS", "*")
     assert {server.ask("TTL", key) for key in keys} == {-1}
-    kept = {b"meta", b"lanes", b"run:run", b"runs:all", b"runs:SUCCESS", b"runs:task:task", b"shelf:run"}
+    kept = {b"meta", b"lanes", b"run:run", b"index:run", b"runs:all", b"runs:SUCCESS", b"runs:task:task", b"shelf:run"}
     assert {key.partition(b"}:")[2] for key in keys} == kept
 
 

@@ -9,7 +9,7 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 
 # Slow cases of tests that always run on some other store, broker or pool.
 _ONLY_WHEN_THOROUGH = (
-    r"^(?!.*(conformance|fault_point|test_sql)).*\bmysql\b",
+    r"^(?!.*(conformance|fault_point|test_sql|behind_a_proxy)).*\bmysql\b",
     r"/(paying|lifecycle|ops|canvas)/.*[\[-]mariadb",
     r"conformance_(guards|sweeps|graphs|outbox).*\[(redis-tls|redis-sentinel|pgbouncer(?!-psycopg2))",
     r"conformance_(guards|graphs|runs).*\[mysql",
@@ -41,7 +41,7 @@ _ONLY_WHEN_THOROUGH = (
     r"every_way_of_sending_a_link\[signal-redis-classic",
     r"outage_longer_than_a_lease.*\[redis-freeze",
     r"only_what_is_new.*\[(nested|chunks of one)",
-    r"a_known_bug_is_found\[(?!members|errback|restore|call-after|cancel|send|undo-past|redo|children|deadline|no-relay|commit-not|row-)",
+    r"a_known_bug_is_found\[(?!members|restore|call-after|cancel|send|undo-past|row-|bulk)",
     r"conformance_(outbox|sweeps).*\[(mysql|redis-cluster)",
     r"shows_in_the_backend_the_log_and_events\[PARKED",
     r"/night/(?!.*never_exceeded).*mariadb",
@@ -55,9 +55,11 @@ _ONLY_WHEN_THOROUGH = (
     r"test_(busy_runs|observing).*\[redis",
     r"each_commit_gives_one_run.*\[(sqlalchemy-(sqlite|mariadb)|django-postgres)",
     r"/app/test_(within|reading)\.py.*(outlives|every_way|one_links).*mariadb",
+    r"/dashboard/test_(pages|served).*mariadb",
+    r"a_double_click.*\[failed-Cancel",
 )
-# Of a test with workers whose cases differ only in their store, CI plays one. These play on all.
-_ON_EVERY_STORE = (r"fault_point|never_exceeded|each_commit_gives|test_round_trips|frozen_in_a_write",)
+# Of a test's cases that differ only in their store, CI plays one if it has workers, or else two. These play on all.
+_ON_EVERY_STORE = (r"fault_point|never_exceeded|behind_a_proxy|each_commit_gives|test_round_trips|frozen_in_a_write",)
 _STORE = r"(?<=[\[-])(sqlite|postgres|pgbouncer|mariadb|redis-cluster|redis)(?=[\]-])"
 # These need packages that only `THOROUGH=1 make test` installs.
 _NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")
@@ -87,13 +89,18 @@ def is_wanted(test_id):
     return THOROUGH or not _among((*_ONLY_WHEN_THOROUGH, *_NEED_ADDONS), test_id)
 
 
-def on_other_stores(worker_test_ids):
-    """The cases that are left to THOROUGH, of those that are wanted. The tests take turns at the stores."""
+def on_other_stores(test_ids, played):
+    """The cases that are left to THOROUGH, so that each test meets so many stores. The tests take turns at them."""
     alike = defaultdict(list)
-    for test_id in () if THOROUGH else worker_test_ids:
+    for test_id in () if THOROUGH else test_ids:
         if not _among(_ON_EVERY_STORE, test_id):
             alike[re.sub(_STORE, "", test_id, count=1)].append(test_id)
-    return {one for key, ids in alike.items() for one in ids if one != ids[zlib.crc32(key.encode()) % len(ids)]}
+    return {
+        one
+        for key, ids in alike.items()
+        for place, one in enumerate(ids)
+        if (place - zlib.crc32(key.encode())) % len(ids) >= played
+    }
 
 
 def is_edge(test_id):

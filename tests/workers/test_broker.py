@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from celery_ckpt import chain
+from tests.support.selection import THOROUGH
 from tests.support.site import LEASE, link_of, result
 from tests.support.waiting import holds, until
 
@@ -30,12 +31,12 @@ def test_every_run_finishes_when_the_broker_is_wiped_again_and_again(make_site, 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
 def test_a_backlog_does_not_multiply(make_site, store):
-    resend_after = 0.5
+    resend_after, size = 0.5, 500 if THOROUGH else 200
     site = make_site(store, ckpt_resend_after=resend_after)
-    runs = [chain(site.tasks.count.s(0), site.tasks.show.s()).delay() for _ in range(500)]
+    runs = [chain(site.tasks.count.s(0), site.tasks.show.s()).delay() for _ in range(size)]
     site.two_workers("-Q", "elsewhere")
-    until(lambda: site.broker.waiting() > 500)
-    holds(lambda: site.broker.waiting() < 525, 10 * resend_after)
+    until(lambda: site.broker.waiting() > size)
+    holds(lambda: site.broker.waiting() < size + 25, 10 * resend_after)
 
     def resends():
         return sum(worker.logs().count("Resending") for worker in site.workers)
@@ -44,10 +45,10 @@ def test_a_backlog_does_not_multiply(make_site, store):
     site.worker(ckpt_resend_after=10)
     until(lambda: runs[50].status().links[0].state == "SUCCESS")
     before = resends()
-    assert [result(run) for run in runs] == ["1"] * 500
+    assert [result(run) for run in runs] == ["1"] * size
     assert resends() == before
-    assert site.workers[-1].logs().count("] received") == 1000 + before
-    assert len(site.out.effects("show")) == 500
+    assert site.workers[-1].logs().count("] received") == 2 * size + before
+    assert len(site.out.effects("show")) == size
 
 
 def test_messages_that_a_busy_worker_holds_are_not_resent_until_it_dies(make_site):
@@ -117,21 +118,21 @@ def test_a_resend_goes_to_the_queue_of_the_first_message(make_site):
 
 
 @pytest.mark.no_resends
-def test_a_chain_of_2000_links_has_messages_of_constant_size(make_site):
-    site = make_site("postgres")
+def test_a_long_chain_has_messages_of_constant_size(make_site):
+    site, length = make_site("postgres"), 2000 if THOROUGH else 400
     site.out.set("measure messages")
     site.worker()
     steps = chain(site.tasks.count.s(0))
-    for _ in range(1999):
+    for _ in range(length - 1):
         steps |= site.tasks.count.s()
     run = steps.delay()
-    assert run.get(timeout=240) == 2000
+    assert run.get(timeout=240) == length
     sizes = [effect["size"] for effect in site.out.effects("message")]
-    assert len(sizes) == 1999
+    assert len(sizes) == length - 1
     # Only the digits of names, values and times differ.
     assert max(sizes) - min(sizes) < 64
     assert max(sizes) < 2500
-    assert run.status().links[-1].name == "count#2000"
+    assert run.status().links[-1].name == f"count#{length}"
 
 
 def test_a_large_result_stays_out_of_the_next_message(site):
