@@ -67,3 +67,11 @@ def confirm(scope, name):
     """Follow an action's button to its preview, and press the button there."""
     click(scope, name)
     click(getattr(scope, "page", scope), name, "button")
+
+
+def double_click(page, name):
+    """Send a button's form twice at once, and then by a click, whose answer is the one that a browser shows."""
+    button = page.get_by_role("button", name=name)
+    button.evaluate("""({form}) => Promise.all([1, 2].map(() =>
+        fetch(form.getAttribute("action"), {method: "POST", body: new URLSearchParams(new FormData(form))})))""")
+    button.click()

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from celery_ckpt import group
 from celery_ckpt.model.writes import RunWrite
-from tests.dashboard.conftest import click, confirm
+from tests.dashboard.conftest import click, confirm, double_click
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_cause_is_resumed_with_a_preview_and_a_report_of_what_was_refused(nigh
     night.payout("late").apply_async(run_id="late")
     night.closed = set()
     page.get_by_label("Runs a second").fill("100")
-    page.get_by_role("button", name="Resume 6 runs").dblclick()
+    double_click(page, "Resume 6 runs")
     expect(page.locator("#outcome")).to_have_text("5 resumed, 1 refused, 0 unchanged")
     expect(page.locator("#report")).to_contain_text("cancel by bob (dashboard) at 20")
     assert night.calls("pay") == [f"pay m{number}" for number in (0, 1, 3, 4, 5)]

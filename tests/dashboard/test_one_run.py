@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from celery_ckpt import chord, group
 from celery_ckpt.model.writes import RunWrite
-from tests.dashboard.conftest import click, confirm
+from tests.dashboard.conftest import click, confirm, double_click
 from tests.support.waiting import until
 
 TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ"
@@ -41,11 +41,7 @@ def ask(lab):
 def test_a_double_click_acts_once_and_is_reported_as_done(runs, visit, name, label, button, action):
     page = visit(f"/run?id={name}")
     click(page, label)
-    # As the first click's request, whose reply a browser drops once the second has come.
-    page.locator("form").evaluate(
-        "f => fetch(f.getAttribute('action'), {method: 'POST', body: new URLSearchParams(new FormData(f))})"
-    )
-    page.get_by_role("button", name=button).dblclick()
+    double_click(page, button)
     expect(page.locator("#done")).to_have_text(f"Done: {button}.")
     assert orders(getattr(runs, name)) == [(action, "ann (dashboard)")]
 

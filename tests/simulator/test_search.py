@@ -43,7 +43,7 @@ FOUND = {
     "commit-not-checked": (0, "only a commit starts a run"),
     "row-relayed-twice": (42, "a commit counts once"),
     "answer-for-all": (15, "an answer reaches only its link"),
-    "bulk-repeated": (164, "a bulk action acts once"),
+    "bulk-repeated": (0, "a bulk action acts once"),
 }
 
 
