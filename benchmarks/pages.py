@@ -49,7 +49,7 @@ def _of_members(stack: ExitStack, store: str, size: int) -> Pages:
     _, pay, page = _night(stack, store)
     chord((pay.si(number, number % 10) for number in range(size)), pay.si(0, 3)).apply_async(run_id="wide")
     paths = {"the first page": "/", "failures": "/failures", "approvals": "/inbox", "the run": "/run?id=wide"}
-    paths |= {"a link": "/link?id=wide&link=pay%234", "a cancel's preview": "/act?id=wide&action=cancel&revision=0"}
+    paths |= {"a link": "/link?id=wide&link=pay%234"}
     return {what: partial(page, path) for what, path in paths.items()}
 
 

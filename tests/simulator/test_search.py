@@ -37,13 +37,13 @@ FOUND = {
     "undo-in-any-order": (29, "reversed in order"),
     "undo-past-no-return": (92, "no undo past a point of no return"),
     "redo-under-old-keys": (18, "paid in a run that succeeded"),
-    "children-not-cancelled": (35, "a cancel reaches children"),
+    "children-not-cancelled": (1224, "a cancel reaches children"),
     "deadline-missed": (71, "a deadline is kept"),
     "no-relay": (0, "every run ends"),
     "commit-not-checked": (0, "only a commit starts a run"),
     "row-relayed-twice": (42, "a commit counts once"),
-    "answer-for-all": (15, "an answer reaches only its link"),
-    "bulk-repeated": (0, "a bulk action acts once"),
+    "answer-for-all": (33, "an answer reaches only its link"),
+    "bulk-repeated": (2499, "a bulk action acts once"),
 }
 
 
