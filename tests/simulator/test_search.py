@@ -60,9 +60,9 @@ def histories(output):
     return {int(seed): lines.strip() for seed, lines in zip(parts[1::2], parts[2::2], strict=True)}
 
 
-@pytest.mark.parametrize(("store", "faults"), [("sqlite", 200), ("postgres", 100), ("redis", 100)])
+@pytest.mark.parametrize(("store", "faults"), [("sqlite", 200), ("postgres", 200), ("redis", 200)])
 def test_fixed_seeds_pass_and_the_last_gives_the_same_history_alone(store, faults):
-    faults *= 40 if THOROUGH else 1
+    faults *= 20 if THOROUGH else 1
     output = simulate("--store", store, "--faults", faults, "--seed", 0, "--history")
     runs, struck, violations = map(int, LAST_LINE.fullmatch(output.splitlines()[-1]).groups())
     assert (struck >= faults, violations) == (True, 0)
