@@ -107,7 +107,9 @@ def test_a_bulk_resume_outlives_its_page_its_dashboard_and_a_worker(make_site, n
     click(page, "Stop", "button")
     site.out.set("kill after each order")
     page.get_by_label("Runs a second").fill("100")
-    page.get_by_role("button", name="Go on").dispatch_event("click")
+    # Not by a click: closing a page hangs if its server dies while it is on its way to the next.
+    page.locator("#start").evaluate("""form => fetch(form.getAttribute("action"), {
+        method: "POST", body: new URLSearchParams(new FormData(form)), redirect: "manual"}).catch(() => null)""")
     until(lambda: server.status == "exited")
     page.close()
 
