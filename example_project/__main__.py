@@ -51,10 +51,11 @@ def _print(report: demo.Report) -> None:
     default=Path(__file__).with_name("statement.sta"),
     help="An MT940 file. The example has one of its own.",
 )
+@click.option("--encoding", metavar="NAME", help="The statement's encoding, such as cp852. It is guessed by default.")
 @click.option("--json", "as_json", is_flag=True, help="Print only entries, net, kills and duplicates, as JSON.")
 @click.option("--running-workers", is_flag=True, help="Send the run to workers that are already up, and kill none.")
 @click.pass_context
-def main(context: click.Context, path: Path, as_json: bool, running_workers: bool) -> None:
+def main(context: click.Context, path: Path, encoding: str | None, as_json: bool, running_workers: bool) -> None:
     """Reconcile a bank statement on real workers, and kill one of them in mid-run."""
     # Leave through the clean-up, which ends the workers.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -62,7 +63,7 @@ def main(context: click.Context, path: Path, as_json: bool, running_workers: boo
     if context.invoked_subcommand:
         return
     try:
-        statement = read_statement(path)
+        statement = read_statement(path, encoding)
     except BadStatement as error:
         raise click.ClickException(_printable(f"{path}: {error}")) from None
     for warning in statement.warnings:
@@ -73,7 +74,7 @@ def main(context: click.Context, path: Path, as_json: bool, running_workers: boo
             click.echo(text)
 
     if running_workers:
-        report = demo.on_running_workers(path, statement, say)
+        report = demo.on_running_workers(path, statement, say, encoding)
     else:
         with demo.demo(statement, say) as running:
             stock = None if as_json else running.on_stock_celery()

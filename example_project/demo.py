@@ -103,10 +103,10 @@ def scratch(database: str | None = None) -> Iterator[tuple[Path, Bank]]:
         yield folder, server
 
 
-def on_running_workers(path: Path, statement: Statement, say: Say) -> Report:
+def on_running_workers(path: Path, statement: Statement, say: Say, encoding: str | None = None) -> Report:
     night = _new_night(statement, "recon")
     say(f"Sending {night}.")
-    run = tasks.reconciliation(night, path.resolve()).apply_async(run_id=night)
+    run = tasks.reconciliation(night, path.resolve(), encoding).apply_async(run_id=night)
     _wait(lambda: _has_stopped(run, say))
     return _report(run, kills=0)
 

@@ -18,10 +18,10 @@ APPROVAL_LIMIT = Decimal(1000)
 RETRYING = {"autoretry_for": (OSError, OperationalError), "max_retries": 100, "default_retry_delay": 1}
 
 
-def reconciliation(night: str, statement: Path) -> chain:
+def reconciliation(night: str, statement: Path, encoding: str | None = None) -> chain:
     return chain(
         login.si(),
-        read.si(str(statement)),
+        read.si(str(statement), encoding) if encoding else read.si(str(statement)),
         match.s(night),
         post.s(night),
         approve.si(night),
@@ -37,10 +37,13 @@ def login() -> str:
 
 # Version 1 returned the bare list of entries.
 @app.task(
-    base=CheckpointTask, ckpt_inputs=file_digest, ckpt_version=2, ckpt_migrations={1: lambda old: {"entries": old}}
+    base=CheckpointTask,
+    ckpt_inputs=lambda path, encoding=None: file_digest(path),
+    ckpt_version=2,
+    ckpt_migrations={1: lambda old: {"entries": old}},
 )
-def read(path: str) -> Data:
-    return {"entries": read_statement(Path(path)).entries}
+def read(path: str, encoding: str | None = None) -> Data:
+    return {"entries": read_statement(Path(path), encoding).entries}
 
 
 @app.task(base=CheckpointTask, bind=True, **RETRYING)

@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from example_project.bank_server import Bank
+from example_project.workers import Worker
 from tests.example.test_statement import OWN
 from tests.support.selection import THOROUGH
 from tests.support.site import ROOT
@@ -42,6 +44,23 @@ def test_it_compares_with_a_stock_chain_and_reads_latin_1(tmp_path):
     assert "read 1, match 1, post 1, approve 2" in done.stdout
     assert "15 entries, net 8280.79, 5 payouts." in lines
     assert "75.00 Überweisung à Genève" in lines
+    assert "cp1252 was assumed" in done.stderr
+
+
+def test_the_encoding_reaches_running_workers(tmp_path, monkeypatch):
+    (tmp_path / "in.sta").write_bytes(OWN.replace("Transfer with no reference", "Dvořák").encode("cp1250"))
+    with Bank().start() as bank:
+        monkeypatch.setenv("EXAMPLE_FOLDER", str(tmp_path))
+        monkeypatch.setenv("EXAMPLE_BANK_URL", bank.url)
+        worker = Worker("running", tmp_path)
+        try:
+            options = ("--statement", tmp_path / "in.sta", "--encoding", "cp1250", "--running-workers")
+            done = example(*options, PYTHONIOENCODING="utf-8")
+        finally:
+            worker.kill()
+            bank.shutdown()
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "75.00  Dvořák" in done.stdout
 
 
 def test_a_statement_with_no_entries(tmp_path):
