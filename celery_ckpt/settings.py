@@ -103,6 +103,11 @@ class Settings(_Options):
         return min(self.lease / 4, self.sweep_interval)
 
     @property
+    def order_slack(self) -> float:
+        """The seconds by which a message may seem to arrive out of order, as workers report at different times."""
+        return min(2 * self.heartbeat_interval, self.resend_after / 2)
+
+    @property
     def grace(self) -> float:
         """The seconds that a process gets to publish what it has queued, before a sweeper does."""
         return min(self.lease, self.resend_after)

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from contextlib import nullcontext
 from copy import deepcopy
+from random import Random
 from types import SimpleNamespace
 
 from kombu import Message, serialization
@@ -27,6 +28,7 @@ class Broker:
         self.delayed = 0
         self.consumers: list[Flag] = []
         self._world = world
+        self._dice = Random(world.scenario.seed)
         world.faults.handlers["broker wiped"] = self._wipe
         world.faults.can_strike["broker wiped"] = lambda: self.queue
 
@@ -52,8 +54,10 @@ class Broker:
                 self._world.scheduler.call_later(fault.seconds, lambda: self._put(message, was_delayed=True))
 
     def take(self) -> tuple[dict, Message]:
-        """Return the first message: as it is to be given back, and as a consumer gets it."""
-        message = self.queue.popleft()
+        """Return the next message: as it is to be given back, and as a consumer gets it."""
+        place = 0 if self._world.scenario.keeps_order else self._dice.randrange(len(self.queue))
+        message = self.queue[place]
+        del self.queue[place]
         return message, Message(**deepcopy(message))
 
     def give_back(self, message: dict) -> None:

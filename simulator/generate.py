@@ -77,6 +77,7 @@ def generate(seed: int) -> Scenario:
         settle=random.choice((1.0, 3.0, 10.0)),
         faults_end_at=random.choice((60.0, 120.0, 180.0)),
         answers_by_link=app.random() < 0.4,
+        keeps_order=app.random() < 0.8,
     )
 
 

@@ -207,6 +207,7 @@ class Scenario:
     settle: float = 5.0
     faults_end_at: float = 60.0
     answers_by_link: bool = False  # waits have no subject, so only its link tells one from another
+    keeps_order: bool = True  # or the broker hands out its messages at random
 
     @property
     def longest_fault(self) -> float:

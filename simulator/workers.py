@@ -82,7 +82,7 @@ class Worker:
     def _consume(self) -> None:
         process, app, concurrency = self.process, self.process.app, self._world.scenario.concurrency
         blueprint = SimpleNamespace(shutdown_complete=Flag(self._world.scheduler))
-        worker = SimpleNamespace(app=app, pool=self, blueprint=blueprint, time_limit=None, soft_time_limit=None)
+        worker = SimpleNamespace(app=app, pool_cls=Worker, blueprint=blueprint, time_limit=None, soft_time_limit=None)
         worker.hostname, worker.consumer = self.name, self._as_consumer()
         recovery = Recovery(worker)
         self._pipe = worker_engine(app).restore_watch._pipe

@@ -13,6 +13,7 @@ from tests.support.lab import Lab
 from tests.support.proxy import Proxy
 from tests.support.selection import is_edge, is_wanted, on_other_stores
 from tests.support.servers import rabbitmq, redis, sql
+from tests.support.servers.aws import Aws
 from tests.support.site import NO_RESENDS, Site
 
 settings.register_profile(
@@ -37,6 +38,7 @@ SERVERS = {
     "redis-sentinel": redis.Replicated,
     "redis-cluster": redis.Cluster,
     "rabbitmq": rabbitmq.RabbitMq,
+    "aws": Aws,
 }
 
 
@@ -89,6 +91,13 @@ def own(request):
 
 
 @pytest.fixture
+def aws(shared_server, monkeypatch):
+    server = shared_server("aws")
+    server.point_clients_here(monkeypatch)
+    return server
+
+
+@pytest.fixture
 def new_store(shared_server, tmp_path):
     """The settings of an empty store of the given kind."""
 
@@ -111,6 +120,9 @@ def make_site(request, tmp_path_factory, new_store, shared_server, own):
             conf |= NO_RESENDS
         if broker == "redis":
             server = own(redis.Redis())
+            brokering = server.conf()
+        elif broker == "sqs":
+            server = request.getfixturevalue("aws")
             brokering = server.conf()
         else:
             server = shared_server("rabbitmq")

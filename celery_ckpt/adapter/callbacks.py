@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from celery import Signature
 from kombu.exceptions import EncodeError
 
-from celery_ckpt.adapter import compat
+from celery_ckpt.adapter import broker, compat
 from celery_ckpt.adapter.context import Contexts, Sender, merge_headers, overriding_headers
 from celery_ckpt.adapter.continuations import WithContext, as_request, with_stable_ids
 from celery_ckpt.adapter.messages import ERRBACKS
@@ -27,7 +27,16 @@ from celery_ckpt.payload.failures import Failure
 from celery_ckpt.store.store import Store
 
 # Trying again would not help.
-_PERMANENT_ERRORS = (TypeError, EncodeError, InvalidChain, InvalidRunId, NotSupported, RunConflict, UnstorableValue)
+_PERMANENT_ERRORS = (
+    TypeError,
+    EncodeError,
+    InvalidChain,
+    InvalidRunId,
+    NotSupported,
+    RunConflict,
+    UnstorableValue,
+    broker.MessageRefused,
+)
 
 
 class _Failures(NamedTuple):
@@ -56,7 +65,11 @@ class Notifier:
     def notice_steps(self, run_id: str, notice: Notice, *, in_pool: bool) -> list[NoticeStep] | None:
         """Return the calls that deliver a notice, in order. Return None if it must wait."""
         parts = self._parts(run_id, notice, in_pool)
-        return parts and [partial(compat.as_current_app, self._app, part) for part in parts]
+        return parts and [partial(self._give, part) for part in parts]
+
+    def _give(self, part: NoticeStep) -> object:
+        with broker.confirming(self._app):
+            return compat.as_current_app(self._app, part)
 
     def _parts(self, run_id: str, notice: Notice, in_pool: bool) -> list[NoticeStep] | None:
         if notice.kind == "callbacks":

@@ -9,11 +9,14 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from ctypes import c_bool
 from datetime import datetime
 from functools import partial
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from billiard.process import current_process
+from billiard.sharedctypes import RawValue
 from celery import Celery, Signature, Task, _state, canvas, result
 from celery.app import utils as app_utils
 from celery.app.amqp import AMQP
@@ -33,6 +36,7 @@ from celery.worker.consumer import Consumer as WorkerConsumer
 from celery.worker.request import Request as StockWorkerRequest
 from kombu.connection import Connection
 from kombu.entity import Queue
+from kombu.message import Message
 from kombu.messaging import Producer
 from kombu.utils.imports import symbol_by_name
 from vine import barrier
@@ -248,7 +252,24 @@ def shutdown_event(worker: WorkController) -> threading.Event:
 
 def has_children(worker: WorkController) -> bool:
     """Return whether the worker runs its tasks in child processes."""
-    return isinstance(worker.pool, PreforkPool)
+    return issubclass(worker.pool_cls, PreforkPool)
+
+
+def new_flag(name: str, *, shared: bool) -> None:
+    """Give this process a flag. The pool's children see one that is `shared`, whether they are forked or spawned."""
+    # A child gets a copy of this dict. One that is spawned gets it pickled, with the shared memory's descriptor.
+    current_process()._config[name] = RawValue(c_bool, False) if shared else c_bool(False)
+
+
+def flag(name: str) -> c_bool:
+    """Return the flag that this process or its parent has made, or else one that nobody else sees."""
+    return cast(c_bool, current_process()._config.get(name, c_bool(False)))
+
+
+def queue_of(consumer: Consumer, message: Message) -> str:
+    """Return the name of the queue that a message has come from, which AMQP does not say."""
+    queues: dict[str, str] = {tag: name for name, tag in consumer.task_consumer._active_tags.items()}
+    return queues[message.delivery_info["consumer_tag"]]
 
 
 def sends_task_events(dispatcher: EventDispatcher | None) -> bool:
@@ -403,14 +424,14 @@ def wrap_publishing(app: Celery, around: Callable[..., object]) -> None:
 
 
 def wrap_send_task(app: Celery, around: Callable[..., object]) -> None:
-    """Have `app.send_task`, in which every task's `apply_async` ends, go through `around(send, name, ...)`."""
+    """Have `app.send_task`, in which every task's `apply_async` ends, go through `around(send, app, name, ...)`."""
     wrapper = vars(app).get("send_task")
     while isinstance(wrapper, partial) and wrapper.func is not around:
         wrapper = wrapper.args[0] if wrapper.args else None
     if not isinstance(wrapper, partial):
         # Not the bound method, or a later patch of the class would be passed over.
         send = vars(app).get("send_task") or (lambda *args, **options: type(app).send_task(app, *args, **options))
-        vars(app)["send_task"] = partial(around, send)
+        vars(app)["send_task"] = partial(around, send, app)
 
 
 def redirect_tasks(app: Celery, queue: Queue) -> Callable[[], None]:

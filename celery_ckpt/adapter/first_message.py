@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from kombu.connection import Connection
 
-from celery_ckpt.adapter import compat
+from celery_ckpt.adapter import broker, compat
 from celery_ckpt.adapter.protocols import App, Headers, Options
 from celery_ckpt.model.commands import Inputs, OutboxMessage, Submission
 from celery_ckpt.model.graph import tasks_of
@@ -38,7 +38,7 @@ class HeldMessage:
         """Publish the held message, with no second call of the app's handlers, and return its ticket."""
         assert self.ticket
         ticket, self.ticket = replace(self.ticket, stamp=stamp), None
-        with app.producer_or_acquire() as producer, compat.broker_errors_wrapped(producer):
+        with broker.acquire_producer(app) as producer, compat.broker_errors_wrapped(producer):
             for body, options in self.published:
                 if HEADER in options["headers"]:
                     options["headers"][HEADER] = ticket.encode()

@@ -178,7 +178,7 @@ class App(Protocol):
     def connection_for_write(self) -> Connection:
         """Return a new connection to the broker."""
 
-    def producer_or_acquire(self) -> AbstractContextManager[Producer]:
+    def producer_or_acquire(self, producer: Producer | None = None) -> AbstractContextManager[Producer]:
         """Borrow a producer from the app's pool."""
 
     def worker_main(self, argv: list[str]) -> None:

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError, OperationalError
 from typing_extensions import override
 
-from celery_ckpt.adapter import compat, later_links, overrides, shutdown
+from celery_ckpt.adapter import broker, compat, later_links, overrides, shutdown
 from celery_ckpt.adapter.callbacks import Notifier
 from celery_ckpt.adapter.context import Contexts, filter_headers, merge_headers, overriding_headers
 from celery_ckpt.adapter.first_message import HeldMessage, first_outbox_message
@@ -93,7 +93,7 @@ class CeleryPublisher(Publisher):
     @override
     def publish(self, message: OutboxMessage, ticket: Ticket) -> Ticket:
         if (held := _held.get()) and held.is_for(ticket):
-            with self._reporting_errors():
+            with self._sending(message):
                 return held.send(self._app, ticket.stamp)
         name = message.link.plan.task
         try:
@@ -110,7 +110,7 @@ class CeleryPublisher(Publisher):
             raise
         except Exception as error:
             raise Unsendable from error
-        with self._reporting_errors():
+        with self._sending(message):
             compat.send_routed(self._app, name, send_options)
         return ticket
 
@@ -118,10 +118,15 @@ class CeleryPublisher(Publisher):
         compat.send_routed(self._app, message.link.plan.task, send_options)
 
     @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
+    def _sending(self, message: OutboxMessage) -> Iterator[None]:
+        """Turn the block's errors into the engine's."""
+        link = message.link
+        # A checkpointed link's first message can go unconfirmed: if it is refused, it is sent again.
+        is_confirmed = link.plan.kind != "checkpointed" or link.outbox.sends or link.outbox.send_failures
         try:
-            yield
-        except (EncodeError, TypeError, ValueError, LookupError) as error:
+            with broker.confirming(self._app) if is_confirmed else nullcontext():
+                yield
+        except (broker.MessageRefused, EncodeError, TypeError, ValueError, LookupError) as error:
             raise Unsendable from error
         except OperationalError as error:
             # Kombu also raises this when the broker refuses one message, which must not hold up the rest.

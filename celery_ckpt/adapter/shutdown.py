@@ -1,22 +1,20 @@
 """Tells a worker's children that it is shutting down, which Celery does not."""
 
-import mmap
+from celery_ckpt.adapter import compat
 
-# Shared memory, which a fork inherits.
-_flag = mmap.mmap(-1, 1)
+_FLAG = "celery_ckpt.shutting_down"
 
 
-def reset() -> None:
-    """Give a worker a flag of its own, before it forks its pool."""
-    global _flag
-    _flag = mmap.mmap(-1, 1)
+def reset(*, shared: bool) -> None:
+    """Give a worker a flag of its own, before it starts its pool. Sharing it needs a temporary folder."""
+    compat.new_flag(_FLAG, shared=shared)
 
 
 def begin() -> None:
     """Say that the worker is shutting down."""
-    _flag[0] = 1
+    compat.flag(_FLAG).value = True
 
 
 def has_begun() -> bool:
     """Return whether the worker is shutting down."""
-    return bool(_flag[0])
+    return compat.flag(_FLAG).value

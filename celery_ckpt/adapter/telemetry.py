@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _log_context: ContextVar[tuple[str | None, str | None]] = ContextVar("celery_ckpt.about", default=(None, None))
 _ROUTINE_ACTIONS = ("submitted", "started", "checking", "blocked", "woke", "adopted", "committed", unsent.ACTION)
-_PARENT = "traceparent"
+_PARENT, _STATE = "traceparent", "tracestate"
 
 
 @contextmanager
@@ -88,12 +88,13 @@ def _is_tracing() -> bool:
     )
 
 
-def submission_span(run_id: str, parent: object = None) -> str | None:
-    """Record a span for a submission, and return its traceparent to store with the run."""
+def submission_span(run_id: str, request: RequestFields | None = None) -> tuple[str | None, str | None]:
+    """Record a span for a submission, and return its traceparent and tracestate to store with the run."""
     if not _is_tracing():
-        return None
-    with _span("submit run", parent, {"ckpt.run": run_id}):
-        return _current_traceparent()
+        return None, None
+    with _span("submit run", request or {}, {"ckpt.run": run_id}):
+        current = _current_headers()
+    return current.get(_PARENT), current.get(_STATE)
 
 
 @contextmanager
@@ -110,10 +111,12 @@ def attempt_span(attempt: Attempt, request: RequestFields) -> Iterator[None]:
         "ckpt.link": link.name,
         "ckpt.attempt": link.attempts,
     }
-    with _span(f"link {link.plan.task}", attempt.run.trace or request.get(_PARENT), attributes) as span:
-        # Celery's instrumentation reads this. The message's own belongs to whoever resumed or resent the link.
-        if current := _current_traceparent():
-            request[_PARENT] = current
+    parent = {_PARENT: attempt.run.trace, _STATE: attempt.run.trace_state} if attempt.run.trace else request
+    with _span(f"link {link.plan.task}", parent, attributes) as span:
+        # Celery's instrumentation reads these. The message's own belong to whoever resumed or resent the link.
+        if current := _current_headers():
+            request.pop(_STATE, None)
+            request.update(current)
         yield
         if outcome := attempt.outcome:
             span.set_attribute("ckpt.outcome", outcome.event.action)
@@ -121,19 +124,22 @@ def attempt_span(attempt: Attempt, request: RequestFields) -> Iterator[None]:
                 span.set_status(StatusCode.ERROR)
 
 
-def _span(name: str, parent: object, attributes: Mapping[str, str | int]) -> AbstractContextManager["Span"]:
+def _span(
+    name: str, parent: Mapping[str, object], attributes: Mapping[str, str | int]
+) -> AbstractContextManager["Span"]:
     from opentelemetry import trace
 
-    context = _propagator().extract({_PARENT: parent}) if isinstance(parent, str) else None
+    headers = {header: text for header in (_PARENT, _STATE) if isinstance(text := parent.get(header), str)}
+    context = _propagator().extract(headers) if _PARENT in headers else None
     return trace.get_tracer("celery_ckpt").start_as_current_span(
         name, context, attributes=attributes, record_exception=False, set_status_on_exception=False
     )
 
 
-def _current_traceparent() -> str | None:
+def _current_headers() -> dict[str, str]:
     carrier: dict[str, str] = {}
     _propagator().inject(carrier)
-    return carrier.get(_PARENT)
+    return carrier
 
 
 def _propagator() -> "TextMapPropagator":

@@ -2,9 +2,10 @@
 
 import socket
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from celery_ckpt.adapter import later_links
+from celery_ckpt.adapter import broker, later_links
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, CHORD_TYPE, GROUP_TYPE
 from celery_ckpt.adapter.messages import (
@@ -60,7 +61,7 @@ def register(app: App, checkpoint_task: type) -> None:
                 results.append(app.tasks[task](*(item if self.name == MAPS["starmap"] else (item,))))
         return results
 
-    def succeeded(self: Task, value: Any, *, ticket: str, whole: bool) -> None:
+    def succeeded(self: Task, value: Any, *, ticket: str, whole: bool, refused: str | None = None) -> None:
         found = Ticket.decode(ticket)
         if not whole:
             log.error(
@@ -75,7 +76,16 @@ def register(app: App, checkpoint_task: type) -> None:
                 "Run %r, link %r ran as a plain task. Make %s a CheckpointTask.", found.run, found.link, link.plan.task
             )
         serializer = (options.defaults | options.given).get("serializer", app.conf.task_serializer)
-        record_plain_task(engine, found, str(self.request.origin), "SUCCESS", value, serializer)
+        record_plain_task(engine, found, str(self.request.origin), "SUCCESS", value, serializer, lost=refused)
+
+    def send_success(self: Task, args: Args, kwargs: Kwargs, **options: Any) -> object:
+        """Nothing else would tell that the plain task has run, so a result that is too large is left out."""
+        send = partial(cast(Task, base).apply_async, self, **options)
+        with broker.confirming(app):
+            try:
+                return send(args, kwargs)
+            except broker.MessageRefused as error:
+                return send((None,), kwargs | {"refused": str(error)})
 
     # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
     def failed(
@@ -126,6 +136,7 @@ def register(app: App, checkpoint_task: type) -> None:
         SUCCEEDED,
         succeeded,
         bind=True,
+        apply_async=send_success,
         ignore_result=True,
         acks_late=True,
         reject_on_worker_lost=True,

@@ -77,11 +77,13 @@ class Prepared:
         run_id = self._send.id if self._send else given or str(uuid.uuid4())
         # A body that comes by again, as after each sleep, has not asked for its run to be resumed.
         self._resume: bool = options.get("resume", self._send is None)
+        trace, trace_state = telemetry.submission_span(run_id)
         self._submission = replace(
             submission,
             run_id=run_id,
             named=self._send is not None or not (given is None or canvas.get("is_lone")),
-            trace=telemetry.submission_span(run_id),
+            trace=trace,
+            trace_state=trace_state,
             continuations=_continuations(app, self._engine, run_id, options),
         )
         is_group = any(link.name == submission.plan.last and link.plan.kind == "join" for link in submission.plan.links)

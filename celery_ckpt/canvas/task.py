@@ -271,7 +271,9 @@ def _asks_for_a_run(options: Options) -> bool:
     return any(given.get(name) is not None for name in ("run_id", "within", *run_options.NAMES))
 
 
-def _refusing_within(send_task: Callable[..., object], name: str, *args: object, **options: object) -> object:
+def _refusing_within(
+    send_task: Callable[..., object], _app: Celery, name: str, *args: object, **options: object
+) -> object:
     """Send a task that is no run. Celery would take `within` for a transport's option, and send it at once."""
     if options.get("within") is not None:
         raise InvalidChain(f"{name} has `within` outside a run. Use celery_ckpt's chain, group or chord.")

@@ -9,10 +9,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from celery.signals import worker_ready
+from celery.signals import import_modules, worker_ready
 
 from celery_ckpt import signals
 from celery_ckpt.adapter import compat
+from celery_ckpt.adapter.protocols import App
 from celery_ckpt.drill.isolation import isolate
 from celery_ckpt.engine import faults
 from celery_ckpt.model.names import run_key
@@ -97,14 +98,25 @@ def _say_when_busy(sign: Path) -> None:
         time.sleep(0.02)
 
 
+def _join_drill(app: App, name: str, lease: str, folder: str) -> None:
+    """Isolate this process, and have it log its fault points."""
+    isolate(app, name, float(lease))
+    injector = FaultInjector(Path(folder))
+    faults.hooks.append(injector.fault_point)
+    signals.link_finished.connect(injector.finished, weak=False)
+
+
+def _join_as_child(sender: App, **_: object) -> None:
+    import_modules.disconnect(_join_as_child)
+    _join_drill(sender, *sys.argv[3:])
+
+
 def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None:
     """Run a worker on the drill's own queue and namespace, until it is killed."""
     threading.Thread(target=_say_when_busy, args=(Path(folder, "busy"),), daemon=True).start()
-    app, injector = compat.find_app(app_name), FaultInjector(Path(folder))
-    isolate(app, name, float(lease))
+    app = compat.find_app(app_name)
+    _join_drill(app, name, lease, folder)
     app.loader.import_from_cwd(module)  # it may define tasks
-    faults.hooks.append(injector.fault_point)
-    signals.link_finished.connect(injector.finished, weak=False)
     threading.Thread(target=_die_with_the_drill, daemon=True).start()
     alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     app.worker_main(["worker", "-Q", name, "-n", f"{name}-{os.getpid()}@%h", "-P", "prefork", "-c", "2", *alone])
@@ -112,3 +124,6 @@ def main(app_name: str, module: str, name: str, lease: str, folder: str) -> None
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+elif __name__ == "__mp_main__":
+    # A spawned child has the worker's arguments, and nothing else of it. It joins before it imports the tasks.
+    import_modules.connect(_join_as_child)

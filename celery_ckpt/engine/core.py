@@ -44,7 +44,7 @@ class Expired(Exception):
 
 
 class Unsendable(Exception):
-    """The fault lies with the link or the app's code, not with the broker. The cause is chained."""
+    """The link's message cannot be made, or the broker will never take it. The cause is chained."""
 
 
 class Publisher(Protocol):

@@ -10,7 +10,7 @@ from celery_ckpt.engine import deadlines, follow_ups, revoke
 from celery_ckpt.engine.admission import Admission
 from celery_ckpt.engine.core import BrokerUnavailable, Engine, Expired, Unsendable, current_user, log
 from celery_ckpt.engine.outcomes import encrypt_event
-from celery_ckpt.errors import CheckpointError, RunParked
+from celery_ckpt.errors import RunParked
 from celery_ckpt.model.commands import Change, OutboxMessage, PublishConfirm, RunUpdate
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link, Notice
@@ -129,7 +129,7 @@ def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> Non
     snapshot = engine.store.read(ticket.run, [ticket.link])
     [link] = snapshot.links
     if (link.state, link.epoch) == ("QUEUED", ticket.epoch) and link.outbox.send_failures >= MAX_SEND_FAILURES:
-        advice = f"Its message cannot be made: {failure.summary}. Fix the cause, then resume the run."
+        advice = f"Its message cannot be sent: {failure.summary}. Fix the cause, then resume the run."
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
         event = encrypt_event(engine, Event("parked", current_user(), clean_text(advice), link=link.name, error=error))
         parked = replace(move_to(link, "PARKED"), parked_by="unsendable", error=event.error)
@@ -173,7 +173,10 @@ def send_notices(
             if notice.kind == "state":
                 told_state = engine.publisher.store_run_result(run_id)
             elif notice.kind == "used results":
-                _drop_used_results(engine, run_id, notice.subject)
+                blobs = engine.store.drop_used_results(run_id, notice.subject, _blobs_of, engine.settings.grace)
+                send_notices(engine, run_id, blobs, on_failure=on_failure)
+            elif notice.kind == "blobs":
+                _delete_blobs(engine, notice.subject.split())
             elif notice.kind in follow_ups.KINDS:
                 for changes in follow_ups.follow_up(engine, run_id, notice):
                     pass_on(engine, changes)
@@ -202,8 +205,11 @@ def send_notices(
     return len(given)
 
 
-def _drop_used_results(engine: Engine, run_id: str, reader: str) -> None:
-    for header in headers_of(tuple(engine.store.drop_used_results(run_id, reader))):
-        if engine.codec.blobs and "blob" in header:
-            with suppress(CheckpointError):  # pruning removes what is left
-                engine.codec.blobs.delete(header["blob"])
+def _delete_blobs(engine: Engine, names: list[str]) -> None:
+    for name in names:
+        if engine.codec.blobs:  # or else pruning removes them, once the setting is back
+            engine.codec.blobs.delete(name)
+
+
+def _blobs_of(values: list[bytes]) -> list[str]:
+    return [header["blob"] for header in headers_of(tuple(values)) if "blob" in header]

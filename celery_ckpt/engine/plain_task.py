@@ -17,9 +17,19 @@ Ending = Literal["SUCCESS", "FAILURE", "IGNORED"]
 
 
 def record_plain_task(
-    engine: Engine, ticket: Ticket, worker: str, ending: Ending, value: Any, serializer: str = "json"
+    engine: Engine,
+    ticket: Ticket,
+    worker: str,
+    ending: Ending,
+    value: Any,
+    serializer: str = "json",
+    *,
+    lost: str | None = None,
 ) -> None:
-    """Claim a plain task's link and commit how it ended. `value` is its result or its error."""
+    """Claim a plain task's link and commit how it ended. `value` is its result or its error.
+
+    `lost` says why a result has not come.
+    """
     # If this process dies between the two writes, the task has run, and a person decides.
     parks = TaskOptions(on_crash="park")
     wanted = new_claim(engine, ticket, uuid.uuid4().hex, worker, parks, has_run=True)
@@ -28,7 +38,7 @@ def record_plain_task(
     if attempt is None:
         return
     if ending == "SUCCESS":
-        attempt.finish(_success_outcome(attempt, value, serializer), in_task=True)
+        attempt.finish(_lost(attempt, lost) if lost else _success_outcome(attempt, value, serializer), in_task=True)
     elif ending == "FAILURE":
         attempt.finish(error_outcome("FAILURE", "failed", attempt.link, value), in_task=True)
     else:
@@ -40,6 +50,10 @@ def _success_outcome(attempt: Attempt, value: Any, serializer: str) -> Outcome:
     try:
         stored = attempt.engine.codec.encode(value, serializer)[0]
     except UnstorableValue as error:
-        problem = UnstorableValue(f"The result cannot be stored: {error}", run_id=attempt.run_id, link=link.name)
-        return error_outcome("FAILURE", "failed", link, problem, result_lost=True)
+        return _lost(attempt, str(error))
     return Outcome(state="SUCCESS", event=Event("committed", link.worker or "", "as a plain task"), result=stored)
+
+
+def _lost(attempt: Attempt, why: str) -> Outcome:
+    problem = UnstorableValue(f"The result cannot be stored: {why}", run_id=attempt.run_id, link=attempt.link.name)
+    return error_outcome("FAILURE", "failed", attempt.link, problem, result_lost=True)

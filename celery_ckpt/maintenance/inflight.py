@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from celery_ckpt.model.commands import PublishConfirm
 from celery_ckpt.model.ticket import ANY_STORE, Ticket
 
+_NEXT_TO_START = 200
+
 
 @dataclass
 class InFlightMessage:
@@ -65,6 +67,14 @@ class InFlight:
     def messages(self) -> list[InFlightMessage]:
         """Return the messages that are held now."""
         return list(self._held.copy().values())
+
+    def to_report(self) -> list[InFlightMessage]:
+        """Return the messages that wait or run here, and those that were given back and may be next to start."""
+        held = self.messages()
+        # Behind a long link, a whole backlog can pass through. The pool takes them in order.
+        given_back = [message.holder for message in held if not message.waiting and message.pid is None]
+        far_back = set(given_back[_NEXT_TO_START:])
+        return [message for message in held if message.holder not in far_back]
 
     def take_confirms(self, limit: int) -> list[PublishConfirm]:
         """Remove and return about `limit` of the publish confirms that the pool has left."""

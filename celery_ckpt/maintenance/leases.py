@@ -49,19 +49,20 @@ class LeaseKeeper:
         return more
 
     def _heartbeat(self) -> Heartbeat:
-        # Marks first: a mark must never be reported ahead of a message that came before it.
-        marks: dict[str, float] = {}
+        # Arrivals first: a lane's mark must never be reported ahead of a message that came before it.
+        arrivals: dict[str, list[float]] = {}
         for ticket in filter(self._is_ours, self._in_flight.take_received()):
-            marks[ticket.lane] = max(ticket.stamp, marks.get(ticket.lane, 0.0))
-        held = self._in_flight.messages() + [event.message for event in self._in_flight.events.copy()]
+            arrivals.setdefault(ticket.lane, []).append(ticket.stamp)
+        held = self._in_flight.to_report() + [event.message for event in self._in_flight.events.copy()]
         waiting = (message.tickets[0] for message in held if message.waiting)
         return Heartbeat(
             # Whatever store a ticket names: only a link that was claimed here has this holder.
             holders={message.holder: message.tickets for message in held},
             waiting=tuple(filter(self._is_ours, waiting)),
-            marks=marks,
+            arrivals=arrivals,
             lease=self._engine.settings.lease,
             probe_after=self._engine.settings.resend_after,
+            slack=self._engine.settings.order_slack,
         )
 
     def _is_ours(self, ticket: Ticket) -> bool:

@@ -24,7 +24,8 @@ class Sweeper:
         self._note_tasks_at = 0.0
         self._format_1_pulse: list[object] = []  # as last seen
         self._look_for_old_at = 0.0
-        self._marks: dict[str, tuple[float, float]] = {}  # lane: its mark, and when that can be trusted
+        # For each lane, a mark that can be trusted, and a later one with the time from which it can be.
+        self._marks: dict[str, tuple[float, float, float]] = {}
 
     def sweep(self) -> bool:
         """Send the messages that are due, and resend lost messages. Return whether more work is waiting."""
@@ -79,14 +80,15 @@ class Sweeper:
         engine, now = self._engine, time.monotonic()
         # A message sent before the mark has left the broker. Its worker gets a few heartbeats to say so.
         fresh = (lane.mark, now + max(1.0, 3 * engine.settings.heartbeat_interval))
-        mark, trusted_at = self._marks.setdefault(lane.name, fresh)
-        lost = 0
+        mark, later, trusted_at = self._marks.setdefault(lane.name, (0.0, *fresh))
         if now >= trusted_at:
-            lost = engine.store.resend_overtaken(lane.name, mark, BATCH, self._turns)
+            mark = later
+            self._marks[lane.name] = (mark, *fresh)
+        lost = 0
+        if mark and lane.credit > 0:
+            lost = engine.store.resend_overtaken(lane.name, mark - engine.settings.order_slack, BATCH, self._turns)
         if lost:
             log.warning("Resending %d lost messages to %s.", lost, lane.name)
         elif engine.store.resend_probe(lane.name, outbox.backoff(engine, lane.probes), self._turns):
-            log.info("Nothing was taken from %s lately. Resending one message as a probe.", lane.name)
-        if now >= trusted_at and lost < BATCH:
-            self._marks[lane.name] = fresh
+            log.info("Nothing was taken from %s in order lately. Resending one message as a probe.", lane.name)
         return lost == BATCH

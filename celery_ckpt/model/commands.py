@@ -1,7 +1,7 @@
 """Defines what the engine asks of a store, and what it gets back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
@@ -94,6 +94,7 @@ class Submission:
     delivery: str | None = None
     named: bool = False
     trace: str | None = None
+    trace_state: str | None = None
     retention: float | None = None
     context: bytes | None = None
     continuations: Mapping[str, bytes] = field(default_factory=dict)
@@ -349,6 +350,7 @@ class Heartbeat:
 
     holders: Mapping[str, tuple[Ticket, ...]]  # renew the lease of each that has one
     waiting: tuple[Ticket, ...]  # messages that wait in the worker, and are not lost
-    marks: Mapping[str, float]  # for each lane, the latest stamp received since the last heartbeat
+    arrivals: Mapping[str, Sequence[float]]  # for each lane, the stamps received since the last heartbeat
     lease: float
     probe_after: float
+    slack: float

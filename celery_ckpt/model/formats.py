@@ -257,6 +257,7 @@ RUN = StoredForm(
     # Format 1 lacks these.
     format=Field("format", 1, int),
     context=Field("context", None),
+    trace_state=Field("trace_state", None),
     told=Field("told", (), _names),
     trusted_since=Field("trusted_since", None),
     plan_version=Field("plan_version", 0),
@@ -318,7 +319,7 @@ BOUNDARY = StoredForm(
     extra="extra",
 )
 
-LANE = StoredForm(Lane, name="name", mark="mark", probes="probes", probe_at="probe_at")
+LANE = StoredForm(Lane, name="name", mark="mark", probes="probes", probe_at="probe_at", credit="credit")
 
 RESTORE_MARK = StoredForm(RestoreMark, at="at", who="who", is_set="is_set")
 

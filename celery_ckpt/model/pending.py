@@ -81,6 +81,7 @@ _FORM = StoredForm(
         event=Field("event", load=EVENT.load),
         named="named",
         trace="trace",
+        trace_state=Field("trace_state", None),
         retention="retention",
         context="context",
         continuations=Field("continuations", load=dict),

@@ -34,6 +34,7 @@ NoticeKind = Literal[
     "success",
     "stop",
     "used results",
+    "blobs",  # are to be deleted. The subject has their names, with spaces between
     "idle",  # nothing of a `watched` run is running or queued
     "child",  # a link, or the whole run, has news for its child run
     "parent",  # the run has become a child, and its parent may have been cancelled meanwhile
@@ -343,6 +344,7 @@ class RunRecord:
     fused: Mapping[str, str] = field(default_factory=dict)
     named: bool = False  # its id was the caller's, and stays taken when it is pruned
     trace: str | None = None  # the W3C traceparent under which it was submitted
+    trace_state: str | None = None  # and its tracestate
     retention: float | None = None
     pruned: Literal["begun", "done"] | None = None
     format: int = 1
@@ -490,12 +492,13 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Lane:
-    """One queue at one priority: a broker hands out its messages in the order that they were sent."""
+    """One queue at one priority, whose messages most brokers hand out in the order that they were sent."""
 
     name: str
     mark: float = 0.0  # the stamp of the latest message that a worker received
     probes: int = 0  # probes sent since then
     probe_at: float = 0.0
+    credit: int = 0  # how many overtaken messages may be resent
 
 
 @dataclass(frozen=True)

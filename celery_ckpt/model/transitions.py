@@ -244,6 +244,7 @@ def new_run(submission: Submission) -> RunRecord:
         updated_at=0.0,
         named=submission.named,
         trace=submission.trace,
+        trace_state=submission.trace_state,
         retention=submission.retention,
         format=FORMAT,
         context=submission.context,

@@ -62,6 +62,8 @@ def check_runs(app: App) -> Report:
     for task in filter(is_checkpointed, app.tasks.values()):
         checked_options(task)
     limits_of(app)
+    if engine.codec.blobs:
+        engine.codec.blobs.check_bucket()
     for hazard in [*engine.store.backend.hazards(), *setting_hazards(app, engine.settings)]:
         (report.problems if hazard.certain else report.warnings).append(Finding(hazard.text))
     report.restored_at = restores.restored_at(app)

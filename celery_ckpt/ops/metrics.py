@@ -38,40 +38,34 @@ class MetricsCollector:
 
     def collect(self) -> Iterator["Metric"]:
         """Yield the current metrics."""
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+        from prometheus_client.core import Metric
 
         engine = engine_of(self._app)
         counts = engine.store.backend.counts()
+        # A scrape that sets its own `namespace`, as on Kubernetes, renames ours.
+        ours = dict.fromkeys(("namespace", "ckpt_namespace"), engine.settings.namespace)
 
-        def family(
-            kind: type[GaugeMetricFamily | CounterMetricFamily],
-            name: str,
-            meaning: str,
-            label: str,
-            values: dict[str, float],
-        ) -> "Metric":
-            made = kind(f"celery_ckpt_{name}", meaning, labels=["namespace", label])
+        def family(kind: str, name: str, meaning: str, label: str | None, values: dict[str, float]) -> Metric:
+            made = Metric(f"celery_ckpt_{name}", meaning, kind)
             for key, value in values.items():
-                made.add_metric([engine.settings.namespace, key], value)
+                sample = f"{made.name}_total" if kind == "counter" else made.name
+                made.add_sample(sample, ours | {label: key} if label else ours, value)
             return made
 
         by_state: dict[str, float] = {state: counts.get(state, 0) for state in RUN_STATES}
         crashes: dict[str, float] = {"requeued": counts.get("recoveries", 0), "stopped": counts.get("unrecovered", 0)}
         stuck: dict[str, float] = {state: _oldest_stuck(engine, state) for state in ("STARTED", "PARKED", "FAILURE")}
-        yield family(GaugeMetricFamily, "runs", "Runs in the store.", "state", by_state)
-        yield family(GaugeMetricFamily, "oldest_stuck_run_seconds", "For how long; 0 if none.", "state", stuck)
-        restored = GaugeMetricFamily("celery_ckpt_store_restored", "1 while it has the mark.", labels=["namespace"])
-        restored.add_metric([engine.settings.namespace], engine.store.backend.restore_mark().is_set * 1.0)
-        yield restored
+        yield family("gauge", "runs", "Runs in the store.", "state", by_state)
+        yield family("gauge", "oldest_stuck_run_seconds", "For how long; 0 if none.", "state", stuck)
+        restored = {"": float(engine.store.backend.restore_mark().is_set)}
+        yield family("gauge", "store_restored", "1 while it has the mark.", None, restored)
         # A store in which no deadline has ever passed is spared the search.
         overdue: dict[str, float] = {
             state: _count_overdue(engine, state) if counts.get(OVERDUE) else 0.0 for state in UNFINISHED
         }
-        yield family(GaugeMetricFamily, "overdue_runs", "Unfinished runs past their deadline.", "state", overdue)
-        yield family(CounterMetricFamily, "recoveries", "Attempts that vanished.", "outcome", crashes)
-        yield family(
-            GaugeMetricFamily, "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine)
-        )
+        yield family("gauge", "overdue_runs", "Unfinished runs past their deadline.", "state", overdue)
+        yield family("counter", "recoveries", "Attempts that vanished.", "outcome", crashes)
+        yield family("summary", "checkpoint_seconds", "For an attempt, in recent runs.", "quantile", _latency(engine))
 
 
 def exposition(app: App) -> bytes:

@@ -1,6 +1,5 @@
 """Exports and imports whole runs as JSON Lines. The lines are a stored format."""
 
-import codecs
 import gzip
 import io
 import json
@@ -234,9 +233,10 @@ def dump_line(line: Row) -> str:
 
 def load_lines(file: IO[bytes]) -> Iterator[tuple[int, Row]]:
     """Yield the number and the fields of each line that is not blank. Raise `InvalidExport` at a damaged one."""
-    text = _as_text(file)
+    text = None
     for number in count(1):
         try:
+            text = text or _as_text(file)
             raw = text.readline(_MAX_LINE)
             if not raw:
                 return
@@ -259,9 +259,8 @@ def _line_error(number: int, what: str) -> InvalidExport:
 def _as_text(file: IO[bytes]) -> IO[str]:
     stream = cast(io.BufferedReader, file) if hasattr(file, "peek") else io.BufferedReader(cast(io.RawIOBase, file))
     if stream.peek(2)[:2] == b"\x1f\x8b":
-        return gzip.open(stream, "rt", encoding="utf-8", errors="replace")
-    wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
+        stream = cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
 
 
 def _crc(line: Row) -> int:

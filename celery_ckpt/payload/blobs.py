@@ -1,5 +1,6 @@
 """Keeps the bodies of large values in any file system that fsspec knows."""
 
+import logging
 import os
 import re
 import uuid
@@ -8,9 +9,12 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnreadableValue
+from celery_ckpt.payload.filesystems import open_filesystem
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
+
+log = logging.getLogger("celery_ckpt")
 
 # A name comes from the store or an import, and must not lead out of the folder.
 _NAME = re.compile(r"[0-9a-f-]{36}/[0-9a-f]{32}")
@@ -21,20 +25,31 @@ class Blobs:
 
     def __init__(self, url: str) -> None:
         try:
-            import fsspec
             from fsspec.implementations.local import LocalFileSystem
         except ImportError:
             raise InvalidSetting(
                 "ckpt_blob_url needs celery_ckpt's `blobs` extra. Install it, or run: pip install fsspec"
             ) from None
-        self._url, self._open = url, fsspec.core.url_to_fs
+        self._url = url
         try:
-            system, root = self._open(url)
+            system, root = open_filesystem(url)
         except (ImportError, ValueError) as error:
             raise InvalidSetting(f"ckpt_blob_url cannot be used: {self._safe(error)}") from None
         self._local = isinstance(system, LocalFileSystem)
         # Fixed now, because a task may change the working directory.
         self._root = root.rstrip("/")
+        # An object store's paths start with the bucket. It has no folders, and making one would create the bucket.
+        self._bucket = "" if root.startswith("/") else root.partition("/")[0]
+
+    def check_bucket(self) -> None:
+        """Raise `InvalidSetting` if the bucket is known not to exist. A role may have no right to ask."""
+        try:
+            if self._bucket:
+                open_filesystem(self._url)[0].info(self._bucket)
+        except FileNotFoundError:
+            raise InvalidSetting(f"ckpt_blob_url names the bucket {self._bucket!r}, which does not exist.") from None
+        except Exception as error:
+            log.info("Could not look for the bucket of ckpt_blob_url: %s", self._safe(error))
 
     def write(self, folder: str, body: bytes) -> str:
         """Write a blob durably in a run's folder, and return its name."""
@@ -44,8 +59,9 @@ class Blobs:
                 system.makedirs(f"{self._root}/{folder}", exist_ok=True)
                 self._write_durably(name, body)
             else:
-                with suppress(OSError):  # object stores have no folders
-                    system.makedirs(f"{self._root}/{folder}", exist_ok=True)
+                if not self._bucket:
+                    with suppress(OSError):  # the write says what is wrong
+                        system.makedirs(f"{self._root}/{folder}", exist_ok=True)
                 system.pipe_file(f"{self._root}/{name}", body)
         return name
 
@@ -57,11 +73,18 @@ class Blobs:
         raise UnreadableValue(f"its blob {name!r} is not at ckpt_blob_url. Restore it, or rewind to its link.")
 
     def delete(self, name: str) -> None:
-        """Delete a blob, or a run's whole folder."""
-        with self._system() as system, suppress(FileNotFoundError):
-            if _NAME.fullmatch(name) or _NAME.fullmatch(f"{name}/{'0' * 32}"):
-                system.invalidate_cache()
+        """Delete a blob, or a run's whole folder. Raise `StoreUnavailable` if any of it stays."""
+        if not (_NAME.fullmatch(name) or _NAME.fullmatch(f"{name}/{'0' * 32}")):
+            return
+        with self._system() as system:
+            system.invalidate_cache()
+            with suppress(FileNotFoundError):
                 system.rm(f"{self._root}/{name}", recursive=True)
+            # S3's `rm` passes over what it may not delete, and `rm_file` says why.
+            system.invalidate_cache()
+            for left in system.find(f"{self._root}/{name}"):
+                with suppress(FileNotFoundError):
+                    system.rm_file(left)
 
     def names_in(self, folder: str) -> set[str]:
         """Return the names of the blobs in a run's folder."""
@@ -86,8 +109,7 @@ class Blobs:
     @contextmanager
     def _system(self) -> Iterator["AbstractFileSystem"]:
         try:
-            # fsspec keeps one for each process, and one that crossed a fork would hang.
-            yield self._open(self._url)[0]
+            yield open_filesystem(self._url)[0]
         except Exception as error:
             raise StoreUnavailable(f"Cannot use ckpt_blob_url: {self._safe(error)}. Check it and its rights.") from None
 

@@ -36,6 +36,10 @@ class NewerRun(UnknownRun):
     """The run needs a newer release. To this one's workers it is as good as absent."""
 
 
+# After a failover, the old primary may answer reads for ever, and only a new connection finds the new one.
+CONNECTION_LIFETIME = 60.0
+
+
 class Locked(StoreUnavailable):
     """Someone else has held a row's lock for longer than this call may wait. Nothing was written."""
 

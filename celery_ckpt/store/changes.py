@@ -24,7 +24,7 @@ from celery_ckpt.model.commands import (
     RunUpdate,
     Submission,
 )
-from celery_ckpt.model.records import Event, Link, RunRecord, Snapshot, ValueKey
+from celery_ckpt.model.records import Event, Link, Notice, RunRecord, Snapshot, ValueKey
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import queries, results
@@ -150,12 +150,20 @@ class RunChanges:
         while links := [link for link in self._read_link(run_id, name).links if not link.spent]:
             self._apply(RunWrite(run_id=run_id, moves=((links[0], replace(links[0], spent=True)),)))
 
-    def drop_used_results(self, run_id: str, reader: str) -> list[bytes]:
-        """Drop the `ckpt_keep_result=False` results that a link was the last to need. Return those that are small."""
+    def drop_used_results(
+        self, run_id: str, reader: str, blobs_of: Callable[[list[bytes]], list[str]], grace: float
+    ) -> Sequence[Notice]:
+        """Drop the `ckpt_keep_result=False` results that a link was the last to need.
+
+        Return the notice that is stored with that, if they have blobs to delete.
+        """
         while True:
             write, small = self.backend.read_run(run_id, partial(results.find_used_results, reader=reader))
-            if not write.moves or self._apply(write):
-                return small
+            if not write.moves:
+                return ()
+            names = " ".join(blobs_of(small))
+            if change := self._apply(replace(write, notices=(("blobs", names),), grace=grace) if names else write):
+                return change.notices
 
     def inputs(self, run_id: str, link: Link) -> Inputs:
         """Return a link's arguments and the results before them, whatever their size."""

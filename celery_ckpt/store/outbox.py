@@ -11,6 +11,7 @@ from functools import partial
 
 from celery_ckpt.errors import RunPruned, StoreRefused
 from celery_ckpt.model.commands import Heartbeat, OutboxMessage, PublishConfirm
+from celery_ckpt.model.lanes import record_arrivals
 from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import renew_lease, schedule_send
@@ -47,17 +48,15 @@ class Outbox(RunChanges):
             )
             return schedule_send(link, now + beat.lease) if in_outbox and (*key, link.epoch) in waiting else None
 
-        def heard(mark: float, lane: Lane, now: float) -> Lane:
-            return replace(lane, mark=max(lane.mark, mark), probes=0, probe_at=now + beat.probe_after)
-
         tickets = [ticket for held in beat.holders.values() for ticket in held]
         keys = {(ticket.run, ticket.link) for ticket in tickets}
         for run in self.backend.records({ticket.run for ticket in tickets if ticket.fuse}):
             keys |= {(run.id, link) for holder, link in run.fused.items() if holder in beat.holders}
         self._update_links(keys, renewed, turns or Turns())
-        self._add_lanes(beat.marks)
-        for name, mark in beat.marks.items():
-            self.backend.change_lane(name, partial(heard, mark))
+        self._add_lanes(beat.arrivals)
+        for name, stamps in beat.arrivals.items():
+            heard = partial(record_arrivals, stamps=stamps, slack=beat.slack, probe_after=beat.probe_after)
+            self.backend.change_lane(name, heard)
         return began
 
     def lapsed(self, limit: int, turns: Turns | None = None) -> list[tuple[str, Link]]:
@@ -151,8 +150,17 @@ class Outbox(RunChanges):
         return self.backend.overdue_lanes()
 
     def resend_overtaken(self, lane: str, sent_before: float, limit: int, turns: Turns | None = None) -> int:
-        """Make overdue links that were sent before a time due at once. Return how many there were."""
-        return self._resend(lane, sent_before, limit, turns or Turns())
+        """Make overdue links that were sent before a time due at once, within the lane's credit. Return how many."""
+        wanted, granted = len(self.backend.overdue(lane, sent_before, limit, ())), 0
+
+        def spent(found: Lane, _now: float) -> Lane | None:
+            nonlocal granted
+            granted = min(wanted, found.credit)
+            return replace(found, credit=found.credit - granted) if granted > 0 else None
+
+        if not (wanted and self.backend.change_lane(lane, spent)):
+            return 0
+        return self._resend(lane, sent_before, granted, turns or Turns())
 
     def resend_probe(self, lane: str, next_probe_after: float, turns: Turns | None = None) -> bool:
         """Make the longest overdue link due at once, if it is time for the lane's next probe."""

@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from celery import bootsteps, signals
-from kombu.asynchronous.timer import Entry
 
 from celery_ckpt.adapter import compat, monitors, shutdown
-from celery_ckpt.adapter.apps import engine_of, observe, start_worker_engine
+from celery_ckpt.adapter.apps import observe, start_worker_engine
 from celery_ckpt.adapter.catalog import checked_options, limits_of
-from celery_ckpt.adapter.compat import Consumer, TracedTask, Worker
+from celery_ckpt.adapter.compat import TracedTask, Worker
 from celery_ckpt.adapter.protocols import App
 from celery_ckpt.appdb.lookup import close_old_django_connections, leave_django_pools_to_the_parent
 from celery_ckpt.engine.core import Engine, log
@@ -28,9 +27,8 @@ from celery_ckpt.model.commands import Change
 from celery_ckpt.model.names import is_name
 from celery_ckpt.planner.links import is_checkpointed
 from celery_ckpt.store.factory import open_store
-from celery_ckpt.worker.request import in_flight_of, requests
-
-PREFETCH_LEASES = 4
+from celery_ckpt.worker.prefetched import Prefetched
+from celery_ckpt.worker.request import in_flight_of
 
 
 class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -41,7 +39,7 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Worker, **kwargs: object) -> None:
         super().__init__(worker, **kwargs)
         self._engine: Engine
-        shutdown.reset()
+        shutdown.reset(shared=compat.has_children(worker))
         leave_django_pools_to_the_parent()
         # `close` comes only when the event loop next wakes, which can be a second after the signal.
         signals.worker_shutting_down.connect(_begin_shutdown)
@@ -54,6 +52,8 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
                 raise InvalidSetting("A worker cannot recover links while task_always_eager is set. Turn it off.")
             self._engine = start_worker_engine(worker.app)
             self._engine.databases.pending_tables()
+            if self._engine.codec.blobs:
+                self._engine.codec.blobs.check_bucket()
             self._engine.restore_watch.open()
             self._engine.store.identity()
         except StoreUnavailable as error:
@@ -119,30 +119,6 @@ class Recovery(bootsteps.StartStopStep):  # type: ignore[misc]
         shutdown.begin()
 
 
-class Prefetched(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Looks after messages that wait in this worker for a slot."""
-
-    requires = ("celery.worker.consumer.connection:Connection",)
-    _timer: Entry | None = None
-
-    def start(self, consumer: Consumer) -> None:
-        """Start the timer that gives long-waiting messages back to RabbitMQ."""
-        # RabbitMQ closes the channel over a message that waits out `consumer_timeout` behind a long link.
-        if consumer.connection.transport.driver_type == "amqp":
-            lease = engine_of(consumer.app).settings.lease
-            self._timer = consumer.timer.call_repeatedly(
-                lease, _requeue_prefetched, (consumer, PREFETCH_LEASES * lease)
-            )
-
-    def stop(self, consumer: Consumer) -> None:
-        """Let others resend the waiting messages, because the broker was lost or the worker is shutting down."""
-        if self._timer is not None:
-            self._timer.cancel()
-        in_flight_of(consumer.app).forget_waiting()
-
-    shutdown = stop
-
-
 def _with_fresh_connections(sweep: Callable[[], bool]) -> bool:
     # A result backend may use Django's database, whose connections only a task's end would renew.
     close_old_django_connections()
@@ -151,21 +127,6 @@ def _with_fresh_connections(sweep: Callable[[], bool]) -> bool:
 
 def _begin_shutdown(**_: object) -> None:
     shutdown.begin()
-
-
-def _requeue_prefetched(consumer: Consumer, timeout: float) -> None:
-    """Give back the messages that have waited too long for a slot.
-
-    The request stays in the pool's queue. Of it and the copy that the broker now hands out, one will claim.
-    """
-    for request in list(requests):
-        if request.waited_for() <= timeout:
-            continue
-        if not compat.is_rate_limited(consumer, request.type):
-            request.reject(requeue=True)
-        elif not request.lone:
-            # Each copy would spend a token of the rate limit. The store resends it if this worker dies.
-            request.acknowledge()
 
 
 def register(app: App) -> None:

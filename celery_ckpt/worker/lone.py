@@ -71,6 +71,7 @@ def create_lone_run(
     )
     ignored = task.ignore_result if request.get("ignore_result") is None else request["ignore_result"]
     continuation = continuation_of({**request, "task": task.name, "ignore_result": ignored})
+    trace, trace_state = telemetry.submission_span(ticket.run, request)
     submission = partial(
         Submission,
         plan=Plan((link,), {link.name: encode_call(engine.codec, args, kwargs, serializer)}, link.name),
@@ -79,7 +80,8 @@ def create_lone_run(
         event=Event("submitted", clean_text(str(request.get("origin") or ""))),
         delivery=delivery,
         context=contexts_of(engine).encode(request),
-        trace=telemetry.submission_span(ticket.run, request.get("traceparent")),
+        trace=trace,
+        trace_state=trace_state,
         continuations={delivery: engine.codec.encode(continuation, serializer)[0]},
     )
     return _find_or_create_run(engine, tickets, lambda run_id: submission(run_id=run_id))

@@ -85,6 +85,12 @@ class LinkRequest(compat.WorkerRequest):
         waiting = self._in_flight_message and self._in_flight_message.waiting and not self.acknowledged and not self.eta
         return time.monotonic() - self._received_at if waiting else 0.0
 
+    def let_go(self) -> None:
+        """Acknowledge the waiting message, and stop telling the store that it is here. It may still run here."""
+        self.acknowledge()
+        if self._in_flight_message:
+            self._in_flight_message.waiting = False
+
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         """Note which child has begun the task."""
         if self._in_flight_message:

@@ -68,7 +68,7 @@ def test_in_redis_they_stay_where_they_were_written(store):  # noqa: F811
     with store.backend.server.client() as client:
         for place in places:
             client.hset(*place, json.dumps(json.loads(client.hget(*place)) | LATER))
-        driving.beat(store, marks={"lane": 1.0})
+        driving.beat(store, arrivals={"lane": [1.0]})
         driving.run_link(store, "a"), driving.run_link(store, "b")
         assert len(store.history("run")) == 5
         assert [json.loads(client.hget(*place))["later"] for place in places] == [LATER["later"]] * len(places)

@@ -69,6 +69,7 @@ def test_a_damaged_or_cut_file_imports_no_part_of_a_run_and_names_the_line(lab, 
             assert f"Line {place + 1}:" in lab.cli("import", "-", input="".join(harmed), code=1)
     assert lab.cli("ls", "--json") == []
     assert "1 whole runs before it were imported" in lab.cli("import", "-", input="".join(lines[:-1]), code=1)
+    assert "Line 1: it is cut off" in lab.cli("import", "-", input=gzip.compress(lines[0].encode())[:12], code=1)
     lab.app.conf.ckpt_namespace = "other"
     assert "keys would change" in lab.cli("import", exported[0], code=1)
 
@@ -76,7 +77,10 @@ def test_a_damaged_or_cut_file_imports_no_part_of_a_run_and_names_the_line(lab, 
 FORMS = [
     lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     lambda text: text.encode("utf-16"),
+    lambda text: text.encode("utf-16-le"),
+    lambda text: text.encode("utf-32"),
     lambda text: gzip.compress(text.encode()),
+    lambda text: gzip.compress(text.encode("utf-16")),
     lambda text: "\n".join(
         json.dumps(json.loads(line), sort_keys=True, ensure_ascii=False) for line in text.splitlines()
     ).encode(),

@@ -2,7 +2,7 @@
 
 import logging
 
-from opentelemetry import trace
+from opentelemetry import context, propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -60,20 +60,29 @@ def test_metrics_come_from_the_store(lab, runs, monkeypatch):
     registry.register(MetricsCollector(lab.app))
 
     def figure(name, **labels):
-        return registry.get_sample_value(f"celery_ckpt_{name}", {"namespace": lab.engine.settings.namespace, **labels})
+        labels |= dict.fromkeys(("namespace", "ckpt_namespace"), lab.engine.settings.namespace)
+        return registry.get_sample_value(f"celery_ckpt_{name}", labels)
 
     assert [figure("runs", state=state) for state in ("SUCCESS", "FAILURE", "PARKED", "STARTED")] == [2, 2, 3, 0]
     assert [figure("recoveries_total", outcome=outcome) for outcome in ("requeued", "stopped")] == [1, 1]
     assert figure("oldest_stuck_run_seconds", state="FAILURE") > figure("oldest_stuck_run_seconds", state="PARKED") > 0
     assert figure("checkpoint_seconds", quantile="0.99") >= figure("checkpoint_seconds", quantile="0.5") > 0
-    assert "celery_ckpt_runs{" in lab.cli("metrics")
+    assert figure("store_restored") == 0
+    assert "# TYPE celery_ckpt_checkpoint_seconds summary\n" in lab.cli("metrics")
 
 
+@on_each_store
 def test_one_trace_goes_on_across_a_resume(lab, monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
-    fails_then_crashes_then_works(lab)
+    sender = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01", "tracestate": f"one=1,two={'2' * 200}"}
+    token = context.attach(propagate.extract(sender))
+    try:
+        fails_then_crashes_then_works(lab)
+    finally:
+        context.detach(token)
+    assert {span.context.trace_state.to_header() for span in exporter.get_finished_spans()} == {sender["tracestate"]}
     submit, *attempts = exporter.get_finished_spans()
     assert {(span.context.trace_id, span.parent.span_id) for span in attempts} == {
         (submit.context.trace_id, submit.context.span_id)

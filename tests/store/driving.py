@@ -112,12 +112,11 @@ def act(store, action, *arguments, run_id="run"):
     return store.update_run(decide(store, action, *arguments, run_id=run_id), LONG)
 
 
-def beat(store, holders=None, waiting=(), marks=None, lease=LONG, probe_after=LONG):
+def beat(store, holders=None, waiting=(), arrivals=None, lease=LONG, probe_after=LONG):
     holders = {**(holders or {}), **{f"waiting {number}": ticket for number, ticket in enumerate(waiting)}}
     holders = {holder: (held,) for holder, held in holders.items()}
-    return store.heartbeat(
-        Heartbeat(holders=holders, waiting=tuple(waiting), marks=marks or {}, lease=lease, probe_after=probe_after)
-    )
+    timings = {"lease": lease, "probe_after": probe_after, "slack": 0.0}
+    return store.heartbeat(Heartbeat(holders=holders, waiting=tuple(waiting), arrivals=arrivals or {}, **timings))
 
 
 def mark_sent(store, name, run_id="run", resend_after=0.0, lane="lane"):

@@ -112,12 +112,28 @@ def test_only_overdue_links_sent_before_the_mark_are_resent(store):
     create(store, "behind")
     mark_sent(store, "a", "behind")
     mark = link(store, "a", "behind").outbox.sent_at
-    beat(store, marks={"lane": mark})
-    beat(store, marks={"lane": mark - 100})
+    beat(store, arrivals={"lane": [mark]})
     assert {lane.name: lane.mark for lane in store.overdue_lanes()} == {"lane": mark, "other": 0}
     assert store.resend_overtaken("lane", mark, 10) == 1
     [message] = store.take_due(10, LONG)
     assert (message.run_id, message.link.outbox.sends, message.link.lane) == ("lost", 1, "lane")
+
+
+def test_only_arrivals_in_order_let_overtaken_links_be_resent(make_store):
+    store, other = make_store(), make_store()
+    for number in range(10):
+        create(store, f"run {number}")
+        mark_sent(store, "a", f"run {number}")
+    mark = store.backend.now() + 1
+
+    def resent(*stamps):
+        beat(store, arrivals={"lane": stamps})
+        return [sweeper.resend_overtaken("lane", mark, 100) for sweeper in (store, other)]
+
+    assert resent(mark, mark - 100) == resent(mark + 1) == [0, 0]
+    assert [lane.mark for lane in store.overdue_lanes()] == [mark + 1]
+    assert resent(mark + 2) == [4, 0]
+    assert resent(mark + 3, mark + 4) == [6, 0]
 
 
 def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):
@@ -132,7 +148,7 @@ def test_probes_go_one_at_a_time_in_rotation_until_a_worker_is_heard(store):
     assert sorted(probed) == ["x", "y", "z"]
     assert [lane.probes for lane in until(store.overdue_lanes)] == [3]
 
-    beat(store, marks={"lane": 1.0})
+    beat(store, arrivals={"lane": [1.0]})
     assert [lane.probes for lane in store.overdue_lanes()] == [0]
     assert not store.resend_probe("lane", 0)
 

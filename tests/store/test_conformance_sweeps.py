@@ -98,6 +98,7 @@ def test_a_damaged_run_costs_no_other_its_renewal_its_recovery_or_its_resend(sto
     beat(store, {run_id: held[run_id] for run_id in ("sick", "renewed")})
     turns = patient()
     assert [run_id for _ in range(2) for run_id, _ in store.lapsed(1, turns)][-1:] == ["lapsed"]
+    beat(store, arrivals={"lane": [store.backend.now()]})
     assert [store.resend_overtaken("lane", store.backend.now(), 1) for _ in range(3)] == [1, 1, 0]
 
 
@@ -155,7 +156,7 @@ def test_a_run_whose_writes_are_refused_costs_no_other_its_renewal_its_timer_or_
         start(store, "a", run_id, lease=0, holder=run_id)
         mark_sent(store, "sent", run_id)
     with refused(store, "sick"):
-        beat(store, held)
+        beat(store, held, arrivals={"lane": [store.backend.now()]})
         assert [run_id for run_id, _ in store.lapsed(BATCH)] == ["sick"]
         assert store.resend_overtaken("lane", store.backend.now(), BATCH) == 1
         caplog.clear()

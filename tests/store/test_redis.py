@@ -51,6 +51,7 @@ def test_nothing_scans_nothing_expires_and_a_finished_run_leaves_no_timer(on_ser
     assert due_runs(store) == ["run"]
     mark_sent(store, "a")
     assert store.overdue_lanes()
+    beat(store, arrivals={"lane": [4e9]})
     assert store.resend_overtaken("lane", 4e9, 10) == 1
     run_link(store, "a", "FAILURE")
     act(store, actions.resume)

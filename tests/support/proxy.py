@@ -36,6 +36,10 @@ class Proxy:
         """What a client sends, in turn, to commit a link."""
         return (b"committed", b"COMMIT") if store in ("mariadb", "mysql") else (b"committed",)
 
+    def move_to(self, port):
+        """As a DNS name does: new connections go there, and open ones stay."""
+        self._target = ("127.0.0.1", port)
+
     def release(self):
         self._released.set()
 

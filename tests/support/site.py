@@ -20,6 +20,7 @@ from tests.support.tasks import make_app
 from tests.support.waiting import TIMEOUT, until
 
 ROOT = Path(__file__).parents[2]
+APP = "tests.support.worker_app"
 LEASE = 2.0
 SWEEP = 0.25
 NO_RESENDS = {"ckpt_lease": 3600, "ckpt_resend_after": 3600}
@@ -42,12 +43,13 @@ class Site:
         self.store = self.engine.store
         self.workers = []
         self.fuse = False
+        self.module = APP
 
     def environment(self, **conf):
         return {**os.environ, "TEST_FOLDER": str(self.folder), "TEST_CONF": json.dumps(self.conf | conf)}
 
     def celery(self, *arguments):
-        return [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments]
+        return [sys.executable, "-m", "celery", "-A", self.module, *arguments]
 
     def command(self, *arguments, **conf):
         """Runs `celery ...` to its end, and gives its exit code and its two streams."""
@@ -62,7 +64,7 @@ class Site:
         name = f"w{len(self.workers)}@test"
         quiet = ["--without-mingle", "--without-heartbeat", *([] if gossip else ["--without-gossip"])]
         command = self.celery("worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency, *quiet, *options)
-        kind = LocalProcess if pool == "gevent" else ForkedCelery
+        kind = LocalProcess if pool == "gevent" or self.module != APP else ForkedCelery
         process = kind(name, command, self.folder / f"{name}.log", cwd=ROOT, env=self.environment(**conf))
         self.workers.append(CeleryTestWorker(process.start(), self.app))
         return self.workers[-1]

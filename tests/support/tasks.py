@@ -109,6 +109,10 @@ def make_app(conf, out):
     def count(self, number):
         return number + 1
 
+    def repeat(self, text, times):
+        out.record(self.name.removeprefix("tests."), times=times)
+        return text * times
+
     def retrying(self, value, times, style="raise", **options):
         out.record("retrying", value=value, retries=self.request.retries, key=self.ckpt.key, via=_queue(self))
         if self.request.retries >= times:
@@ -163,7 +167,7 @@ def make_app(conf, out):
         def on_failure(self, exc, task_id, args, kwargs, einfo):
             out.record("on_failure")
 
-    for function in (work, produce, show, count, retrying, misuse):
+    for function in (work, produce, show, count, repeat, retrying, misuse):
         task(function.__name__, function)
     task("careful", work, ckpt_on_crash="park")
     task("careful_producer", produce, ckpt_on_crash="park")
@@ -176,6 +180,7 @@ def make_app(conf, out):
     task("literal", produce, serializer="literal")
     task("disabled", count, ckpt_enabled=False)
     task("plain", count, base=app.Task)
+    task("plain_repeat", repeat, base=app.Task)
     add_canvas_tasks(app, task, tasks, out)
     add_habit_tasks(app, task, tasks, out)
     add_lifecycle_tasks(app, task, out)

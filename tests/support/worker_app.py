@@ -8,6 +8,7 @@ import signal
 import time
 
 from celery import signals
+from kombu import Queue
 
 from celery_ckpt import Run
 from celery_ckpt.engine import attempt, faults
@@ -22,6 +23,9 @@ app, _ = make_app(json.loads(os.environ["TEST_CONF"]), out)
 
 if how := app.conf.get("test_tenants"):
     add_tenants(app, how)
+
+if arguments := app.conf.get("test_queue_arguments"):
+    app.conf.task_queues = [Queue(app.conf.task_default_queue, queue_arguments=arguments)]
 
 if app.conf.get("test_no_pauses"):
     attempt.FRESH_ANSWER = math.inf  # so that a busy machine makes the round trips of an idle one

@@ -140,7 +140,7 @@ def test_a_router_sees_large_arguments_and_one_that_raises_parks_the_run(make_si
     assert result(chain(site.tasks.produce.s("large"), site.tasks.show.s()).delay()).startswith("'xxx")
 
     run = chain(site.tasks.count.s(1), site.tasks.show.s()).delay()
-    with pytest.raises(RunParked, match=r"link 'show'.*message cannot be made: TypeError"):
+    with pytest.raises(RunParked, match=r"link 'show'.*message cannot be sent: TypeError"):
         result(run)
     run.skip("show", value="by hand")
     assert result(run) == "by hand"

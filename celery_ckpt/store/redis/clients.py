@@ -1,5 +1,6 @@
 """Makes a redis-py client from a URL: plain, TLS, Sentinel or Cluster."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 from urllib.parse import urlsplit
@@ -9,9 +10,11 @@ from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode
 from redis.connection import parse_url
 from redis.retry import Retry
+from typing_extensions import override
 
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
+from celery_ckpt.store.backend import CONNECTION_LIFETIME
 
 # Keyword arguments for a client, from the URL and from ckpt_store_options.
 ClientOptions = dict[str, Any]
@@ -28,6 +31,10 @@ _SCHEMES = {
     "redis+cluster": ("cluster", False),
     "rediss+cluster": ("cluster", True),
 }
+# By their text: before Redis 7, an error inside a script loses its code.
+_FROM_A_REPLICA = ("against a read only", "Link with MASTER is down")
+# redis-py 8 refuses a 101st connection, where each calling thread needs one.
+_UNCAPPED: ClientOptions = {"max_connections": 2**31}
 _FORMS = (
     "Write it as redis://:password@host:6379/0, rediss://..., sentinel://host:26379/0;sentinel://other:26379 "
     "or redis+cluster://host:6379, with the password percent-encoded."
@@ -55,6 +62,29 @@ class Client(Protocol):
     close: Callable[[], None]
 
 
+class _FollowingPrimary(redis.Redis):
+    """A plain client whose address may come to name another server. Sentinel and Cluster clients are told of that."""
+
+    _connected_at = 0.0
+
+    @override
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        if time.monotonic() - self._connected_at > CONNECTION_LIFETIME:
+            self._reconnect()
+        send: Callable[..., Any] = super().execute_command
+        try:
+            return send(*args, **options)
+        except redis.ResponseError as error:
+            if not any(words in str(error) for words in _FROM_A_REPLICA):
+                raise
+        self._reconnect()
+        return send(*args, **options)  # a replica has written nothing
+
+    def _reconnect(self) -> None:
+        self._connected_at = time.monotonic()
+        self.connection_pool.disconnect(inuse_connections=False)
+
+
 def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
     """Return a name for the store that holds no secret, and a function that makes a client."""
     scheme = settings.store_url.partition("://")[0]
@@ -69,7 +99,7 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
 
     timeout = max(2.0, settings.lease / 3)
     options: ClientOptions = {"socket_connect_timeout": timeout, "socket_timeout": max(10.0, settings.lease)}
-    for found in (*reversed(parsed), settings.store_options):
+    for found in (_UNCAPPED, *reversed(parsed), settings.store_options):
         options.update(found)
     if tls:
         options["ssl"] = True
@@ -86,8 +116,9 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
         # The engine does the retrying, and a client should hear of an outage quickly.
         once: ClientOptions = {"retry": Retry(NoBackoff(), 0)}
         if kind == "plain":
-            return redis.Redis(*nodes[0], **once | options)
-        asking = {"socket_timeout": timeout, **once, **({"ssl": True} if tls else {})}
+            return _FollowingPrimary(*nodes[0], **once | options)
+        trust = {name: value for name, value in options.items() if tls and name.startswith("ssl")}
+        asking = {"socket_timeout": timeout, **_UNCAPPED, **once, **trust}
         manager = redis.Sentinel(
             nodes, sentinel["min_other_sentinels"] or 0, asking | (sentinel["sentinel_kwargs"] or {})
         )

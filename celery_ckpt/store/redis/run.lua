@@ -227,7 +227,10 @@ local function operate(operation)
     local problem = type(reply) == 'table' and reply.err or tostring(reply)
     return problem:find('^user_script') and {exact(now), false, record, problem} or redis.error_reply(problem)
   end
-  if not reply then return {exact(now), false, record} end
+  if not reply then
+    redis.call('HDEL', key, '') -- changes nothing, and fails on a replica, whose refusal may rest on old data
+    return {exact(now), false, record}
+  end
   -- A full server judges a script by its first write: it refuses one that adds, and lets one that deletes run on.
   if request.frees_room then
     redis.call('HDEL', key, '')

@@ -396,9 +396,8 @@ class SqlBackend(Backend):
         def lax(connection: sa.Connection) -> list[str]:
             return [name for name, query in self.database.lax_settings.items() if connection.scalar(sa.text(query))]
 
-        return [
-            Hazard(f"{self.database.label} can lose commits in a crash. Set {name}.") for name in self._run("read", lax)
-        ]
+        texts = [f"{self.database.label} can lose commits in a crash. Set {name}." for name in self._run("read", lax)]
+        return [Hazard(text) for text in (*texts, *self.database.known_bugs())]
 
     def _run(self, access: Access, work: Callable[[sa.Connection], T]) -> T:
         self.identity()

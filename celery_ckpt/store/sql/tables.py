@@ -63,7 +63,7 @@ runs = _table(
     *_optional(context=BYTES, told=sa.JSON, trusted_since=sa.Double, checked_at=sa.Double, damage=TEXT, extra=TEXT),
     *_optional(parent_run=NAME, parent_link=NAME, parent_task=NAME, places=sa.JSON, texts_above=sa.JSON),
     *_optional(exclusive=NAME, tolerated_in=sa.JSON, undo=WORD, deadline=sa.Double, on_deadline=WORD),
-    *_optional(resumed_at=sa.Double, redone_at=sa.Double, tags=BYTES, changed_minute=sa.Integer),
+    *_optional(resumed_at=sa.Double, redone_at=sa.Double, tags=BYTES, changed_minute=sa.Integer, trace_state=TEXT),
     *(
         sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
         for name in ("watched", "has_children", "undo_on_failure", "overdue")
@@ -149,6 +149,7 @@ events = _table(
 lanes = _table(
     "ckpt_lanes",
     *_required(namespace=WORD, name=LANE, mark=sa.Double, probes=sa.Integer, probe_at=sa.Double),
+    sa.Column("credit", sa.Integer, nullable=False, server_default="0"),
     sa.PrimaryKeyConstraint("namespace", "name"),
 )
 

@@ -1,12 +1,16 @@
 import os
 import uuid
+from pathlib import Path
 
 import kombu
 
 from tests.support.process import LocalProcess
-from tests.support.servers.base import Server, free_port, program
+from tests.support.servers.base import Server, free_port, missing
 
 CONSUMER_TIMEOUT = 8
+MAX_MESSAGE = 1024 * 1024  # as on SQS. Its own is 16 times that
+# Debian's is too old to have a delivery limit by default.
+_PROGRAMS = Path(__file__).parents[3] / ".tools/rabbitmq/bin"
 
 
 class RabbitMq(Server):
@@ -15,14 +19,16 @@ class RabbitMq(Server):
         self._epmd, self._epmd_port, self._node_port = None, free_port(), free_port()
 
     def command(self):
-        server = program("rabbitmq-server", "rabbitmq-server", ["/usr/lib/rabbitmq/bin"])
+        if not (server := _PROGRAMS / "rabbitmq-server").exists():
+            missing("RabbitMQ is not installed: micromamba create -y -p .tools/rabbitmq -c conda-forge rabbitmq-server")
         # Left to itself, Erlang starts a port mapper on every interface, which outlives it.
-        mapper = [program("epmd", "rabbitmq-server"), "-address", "127.0.0.1", "-port", self._epmd_port]
+        mapper = [_PROGRAMS / "epmd", "-address", "127.0.0.1", "-port", self._epmd_port]
         self._epmd = self._epmd or LocalProcess("epmd", mapper, self.folder / "epmd.log").start()
         (self.folder / "plugins").write_text("[].")
         (self.folder / "env").touch()
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\nconsumer_timeout = {CONSUMER_TIMEOUT * 1000}\n"
+            f"max_message_size = {MAX_MESSAGE}\n"
         )
         return [server]
 
@@ -30,6 +36,7 @@ class RabbitMq(Server):
         erlang = "+S 1:1 +sbwt none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
         environment = {
             "HOME": self.folder,
+            "PATH": f"{_PROGRAMS}{os.pathsep}{os.environ['PATH']}",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": self._epmd_port,
             "RABBITMQ_NODENAME": f"test{self.port}@localhost",

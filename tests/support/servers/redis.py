@@ -70,8 +70,8 @@ class TlsRedis(DurableRedis):
         request = [program("openssl", "openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
         subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
         subprocess.run([*request, *subject, "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
-        files = ["--tls-cert-file", self.certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
-        return [*super().command(), "--port", 0, "--tls-port", self.port, *files]
+        self.tls = ["--tls-cert-file", self.certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+        return [*super().command(), "--port", 0, "--tls-port", self.port, *self.tls]
 
     def url(self, database=0):
         return f"rediss://:{PASSWORD}@127.0.0.1:{self.port}/{database}?ssl_ca_certs={self.certificate}"
@@ -90,6 +90,15 @@ class Sentinel(Redis):
         lines += ["down-after-milliseconds runs 2000", "failover-timeout runs 5000"]
         (self.folder / "conf").write_text("".join(f"sentinel {line}\n" for line in lines))
         return [program("redis-sentinel", "redis-sentinel"), "./conf", "--bind", "127.0.0.1", "--port", self.port]
+
+
+class TlsSentinel(Sentinel):
+    def command(self):
+        trust = ["--tls-replication", "yes", "--tls-ca-cert-file", self.master.certificate]
+        return [*super().command(), "--port", 0, "--tls-port", self.port, *self.master.tls, *trust]
+
+    def url(self, database=0):
+        return f"rediss://127.0.0.1:{self.port}?ssl_ca_certs={self.master.certificate}"
 
 
 class Several(ExitStack):

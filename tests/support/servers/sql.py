@@ -63,6 +63,18 @@ class Postgres(Unprivileged):
             self.process.wait()
 
 
+class Standby(Postgres):
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def command(self):
+        backup = [self._primary.command()[0].with_name("pg_basebackup"), "-D", self.folder / "data", "-R", "-N"]
+        source = ["-h", "127.0.0.1", "-p", str(self._primary.port), "-U", "postgres", "-c", "fast"]
+        subprocess.run([*backup, *source], check=True, capture_output=True, cwd="/", **self.popen_options())
+        return super().command()
+
+
 class PgBouncer(Unprivileged):
     """In transaction mode, handing each transaction to another of a few server connections."""
 
@@ -124,8 +136,8 @@ class MariaDb(Server):
             cursor.execute("FLUSH TABLES WITH READ LOCK")
             yield
 
-    def new_store(self):
-        name = f"test{next(_numbers)}"
+    def new_store(self, name=None):
+        name = name or f"test{next(_numbers)}"
         with self.connect() as connection, connection.cursor() as cursor:
             cursor.execute(f"CREATE DATABASE {name}")
             cursor.execute(f"CREATE USER {name}@'127.0.0.1' IDENTIFIED BY '{PASSWORD}'")

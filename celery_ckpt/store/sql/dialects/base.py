@@ -23,7 +23,7 @@ _databases: "WeakSet[Database]" = WeakSet()
 
 
 class RolledBack(StoreUnavailable):
-    """The connection was cut before a transaction's commit, as when this process stalls, or in a lone statement."""
+    """The connection was cut or given up before a transaction's commit, or in a lone statement."""
 
 
 class Deadlocked(StoreUnavailable):
@@ -77,6 +77,7 @@ class Database(ABC):
             raise InvalidSetting(f"ckpt_store_url names an asyncio driver, {url.drivername}. Use a blocking one.")
         self.clock = self.server_clock + sa.bindparam("skew", callable_=lambda: self.skew, type_=sa.Double)
         self._now = sa.select(self.clock)
+        sa.event.listen(self.engine, "handle_error", self._leave_replica)
         _databases.add(self)
 
     @abstractmethod
@@ -95,6 +96,14 @@ class Database(ABC):
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         """Return an INSERT that does nothing if the row's key is taken."""
 
+    def is_read_only(self, error: BaseException) -> bool:
+        """Return whether a driver's error says that the server takes no writes, as a former primary does."""
+        return False
+
+    def _leave_replica(self, context: sa.engine.ExceptionContext) -> None:
+        # SQLAlchemy then replaces all of the pool's connections, and `run` tries again.
+        context.is_disconnect |= self.is_read_only(context.original_exception)
+
     def insert_to_change(self, table: sa.Table) -> sa.Insert:
         """Return such an INSERT for a row that the transaction will then lock or update."""
         return self.insert_if_absent(table)
@@ -110,8 +119,14 @@ class Database(ABC):
     def free_frozen_locks(self) -> None:  # noqa: B027
         """End what a frozen process holds, where the server's own timeouts can miss it."""
 
+    def known_bugs(self) -> list[str]:
+        """Return a warning for each bug of this version of the database that can lose commits."""
+        return []
+
     def advice(self, error: str, kind: type[StoreUnavailable]) -> str:
         """Say what to do about a driver's error."""
+        if re.search(r"read[- _]only", error):
+            return "It is not the primary. After a failover, check that ckpt_store_url leads to the new one."
         if "permission denied" in error or "command denied" in error:
             return "Run `celery ckpt db upgrade` as a role that may create tables, and grant this one their use."
         if "ckpt_" in error and ("does not exist" in error or "doesn't exist" in error):

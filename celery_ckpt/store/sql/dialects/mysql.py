@@ -10,12 +10,14 @@ from typing_extensions import override
 
 from celery_ckpt.errors import InvalidSetting, StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Locked
+from celery_ckpt.store.backend import CONNECTION_LIFETIME, Locked
 from celery_ckpt.store.sql.dialects.base import Access, Database, Deadlocked
 
 _LOCK_ERRORS: dict[object, type[StoreUnavailable]] = {1205: Locked, 1213: Deadlocked}
 # Error numbers: a missing right, a missing table or column, a full disk or table, bad data, a trigger or constraint.
 _REFUSALS = (1044, 1142, 1143, 1054, 1146, 1021, 1114, 1048, 1153, 1264, 1366, 1406, 1644, 3819, 4025)
+# The option read_only, a read-only session, a read-only InnoDB, and a Galera node that is cut off.
+_READ_ONLY = (1290, 1792, 1836, 1047)
 _TAKE_MIGRATION_LOCK = sa.text("SELECT GET_LOCK(LEFT(CONCAT('ckpt ', DATABASE()), 64), 5)")
 
 
@@ -42,7 +44,8 @@ class MySql(Database):
             "write_timeout": max(10, math.ceil(settings.lease)),
         }
         connect_args = {name: value for name, value in defaults.items() if name not in url.query}
-        super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "READ COMMITTED"})
+        options = {"isolation_level": "READ COMMITTED", "pool_recycle": CONNECTION_LIFETIME}
+        super().__init__(url, settings, {"connect_args": connect_args, **options})
 
     @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
@@ -62,6 +65,10 @@ class MySql(Database):
     def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
         code = error.args[0] if error and error.args else None
         return _LOCK_ERRORS.get(code, StoreRefused if code in _REFUSALS else StoreUnavailable)
+
+    @override
+    def is_read_only(self, error: BaseException) -> bool:
+        return bool(error.args) and error.args[0] in _READ_ONLY
 
     @override
     def lock_schema(self, connection: sa.Connection) -> None:

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from celery_ckpt.errors import StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Locked
+from celery_ckpt.store.backend import CONNECTION_LIFETIME, Locked
 from celery_ckpt.store.sql.dialects.base import Access, Database
 
 if TYPE_CHECKING:
@@ -53,15 +53,18 @@ class Postgres(Database):
             url = url.set(drivername="postgresql+psycopg")
         # Without these, a server that vanishes blocks a heartbeat for as long as TCP keeps trying.
         timeout = max(2, round(settings.lease / 3))
-        timeouts = {
+        defaults: dict[str, object] = {
             "connect_timeout": timeout,
             "keepalives_idle": timeout,
             "keepalives_interval": 1,
             "tcp_user_timeout": timeout * 1000,
         }
-        connect_args = {name: value for name, value in timeouts.items() if name not in url.query}
-        # So that the driver puts no BEGIN and COMMIT around a lone statement.
-        super().__init__(url, settings, {"connect_args": connect_args, "isolation_level": "AUTOCOMMIT"})
+        if "," in ",".join(url.normalized_query.get("host") or [url.host or ""]):
+            defaults["target_session_attrs"] = "read-write"  # or the first host that answers would do
+        connect_args = {name: value for name, value in defaults.items() if name not in url.query}
+        # AUTOCOMMIT, so that the driver puts no BEGIN and COMMIT around a lone statement.
+        options = {"isolation_level": "AUTOCOMMIT", "pool_recycle": CONNECTION_LIFETIME}
+        super().__init__(url, settings, {"connect_args": connect_args, **options})
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
         schema = self.engine.get_execution_options().get("schema_translate_map", {}).get(None)
@@ -94,8 +97,12 @@ class Postgres(Database):
 
     @override
     def classify(self, error: BaseException | None) -> type[StoreUnavailable]:
-        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+        code = _sqlstate(error)
         return Locked if code == "55P03" else StoreRefused if code.startswith(_REFUSALS) else StoreUnavailable
+
+    @override
+    def is_read_only(self, error: BaseException) -> bool:
+        return _sqlstate(error) == "25006"
 
     @override
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -111,6 +118,10 @@ class Postgres(Database):
     @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()
+
+
+def _sqlstate(error: BaseException | None) -> str:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
 
 
 def _prepare_unless_pooled(connection: "psycopg.Connection[tuple[int]]", _record: object) -> None:

@@ -19,6 +19,8 @@ from celery_ckpt.store.sql.dialects.base import Access, Database
 _BUSY_TIMEOUT = 30.0
 # By their text, since Python 3.10 gives no error codes.
 _REFUSALS = ("readonly database", "disk is full", "no such", "malformed", "not a database", "too big")
+# The first release of each branch that is free of the WAL-reset bug.
+_WAL_RESET_FIXES = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7), (3, 51): (3, 51, 3)}
 
 # SQLite tracks its file locks in process memory. A child that inherits an open connection believes that
 # it holds locks which it does not, even on new connections. So a fork waits here, and finds none open.
@@ -78,6 +80,16 @@ class Sqlite(Database):
     @override
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return insert(table).on_conflict_do_nothing()
+
+    @override
+    def known_bugs(self) -> list[str]:
+        version = sqlite3.sqlite_version_info
+        if not self.discards_connections or version >= _WAL_RESET_FIXES.get(version[:2], _WAL_RESET_FIXES[3, 51]):
+            return []
+        return [
+            f"SQLite {'.'.join(map(str, version))} has a rare race that can corrupt a file which several processes "
+            "write: see sqlite.org/wal.html#walresetbug. Use a Python with SQLite 3.51.3 or later, or another store."
+        ]
 
     @override
     def advice(self, error: str, kind: type[StoreUnavailable]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 
@@ -24,7 +25,7 @@ def database_of(settings: Settings) -> Database:
     """Return the database for these settings, or raise `InvalidSetting` without quoting the URL."""
     try:
         # Celery's result backends put db+ in front, and some hosts hand out postgres://.
-        url = sa.make_url(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
+        url = _parse(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
     except (sa.exc.ArgumentError, ValueError):
         url = None
     kind = _DATABASES.get(url.get_backend_name()) if url else None
@@ -34,6 +35,18 @@ def database_of(settings: Settings) -> Database:
         "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
         "'postgresql+psycopg://user:password@host/database', with the password percent-encoded."
     )
+
+
+def _parse(text: str) -> sa.URL:
+    """Parse a URL, which for PostgreSQL may list several hosts as libpq does: `one:5432,two:5433`."""
+    listed = re.fullmatch(r"(postgresql[+\w]*://(?:[^@]*@)?)([^@/?]*,[^@/?]*)([^@]*)", text)
+    if not listed:
+        return sa.make_url(text)
+    places = [sa.make_url(f"postgresql://{place}") for place in listed[2].split(",")]
+    hosts = ",".join(unquote(place.host or "") for place in places)
+    ports = ",".join(str(place.port or "") for place in places)
+    # The driver gets the query's, and errors show the other.
+    return sa.make_url(listed[1] + listed[3]).set(host=hosts).update_query_dict({"host": hosts, "port": ports})
 
 
 def _has_stray_at(url: str) -> bool:

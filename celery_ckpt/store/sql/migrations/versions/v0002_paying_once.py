@@ -27,6 +27,7 @@ def upgrade() -> None:
         "ckpt_runs",
         sa.Column("format", sa.Integer, nullable=False, server_default="1"),
         sa.Column("context", BYTES),
+        sa.Column("trace_state", TEXT),
         sa.Column("told", sa.JSON),
         sa.Column("trusted_since", sa.Double),
         sa.Column("plan_version", sa.Integer, nullable=False, server_default="0"),
@@ -72,6 +73,7 @@ def upgrade() -> None:
     )
     add_columns("ckpt_boundaries", sa.Column("began_at", sa.Double), sa.Column("extra", TEXT))
     add_columns("ckpt_events", sa.Column("request_id", WORD), sa.Column("extra", TEXT))
+    add_columns("ckpt_lanes", sa.Column("credit", sa.Integer, nullable=False, server_default="0"))
     create_table(
         "ckpt_restores",
         sa.Column("namespace", WORD, primary_key=True),
