@@ -14,6 +14,7 @@ from datetime import datetime
 from functools import partial
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
+from billiard import get_start_method
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from billiard.process import current_process
 from billiard.sharedctypes import RawValue
@@ -253,6 +254,11 @@ def shutdown_event(worker: WorkController) -> threading.Event:
 def has_children(worker: WorkController) -> bool:
     """Return whether the worker runs its tasks in child processes."""
     return issubclass(worker.pool_cls, PreforkPool)
+
+
+def spawns_children(app: App) -> bool:
+    """Return whether a prefork pool's children would be new interpreters here, as they are on macOS."""
+    return "spawn" in (app.conf.get("worker_pool_start_method"), get_start_method())
 
 
 def new_flag(name: str, *, shared: bool) -> None:

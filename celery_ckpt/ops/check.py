@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import islice
 from urllib.parse import urlsplit
 
+from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.catalog import checked_options, limits_of
 from celery_ckpt.adapter.options import LinkOptions
@@ -64,6 +65,7 @@ def check_runs(app: App) -> Report:
     limits_of(app)
     if engine.codec.blobs:
         engine.codec.blobs.check_bucket()
+        report.warnings += map(Finding, engine.codec.blobs.known_bugs())
     for hazard in [*engine.store.backend.hazards(), *setting_hazards(app, engine.settings)]:
         (report.problems if hazard.certain else report.warnings).append(Finding(hazard.text))
     report.restored_at = restores.restored_at(app)
@@ -274,6 +276,8 @@ def setting_hazards(app: App, settings: Settings) -> Iterator[Hazard]:
         yield Hazard("task_always_eager is set, so nothing recovers a run that crashes. Turn it off.")
     if conf.worker_pool in ("solo", "gevent", "eventlet") and settings.lease < 10:
         yield Hazard(f"Under the {conf.worker_pool} pool a body can hold up heartbeats. Raise ckpt_lease.")
+    if compat.spawns_children(app) and not all(isinstance(one, str) for one in settings.databases.values()):
+        yield Hazard("A spawned pool child cannot be given an engine. Name it in ckpt_databases as 'shop.db:engine'.")
     if settings.encryption_keys and "pickle" in "".join(conf.accept_content):
         yield Hazard("accept_content allows pickle, so whoever can write to the store can run code, keys or no keys.")
 

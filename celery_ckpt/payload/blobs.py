@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable, UnreadableValue
-from celery_ckpt.payload.filesystems import open_filesystem
+from celery_ckpt.payload.filesystems import open_filesystem, survives_a_fork
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -50,6 +50,12 @@ class Blobs:
             raise InvalidSetting(f"ckpt_blob_url names the bucket {self._bucket!r}, which does not exist.") from None
         except Exception as error:
             log.info("Could not look for the bucket of ckpt_blob_url: %s", self._safe(error))
+
+    def known_bugs(self) -> list[str]:
+        """Return a warning if the installed fsspec is older than the `blobs` extra asks for, and that matters."""
+        if self._bucket and not survives_a_fork():
+            return ["This fsspec hangs in a forked pool child. Upgrade it to 2025.3.2 or later."]
+        return []
 
     def write(self, folder: str, body: bytes) -> str:
         """Write a blob durably in a run's folder, and return its name."""

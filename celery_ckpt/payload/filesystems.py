@@ -29,6 +29,13 @@ def open_filesystem(url: str) -> tuple["AbstractFileSystem", str]:
     return system, path
 
 
+def survives_a_fork() -> bool:
+    """Return whether this version of fsspec gives a forked child an event loop of its own."""
+    from fsspec import asyn
+
+    return hasattr(asyn, "reset_after_fork")
+
+
 class _GreenletExecutor(ThreadPoolExecutor):
     """Runs each job in a greenlet of the loop's thread. The usual workers would hang the exit, which joins them."""
 

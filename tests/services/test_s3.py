@@ -87,3 +87,10 @@ def test_a_mistyped_bucket_is_refused_and_never_created(make_site, bucket):
     with pytest.raises(StoreUnavailable, match="bucket does not exist"):
         site.engine.codec.blobs.write(str(uuid.uuid4()), b"")
     assert f"{bucket.name}x" not in str(bucket.s3.list_buckets())
+
+
+def test_check_warns_of_an_fsspec_that_hangs_after_a_fork(lab, bucket, monkeypatch):
+    lab.app.conf.ckpt_blob_url = bucket.url
+    assert "fsspec" not in lab.cli("check")
+    monkeypatch.delattr(fsspec.asyn, "reset_after_fork")
+    assert "fsspec hangs" in lab.cli("check")

@@ -39,3 +39,10 @@ def test_a_drill_kills_and_finishes_apart_from_live_runs(site):
     assert (done.returncode, report["kills"], report["unfinished"]) == (0, 1, [])
     assert {effect["started_by"] for effect in site.out.effects()} == {"spawn"}
     assert (site.broker.waiting(), site.store.runs(None, 10)) == (0, [])
+
+
+def test_check_warns_of_an_engine_that_a_spawned_child_cannot_get(lab, make_books):
+    lab.app.conf.update(ckpt_databases={"books": make_books("sqlite").engine}, worker_pool_start_method="spawn")
+    assert "cannot be given an engine" in lab.cli("check")
+    lab.app.conf.ckpt_databases = {}
+    assert "cannot be given an engine" not in lab.cli("check")

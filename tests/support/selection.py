@@ -57,9 +57,15 @@ _ONLY_WHEN_THOROUGH = (
     r"/app/test_(within|reading)\.py.*(outlives|every_way|one_links).*mariadb",
     r"/dashboard/test_(pages|served).*mariadb",
     r"a_double_click.*\[failed-Cancel",
+    r"hands_a_loop_over\[by the setting|apart_from_live_runs\[by default",
+    r"spends_no_delivery\[threads|too_large_stops.*\[quorum|prunes_them\[threads",
+    r"the_primary_is_used\[psycopg2|wait_for_redis\[redis-cluster",
 )
 # Of a test's cases that differ only in their store, CI plays one if it has workers, or else two. These play on all.
-_ON_EVERY_STORE = (r"fault_point|never_exceeded|behind_a_proxy|each_commit_gives|test_round_trips|frozen_in_a_write",)
+_ON_EVERY_STORE = (
+    r"fault_point|never_exceeded|behind_a_proxy|each_commit_gives|test_round_trips|frozen_in_a_write",
+    "new_primary",
+)
 _STORE = r"(?<=[\[-])(sqlite|postgres|pgbouncer|mariadb|redis-cluster|redis)(?=[\]-])"
 # These need packages that only `THOROUGH=1 make test` installs.
 _NEED_ADDONS = (r"test_(schedulers|flower)\.py", r"test_typing\.py.*(pyright|with celery-types)")
@@ -71,11 +77,12 @@ _EDGE = (
     r"test_aget_ends|starts_at_once.*sqlite",
     r"test_conformance_guards.*\[postgres",
     r"fault_point\[sqlite-redis",
+    r"new_primary\[(redis|mariadb)|prunes_them\[prefork",
 )
 # Their time goes into starting servers and processes, or into rules that no version of Celery touches.
 _NOT_EDGE = (
     r"test_(like_stock|requests_like_stock|state_machine|broker|django|connections)",
-    r"\b(classic|quorum|mariadb)\b",
+    r"(?<!new_primary\[)\b(classic|quorum|mariadb)\b",
     r"than_one_batch|/simulator/",
     r"test_(busy_runs|observing|on_workers)\.py|thaws|/app/test_finding",
 )

@@ -1,4 +1,4 @@
--- Works out the indexes for an operator's pages, which follow from a run's hash. Nothing but display reads them.
+-- Works out the indexes for an operator's pages, which follow from a run's hash. No worker reads them.
 -- `index:<run>` sorts by its members, whose parts have NULs between them:
 --   l, a link's listing, its position, its name       e, a link's name, the revision of one of its events
 --   w for an effect, block or send and b for any other boundary, its link, its name
