@@ -13,7 +13,7 @@ _LINE_WIDTH, _SUBFIELD_WIDTH = 65, 27
 
 def entry_text(fields: Iterable[tuple[str, str]], extras: Iterable[str]) -> str:
     """Join an entry's :86: and :NS: fields, and then those of the `extras` that they do not repeat."""
-    words = " ".join(_details(value) if tag == "86" else _non_swift(value) for tag, value in fields).split()
+    words = " ".join(_details(value) if tag == "86" else value for tag, value in fields).split()
     for extra in map(str.split, extras):
         if f" {' '.join(extra)} " not in f" {' '.join(words)} ":
             words += extra
@@ -31,6 +31,9 @@ def _details(value: str) -> str:
 def _structured(value: str) -> str:
     # Any other question mark may be the payer's own, so it stays.
     code, *pieces = re.split(r"\?([01]0|[237]\d|6[0-5])", value)
+    for place in reversed(range(2, len(pieces), 2)):
+        if pieces[place] in pieces[:place:2]:  # as is one whose number has been used
+            pieces[place - 1 : place + 2] = ["{}?{}{}".format(*pieces[place - 1 : place + 2])]
     texts, others = dict.fromkeys(_SUBFIELDS, ""), []
     for number, piece in zip(pieces[::2], pieces[1::2], strict=True):
         if key := next((key for key in _SUBFIELDS if re.fullmatch(key, number)), None):
@@ -42,9 +45,3 @@ def _structured(value: str) -> str:
     # What the payer wrote follows SVWZ+, and says more than the references before it.
     references, _, remittance = purpose.partition("SVWZ+")
     return " ".join([name, posting, remittance, references, parties, *others, code])
-
-
-def _non_swift(value: str) -> str:
-    lines = value.strip().split("\n")
-    numbered = all(re.match(r"\d\d", line) for line in lines if line)
-    return " ".join(line[2:] if numbered else line for line in lines)

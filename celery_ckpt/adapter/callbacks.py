@@ -197,6 +197,8 @@ class Notifier:
 
     def _or_fail(self, run_id: str, part: NoticeStep, request: Request) -> bool:
         """Call `part`, and return True if it can never succeed. As in Celery, the canvas has then failed."""
+        if request.chord and not self._eager:
+            broker.check_unblocked(self._app)  # Celery fails a chord for good at any error in sending its body
         try:
             part()
         except _PERMANENT_ERRORS as error:

@@ -414,6 +414,11 @@ def producer_connection(app: Celery) -> Connection:
     return cast(Connection, app.producer_pool.connections.connection)
 
 
+def connection_like(connection: Connection, transport_options: Options) -> Connection:
+    """Return an unopened connection to the same broker. `clone()` fails on one that is from a pool."""
+    return Connection(**dict(connection._info(resolve=False), transport_options=transport_options))
+
+
 def broker_errors_wrapped(producer: Producer) -> AbstractContextManager[None]:
     """Raise a broker's errors as `OperationalError`, as `send_task` does."""
     wrapped: AbstractContextManager[None] = producer.connection._reraise_as_library_errors()

@@ -134,6 +134,7 @@ def _catch_of(options: Options) -> _Catch | None:
 
 def _send_task(
     send: Callable[..., object],
+    _app: App,
     name: str,
     args: Args | None = None,
     kwargs: Kwargs | None = None,

@@ -24,7 +24,7 @@ from celery_ckpt.canvas.chain import chain
 from celery_ckpt.canvas.children import ChildLink
 from celery_ckpt.canvas.groups import chord, group
 from celery_ckpt.canvas.signature import RunSignature
-from celery_ckpt.engine.core import Engine, log
+from celery_ckpt.engine.core import BrokerUnavailable, Engine, log
 from celery_ckpt.engine.plain_task import record_plain_task
 from celery_ckpt.errors import LinkFailed, NotSupported, StoreUnavailable
 from celery_ckpt.model.records import Notice, NoticeKind
@@ -81,11 +81,14 @@ def register(app: App, checkpoint_task: type) -> None:
     def send_success(self: Task, args: Args, kwargs: Kwargs, **options: Any) -> object:
         """Nothing else would tell that the plain task has run, so a result that is too large is left out."""
         send = partial(cast(Task, base).apply_async, self, **options)
-        with broker.confirming(app):
-            try:
+        try:
+            with broker.confirming(app):
                 return send(args, kwargs)
-            except broker.MessageRefused as error:
-                return send((None,), kwargs | {"refused": str(error)})
+        except broker.MessageRefused as error:
+            return send((None,), kwargs | {"refused": str(error)})
+        except BrokerUnavailable as error:
+            log.warning("A plain link's result is sent with no confirm, since nothing could send it later: %s", error)
+            return send(args, kwargs)
 
     # Celery calls an errback with three parameters in the worker that failed, if that has it, and else sends it an id.
     def failed(

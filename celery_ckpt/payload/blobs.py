@@ -1,6 +1,5 @@
 """Keeps the bodies of large values in any file system that fsspec knows."""
 
-import logging
 import os
 import re
 import uuid
@@ -13,8 +12,6 @@ from celery_ckpt.payload.filesystems import open_filesystem, survives_a_fork
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
-
-log = logging.getLogger("celery_ckpt")
 
 # A name comes from the store or an import, and must not lead out of the folder.
 _NAME = re.compile(r"[0-9a-f-]{36}/[0-9a-f]{32}")
@@ -42,14 +39,16 @@ class Blobs:
         self._bucket = "" if root.startswith("/") else root.partition("/")[0]
 
     def check_bucket(self) -> None:
-        """Raise `InvalidSetting` if the bucket is known not to exist. A role may have no right to ask."""
+        """Raise `InvalidSetting` if the service says that the bucket does not exist."""
         try:
             if self._bucket:
-                open_filesystem(self._url)[0].info(self._bucket)
-        except FileNotFoundError:
-            raise InvalidSetting(f"ckpt_blob_url names the bucket {self._bucket!r}, which does not exist.") from None
+                open_filesystem(self._url)[0].cat_file(f"{self._root}/absent")
         except Exception as error:
-            log.info("Could not look for the bucket of ckpt_blob_url: %s", self._safe(error))
+            # By its text: fsspec has one error for this and for a missing file, and takes an empty bucket for none.
+            if re.search("(bucket|container) does not exist", str(error)):
+                raise InvalidSetting(
+                    f"ckpt_blob_url names the bucket {self._bucket!r}, which does not exist."
+                ) from None
 
     def known_bugs(self) -> list[str]:
         """Return a warning if the installed fsspec is older than the `blobs` extra asks for, and that matters."""

@@ -13,13 +13,14 @@ from celery_ckpt.adapter.messages import ticket_text
 from celery_ckpt.adapter.protocols import App, Task
 from celery_ckpt.errors import UnreadableValue
 from celery_ckpt.maintenance.inflight import InFlight, InFlightMessage, RequestEvent
-from celery_ckpt.model.ticket import Ticket
+from celery_ckpt.model.ticket import HEADER, Ticket
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.fuse import LIMITED
 
 HOLDER = "ckpt_holder"
 RUN_REVOKED = "ckpt_run_revoked"
 MONITORED = "ckpt_monitored"
+GIVEN_UP = "ckpt_given_up"
 
 _in_flight: "weakref.WeakKeyDictionary[App, InFlight]" = weakref.WeakKeyDictionary()
 # Only for the consumer's own thread.
@@ -80,14 +81,24 @@ class LinkRequest(compat.WorkerRequest):
         if sent:
             self._in_flight.sent.append(sent)
 
+    @property
+    def is_resent(self) -> bool:
+        """Whether the store sends the message again if it is lost. It does not for a link that was planned as plain."""
+        return not self.lone and HEADER in self.request_dict
+
     def waited_for(self) -> float:
         """Return how long the message has waited for a slot, with the broker waiting for its acknowledgement."""
         waiting = self._in_flight_message and self._in_flight_message.waiting and not self.acknowledged and not self.eta
         return time.monotonic() - self._received_at if waiting else 0.0
 
     def let_go(self) -> None:
-        """Acknowledge the waiting message, and stop telling the store that it is here. It may still run here."""
+        """Acknowledge the waiting message, which the store or a copy now stands for.
+
+        A link keeps its turn here, since only one message can claim it. A lone task does not: by then its copy may have
+        run, and that run may have been pruned.
+        """
         self.acknowledge()
+        self.request_dict[GIVEN_UP] = not self.is_resent
         if self._in_flight_message:
             self._in_flight_message.waiting = False
 
@@ -102,6 +113,8 @@ class LinkRequest(compat.WorkerRequest):
 
     def revoked(self) -> bool:
         """Return whether the task is revoked or expired, and have its run cancelled if so."""
+        if self.request_dict.get(GIVEN_UP):  # the tracer drops it, and Celery would fail its chord
+            return False
         if self._in_flight_message and not self.lone and compat.is_revoked(self._in_flight_message.tickets[0].run):
             # By `AsyncResult(run.id).revoke()`. No task has that id, so Celery would run them all.
             self.request_dict[RUN_REVOKED] = True

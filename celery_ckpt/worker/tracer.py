@@ -14,9 +14,9 @@ from celery_ckpt.worker import executor, lone
 from celery_ckpt.worker.current import current_execution, failing_with
 from celery_ckpt.worker.delivery import BrokerDelivery
 from celery_ckpt.worker.fuse import LIMITED
-from celery_ckpt.worker.request import HOLDER, MONITORED, RUN_REVOKED, in_flight_of
+from celery_ckpt.worker.request import GIVEN_UP, HOLDER, MONITORED, RUN_REVOKED, in_flight_of
 
-_OURS = (HEADER, HOLDER, MONITORED, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
+_OURS = (HEADER, GIVEN_UP, HOLDER, MONITORED, RUN_REVOKED, DELIVERY, CORRECTION, LIMITED)
 
 
 def checkpointing(task: Task, tracer: Tracer) -> Tracer:
@@ -27,6 +27,8 @@ def checkpointing(task: Task, tracer: Tracer) -> Tracer:
             return tracer(task_id, args, kwargs, request)
         holder = request.get(HOLDER, "")
         try:
+            if request.get(GIVEN_UP):
+                return compat.dropped_trace()
             with monitors.sending_events(request["hostname"] if request.get(MONITORED) else None):
                 return _receive(task, tracer, task_id, args, kwargs, request)
         finally:

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from pytest_celery import CeleryTestWorker
@@ -86,6 +87,7 @@ def test_each_commit_gives_one_run_and_nothing_else_any(make_site, make_books, f
     assert shipped() == [(order, f"of {order}") for order in sorted(committed)]
 
 
+@pytest.mark.skipif(version("django") < "5.1", reason="Django has a pool from 5.1 on")
 def test_djangos_pool_is_neither_used_up_nor_shared_with_a_child(site, make_books):
     books = make_books("postgres")
     database = django_settings(books.url) | {"OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 10}}}

@@ -88,7 +88,8 @@ DIALECTS = {
     "a long bank reference": (f"NONREF//{'B' * 30}\nCard", "B" * 30, "Card"),
     "a name after a padded reference": ("0123456789      J. Doe\n:86:Rent\n:86:May", "0123456789", "Rent May J. Doe"),
     "details on several lines": ("R\nCard 12\nat 16\n:25:37", "R", "Card 12 at 16 :25:37"),
-    "numbered :NS:": ("R\n:NS:01Rent\n15J. Doe", "R", "Rent J. Doe"),
+    "numbered :NS:": ("R\n:NS:01Rent\n15J. Doe", "R", "01Rent 15J. Doe"),
+    "an :NS: that starts with an amount": ("R\n:NS:1500 EUR rent", "R", "1500 EUR rent"),
     "free :NS:": ("R\n:NS:Rent for\n2026", "R", "Rent for 2026"),
     "a full line": (f"R\n:86:{'x' * 60} Invo\nice 7\npaid", "R", f"{'x' * 60} Invoice 7 paid"),
     "a wrapped line like :25:": ("R\n:86:At 16\n:25:37 in Ghent", "R", "At 16 :25:37 in Ghent"),
@@ -100,7 +101,7 @@ DIALECTS = {
     ),
     "keywords": ("R\n:86:166?20First?21EREF+E1?22KREF+K1?23SVWZ+Rent", "R", "Rent First EREF+E1 KREF+K1 166"),
     "a full subfield": ("R\n:86:166?20Rent for the house in Novem?21ber", "R", "Rent for the house in November 166"),
-    "a repeated subfield": ("R\n:86:166?20Rent?20May", "R", "Rent May 166"),
+    "like a repeated subfield": ("R\n:86:166?20Why?2024 rent", "R", "Why?2024 rent 166"),
     "a space at the wrap": ("R\n:86:166?20Rent \nMay?2\n1paid", "R", "Rent May paid 166"),
     "question marks": ("R\n:86:166?20Paid? Or not?99 due?", "R", "Paid? Or not?99 due? 166"),
 }

@@ -38,7 +38,9 @@ def test_a_late_run_is_overdue_once_and_goes_on(lab, shop, sandbox, overdue):
         sandbox.advance(HOUR)
     assert (late.status().overdue, timely.status().overdue, overdue) == (True, False, ["late"])
     assert [run["id"] for run in lab.cli("ls", "--stuck", "--json")] == ["late"]
-    assert 'celery_ckpt_overdue_runs{namespace="default",state="WAITING"} 1.0' in lab.cli("metrics")
+    assert 'celery_ckpt_overdue_runs{ckpt_namespace="default",namespace="default",state="WAITING"} 1.0' in lab.cli(
+        "metrics"
+    )
     assert ", overdue" in lab.cli("show", "late")
     shop.answer("A", run_id="late")
     assert (late.get(), late.status().overdue, lab.cli("ls", "--stuck", "--json")) == ("A", True, [])

@@ -147,7 +147,8 @@ def test_of_postgresqls_several_hosts_the_primary_is_used(own, connect, driver):
 @pytest.mark.parametrize(
     ("rest", "host", "port", "wanted"),
     [
-        ("one,two/db", "one,two", ",", "read-write"),
+        ("one,two/db", "one,two", None, "read-write"),
+        ("one,two/db?port=6432", "one,two", "6432", "read-write"),
         ("one:1,two/db?sslmode=require", "one,two", "1,", "read-write"),
         ("[::1]:1,[::2]:2/db?target_session_attrs=primary", "::1,::2", "1,2", "primary"),
         ("/db?host=one:1&host=two:2", "one,two", "1,2", "read-write"),

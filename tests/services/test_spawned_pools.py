@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import celery
 import pytest
 
 from celery_ckpt import chain
@@ -12,6 +13,8 @@ from tests.support.waiting import until
 
 @pytest.fixture(params=["by default", "by the setting"])
 def site(request, make_site):
+    if celery.VERSION < (5, 7):
+        pytest.skip("This Celery does not set a spawned child up.")
     how = {"test_as_on_macos": True} if request.param == "by default" else {"worker_pool_start_method": "spawn"}
     site = make_site("postgres", worker_proc_alive_timeout=120, **how)
     site.module = "tests.services.spawned_app"

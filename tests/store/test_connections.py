@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import time
@@ -128,3 +129,14 @@ def test_a_write_that_the_server_rolls_back_to_end_a_deadlock_is_made_again(stor
         backend.save_tasks({"a": True, "b": True})
         rivals[0].result()
     assert backend.tasks() == {"a": True, "b": True}
+
+
+@pytest.mark.parametrize("store_conf", ["sqlite"], indirect=True)
+def test_a_sqlite_that_can_corrupt_its_file_is_a_hazard(store, monkeypatch):
+    def is_hazard(*version):
+        monkeypatch.setattr(sqlite3, "sqlite_version_info", version)
+        return any("walresetbug" in hazard.text and not hazard.certain for hazard in store.backend.hazards())
+
+    affected = [(3, 40, 1), (3, 44, 5), (3, 45, 0), (3, 50, 6), (3, 51, 2)]
+    fixed = [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 53, 0)]
+    assert [version for version in affected + fixed if is_hazard(*version)] == affected

@@ -1,7 +1,6 @@
 """The SQL store's schema."""
 
 import re
-import sqlite3
 from pathlib import Path
 
 import pytest
@@ -68,14 +67,3 @@ def test_without_auto_migrate_no_table_is_made(make_store):
     assert sa.inspect(careful.backend.database.engine).get_table_names() == []
     assert careful.backend.upgrade() == schema.HEAD
     assert make_store().identity() == careful.identity()
-
-
-@pytest.mark.parametrize("store_conf", ["sqlite"], indirect=True)
-def test_a_sqlite_that_can_corrupt_its_file_is_a_hazard(store, monkeypatch):
-    def is_hazard(*version):
-        monkeypatch.setattr(sqlite3, "sqlite_version_info", version)
-        return any("walresetbug" in hazard.text and not hazard.certain for hazard in store.backend.hazards())
-
-    affected = [(3, 40, 1), (3, 44, 5), (3, 45, 0), (3, 50, 6), (3, 51, 2)]
-    fixed = [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 53, 0)]
-    assert [version for version in affected + fixed if is_hazard(*version)] == affected

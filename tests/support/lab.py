@@ -19,7 +19,9 @@ class Crash(BaseException):
 
 def cli(app, *arguments, code=0, **options):
     """What `celery ckpt` prints, or with --json what it means."""
-    done = CliRunner().invoke(
+    # Before click 8.2, the two streams are one unless it is told otherwise.
+    apart = {"mix_stderr": False} if "--json" in arguments and hasattr(CliRunner(), "mix_stderr") else {}
+    done = CliRunner(**apart).invoke(
         ckpt, list(map(str, arguments)), obj=SimpleNamespace(app=app), catch_exceptions=False, **options
     )
     assert done.exit_code == code, done.output

@@ -44,6 +44,7 @@ class Site:
         self.workers = []
         self.fuse = False
         self.module = APP
+        self.queue = self.app.conf.task_default_queue
 
     def environment(self, **conf):
         return {**os.environ, "TEST_FOLDER": str(self.folder), "TEST_CONF": json.dumps(self.conf | conf)}

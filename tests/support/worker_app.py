@@ -24,8 +24,8 @@ app, _ = make_app(json.loads(os.environ["TEST_CONF"]), out)
 if how := app.conf.get("test_tenants"):
     add_tenants(app, how)
 
-if arguments := app.conf.get("test_queue_arguments"):
-    app.conf.task_queues = [Queue(app.conf.task_default_queue, queue_arguments=arguments)]
+if queues := app.conf.get("test_queues"):
+    app.conf.task_queues = [Queue(name, queue_arguments=arguments) for name, arguments in queues.items()]
 
 if app.conf.get("test_no_pauses"):
     attempt.FRESH_ANSWER = math.inf  # so that a busy machine makes the round trips of an idle one

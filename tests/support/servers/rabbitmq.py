@@ -1,4 +1,5 @@
 import os
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -49,6 +50,11 @@ class RabbitMq(Server):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{erlang} -rabbit channel_tick_interval 500",
         }
         return {"env": os.environ | {name: str(value) for name, value in environment.items()}}
+
+    def control(self, *command):
+        erlang = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+        environment = self.popen_options()["env"] | {"RABBITMQ_CTL_ERL_ARGS": erlang}
+        subprocess.run([_PROGRAMS / "rabbitmqctl", *command], env=environment, check=True, capture_output=True)
 
     def url(self):
         return f"amqp://guest:guest@127.0.0.1:{self.port}//"

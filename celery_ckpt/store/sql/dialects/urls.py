@@ -45,8 +45,9 @@ def _parse(text: str) -> sa.URL:
     places = [sa.make_url(f"postgresql://{place}") for place in listed[2].split(",")]
     hosts = ",".join(unquote(place.host or "") for place in places)
     ports = ",".join(str(place.port or "") for place in places)
-    # The driver gets the query's, and errors show the other.
-    return sa.make_url(listed[1] + listed[3]).set(host=hosts).update_query_dict({"host": hosts, "port": ports})
+    url = sa.make_url(listed[1] + listed[3]).set(host=hosts)
+    # SQLAlchemy takes several ports only in the query, beside their hosts.
+    return url.update_query_dict({"host": hosts, "port": ports}) if ports.strip(",") else url
 
 
 def _has_stray_at(url: str) -> bool:
