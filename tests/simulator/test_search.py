@@ -20,7 +20,7 @@ FOUND = {
     "answer-to-any-attempt": (33, "paid at most once"),
     "restore-unmarked": (1, "paid at most once"),
     "call-after-a-late-reply": (38, "paid at most once"),
-    "no-fence": (28, "a stale attempt commits nothing"),
+    "no-fence": (42, "a stale attempt commits nothing"),
     "context-lost": (0, "context is kept"),
     "no-resend": (0, "every run ends"),
     "cancel-ignored": (1, "a cancel holds"),
