@@ -41,7 +41,7 @@ _ONLY_WHEN_THOROUGH = (
     r"every_way_of_sending_a_link\[signal-redis-classic",
     r"outage_longer_than_a_lease.*\[redis-freeze",
     r"only_what_is_new.*\[(nested|chunks of one)",
-    r"a_known_bug_is_found\[(?!members|restore|call-after|cancel|send|undo-past|row-|bulk)",
+    r"a_known_bug_is_found\[(?!members|restore|call-after|cancel|row-|bulk)",
     r"conformance_(outbox|sweeps).*\[(mysql|redis-cluster)",
     r"shows_in_the_backend_the_log_and_events\[PARKED",
     r"/night/(?!.*never_exceeded).*mariadb",
