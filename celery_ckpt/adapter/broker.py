@@ -6,13 +6,14 @@ to disk, so they are for the messages inside `confirming`.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import cast
 
-from amqp.exceptions import ContentTooLarge, FrameError, PreconditionFailed
+from amqp.exceptions import AccessRefused, ContentTooLarge, FrameError, PreconditionFailed
 from amqp.spec import Basic
 from kombu import pools
+from kombu.connection import Connection
 from kombu.message import Message
 from kombu.messaging import Producer
 
@@ -54,12 +55,8 @@ def confirming(app: App) -> Iterator[None]:
 def acquire_producer(app: App, given: Producer | None = None) -> Iterator[Producer]:
     """Yield a producer for one message. Inside `confirming`, a refusal that is for good raises `MessageRefused`."""
     connection, is_confirming = given.connection if given else compat.producer_connection(app), _sent.get() is not None
-    options = connection.transport_options or {}
-    acquired: AbstractContextManager[Producer]
-    if is_confirming and connection.transport.driver_name == "py-amqp" and not options.get("confirm_publish"):
-        acquired = _unblocked(pools.producers[compat.connection_like(connection, options | {"confirm_publish": True})])
-    else:
-        acquired = app.producer_or_acquire(given)
+    on_rabbitmq = is_confirming and connection.transport.driver_name == "py-amqp"
+    acquired = _unblocked(app, given, connection) if on_rabbitmq else app.producer_or_acquire(given)
     try:
         with acquired as producer:
             yield producer
@@ -93,15 +90,22 @@ def send_copy(app: App, message: Message, queue: str) -> None:
 
 
 @contextmanager
-def _unblocked(pool: pools.ProducerPool) -> Iterator[Producer]:
-    """Yield a producer once RabbitMQ has confirmed a message that goes to no queue.
+def _unblocked(app: App, given: Producer | None, connection: Connection) -> Iterator[Producer]:
+    """Yield a producer with confirms, once RabbitMQ has confirmed a message that goes to no queue.
 
     Under a memory or disk alarm it reads nothing more. A real message would wait there, unconfirmed, and so would the
     copy from each sweeper. All of them would arrive when the alarm ends.
     """
-    with pool.acquire(block=True) as producer:
+    options = connection.transport_options or {}
+    if options.get("confirm_publish"):
+        acquired = app.producer_or_acquire(given)
+    else:
+        with_confirms = compat.connection_like(connection, options | {"confirm_publish": True})
+        acquired = pools.producers[with_confirms].acquire(block=True)
+    with acquired as producer:
         try:
-            with _dropped_on_error(producer):
+            # A user who may not write to the default exchange has had an answer all the same.
+            with _dropped_on_error(producer), suppress(AccessRefused):
                 producer.publish("-", routing_key="celery_ckpt.nowhere", delivery_mode="transient", **_PROMPTLY)
         except Exception as error:
             raise BrokerUnavailable(f"RabbitMQ is down, or has a memory or disk alarm: {error!r}") from None

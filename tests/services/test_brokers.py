@@ -194,8 +194,9 @@ def test_a_queue_that_refuses_for_now_is_waited_for(make_site, trouble):
     until(lambda: site.out.effects("called back"))
 
 
-def test_a_memory_alarm_stops_no_worker_and_multiplies_no_message(make_site):
-    site = make_site("postgres", "classic", ckpt_lease=1)
+@pytest.mark.parametrize("confirms", [False, True])
+def test_a_memory_alarm_stops_no_worker_and_multiplies_no_message(make_site, confirms):
+    site = make_site("postgres", "classic", ckpt_lease=1, broker_transport_options={"confirm_publish": confirms})
     patient = {"x-consumer-timeout": 600_000}
     site.app.conf.task_queues = [kombu.Queue(site.queue, queue_arguments=patient)]
     busy, tasks = site.worker(test_queues={site.queue: patient}), site.tasks
@@ -211,3 +212,13 @@ def test_a_memory_alarm_stops_no_worker_and_multiplies_no_message(make_site):
     finally:
         site.broker.control("set_vm_memory_high_watermark", "0.6")
     assert (result(run), sorted(site.out.names())) == ("plain", ["a", "lone", "plain"])
+
+
+def test_a_user_who_may_not_write_to_the_default_exchange_can_send(make_site, shared_server):
+    rabbitmq, user = shared_server("rabbitmq"), uuid.uuid4().hex
+    rabbitmq.control("add_user", user, "guest")
+    rabbitmq.control("set_permissions", user, ".*", "^(?!amq)", ".*")
+    topics = {"task_default_exchange": user, "task_default_exchange_type": "topic", "task_default_routing_key": "all"}
+    site = make_site("postgres", "classic", broker_url=rabbitmq.url().replace("guest", user, 1), **topics)
+    site.worker()
+    assert result(chain(site.tasks.plain_repeat.s("x", 2)).apply_async(allow_plain=True)) == "xx"

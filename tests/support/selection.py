@@ -59,7 +59,7 @@ _ONLY_WHEN_THOROUGH = (
     r"a_double_click.*\[failed-Cancel",
     r"hands_a_loop_over\[by the setting|apart_from_live_runs\[by default",
     r"spends_no_delivery\[threads|too_large_parks.*\[quorum|where_it_waited\[threads|in_silence\[sqs|prunes_them\[threads",
-    r"memory_alarm|refuses_for_now_is_waited_for\[has",
+    r"memory_alarm|the_default_exchange|refuses_for_now_is_waited_for\[has",
     r"the_primary_is_used\[psycopg2|wait_for_redis\[redis-cluster",
 )
 # Of a test's cases that differ only in their store, CI plays one if it has workers, or else two. These play on all.
