@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 import types
 from collections.abc import Mapping
 from enum import Enum
@@ -51,6 +52,8 @@ def changed_field(stored: Fields, current: Fields) -> str | None:
 
 
 def _describe(kind: object, path: str, around: tuple[object, ...], fields: Fields) -> str:
+    if isinstance(kind, str) and around:  # Python 3.10 leaves the name in list["Line"] as text
+        kind = getattr(sys.modules.get(around[-1].__module__), kind, kind)
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return _describe(args[0], path, around, fields)

@@ -75,7 +75,7 @@ _EDGE = (
     r"test_(resume|retries|stopping|fusing)\.py",
     r"\[sqlite\]$",
     r"test_atomic\.py.*sqlite",
-    r"test_aget_ends|starts_at_once.*sqlite",
+    r"test_aget_ends|starts_at_once.*sqlite|through_forward_references",
     r"test_conformance_guards.*\[postgres",
     r"fault_point\[sqlite-redis",
     r"new_primary\[(redis|mariadb)|prunes_them\[prefork",
