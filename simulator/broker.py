@@ -1,17 +1,20 @@
-"""Simulates a broker with one queue, which loses, repeats and reorders messages."""
+"""Simulates a broker with one queue, which loses, repeats, reorders and refuses messages."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from contextlib import nullcontext
 from copy import deepcopy
 from random import Random
 from types import SimpleNamespace
 
+from amqp.exceptions import ContentTooLarge
 from kombu import Message, serialization
 from kombu.exceptions import OperationalError
 
 from celery_ckpt.adapter.context import DELIVERY
+from celery_ckpt.model.ticket import HEADER, Ticket
 from simulator.faults import ROUND_TRIP
+from simulator.scenario import Fault
 from simulator.scheduler import Flag
 from simulator.world import World
 
@@ -29,6 +32,7 @@ class Broker:
         self.consumers: list[Flag] = []
         self._world = world
         self._dice = Random(world.scenario.seed)
+        self._refusals: Counter[tuple[str, str]] = Counter()  # how many more of a link's messages are refused
         world.faults.handlers["broker wiped"] = self._wipe
         world.faults.can_strike["broker wiped"] = lambda: self.queue
 
@@ -43,8 +47,11 @@ class Broker:
             "delivery_info": {"exchange": "", "routing_key": routing_key},
         }
         faults = self._world.faults
-        fault, latency = faults.draw("publish", _KINDS)
+        ticket = Ticket.decode(headers[HEADER]) if HEADER in headers else None
+        fault, latency = faults.draw("publish", (*_KINDS, "refused message") if ticket else _KINDS)
         with faults.round_trip(fault, latency, lambda: OperationalError("The simulated broker did not answer.")):
+            if ticket:
+                self._refuse_if_due(ticket, fault)
             if fault.kind == "lost message":
                 self._lose(message)
             elif fault.kind != "late message":
@@ -62,6 +69,16 @@ class Broker:
 
     def give_back(self, message: dict) -> None:
         self._put(message | {"delivery_info": message["delivery_info"] | {"redelivered": True}})
+
+    def _refuse_if_due(self, ticket: Ticket, fault: Fault) -> None:
+        """Refuse up to seven of a link's messages in a row, as if someone then raised the limit."""
+        link = (ticket.run, ticket.link)
+        if fault.kind == "refused message":
+            self._refusals[link] = 1 + int(fault.seconds * 1000) % 7
+        if self._refusals[link]:
+            self._refusals[link] -= 1
+            self._world.record("refused message", ticket.run.partition(".")[0], link=f"{ticket.run} {ticket.link}")
+            raise ContentTooLarge("too large")
 
     def _put(self, message: dict, *, was_delayed: bool = False) -> None:
         self.delayed -= was_delayed

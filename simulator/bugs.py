@@ -229,6 +229,11 @@ def _bulk_repeated() -> AbstractContextManager:
     return patch.object(listed_runs, "acting_as", forgetful)
 
 
+def _outage_taken_for_a_refusal() -> AbstractContextManager:
+    """A link parks at the first error in sending it, though the broker has only failed to answer."""
+    return patch.multiple(outbox, Unsendable=Exception, MAX_SEND_FAILURES=1)
+
+
 BUGS: dict[str, Callable[[], AbstractContextManager]] = {
     bug.__name__.strip("_").replace("_", "-"): bug
     for bug in (
@@ -262,5 +267,6 @@ BUGS: dict[str, Callable[[], AbstractContextManager]] = {
         _row_relayed_twice,
         _answer_for_all,
         _bulk_repeated,
+        _outage_taken_for_a_refusal,
     )
 }

@@ -34,6 +34,7 @@ WEIGHTS = {
     "repeated message": 4.0,
     "late message": 4.0,
     "broker wiped": 0.5,
+    "refused message": 6.0,
     "store outage": 0.05,
     "store refuses": 0.1,
     "run refused": 0.5,

@@ -64,12 +64,14 @@ def generate(seed: int) -> Scenario:
         jobs = {run: replace(job, canvas=_with_turns(turns, job.canvas)) for run, job in jobs.items()}
     if (app := Random(f"app {seed}")).random() < 0.3:
         jobs = {run: _within_a_transaction(app, job) for run, job in jobs.items()}
+    common = [kind for kind in WEIGHTS if kind != "refused message"]
+    rare = ["refused message"] * (Random(f"broker {seed}").random() < 0.25)
     return Scenario(
         seed,
         jobs,
         events=tuple(sorted(events)),
         rate=random.choice((0.04, 0.1, 0.2, 0.3)),
-        kinds=tuple(kind for kind in _some(random, list(WEIGHTS)) if kind not in spared),
+        kinds=tuple(kind for kind in (*_some(random, common), *rare) if kind not in spared),
         focus=random.choice(_FOCUSES),
         workers=random.choice((2, 2, 2, 3)),
         concurrency=random.choice((1, 2, 3)),

@@ -117,7 +117,7 @@ class Operator:
         self._spawn(reread, 3 * self._chance("reread", run))
 
     def resume_other(self, run: str) -> None:
-        """Resume an errback's own run, or one that a link has sent, which has failed."""
+        """Resume an errback's own run, or one that a link has sent, which has stopped."""
         self._spawn(Run(run, self.process.app).resume, 0.0)
 
     def _spawn(self, work: Callable[[], object], after: float) -> Thread:
@@ -308,6 +308,8 @@ class Operator:
                 return about("rewind") if "start the loop again" in link.error else skip
             case "sends":  # each send is one piece of business, so other arguments are a correction
                 return skip
+            case "unsendable":
+                return Command("resume", (run,))
             case "missing":
                 return about("rerun")
         return None

@@ -92,6 +92,8 @@ def _words(entry: Entry) -> str | None:
             return f"the transaction that sends {about} commits"
         case "answered":
             return f"{about} gets the answer for {' '.join(facts['value'])}"
+        case "refused message":
+            return f"the broker refuses a message of {facts['link']}"
         case "fallback":
             return f"{about} turns to a voucher"
         case "committed" | "declined" | "sent" | "abandoned" | "rolled back":

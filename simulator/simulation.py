@@ -104,7 +104,7 @@ class _Simulation:
         elif run is None:
             self._operators[0].send(name)
         elif not self._is_ours(name):
-            if run.state == "FAILURE":
+            if run.state in ("FAILURE", "PARKED"):
                 self._operators[0].resume_other(name)
         elif not self._waits_for_morning(name) and (
             run.cancelled

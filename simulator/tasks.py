@@ -205,7 +205,7 @@ def _fan(task: Task, items: list[str], path: str, payee: str) -> list:
 
 
 def _errback(task: Task, failed: str, path: str) -> None:
-    services.world.record("errback", path, failed=failed, id=task.request.id, tenant=tenant.get())
+    services.world.record("errback", path, failed=failed, id=task.ckpt.run.id, tenant=tenant.get())
 
 
 def _work(task: Task, *arguments: object, by_voucher: bool = False) -> str:

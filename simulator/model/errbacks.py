@@ -10,7 +10,7 @@ _INVARIANT = "one errback for each failure"
 
 
 def errbacks_fire_at_most_once(seen: Evidence) -> Iterator[Violation]:
-    """An errback that is a `CheckpointTask` may be sent twice, and knows the repeat by its id."""
+    """An errback that is a `CheckpointTask` may be sent twice, and knows the repeat by its id, which is its run's."""
     fired: dict[tuple[str, str], Entry] = {}
     for errback in seen["errback"]:
         first = fired.setdefault((errback.about, errback.facts["failed"]), errback)

@@ -42,6 +42,10 @@ class Evidence:
     def went_back(self, start: float, end: float) -> bool:
         return any(start <= loss.at <= end for loss in self["went back"])
 
+    def was_refused(self, path: str, before: float) -> bool:
+        """Return whether the broker had refused a message of a path's family of runs by some time."""
+        return any(one.at < before for one in self["refused message", path.partition(".")[0]])
+
     def had_fault(self, start: float, end: float) -> bool:
         """Return whether a fault struck between two times, or so shortly before that it may have lasted."""
         return any(start - self.scenario.longest_fault <= fault.at <= end for fault in self["fault"])

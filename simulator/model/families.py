@@ -110,6 +110,8 @@ def stops_are_expected(seen: Evidence) -> Iterator[Violation]:
         cause, error = stop.facts.get("cause"), stop.facts["error"]
         is_child = getattr(node_at(seen.scenario, stop.about), "run", None)
         is_expected = cause in _CAUSES if cause else error.startswith(_ERRORS + _OF_A_CHILD * bool(is_child))
+        if cause == "unsendable":
+            is_expected = seen.was_refused(stop.about, stop.at)
         if "started again since its undo began" in error:
             redos = (one for one in seen.commands("redo") if is_under(one.about, stop.about))
             is_expected = is_expected or any(one.at <= stop.at for one in redos)

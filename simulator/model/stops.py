@@ -72,6 +72,8 @@ def _has_reason_to_park(seen: Evidence, path: str, cause: str, error: str, at: f
             return has_other_arguments or seen.is_excused(path)
         case "missing":
             return has_own_changed
+        case "unsendable":
+            return seen.was_refused(path, at)
         case "restored":
             return seen.went_back(0.0, at)
     return False

@@ -14,13 +14,13 @@ from tests.support.selection import THOROUGH
 LAST_LINE = re.compile(r"(\d+) runs, (\d+) faults, (\d+) violations")
 # Where the search starts, and what it must find. A change may move a seed: `--bug NAME` finds the new one.
 FOUND = {
-    "members-by-position": (99, "paid at most once"),
+    "members-by-position": (136, "paid at most once"),
     "errback-on-every-stop": (64, "one errback for each failure"),
     "doubt-of-the-attempt": (3, "paid at most once"),
     "answer-to-any-attempt": (33, "paid at most once"),
     "restore-unmarked": (1, "paid at most once"),
     "call-after-a-late-reply": (38, "paid at most once"),
-    "no-fence": (42, "a stale attempt commits nothing"),
+    "no-fence": (275, "a stale attempt commits nothing"),
     "context-lost": (0, "context is kept"),
     "no-resend": (0, "every run ends"),
     "cancel-ignored": (1, "a cancel holds"),
@@ -37,13 +37,14 @@ FOUND = {
     "undo-in-any-order": (29, "reversed in order"),
     "undo-past-no-return": (92, "no undo past a point of no return"),
     "redo-under-old-keys": (18, "paid in a run that succeeded"),
-    "children-not-cancelled": (1224, "a cancel reaches children"),
+    "children-not-cancelled": (1268, "a cancel reaches children"),
     "deadline-missed": (71, "a deadline is kept"),
     "no-relay": (0, "every run ends"),
     "commit-not-checked": (0, "only a commit starts a run"),
-    "row-relayed-twice": (42, "a commit counts once"),
+    "row-relayed-twice": (59, "a commit counts once"),
     "answer-for-all": (33, "an answer reaches only its link"),
     "bulk-repeated": (2499, "a bulk action acts once"),
+    "outage-taken-for-a-refusal": (0, "stops are true"),
 }
 
 
