@@ -107,7 +107,9 @@ class Turn:
         def take(semaphores: list[Semaphore], now: float) -> tuple[Rule | None, float, list[list[Holder]]]:
             self._adopt(semaphores, rules)
             for semaphore in semaphores:
-                semaphore.drop([one for one in semaphore.woken if one.entry[1:3] == entry[1:3]])
+                # Waking gives a link a new epoch. A stalled copy of an older message must not answer for it.
+                own = (one for one in semaphore.woken if (one.entry.run, one.entry.link) == (entry.run, entry.link))
+                semaphore.drop([one for one in own if one.entry.epoch < entry.epoch])
                 semaphore.unanswered = 0
             # Eager mode has no sweeper to wake it for a rate, so there it waits in its own process.
             asked = (one for one in semaphores if not (engine.publisher.eager and one.rule and one.rule.interval))

@@ -6,14 +6,16 @@ from collections import Counter
 
 import pytest
 
-from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, RunBusy, chain, chord, group
+from celery_ckpt import InvalidChain, InvalidSetting, Limit, NotSupported, Run, RunBusy, chain, chord, group
 from celery_ckpt.engine import slots
+from celery_ckpt.engine.limits import Turn
 from celery_ckpt.model.semaphores import Entry, Holder, Rule, Semaphore
 from celery_ckpt.ops import transfer
 from celery_ckpt.testing.sandbox import Sandbox
 from tests.night.conftest import Shop
 from tests.support.kinds import on_each_store
 from tests.support.lab import Lab
+from tests.support.waiting import until
 
 
 def assert_nothing_is_held(lab):
@@ -188,6 +190,28 @@ def test_waiters_are_woken_in_order_past_those_that_were_cancelled_or_rewound(la
     assert shop.names("fetch") == "AzDEC"
     shop.run("B").resume()
     assert shop.names("fetch") == "AzDECB"
+
+
+@pytest.mark.parametrize("epochs_behind", [0, 1])
+def test_a_stalled_copy_of_a_message_leaves_its_link_to_be_woken(lab, monkeypatch, epochs_behind):
+    lab.app.conf.ckpt_sweep_interval = 0.1
+    limit, takes, take = Limit(concurrency=1, key="a"), [], Turn._take
+    waiter = lab.task(lambda task: "done", name="waiter", ckpt_limits=[limit])
+
+    @lab.task(ckpt_limits=[limit])
+    def holder(task):
+        monkeypatch.setattr(Turn, "_take", lambda *given: takes.append(given) or take(*given))
+        chain(waiter.s()).apply_async(run_id="waiter")
+        monkeypatch.setattr(slots, "wake", lambda *_: [])  # whoever frees the slot dies before it wakes the waiter
+
+    lab.start(holder.s())
+    monkeypatch.undo()
+    [(turn, entry, position)], run = takes, Run("waiter", lab.app)
+    assert run.state == "WAITING"
+    take(turn, entry._replace(epoch=entry.epoch - epochs_behind), position)
+    turn.end(has_ended=False)
+    until(lambda: lab.engine.publisher.run_eagerly(run.id) or run.state == "SUCCESS")  # which sweeps
+    assert_nothing_is_held(lab)
 
 
 def test_a_crash_leaks_no_slot(lab):
