@@ -51,10 +51,10 @@ def _has_reason_to_park(seen: Evidence, path: str, cause: str, error: str, at: f
     match cause:
         case "doubt":
             pays = [one.pay if isinstance(one, Loop) else one for one in node.body.values()]
-            # One that can ask or repeat settles itself, unless the body goes another way.
+            # One that can ask or repeat settles itself, unless the body goes another way or first to a forgotten one.
             needs_a_person = any(isinstance(one, Pay) and (one.receiver == "bare" or one.fallback) for one in pays)
             is_unknown = seen.went_back(0.0, at) or len(so_far("paying")) > len(so_far("receipt"))
-            return is_unknown and (needs_a_person or has_other_arguments)
+            return is_unknown and (needs_a_person or has_other_arguments or _is_forgotten(seen, path, at))
         case "crash":
             return isinstance(node, Work) and node.parks and _may_have_lapsed(seen, at)
         case "unmatched":

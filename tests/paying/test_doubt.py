@@ -209,6 +209,19 @@ def test_a_declined_effect_is_not_called_again_after_a_retry_has_paid_its_fallba
     assert (run.state, payroll.paid) == ("SUCCESS", "TV")
 
 
+def test_a_forgotten_effect_waits_for_a_later_one_that_is_in_doubt(lab, payroll):
+    @lab.task
+    def settle(self):
+        self.ckpt.effect("wage", payroll.transfer, ("W",))
+        return self.ckpt.effect("tip", lambda key: payroll.transfer(key, "T") and 1 / 0, lookup=lambda key: "T")
+
+    run = lab.start(settle.s())
+    run.rewind("settle", forget=[("settle", "wage")])
+    assert (run.state, lab.link().doubt.effect, payroll.paid) == ("PARKED", "tip", "TW")
+    run.resolve("settle", "tip", happened=True, value="T", attempt=2)
+    assert (run.get(), payroll.paid) == ("T", "TWW")
+
+
 def test_a_declined_effect_is_called_again_after_a_write_that_the_same_attempt_has_made(lab, payroll):
     @lab.task(autoretry_for=(PermissionError,))
     def settle(self):

@@ -75,14 +75,27 @@ HISTORIES = {
 }
 
 
-@pytest.mark.parametrize("name", HISTORIES)
-def test_a_history_breaks_the_invariant_that_it_should_and_no_other(name):
-    story, broken = HISTORIES[name]
+def broken_by(story, scenario=SCENARIO):
     entries = [
         Entry(at, "", kind, about, {"since": at, "until": at} | facts) for at, (kind, about, facts) in enumerate(story)
     ]
-    violations = judge(SCENARIO, History(entries, {"r1": FinalRun("SUCCESS", None, LINKS, ())}))
-    assert {violation.invariant for violation in violations} == {broken} - {None}
+    violations = judge(scenario, History(entries, {"r1": FinalRun("SUCCESS", None, LINKS, ())}))
+    return {violation.invariant for violation in violations}
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_a_history_breaks_the_invariant_that_it_should_and_no_other(name):
+    story, broken = HISTORIES[name]
+    assert broken_by(story) == {broken} - {None}
+
+
+@pytest.mark.parametrize(("command", "broken"), [(FORGET, set()), (rewind("r1.1"), {"stops are true"})])
+def test_a_doubt_that_can_settle_itself_parks_only_behind_a_forgotten_effect(command, broken):
+    canvas = Chain({"1": Work({"pay": Pay("lookup"), "tip": Pay("lookup")}), "2": Work({})})
+    scenario = Scenario(0, {"r1": Job(canvas, "acme", attended=True)})
+    unanswered = [("paying", "r1.1:tip", {}), ("paid", "r1.1:tip", {"key": "t"})]
+    parked = ("stopped", "r1.1", {"paths": ("r1.1",), "cause": "doubt", "error": "RunParked"})
+    assert broken_by([START, PAID, *unanswered, command, START, parked], scenario) == broken
 
 
 @settings(max_examples=20)
