@@ -76,7 +76,7 @@ def _send_park(app: App, engine: Engine, link: Link, text: str) -> None:
 
 def _name_if_unsent(engine: Engine, link: Link) -> dict[str, str]:
     """Name the task of a link that may have had no message, from which a monitor would know it."""
-    return {"name": link.plan.task} if not link.attempts or LinkOptions.of(link, engine.codec).fuse else {}
+    return {"name": link.plan.task} if link.started_at is None or LinkOptions.of(link, engine.codec).fuse else {}
 
 
 def _send(app: App, link: Link, kind: str, **fields: object) -> None:

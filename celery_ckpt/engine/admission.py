@@ -113,7 +113,7 @@ class Admission:
             if not queued:
                 return
             if rule.kind == "exclusive" and (ancestors := _deadlock(engine, snapshot.run)):
-                failed, event = failed_unsent(engine, queued[0], _deadlock_error(snapshot.run, ancestors))
+                failed, event = failed_unsent(engine, snapshot.run, queued[0], _deadlock_error(snapshot.run, ancestors))
                 change = engine.store.change_queued(run_id, (queued[0], failed), {}, event, engine.settings.grace)
                 self.changes += [change] if change else []
             elif change := engine.store.block(snapshot, queued, rule.label, engine.settings.grace):

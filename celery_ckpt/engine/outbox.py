@@ -15,7 +15,7 @@ from celery_ckpt.model.commands import Change, OutboxMessage, PublishConfirm, Ru
 from celery_ckpt.model.names import clean_text
 from celery_ckpt.model.records import Event, Link, Notice
 from celery_ckpt.model.ticket import Ticket
-from celery_ckpt.model.transitions import move_to
+from celery_ckpt.model.transitions import stop_unsent
 from celery_ckpt.payload.codec import headers_of
 from celery_ckpt.payload.failures import Failure
 
@@ -132,8 +132,8 @@ def _park_if_unsendable(engine: Engine, ticket: Ticket, failure: Failure) -> Non
         advice = f"Its message cannot be sent: {failure.summary}. Fix the cause, then resume the run."
         error = Failure.of(RunParked(advice, run_id=ticket.run, link=link.name)).encode()
         event = encrypt_event(engine, Event("parked", current_user(), clean_text(advice), link=link.name, error=error))
-        parked = replace(move_to(link, "PARKED"), parked_by="unsendable", error=event.error)
         run = snapshot.run
+        parked = replace(stop_unsent(run, link, "PARKED"), parked_by="unsendable", error=event.error)
         update = RunUpdate(
             expected=run,
             event=event,

@@ -6,9 +6,9 @@ from celery_ckpt.engine.core import Engine, current_user
 from celery_ckpt.errors import LinkFailed, RunParked
 from celery_ckpt.model.commands import Outcome
 from celery_ckpt.model.names import clean_text
-from celery_ckpt.model.records import Event, Link, OutboxEntry, ParkCause
+from celery_ckpt.model.records import Event, Link, OutboxEntry, ParkCause, RunRecord
 from celery_ckpt.model.states import LinkState
-from celery_ckpt.model.transitions import move_to
+from celery_ckpt.model.transitions import stop_unsent
 from celery_ckpt.payload.failed import Failed
 from celery_ckpt.payload.failures import Failure
 
@@ -87,13 +87,14 @@ def crash_outcome(run_id: str, link: Link, cause: str) -> Outcome:
     return Outcome(state="QUEUED", event=Event("crashed", link.worker or "", clean_text(cause)), crashed=True)
 
 
-def failed_unsent(engine: Engine, link: Link, error: Exception) -> tuple[Link, Event]:
+def failed_unsent(engine: Engine, run: RunRecord, link: Link, error: Exception) -> tuple[Link, Event]:
     """Return a queued link as failed, with no attempt, and its line of history."""
+    link = stop_unsent(run, link, "FAILURE")
     event = encrypt_event(engine, error_outcome("FAILURE", "failed", link, error).event)
     event = replace(
         event, who=current_user(), link=link.name, attempt=link.attempts, state="FAILURE", task_id=link.task_id
     )
-    return replace(move_to(link, "FAILURE"), error=event.error, outbox=OutboxEntry()), event
+    return replace(link, error=event.error, outbox=OutboxEntry()), event
 
 
 def with_member_result(engine: Engine, link: Link, outcome: Outcome, *, child_has_failed: bool = False) -> Outcome:

@@ -40,6 +40,6 @@ def fail(engine: Engine, run_id: str, link: Link, error: Exception, *, in_pool: 
     """Fail a queued link that its task would not send, unless it has moved on."""
     if link.state != "QUEUED":
         return
-    failed, event = failed_unsent(engine, link, error)
+    failed, event = failed_unsent(engine, engine.store.run_record(run_id), link, error)
     if change := engine.store.change_queued(run_id, (link, failed), {}, event, engine.settings.grace):
         outbox.send_notices(engine, run_id, change.notices, in_pool=in_pool)

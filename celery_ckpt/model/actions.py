@@ -75,11 +75,9 @@ def cancel(snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
 def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate | None:
     """Let a link run that waits for a person's word that it is safe to."""
     link = find_link(snapshot, name)
-    if link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends:
+    if link.is_sent_plain:
         # Nothing tells a plain task that was lost from one that is still running.
-        return _continue_run(
-            snapshot, at, event, [requeue(replace(link, attempts=link.attempts + 1, spent=link.is_spent), at)]
-        )
+        return _continue_run(snapshot, at, event, [requeue(link, at)])
     if link.state == "STARTED" or (link.state == "QUEUED" and not snapshot.run.cancelled):
         return None
     if _is_unmatched(link) or link.parked_by == "restored":
@@ -120,7 +118,7 @@ def _is_unmatched(link: Link) -> bool:
 def _run_as_new(link: Link, at: Moment) -> Link:
     rerun_at = at.now if link.parked_by == "restored" else link.rerun_at
     # A pending link keeps its state, so only the count of writes shows others that it has changed.
-    link = replace(link, unmatched=None, suspect=None, rerun_at=rerun_at, writes=link.writes + 1)
+    link = replace(_renumber(link), unmatched=None, suspect=None, rerun_at=rerun_at, writes=link.writes + 1)
     return enqueue(_reset_budgets(link), at, link.plan.delay, link.plan.not_before) if link.state == "PARKED" else link
 
 
@@ -294,8 +292,10 @@ def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
 
 
 def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
-    """Refuse a signal for a link's present wait that has expired, or that has another digest."""
+    """Refuse a signal for a link's present wait that a rewind has dropped, has expired, or has another digest."""
     link = find_link(snapshot, name)
+    if link.started_at is None:  # it keeps its last attempt's number, and its name may have gone to other work
+        raise refusal(snapshot, link, "It has not started since it was planned or rewound, so it has asked nothing.")
     if (wait := snapshot.boundaries.get((name, link.awaits or ""))) and wait.kind == "wait":
         if wait.until is not None and snapshot.now >= wait.until:
             raise refusal(snapshot, link, "Its wait has expired, so no answer counts. To ask again, rewind to it.")
@@ -390,7 +390,7 @@ def _reset_budgets(link: Link) -> Link:
     # Workers discard a revoked task id for hours, and result backends remember a failed one.
     task_id = str(uuid.uuid4())
     return replace(
-        link,
+        _renumber(link),
         task_id=task_id,
         retries=0,
         crashes=0,
@@ -400,6 +400,11 @@ def _reset_budgets(link: Link) -> Link:
         asked_at=None,
         blocked_at=None,
     )
+
+
+def _renumber(link: Link) -> Link:
+    attempts = link.attempts_when_restarted
+    return link if attempts == link.attempts else replace(link, attempts=attempts, spent=link.is_spent)
 
 
 def _clear_outcome(link: Link) -> Link:

@@ -93,9 +93,8 @@ def counted_links(snapshot: Snapshot) -> list[Link]:
 
 def has_started(link: Link) -> bool:
     """Return whether a link has started since it was last rewound."""
-    sent_plain = link.state == "QUEUED" and link.plan.kind != "checkpointed" and link.outbox.sends > 0
     return link.plan.kind != "join" and (
-        link.started_at is not None or link.committed or sent_plain or bool(link.doubt)
+        link.started_at is not None or link.committed or link.is_sent_plain or bool(link.doubt)
     )
 
 

@@ -91,7 +91,7 @@ def record_progress(
         if link.plan.kind != "join" or needs_joins:
             members[link.name] = replace(
                 members.get(link.name) or replace(as_member(link), options=b64encode(link.plan.options).decode()),
-                attempts=link.attempts,
+                attempts=link.attempts_when_restarted,
                 epoch=link.epoch,
                 spent=link.name in spent,
                 done=link.name not in unfinished or (link.name in members and members[link.name].done),

@@ -299,6 +299,20 @@ class Link:
         return self.attempts > 0 if self.spent is None else self.spent
 
     @property
+    def is_sent_plain(self) -> bool:
+        """Whether it is a plain task that has been sent. It may be running, though its attempt is not yet counted."""
+        return self.state == "QUEUED" and self.plan.kind != "checkpointed" and self.outbox.sends > 0
+
+    @property
+    def attempts_when_restarted(self) -> int:
+        """Its attempt number once a person lets it start again.
+
+        A plain task's does not grow when it is sent, so without this a second `rerun` would fit and send it twice.
+        """
+        is_asking = self.plan.kind != "checkpointed" and bool(self.parked_by == "crash" or self.unmatched)
+        return self.attempts + (is_asking or self.is_sent_plain)
+
+    @property
     def is_redelivered(self) -> bool:
         """Whether the body is running again after a crash or a requeue."""
         return self.crashes > 0 if self.redelivered is None else self.redelivered

@@ -70,6 +70,16 @@ def block(link: Link, by: str, now: float) -> Link:
     return replace(move_to(link, "WAITING"), blocked_by=by, blocked_at=link.blocked_at or now)
 
 
+def stop_unsent(run: RunRecord, link: Link, state: LinkState) -> Link:
+    """Fail or park a queued link with no attempt.
+
+    If its name may have been other work's, it takes a new attempt number, so that an answer about that does not fit.
+    """
+    if run.reshaped and link.started_at is None and not link.plan.child:  # a child's name is its id
+        link = replace(link, attempts=link.attempts + 1, spent=link.is_spent)
+    return move_to(link, state)
+
+
 def schedule_send(link: Link, send_at: float | None) -> Link:
     """Set when a sweeper publishes the link's message. None takes the link out of the outbox."""
     return replace(link, outbox=link.outbox.due_at(send_at))

@@ -210,7 +210,7 @@ class Run(RunHandle):
         """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins.
 
         With `link`, it answers that link alone. Without, it answers every link that waits for it. With `attempt` too,
-        it is refused if that wait has expired, or is for another subject.
+        it is refused if that wait has expired, has been rewound, or is for another subject.
         """
         if link is None and attempt is not None:
             raise InvalidAction("An attempt is one link's. Name that too.", run_id=self.id)

@@ -3,9 +3,12 @@
 import shlex
 
 import pytest
-from celery import group
+from celery import Task, group
 
-from celery_ckpt import InvalidAction, chain, file_digest
+from celery_ckpt import CheckpointTask, InvalidAction, chain, file_digest
+from celery_ckpt.engine import outbox
+from celery_ckpt.engine.core import Unsendable
+from celery_ckpt.engine.plain_task import record_plain_task
 from tests.ops.conftest import runs  # noqa: F401
 from tests.support.dashboard import ANN, client_of, form_of
 from tests.support.kinds import on_each_store
@@ -189,3 +192,104 @@ def test_an_answer_about_a_member_does_not_fit_its_next_list(lab, payroll):
     with pytest.raises(InvalidAction, match="moved on"):
         payroll.edit("BX").rerun(shown.name, attempt=shown.attempts)
     assert payroll.paid == "BCD"
+
+
+@on_each_store
+@pytest.mark.parametrize("is_member", [False, True])
+def test_an_approval_from_before_a_rewind_is_not_kept_for_the_next_wait(lab, payroll, is_member):
+    gate = lab.task(lambda self, *_: self.ckpt.wait_for("gate"), name="gate")
+    pay = lab.task(
+        lambda self, payee, *_: self.ckpt.wait_for("approval") and payroll.transfer(None, payee), name="approved"
+    )
+    payroll.shape = lambda payees: gate.s() | pay.si(*payees)
+    payroll.payees = ["B"]
+    run = payroll.start("B") if is_member else lab.start(payroll.read.s(), gate.s(), pay.si("B"))
+    run.signal("gate", True)
+    shown = next(link for link in run.status().links if link.awaits)
+
+    payroll.edit("C")
+    with pytest.raises(InvalidAction, match="has not started since"):
+        run.signal("approval", True, link=shown.name, attempt=shown.attempts)
+    run.signal("gate", True)
+    assert (run.state, payroll.paid) == ("WAITING", "")
+    run.signal("approval", True, link=shown.name, attempt=lab.link(shown.name).attempts)
+    assert payroll.paid == ("C" if is_member else "B")
+
+
+@on_each_store
+@pytest.mark.parametrize("refuser", ["broker", "apply_async"])
+@pytest.mark.parametrize("change", ["rewind", "replan"])
+def test_a_skip_does_not_fit_other_work_that_stops_unsent_under_the_same_name(
+    lab, payroll, monkeypatch, refuser, change
+):
+    class Refusing(CheckpointTask):
+        ckpt_call_apply_async = True
+
+        def apply_async(self, *_, **__):
+            raise PermissionError
+
+    def publish(message, ticket, publish=lab.engine.publisher.publish):
+        if refuser == "broker" and message.link.plan.task == "unsent":
+            raise Unsendable("no such queue")
+        return publish(message, ticket)
+
+    monkeypatch.setattr(lab.engine.publisher, "publish", publish)
+    monkeypatch.setattr(outbox, "MAX_SEND_FAILURES", 1)
+    unsent = lab.task(lambda self, payee: 1, name="unsent", base=CheckpointTask if refuser == "broker" else Refusing)
+    payroll.shape = lambda payees: group(map(unsent.s, payees))
+    run = payroll.start("B") if change == "rewind" else lab.start(payroll.read.s(), unsent.si("B"))
+    shown = run.status().links[-1]
+
+    payroll.edit("C") if change == "rewind" else run.replan(chain(payroll.read.s(), unsent.si("C")))
+    assert lab.link(shown.name).state == shown.state == ("PARKED" if refuser == "broker" else "FAILURE")
+    with pytest.raises(InvalidAction, match="moved on"):
+        run.skip(shown.name, value=1, attempt=shown.attempts)
+    run.skip(shown.name, value=1, attempt=lab.link(shown.name).attempts)
+    assert run.state == "SUCCESS"
+
+
+@pytest.fixture
+def lost(lab, monkeypatch):
+    """A plain task whose messages no worker takes. They are kept in `sent`."""
+    plain, publisher = lab.task(lambda self, *_: 1, name="plain", base=Task), lab.engine.publisher
+    plain.sent, run_link = [], publisher._run
+    monkeypatch.setattr(
+        publisher, "_run", lambda one: plain.sent.append(one) if one.link.plan.task == "plain" else run_link(one)
+    )
+    monkeypatch.setattr(publisher, "_queue_delayed", lambda run_id: [])
+    return plain
+
+
+@on_each_store
+@pytest.mark.parametrize("is_member", [False, True])
+def test_a_rerun_of_a_lost_plain_task_does_not_fit_the_message_that_a_rewind_sends(lab, payroll, lost, is_member):
+    payroll.shape = lambda payees: lost.si()
+    canvas = chain(payroll.read.s(), payroll.fan.s() if is_member else lost.si(), allow_plain=True)
+    run = canvas.apply_async(run_id="run")
+    shown = run.status().links[-1]
+
+    payroll.edit("")
+    with pytest.raises(InvalidAction, match="moved on"):
+        run.rerun(shown.name, attempt=shown.attempts)
+    assert len(lost.sent) == 2
+
+
+@on_each_store
+@pytest.mark.parametrize("parked_by", ["crash", "unmatched"])
+def test_two_operators_who_rerun_a_parked_plain_task_send_it_once(lab, payroll, lost, parked_by):
+    payroll.shape = lambda payees: lost.si() if payees else payroll.pay.si("A")
+    payroll.payees = [] if parked_by == "unmatched" else ["B"]
+    run = chain(payroll.read.s(), payroll.fan.s(), allow_plain=True).apply_async(run_id="run")
+    if parked_by == "unmatched":
+        payroll.edit("B")
+    else:
+        lab.crash_at("after_claim")
+        ticket = outbox.ticket_for(lab.engine, "run", lost.sent.pop().link, 0.0)
+        lab.surviving(lambda: record_plain_task(lab.engine, ticket, "worker", "SUCCESS", 1))
+    shown = lab.link("fan/plain")
+    assert shown.parked_by == parked_by
+
+    run.rerun(shown.name, attempt=shown.attempts)
+    with pytest.raises(InvalidAction, match="moved on"):
+        run.rerun(shown.name, attempt=shown.attempts)
+    assert len(lost.sent) == 1
