@@ -170,8 +170,11 @@ def rewind(name: str, snapshot: Snapshot, at: Moment, event: Event, *, forgets: 
     _refuse_running(snapshot, undone)
     if target.state == "PENDING":
         raise refusal(snapshot, target, "The run has not reached it. Rewind to an earlier link, or resume.")
-    if target.state == "QUEUED" and target.finished_at is None and not (snapshot.run.halted or forgets):
-        return None
+    if target.state == "QUEUED" and target.finished_at is None and not forgets:
+        if not snapshot.run.halted:
+            return None
+        if target.is_sent_plain:  # no cancel has stopped its message
+            return _continue_run(snapshot, at, event, [])
     return restart(undone, snapshot, at, event)
 
 
@@ -217,10 +220,11 @@ def restart(
 
 
 def _start_again(link: Link, kept: set[str], at: Moment) -> Link:
-    blockers, cleared = len(set(link.plan.after) - kept), _clear_outcome(link)
+    blockers = len(set(link.plan.after) - kept)
     if not blockers and link.state != "PENDING":
-        return requeue(cleared, at)
-    return replace(move_to(_reset_budgets(cleared), "PENDING"), blockers=blockers, queued_at=None, due_at=None)
+        return _clear_outcome(requeue(link, at))
+    cleared = _clear_outcome(_reset_budgets(link))
+    return replace(move_to(cleared, "PENDING"), blockers=blockers, queued_at=None, due_at=None)
 
 
 def _refuse_running(snapshot: Snapshot, links: Iterable[Link]) -> None:
@@ -291,11 +295,25 @@ def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
         )
 
 
-def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
-    """Refuse a signal for a link's present wait that a rewind has dropped, has expired, or has another digest."""
+def check_unanswered(snapshot: Snapshot, name: str) -> None:
+    """Refuse a rewind for an attempt whose question was settled with no further attempt, so under the same number."""
     link = find_link(snapshot, name)
-    if link.started_at is None:  # it keeps its last attempt's number, and its name may have gone to other work
-        raise refusal(snapshot, link, "It has not started since it was planned or rewound, so it has asked nothing.")
+    if link.skipped or (link.state == "SUCCESS" and link.result.attempt is not None):
+        why = "It has been skipped, or its inputs accepted. To run it again all the same, rewind with no attempt."
+        raise refusal(snapshot, link, why)
+
+
+def check_waiting(snapshot: Snapshot, name: str) -> None:
+    """Refuse a signal for an attempt that neither waits nor still runs. It would be kept for a later question."""
+    link = find_link(snapshot, name)
+    wait = snapshot.boundaries.get((name, link.awaits or ""))
+    if link.state != "STARTED" and not (wait and wait.kind == "wait"):
+        raise refusal(snapshot, link, "It is not waiting for an answer. Look at it again.")
+
+
+def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
+    """Refuse a signal for a link's present wait that has expired, or that has another digest."""
+    link = find_link(snapshot, name)
     if (wait := snapshot.boundaries.get((name, link.awaits or ""))) and wait.kind == "wait":
         if wait.until is not None and snapshot.now >= wait.until:
             raise refusal(snapshot, link, "Its wait has expired, so no answer counts. To ask again, rewind to it.")

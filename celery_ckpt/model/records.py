@@ -309,8 +309,10 @@ class Link:
 
         A plain task's does not grow when it is sent, so without this a second `rerun` would fit and send it twice.
         """
-        is_asking = self.plan.kind != "checkpointed" and bool(self.parked_by == "crash" or self.unmatched)
-        return self.attempts + (is_asking or self.is_sent_plain)
+        has_asked = self.plan.kind != "checkpointed" and bool(
+            self.parked_by == "crash" or self.unmatched or self.skipped
+        )
+        return self.attempts + (has_asked or self.is_sent_plain)
 
     @property
     def is_redelivered(self) -> bool:

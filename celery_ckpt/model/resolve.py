@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model import actions
-from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, answers_to
+from celery_ckpt.model.boundaries import KEPT_ON_REWIND, Boundary, BoundaryKey, answers_to, signal_key
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
@@ -45,12 +45,14 @@ def resolve_effect(
 
 
 def clear_boundaries(boundaries: Iterable[Boundary]) -> dict[BoundaryKey, Boundary | None]:
-    """Return the changes that drop these boundaries, and the signals that they used."""
+    """Return the changes that drop these boundaries, the signals that they used, and a link's own unread answer."""
     dropped: dict[BoundaryKey, Boundary | None] = {}
     for boundary in boundaries:
         dropped[boundary.key] = None
         if boundary.kind == "wait" and boundary.state == "done":
             dropped |= dict.fromkeys(answers_to(boundary))
+        elif boundary.kind == "wait":
+            dropped[signal_key(boundary.digest, boundary.link)] = None
     return dropped
 
 

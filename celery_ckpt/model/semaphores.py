@@ -113,7 +113,7 @@ class Semaphore:
 
     def hold(self, entry: Entry, now: float, witness: str = "") -> None:
         """Give an entry a slot, or note that it needs its slot again."""
-        at = max([now, *(holder.at + 1e-6 for holder in self.holders if holder.entry == entry)])
+        at = self._unused_time(entry, now)
         self.holders = [*(holder for holder in self.holders if holder.entry != entry), Holder(entry, at, witness)]
 
     def start_at(self, start: float) -> None:
@@ -152,7 +152,7 @@ class Semaphore:
         for entry in taken:
             self.joined.pop(entry, None)
             if self.rule.is_limit:
-                self.woken.append(Holder(entry, now))
+                self.woken.append(Holder(entry, self._unused_time(entry, now)))
             elif entry in holding:
                 self.hold(entry, now)
             else:
@@ -161,6 +161,10 @@ class Semaphore:
         to_wake = set(taken if self.rule.is_limit else self.left)
         self.check_at = min(self.check_at, now + self._pause(self.rule, now, settings, is_waking=bool(to_wake)))
         return [holder for holder in (self.woken if self.rule.is_limit else self.holders) if holder.entry in to_wake]
+
+    def _unused_time(self, entry: Entry, now: float) -> float:
+        """Return `now`, or just after it if the entry has that time already. `drop` tells its holders apart by it."""
+        return max([now, *(holder.at + 1e-6 for holder in (*self.holders, *self.woken) if holder.entry == entry)])
 
     def _room(self, rule: Rule, now: float) -> int:
         if rule.kind == "rate":

@@ -73,10 +73,11 @@ def block(link: Link, by: str, now: float) -> Link:
 def stop_unsent(run: RunRecord, link: Link, state: LinkState) -> Link:
     """Fail or park a queued link with no attempt.
 
-    If its name may have been other work's, it takes a new attempt number, so that an answer about that does not fit.
+    After a rewind or a replan it may be other work, so it takes a new attempt number, which no older answer fits.
     """
-    if run.reshaped and link.started_at is None and not link.plan.child:  # a child's name is its id
-        link = replace(link, attempts=link.attempts + 1, spent=link.is_spent)
+    if run.plan_version and link.started_at is None and not link.plan.child:  # a child's name is its id
+        # Attempts that a rewind of format 1 forgot show only while the number is too low.
+        link = replace(link, attempts=link.attempts + 1, spent=link.is_spent or run.format == 1)
     return move_to(link, state)
 
 

@@ -237,7 +237,12 @@ class ActionPlanner:
         if not all(self._equals(one.data, value) for one in earlier):
             message = f"It has had the signal {name!r} for this subject, with another value. The first one stands."
             raise InvalidAction(message, run_id=self.run_id)
-        return None if earlier and is_repeat else actions.signal(sent, snapshot, event)
+        if earlier and is_repeat:
+            return None
+        update = actions.signal(sent, snapshot, event)
+        if must_answer and link is not None:
+            actions.check_waiting(snapshot, link)
+        return update
 
     def _members(self, dropped: Collection[str], by_hand: Collection[str]) -> actions.Values:
         """Return the new list of members of each link whose replacement is dropped."""

@@ -29,6 +29,7 @@ from celery_ckpt.model.transitions import Moment
 from celery_ckpt.payload.compare import difference
 from celery_ckpt.planner.compile import plan_of
 from celery_ckpt.planner.links import Origin
+from celery_ckpt.planner.matching import mark_done_by_hand
 from celery_ckpt.planner.shapes import kind_of
 
 
@@ -66,11 +67,12 @@ def replan(app: App, engine: Engine, chain: Canvas, snapshot: Snapshot, _at: Mom
             raise actions.refusal(snapshot, link, f"It has started, and {found}. {advice}")
     earlier = _attempted_links(engine, run.id, links)
     _refuse_shifted_keys(engine, run.id, earlier, old, plan)
-    plan = replace(
-        plan,
-        links=tuple(inherit_counts(link, earlier.get(link.name)) for link in plan.links),
-        unchanged=_unchanged_links(engine, old, calls, plan),
-    )
+
+    def inherit(link: Link) -> Link:
+        link = inherit_counts(link, member := earlier.get(link.name))
+        return mark_done_by_hand(engine, run.id, link) if member and member.unmatched else link
+
+    plan = replace(plan, links=tuple(map(inherit, plan.links)), unchanged=_unchanged_links(engine, old, calls, plan))
     dropped = {name: member for name, member in earlier.items() if name not in new}
     after = merge_plan(links, plan)
     actions.refuse_dropped(snapshot, after, [link for link in after if not link.committed])
@@ -103,11 +105,11 @@ def _unchanged_links(engine: Engine, old: Mapping[str, Link], calls: Mapping[str
 
 
 def _attempted_links(engine: Engine, run_id: str, links: Sequence[Link]) -> Members:
-    """Return the links of this plan and of earlier ones that have had an attempt, each with its identity."""
+    """Return the links of this plan and of earlier ones that have ever been queued, each with its identity."""
     planned = [link for link in links if link.plan.parent is None]
     calls = engine.store.values(run_id, "call", [link.name for link in planned])
     known = _identities(engine, run_id, planned, calls)
-    tried = [link for link in planned if link.attempts]
+    tried = [link for link in planned if link.name in known and (link.attempts or link.epoch)]
     members = {link.name: known[link.name] for link in tried}
     progress = record_progress(members, tried, spent_among(links), unfinished_among(links))
     return read_members(engine, run_id, [PLAN])[PLAN] | progress

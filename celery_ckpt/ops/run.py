@@ -210,7 +210,7 @@ class Run(RunHandle):
         """Answer `wait_for(name, subject=subject)`, now or when it comes. The first signal for each wins.
 
         With `link`, it answers that link alone. Without, it answers every link that waits for it. With `attempt` too,
-        it is refused if that wait has expired, has been rewound, or is for another subject.
+        it is refused unless that attempt still runs, or still waits for this name and subject.
         """
         if link is None and attempt is not None:
             raise InvalidAction("An attempt is one link's. Name that too.", run_id=self.id)
@@ -282,6 +282,8 @@ class Run(RunHandle):
                 actions.refuse_reversed(snapshot, link)
             if link is not None and attempt is not None:
                 actions.check_attempt(snapshot, link, attempt)
+                if action == "rewind":
+                    actions.check_unanswered(snapshot, link)
             since_shown = [] if self._shown is None else self._events_since(self._shown, snapshot)
             actions.check_untouched(snapshot, since_shown, [link])
             update = decide(snapshot, at, event)

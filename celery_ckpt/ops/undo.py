@@ -284,7 +284,8 @@ def redo_run(planner: ActionPlanner, snapshot: Snapshot, at: Moment, event: Even
     keys = undo.new_keys(reversed_links, (one for one in records if one.link in reversed_links), run.redos + 1, at.now)
 
     def asking(link: Link) -> Link:
-        link = mark_done_by_hand(planner.engine, run.id, link)
+        # No answer from before the undo must fit.
+        link = mark_done_by_hand(planner.engine, run.id, replace(link, attempts=link.attempts + 1))
         return enqueue(link, at) if link.state == "QUEUED" else link  # which parks it
 
     links = tuple(asking(link) if link.name in by_hand else link for link in update.links)

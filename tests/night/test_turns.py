@@ -214,6 +214,22 @@ def test_a_stalled_copy_of_a_message_leaves_its_link_to_be_woken(lab, monkeypatc
     assert_nothing_is_held(lab)
 
 
+def test_dropping_a_woken_waiter_leaves_the_slot_that_it_took_at_the_same_moment(lab):
+    entry = Entry("owner", "run", "link", 1)
+    semaphore = Semaphore(Rule("concurrency", "a", "a", size=2), first_waiters=lambda _: [(entry, 0.0)])
+    semaphore.hold(entry, 1.0)
+    semaphore.drop(semaphore.fill(1.0, lab.engine.settings))
+    assert (semaphore.has("owner"), semaphore.woken) == (True, [])
+
+
+def test_a_link_that_a_replan_drops_and_brings_back_repeats_no_epoch(lab, monkeypatch):
+    first, second = (lab.task(lambda task: 1, name=name).si() for name in "ab")
+    monkeypatch.setattr(lab.engine.publisher, "run_eagerly", lambda run_id: None)
+    run = lab.start(first)
+    run.replan(chain(second)), run.replan(chain(first))
+    assert [link.epoch for link in lab.engine.store.read("run").links] == [2]
+
+
 def test_a_crash_leaks_no_slot(lab):
     limited = lab.task(lambda task: "done", name="limited", ckpt_limits=[Limit(concurrency=1)])
     lab.crash_at("after_claim")

@@ -60,6 +60,8 @@ def test_accepting_one_change_of_inputs_does_not_accept_the_next(lab, tmp_path):
     run.resume()
     first = lab.link("read").attempts
     run.accept_inputs("read", attempt=first)
+    with pytest.raises(InvalidAction, match="its inputs accepted"):
+        run.rewind("read", attempt=first)
     document.write_text("3")
     run.resume()
     with pytest.raises(InvalidAction, match="moved on"):
@@ -208,7 +210,7 @@ def test_an_approval_from_before_a_rewind_is_not_kept_for_the_next_wait(lab, pay
     shown = next(link for link in run.status().links if link.awaits)
 
     payroll.edit("C")
-    with pytest.raises(InvalidAction, match="has not started since"):
+    with pytest.raises(InvalidAction, match="is not waiting"):
         run.signal("approval", True, link=shown.name, attempt=shown.attempts)
     run.signal("gate", True)
     assert (run.state, payroll.paid) == ("WAITING", "")
@@ -218,7 +220,7 @@ def test_an_approval_from_before_a_rewind_is_not_kept_for_the_next_wait(lab, pay
 
 @on_each_store
 @pytest.mark.parametrize("refuser", ["broker", "apply_async"])
-@pytest.mark.parametrize("change", ["rewind", "replan"])
+@pytest.mark.parametrize("change", ["member", "input", "replan"])
 def test_a_skip_does_not_fit_other_work_that_stops_unsent_under_the_same_name(
     lab, payroll, monkeypatch, refuser, change
 ):
@@ -237,10 +239,13 @@ def test_a_skip_does_not_fit_other_work_that_stops_unsent_under_the_same_name(
     monkeypatch.setattr(outbox, "MAX_SEND_FAILURES", 1)
     unsent = lab.task(lambda self, payee: 1, name="unsent", base=CheckpointTask if refuser == "broker" else Refusing)
     payroll.shape = lambda payees: group(map(unsent.s, payees))
-    run = payroll.start("B") if change == "rewind" else lab.start(payroll.read.s(), unsent.si("B"))
+    payroll.payees = ["B"]
+    run = lab.start(
+        payroll.read.s(), {"member": payroll.fan.s(), "input": unsent.s(), "replan": unsent.si("B")}[change]
+    )
     shown = run.status().links[-1]
 
-    payroll.edit("C") if change == "rewind" else run.replan(chain(payroll.read.s(), unsent.si("C")))
+    run.replan(chain(payroll.read.s(), unsent.si("C"))) if change == "replan" else payroll.edit("C")
     assert lab.link(shown.name).state == shown.state == ("PARKED" if refuser == "broker" else "FAILURE")
     with pytest.raises(InvalidAction, match="moved on"):
         run.skip(shown.name, value=1, attempt=shown.attempts)
@@ -258,6 +263,11 @@ def lost(lab, monkeypatch):
     )
     monkeypatch.setattr(publisher, "_queue_delayed", lambda run_id: [])
     return plain
+
+
+def end_plain_task(lab, task, ending):
+    ticket = outbox.ticket_for(lab.engine, "run", task.sent.pop().link, 0.0)
+    lab.surviving(lambda: record_plain_task(lab.engine, ticket, "worker", ending, None))
 
 
 @on_each_store
@@ -284,8 +294,7 @@ def test_two_operators_who_rerun_a_parked_plain_task_send_it_once(lab, payroll, 
         payroll.edit("B")
     else:
         lab.crash_at("after_claim")
-        ticket = outbox.ticket_for(lab.engine, "run", lost.sent.pop().link, 0.0)
-        lab.surviving(lambda: record_plain_task(lab.engine, ticket, "worker", "SUCCESS", 1))
+        end_plain_task(lab, lost, "SUCCESS")
     shown = lab.link("fan/plain")
     assert shown.parked_by == parked_by
 
@@ -293,3 +302,102 @@ def test_two_operators_who_rerun_a_parked_plain_task_send_it_once(lab, payroll, 
     with pytest.raises(InvalidAction, match="moved on"):
         run.rerun(shown.name, attempt=shown.attempts)
     assert len(lost.sent) == 1
+
+
+@pytest.mark.parametrize("is_member", [False, True])
+def test_no_old_command_fits_a_plain_task_that_was_skipped_and_rewound(lab, payroll, lost, is_member):
+    payroll.shape = lambda payees: lost.si()
+    canvas = chain(payroll.read.s(), payroll.fan.s() if is_member else lost.si(), allow_plain=True)
+    run = canvas.apply_async(run_id="run")
+    lab.crash_at("after_claim")
+    end_plain_task(lab, lost, "SUCCESS")
+    (rerun, skip), shown = commands(lab), run.status().links[-1]
+
+    lab.cli(*skip)
+    with pytest.raises(InvalidAction, match="has been skipped"):
+        run.rewind(shown.name, attempt=shown.attempts)
+    run.rewind("read")
+    assert "moved on" in lab.cli(*rerun, code=1)
+    assert len(lost.sent) == 1
+
+
+def test_a_rewind_to_a_plain_task_on_its_way_only_lifts_a_cancel(lab, payroll, lost):
+    run = chain(payroll.read.s(), lost.si(), allow_plain=True).apply_async(run_id="run")
+    run.cancel()
+    run.rewind("plain")
+    assert (run.status().cancelled, len(lost.sent)) == (False, 1)
+    end_plain_task(lab, lost, "SUCCESS")
+    assert run.state == "SUCCESS"
+
+
+@pytest.fixture
+def redone(lab, payroll):
+    """A run whose redo asks about `wire`, which paid, crashed and was skipped. Return the crash's `rerun` command."""
+    release = lab.task(lambda self, *_: None, name="release")
+    reserve = lab.task(lambda self: 1, name="reserve", ckpt_undo=release.s())
+
+    @lab.task(ckpt_on_crash="park")
+    def wire(self, _):
+        lab.crash_at("after_body")
+        return payroll.transfer(None, "A")
+
+    run = lab.start(reserve.s(), wire.s())
+    rerun, skip = commands(lab)
+    lab.cli(*skip), run.undo(), run.redo()
+    assert (payroll.parked(), payroll.paid) == (["wire"], "A")
+    return rerun
+
+
+@on_each_store
+def test_a_rerun_from_before_an_undo_does_not_answer_the_redo(lab, payroll, redone):
+    assert "moved on" in lab.cli(*redone, code=1)
+    assert payroll.paid == "A"
+
+
+@on_each_store
+@pytest.mark.parametrize("drops_it_first", [False, True])
+def test_a_redos_question_outlasts_a_replan(lab, payroll, redone, drops_it_first):
+    run, reserve, wire = lab.run, lab.app.tasks["reserve"].s(), lab.app.tasks["wire"].s()
+    if drops_it_first:
+        run.replan(chain(reserve))
+    run.replan(chain(reserve, wire, payroll.fetch.s()))
+    assert (payroll.parked(), payroll.paid) == (["wire"], "A")
+    run.skip("wire", value="A", attempt=lab.link("wire").attempts)
+    assert (run.get(), payroll.paid) == ("A", "A")
+
+
+@pytest.fixture
+def approved(lab, payroll):
+    """Start a run that waits a minute for an approval with no subject, and then pays the first payee."""
+
+    @lab.task
+    def approved(self, payees):
+        return self.ckpt.wait_for("approval", timeout=60) and payroll.transfer(None, payees[0])
+
+    payroll.payees = ["B"]
+    return lab.start(payroll.read.s(), approved.s())
+
+
+@on_each_store
+def test_an_approval_that_its_link_has_yet_to_read_does_not_outlast_a_rewind(payroll, approved):
+    approved.cancel()
+    approved.signal("approval", True, link="approved", attempt=1)
+    assert (payroll.edit("C").state, payroll.paid) == ("WAITING", "")
+
+
+def test_a_late_approval_does_not_answer_the_wait_after_a_rewind(lab, payroll, approved):
+    lab.engine.store.backend.database.skew = 61
+    lab.engine.store.wake("run", "approved")
+    with pytest.raises(InvalidAction, match="is not waiting"):
+        approved.signal("approval", True, link="approved", attempt=1)
+    approved.signal("approval", True, link="approved")
+    assert approved.state == "FAILURE"
+    assert (payroll.edit("C").state, payroll.paid) == ("WAITING", "")
+
+
+def test_an_attempt_that_has_had_its_answer_takes_it_again_and_no_other(lab, approved, monkeypatch):
+    monkeypatch.setattr(lab.engine.publisher, "run_eagerly", lambda run_id: None)
+    answers = [approved.signal("approval", True, link="approved", attempt=1) for _ in range(2)]
+    assert [answer.changed for answer in answers] == [True, False]
+    with pytest.raises(InvalidAction, match="is not waiting"):
+        approved.signal("a later one", True, link="approved", attempt=1)
