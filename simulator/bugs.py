@@ -12,7 +12,7 @@ from celery_ckpt.adapter import callbacks, context, publisher
 from celery_ckpt.boundaries import effect, journal, parks, sends
 from celery_ckpt.engine import admission, children, outbox, relay, rest, slots, submit
 from celery_ckpt.maintenance.relay import Relay
-from celery_ckpt.model import actions, records, semaphores, tolerance, undo
+from celery_ckpt.model import preconditions, records, semaphores, tolerance, undo
 from celery_ckpt.model.boundaries import signal_key
 from celery_ckpt.ops import actions as action_planner
 from celery_ckpt.ops import listed_runs, operators
@@ -50,7 +50,7 @@ def _doubt_of_the_attempt() -> AbstractContextManager:
 
 def _answer_to_any_attempt() -> AbstractContextManager:
     """A command that was meant for one doubt also settles a later one."""
-    return patch.object(actions, "check_attempt", lambda *_: None)
+    return patch.object(preconditions, "check_attempt", lambda *_: None)
 
 
 def _restore_unmarked() -> AbstractContextManager:

@@ -7,18 +7,16 @@ it cannot apply.
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime, timezone
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.boundaries import Boundary, address_of, is_answer
 from celery_ckpt.model.commands import RunUpdate
-from celery_ckpt.model.graph import counted_links, downstream_of, merge_plan, sources_of, splice_replacements, tasks_of
+from celery_ckpt.model.graph import counted_links, downstream_of, sources_of, tasks_of
 from celery_ckpt.model.items import without_positions
 from celery_ckpt.model.members import spent_among
 from celery_ckpt.model.records import (
     ASKING,
     CHILD,
-    NEEDS_ANSWER,
     Event,
     Link,
     ResultInfo,
@@ -80,7 +78,7 @@ def rerun(name: str, snapshot: Snapshot, at: Moment, event: Event) -> RunUpdate 
         return _continue_run(snapshot, at, event, [requeue(link, at)])
     if link.state == "STARTED" or (link.state == "QUEUED" and not snapshot.run.cancelled):
         return None
-    if _is_unmatched(link) or link.parked_by == "restored":
+    if is_unmatched(link) or link.parked_by == "restored":
         changed = _run_as_new(link, at)
     elif link.parked_by == "crash":
         changed = requeue(replace(link, rerun_at=at.now, redelivered=False), at)
@@ -104,13 +102,13 @@ def rerun_unmatched(parent: str | None, snapshot: Snapshot, at: Moment, event: E
         find_link(snapshot, parent)
     # The undo of a skipped link parks in the same way, over another question.
     members = (link for link in counted_links(snapshot) if link.plan.parent and parent in (None, link.plan.parent))
-    held = [link for link in members if _is_unmatched(link) or link.parked_by == "restored"]
+    held = [link for link in members if is_unmatched(link) or link.parked_by == "restored"]
     senders = (link for link in snapshot.links if parent in (None, link.plan.parent, link.name))
     changed = [_run_as_new(link, at) for link in held] + [requeue(s, at) for s in senders if s.parked_by in ASKING]
     return _continue_run(snapshot, at, event, changed) if changed else None
 
 
-def _is_unmatched(link: Link) -> bool:
+def is_unmatched(link: Link) -> bool:
     """Return whether a link has parked as an unmatched member, or will when the run reaches it."""
     return link.unmatched is not None and link.state in ("PARKED", "PENDING")
 
@@ -259,15 +257,6 @@ def signal(sent: Boundary, snapshot: Snapshot, event: Event) -> RunUpdate:
     )
 
 
-def delivered_to(snapshot: Snapshot, update: RunUpdate | None) -> tuple[str, ...]:
-    """Return the links that a signal answers: those that wait for it, and whose time has not run out."""
-    woken = set(update.wakes if update else ())
-    waits = (
-        (link.name, snapshot.boundaries[link.name, link.awaits or ""]) for link in snapshot.links if link.name in woken
-    )
-    return tuple(name for name, wait in waits if wait.until is None or snapshot.now <= wait.until)
-
-
 def find_link(snapshot: Snapshot, name: str) -> Link:
     """Return the link of this name, or raise `InvalidAction` with the nearest name."""
     for link in tasks_of(snapshot.links):
@@ -276,88 +265,6 @@ def find_link(snapshot: Snapshot, name: str) -> Link:
     names = [link.name for link in tasks_of(snapshot.links)]
     advice = suggestion(str(name), names) if len(names) <= 50 else "status() lists its links."
     raise InvalidAction(f"It has no link named {name!r}. {advice}", run_id=snapshot.run.id)
-
-
-def refuse_reversed(snapshot: Snapshot, name: str) -> None:
-    """Refuse an action on a link that an undo has left behind."""
-    if snapshot.run.undo is not None and (link := find_link(snapshot, name)).plan.undoes is None:
-        raise refusal(snapshot, link, "Its run goes forward no more. Once that is undone, redo() starts it again.")
-
-
-def check_attempt(snapshot: Snapshot, name: str, attempt: object) -> None:
-    """Refuse an answer that was given for another attempt than the link's last."""
-    link = find_link(snapshot, name)
-    if type(attempt) is not int:
-        raise refusal(snapshot, link, f"An attempt is a whole number, not {attempt!r:.40}.")
-    if attempt != link.attempts:
-        raise refusal(
-            snapshot, link, f"It has moved on since attempt {attempt}: its last is {link.attempts}. Look at it again."
-        )
-
-
-def check_unanswered(snapshot: Snapshot, name: str) -> None:
-    """Refuse a rewind for an attempt whose question was settled with no further attempt, so under the same number."""
-    link = find_link(snapshot, name)
-    if link.skipped or (link.state == "SUCCESS" and link.result.attempt is not None):
-        why = "It has been skipped, or its inputs accepted. To run it again all the same, rewind with no attempt."
-        raise refusal(snapshot, link, why)
-
-
-def check_waiting(snapshot: Snapshot, name: str) -> None:
-    """Refuse a signal for an attempt that neither waits nor still runs. It would be kept for a later question."""
-    link = find_link(snapshot, name)
-    wait = snapshot.boundaries.get((name, link.awaits or ""))
-    if link.state != "STARTED" and not (wait and wait.kind == "wait"):
-        raise refusal(snapshot, link, "It is not waiting for an answer. Look at it again.")
-
-
-def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
-    """Refuse a signal for a link's present wait that has expired, or that has another digest."""
-    link = find_link(snapshot, name)
-    if (wait := snapshot.boundaries.get((name, link.awaits or ""))) and wait.kind == "wait":
-        if wait.until is not None and snapshot.now >= wait.until:
-            raise refusal(snapshot, link, "Its wait has expired, so no answer counts. To ask again, rewind to it.")
-        if wait.digest != awaited:
-            why = "It waits for another name or subject, or its subject cannot be read here."
-            raise refusal(snapshot, link, f"{why} Call run.signal() with the very subject, where the app's code runs.")
-
-
-def check_untouched(snapshot: Snapshot, since: Sequence[Event], links: Collection[str | None]) -> None:
-    """Refuse an action if one of these events is about one of its links, or about the whole run."""
-    touched = {None, *links}
-    if moved := next((event for event in since if event.link in touched), None):
-        when = datetime.fromtimestamp(moved.at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-        message = f"It has moved on since it was shown: {moved.action} by {moved.who} at {when}. Look at it again."
-        raise InvalidAction(message, run_id=snapshot.run.id, link=moved.link)
-
-
-def preview(snapshot: Snapshot, update: RunUpdate | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the links whose results an update reuses, and those that then run with nobody's help."""
-    links = {link.name: link for link in (*snapshot.links, *(update.links if update else ()))}
-    if update and update.plan:
-        links = {link.name: link for link in splice_replacements(merge_plan(snapshot.links, update.plan))}
-    for name in update.dropped if update else ():
-        del links[name]
-    links |= {link.name: link for link in (update.added.links if update and update.added else ())}
-    if (update.fields if update else {}).get("undo", snapshot.run.undo) is not None:
-        links = {name: link for name, link in links.items() if link.plan.undoes is not None}
-    reuses = tuple(link.name for link in tasks_of(list(links.values())) if link.committed and link.revisit != "renew")
-    if update is None or update.cancelled or (update.signal and not update.wakes):
-        return reuses, ()
-    blocked = {wait.link for wait in snapshot.boundaries.values() if wait.kind == "wait"}
-    blocked -= {*update.wakes, *(link.name for link in update.links)}
-    is_resume = update.event.action == "resume"
-    unanswered = {link.name for link in snapshot.links if is_resume and link.parked_by in NEEDS_ANSWER}
-    kept = {*reuses, *(name for name, link in links.items() if link.ended_member)}
-    for link in links.values():
-        if (
-            (link.state in ("FAILURE", "PARKED", "IGNORED") and not link.is_tolerated)
-            or _is_unmatched(link)
-            or any(name in blocked or name in unanswered for name in link.plan.after)
-        ):
-            blocked.add(link.name)
-    runs = (link for link in tasks_of(list(links.values())) if link.name not in kept and link.name not in blocked)
-    return reuses, tuple(link.name for link in runs)
 
 
 def _continue_run(

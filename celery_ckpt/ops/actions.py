@@ -11,7 +11,7 @@ from celery_ckpt.engine import rest
 from celery_ckpt.engine.core import Engine
 from celery_ckpt.engine.members import dump_members, read_members
 from celery_ckpt.errors import InvalidAction, UnstorableValue
-from celery_ckpt.model import actions
+from celery_ckpt.model import actions, preconditions
 from celery_ckpt.model.boundaries import (
     CLEARED_ON_REWIND,
     KEPT_ON_REWIND,
@@ -224,7 +224,7 @@ class ActionPlanner:
         except UnstorableValue as error:
             raise InvalidAction(f"Subjects cannot be compared: {error}", run_id=self.run_id) from None
         if must_answer and link is not None:
-            actions.check_answers(snapshot, link, awaited)
+            preconditions.check_answers(snapshot, link, awaited)
         stored, value = self._encode(value, None)
         key = signal_key(awaited, None if link is None else actions.find_link(snapshot, link).name)
         found = self.engine.store.boundaries(self.run_id, {key, signal_key(awaited)})
@@ -241,7 +241,7 @@ class ActionPlanner:
             return None
         update = actions.signal(sent, snapshot, event)
         if must_answer and link is not None:
-            actions.check_waiting(snapshot, link)
+            preconditions.check_waiting(snapshot, link)
         return update
 
     def _members(self, dropped: Collection[str], by_hand: Collection[str]) -> actions.Values:

@@ -15,9 +15,10 @@ from celery_ckpt.engine.core import current_user
 from celery_ckpt.engine.deadlines import is_cancel
 from celery_ckpt.engine.outcomes import has_lost_result
 from celery_ckpt.errors import InvalidAction, NotSupported, RunDamaged
-from celery_ckpt.model import actions
+from celery_ckpt.model import actions, preconditions
 from celery_ckpt.model.commands import RunUpdate
 from celery_ckpt.model.names import clean_text
+from celery_ckpt.model.preview import delivered_to, preview
 from celery_ckpt.model.records import Event, Snapshot
 from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import touched_by
@@ -221,8 +222,7 @@ class Run(RunHandle):
             (f" = {value}" if isinstance(value, bool) else "") if self._engine.codec.cipher else said
         )
         snapshot, update = self._apply("signal", link, decide, reason, dry_run, if_revision, detail, attempt)
-        delivered_to = actions.delivered_to(snapshot, update)
-        return SignalResult(update is not None, *actions.preview(snapshot, update), delivered_to)
+        return SignalResult(update is not None, *preview(snapshot, update), delivered_to(snapshot, update))
 
     def accept_inputs(
         self,
@@ -261,7 +261,7 @@ class Run(RunHandle):
         if action == "cancel":  # it has not waited for its links to be read
             with suppress(RunDamaged):
                 snapshot = self._engine.store.read(self.id)
-        return ActionResult(update is not None, *actions.preview(snapshot, update))
+        return ActionResult(update is not None, *preview(snapshot, update))
 
     def _apply(
         self,
@@ -279,19 +279,19 @@ class Run(RunHandle):
             if self._request and any(one.request_id == self._request.id for one in since_request):
                 raise InvalidAction("This has been done already.", run_id=self.id)
             if link is not None:
-                actions.refuse_reversed(snapshot, link)
+                preconditions.refuse_reversed(snapshot, link)
             if link is not None and attempt is not None:
-                actions.check_attempt(snapshot, link, attempt)
+                preconditions.check_attempt(snapshot, link, attempt)
                 if action == "rewind":
-                    actions.check_unanswered(snapshot, link)
+                    preconditions.check_unanswered(snapshot, link)
             since_shown = [] if self._shown is None else self._events_since(self._shown, snapshot)
-            actions.check_untouched(snapshot, since_shown, [link])
+            preconditions.check_untouched(snapshot, since_shown, [link])
             update = decide(snapshot, at, event)
             if update and since_shown:
-                actions.check_untouched(snapshot, since_shown, touched_by(update))
+                preconditions.check_untouched(snapshot, since_shown, touched_by(update))
             if update and snapshot.run.cancelled and not update.cancelled:  # nobody lifts one that they have not seen
                 cancels = [one for one in since_request if is_cancel(one)]
-                actions.check_untouched(snapshot, cancels, [one.link for one in cancels])
+                preconditions.check_untouched(snapshot, cancels, [one.link for one in cancels])
             return update
 
         if not dry_run:

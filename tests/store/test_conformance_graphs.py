@@ -5,6 +5,7 @@ from dataclasses import replace
 from celery_ckpt.model import actions
 from celery_ckpt.model.commands import Plan
 from celery_ckpt.model.graph import connect_links
+from celery_ckpt.model.preview import preview
 from celery_ckpt.model.records import Event, Link
 from celery_ckpt.model.transitions import Moment
 from tests.store.driving import LONG, act, create, due_runs, names, outcome, plan_of, run_link, start, states
@@ -93,7 +94,7 @@ def test_an_outline_leads_to_the_same_resume_as_the_whole_run(store):
 
     def resumed(seen):
         update = actions.resume(seen, Moment(0.0, LONG), Event("resume", "operator"))
-        return [replace(link, task_id="") for link in update.links], actions.preview(seen, update)
+        return [replace(link, task_id="") for link in update.links], preview(seen, update)
 
     outline = store.outline("run")
     assert outline.links[0].plan.task == ""
