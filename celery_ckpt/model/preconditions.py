@@ -5,7 +5,8 @@ from datetime import datetime, timezone
 
 from celery_ckpt.errors import InvalidAction
 from celery_ckpt.model.actions import find_link, refusal
-from celery_ckpt.model.records import Event, Snapshot
+from celery_ckpt.model.boundaries import Boundary
+from celery_ckpt.model.records import Event, Link, Snapshot
 
 
 def refuse_reversed(snapshot: Snapshot, name: str) -> None:
@@ -36,20 +37,24 @@ def check_unanswered(snapshot: Snapshot, name: str) -> None:
 def check_waiting(snapshot: Snapshot, name: str) -> None:
     """Refuse a signal for an attempt that neither waits nor still runs. It would be kept for a later question."""
     link = find_link(snapshot, name)
-    wait = snapshot.boundaries.get((name, link.awaits or ""))
-    if link.state != "STARTED" and not (wait and wait.kind == "wait"):
+    if link.state != "STARTED" and not _wait_of(snapshot, link):
         raise refusal(snapshot, link, "It is not waiting for an answer. Look at it again.")
 
 
 def check_answers(snapshot: Snapshot, name: str, awaited: str) -> None:
     """Refuse a signal for a link's present wait that has expired, or that has another digest."""
     link = find_link(snapshot, name)
-    if (wait := snapshot.boundaries.get((name, link.awaits or ""))) and wait.kind == "wait":
+    if wait := _wait_of(snapshot, link):
         if wait.until is not None and snapshot.now >= wait.until:
             raise refusal(snapshot, link, "Its wait has expired, so no answer counts. To ask again, rewind to it.")
         if wait.digest != awaited:
             why = "It waits for another name or subject, or its subject cannot be read here."
             raise refusal(snapshot, link, f"{why} Call run.signal() with the very subject, where the app's code runs.")
+
+
+def _wait_of(snapshot: Snapshot, link: Link) -> Boundary | None:
+    awaited = snapshot.boundaries.get((link.name, link.awaits or ""))
+    return awaited if awaited and awaited.kind == "wait" else None
 
 
 def check_untouched(snapshot: Snapshot, since: Sequence[Event], links: Collection[str | None]) -> None:

@@ -229,7 +229,7 @@ def _queued_reason(engine: Engine, link: Link, now: float) -> str:
         return f"link {link.name!r} is due at {time_of(link.due_at).isoformat(timespec='seconds')}"
     if link.outbox.send_failures:
         return f"link {link.name!r} could not be sent: {Failure.decode(link.error, engine.codec).summary}"
-    if link.plan.kind != "checkpointed" and link.outbox.sends:
+    if link.is_sent_plain:
         return f"link {link.name!r} was sent, and may be running as a plain task. If it was lost, rerun it"
     return f"link {link.name!r} waits for a worker"
 
