@@ -11,6 +11,7 @@ from benchmarks.field import Field
 
 ON_THE_FIELD = {
     "links": speed.links_and_steps,
+    "tasks": speed.tasks_and_members,
     "long": speed.long_work,
     "resume": speed.resuming,
     "load": speed.under_load,

@@ -2,12 +2,25 @@
 
 import json
 import os
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 from celery import Celery
 
 RESULT = "x" * 200
+
+
+def bare_commit(database: str) -> None:
+    """The least that a durable write costs: one prepared INSERT, on the driver's own connection."""
+    _connection(database).execute("INSERT INTO results (result) VALUES (%s)", [RESULT], prepare=True)
+
+
+@cache
+def _connection(database: str) -> Any:
+    import psycopg  # a stock worker's memory is measured without it
+
+    return psycopg.connect(database, autocommit=True)
 
 
 def make(conf: dict[str, Any]) -> SimpleNamespace:
@@ -35,7 +48,20 @@ def make(conf: dict[str, Any]) -> SimpleNamespace:
             raise ValueError
         return RESULT
 
-    return SimpleNamespace(app=app, link=link, steps=steps, fail_once=fail_once)
+    @task
+    def commit_twice(self, _before=None):
+        bare_commit(conf["bench_database"])
+        bare_commit(conf["bench_database"])
+        return RESULT
+
+    @task
+    def hop(self, result, left, last_id):
+        commit_twice.run()
+        if left:
+            hop.apply_async((result, left - 1, last_id), task_id=None if left > 1 else last_id, add_to_parent=False)
+        return RESULT
+
+    return SimpleNamespace(app=app, link=link, steps=steps, fail_once=fail_once, commit_twice=commit_twice, hop=hop)
 
 
 if "BENCH_CONF" in os.environ:

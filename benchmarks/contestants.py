@@ -52,6 +52,14 @@ class OnCelery:
     def at_once(self, chains: list[Any]) -> None:
         assert all(sent.get(timeout=600) == RESULT for sent in [chain.delay() for chain in chains])
 
+    def lone_tasks(self, count: int) -> None:
+        for _ in range(count):
+            self.run(self.tasks.link.s())
+
+    def group(self, members: int) -> None:
+        kind = celery_ckpt.group if self.checkpoints else celery.group
+        assert kind([self.tasks.link.s() for _ in range(members)]).delay().get(timeout=600) == [RESULT] * members
+
     def steps(self, count: int) -> None:
         self.run(celery_ckpt.chain(self.tasks.steps.s(count)))
 
@@ -66,13 +74,27 @@ class OnCelery:
 
 
 class BareCommit:
-    def __init__(self, stack: ExitStack, server: Postgres) -> None:
-        self._connection = stack.enter_context(server.connect(server.new_database()))
-        self._connection.execute("CREATE TABLE results (id bigserial PRIMARY KEY, result text)")
+    def __init__(self, server: Postgres) -> None:
+        with server.connect(server.new_database()) as connection:
+            connection.execute("CREATE TABLE results (id bigserial PRIMARY KEY, result text)")
+            self.database = connection.info.dsn
 
     def steps(self, count: int) -> None:
         for _ in range(count):
-            self._connection.execute("INSERT INTO results (result) VALUES (%s)", [RESULT], prepare=True)
+            apps.bare_commit(self.database)
+
+
+class Floors(OnCelery):
+    """Stock tasks that make two bare commits each, which is the least that a durable link could cost."""
+
+    def chain(self, links: int, **options: Any) -> Any:
+        return celery.chain([self.tasks.commit_twice.s() for _ in range(links)])
+
+    def hops(self, count: int) -> None:
+        """Each task sends the next, so no message carries a chain."""
+        last = self.tasks.app.AsyncResult(str(uuid.uuid4()))
+        self.tasks.hop.delay(RESULT, count - 1, last.id)
+        assert last.get(timeout=600) == RESULT
 
 
 class Dbos:

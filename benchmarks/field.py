@@ -4,7 +4,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.contestants import Absurd, BareCommit, Dbos, OnCelery
+from benchmarks.contestants import Absurd, BareCommit, Dbos, Floors, OnCelery
 from tests.support.servers.redis import DurableRedis, Redis
 from tests.support.servers.sql import Postgres
 
@@ -22,8 +22,10 @@ class Field:
         }
         self.stock = OnCelery(stack, folder, "stock", broker)
         self.ours = {name: OnCelery(stack, folder, name, broker | store) for name, store in stores.items()}
+        bare = BareCommit(self.postgres)
+        self.floors = Floors(stack, folder, "floors", broker | {"bench_database": bare.database})
         self.peers = {
-            "bare commit": BareCommit(stack, self.postgres),
+            "bare commit": bare,
             "DBOS step": Dbos(stack, self.postgres),
             "Absurd step": Absurd(stack, self.postgres),
         }

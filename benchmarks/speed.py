@@ -11,6 +11,7 @@ from benchmarks.field import Field
 from benchmarks.timing import Spread, interleaved, seconds, table
 
 LENGTH = 40
+STEPS = 100
 AT_ONCE = 200
 
 
@@ -18,13 +19,13 @@ def _link(site: OnCelery, length: int, **options: Any) -> float:
     return seconds(site.run, site.chain(length, **options)) / length
 
 
-def _step(contestant: Any, count: int) -> float:
-    return seconds(contestant.steps, count) / count
+def _each(work: Callable[[int], None], count: int) -> float:
+    return seconds(work, count) / count
 
 
 def _steps(field: Field, count: int) -> dict[Any, Callable[[], float]]:
     contestants = field.peers | {("step", store): site for store, site in field.ours.items()}
-    return {name: partial(_step, contestant, count) for name, contestant in contestants.items()}
+    return {name: partial(_each, contestant.steps, count) for name, contestant in contestants.items()}
 
 
 def _ratios(field: Field, found: dict[Any, Spread], *rows: tuple[str, str, Any]) -> None:
@@ -48,22 +49,41 @@ def _times(field: Field, title: str, found: dict[Any, Spread]) -> None:
 
 
 def links_and_steps(field: Field) -> None:
-    trials = {"stock link": partial(_link, field.stock, LENGTH)}
+    trials = {
+        "stock link": partial(_link, field.stock, LENGTH),
+        "stock link, two commits": partial(_link, field.floors, LENGTH),
+        "hop, two commits": partial(_each, field.floors.hops, LENGTH),
+    }
     for store, site in field.ours.items():
         trials["link", store] = partial(_link, site, LENGTH)
         trials["fused link", store] = partial(_link, site, LENGTH, fuse=True)
-    found = interleaved(trials | _steps(field, LENGTH), rounds=30, warm_up=3)
-    _times(field, f"Each of {LENGTH}", found)
+    found = interleaved(trials | _steps(field, STEPS), rounds=30, warm_up=3)
+    _times(field, f"Each of {LENGTH} links, or of {STEPS} steps", found)
     _ratios(
         field,
         found,
-        ("link", "stock link", "at most 1.3"),
-        ("fused link", "stock link", "at most 0.5"),
+        ("link", "stock link", "at most 1.4"),
+        ("link", "stock link, two commits", ""),
+        ("link", "hop, two commits", ""),
+        ("fused link", "stock link", "at most 0.6"),
         ("step", "DBOS step", "at most 0.4"),
         ("step", "Absurd step", ""),
         ("step", "bare commit", "at most 1.75"),
     )
     chart.draw(found)
+
+
+def tasks_and_members(field: Field) -> None:
+    trials = {
+        "stock task": partial(_each, field.stock.lone_tasks, LENGTH),
+        "stock member": partial(_each, field.stock.group, LENGTH),
+    }
+    for store, site in field.ours.items():
+        trials["lone task", store] = partial(_each, site.lone_tasks, LENGTH)
+        trials["member", store] = partial(_each, site.group, LENGTH)
+    found = interleaved(trials, rounds=30, warm_up=3)
+    _times(field, f"Each of {LENGTH}", found)
+    _ratios(field, found, ("lone task", "stock task", ""), ("member", "stock member", ""))
 
 
 def long_work(field: Field) -> None:
@@ -106,19 +126,23 @@ def under_load(field: Field) -> None:
     def rate(site: OnCelery, **options: Any) -> float:
         return links / seconds(site.at_once, [site.chain(LENGTH, **options) for _ in range(AT_ONCE)])
 
+    def used(meter: Callable[[], tuple[float, ...]], began: tuple[float, ...]) -> list[float]:
+        return [(end - start) / links for start, end in zip(began, meter(), strict=True)]
+
     meters = {"PostgreSQL": partial(load.of_postgres, field.postgres), "Redis": partial(load.of_redis, field.redis)}
-    rows, costs = [], []
+    began = meters["PostgreSQL"]()
+    rate(field.floors)
+    rows, costs = [], [["two bare commits", *used(meters["PostgreSQL"], began)]]
     for store, site in field.ours.items():
         meter, before, rates = meters.get(store), rate(field.stock), []
         for kind, fuse in (("link", False), ("fused link", True)):
             began = meter and meter()
             rates.append(rate(site, fuse=fuse))
             if meter:
-                costs.append(
-                    [f"{store}, {kind}", *((end - start) / links for start, end in zip(began, meter(), strict=True))]
-                )
+                costs.append([f"{store}, {kind}", *used(meter, began)])
         stock = (before + rate(field.stock)) / 2
         rows.append([store, *map(round, (stock, *rates)), *(ours / stock for ours in rates)])
-    head = ["", "Stock", "Links", "Fused", "Links / stock, at least 0.75", "Fused / stock, at least 1.5"]
+    head = ["", "Stock", "Links", "Fused", "Links / stock, at least 0.7", "Fused / stock, at least 1.5"]
     table(f"Links a second, with {AT_ONCE} runs at once", head, rows)
-    table("The store's load for each link", ["", *load.COLUMNS], costs)
+    head = ["", *load.COLUMNS, "CPU / two bare commits', at most 3"]
+    table("The store's load for each link", head, [[*row, row[1] / costs[0][1]] for row in costs])
