@@ -72,7 +72,7 @@ def _copy_in_sql(backend: Any, size: int, task: str) -> None:
         with backend.database.transaction("write") as connection:
             connection.execute(runs.insert().from_select(list(runs.c), copies.where(runs.c.id == MODEL)))
             connection.execute(tables.terms.insert(), terms)
-    if backend.database.has_procedures:
+    if backend.database.engine.name == "postgresql":
         with backend.database.transaction("statement") as connection:
             connection.exec_driver_sql("ANALYZE")  # as autovacuum would have
 

@@ -150,6 +150,11 @@ class _SqlStore(SimulatedStore):
     @contextmanager
     def _transaction(self, transaction: Callable, access: str) -> Iterator[sa.Connection]:
         # A transaction holds its locks to the end, so to every other process it is one step.
+        with self._round_trip(), transaction(access) as connection:
+            yield connection
+
+    @contextmanager
+    def _round_trip(self) -> Iterator[None]:
         try:
             with ExitStack() as stack:
                 if self._is_simulated:
@@ -157,7 +162,7 @@ class _SqlStore(SimulatedStore):
                     self._arrive(self.restores)
                 else:
                     self._set_clock()
-                yield stack.enter_context(transaction(access))
+                yield
         except _Down:
             raise StoreUnavailable("The simulated store did not answer.") from None
 
@@ -206,6 +211,16 @@ class PostgresStore(_SqlStore):
         ):
             self._admin.execute(statement)
         return f"postgresql+psycopg://postgres@127.0.0.1:{server.port}/postgres"
+
+    def _intercept(self) -> None:
+        super()._intercept()
+        database, call = self.backend.database, self.backend.database.call
+
+        def calling(*arguments: object) -> object:
+            with self._round_trip():
+                return call(*arguments)
+
+        database.call = calling
 
     def _set_clock(self) -> None:
         self._admin.pgconn.exec_(b"SELECT setval('microseconds', %d)" % round(self._time * 1e6))

@@ -15,7 +15,7 @@ from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.adapter.result import RunResult, read_run_result
 from celery_ckpt.engine.core import Engine
-from celery_ckpt.errors import StoreUnavailable, UnknownRun
+from celery_ckpt.errors import UnknownRun
 from celery_ckpt.model.graph import members_of
 from celery_ckpt.model.names import validate_run_id
 from celery_ckpt.model.records import Link, RunRecord
@@ -26,17 +26,12 @@ from celery_ckpt.ops.results import Links, PollingResult, count_committed, facts
 from celery_ckpt.ops.status import entry_of, run_progress, status_of, time_of
 from celery_ckpt.ops.values import link_effects, link_result
 from celery_ckpt.ops.views import HistoryEntry, RunProgress, RunStatus
+from celery_ckpt.ops.waiter import wait_for_end
 
 T = TypeVar("T")
 
 # The seconds that `aget` gives its first read, however short its timeout is.
 _FIRST_READ = 2.0
-
-
-def _pause(waited: float, first: RunRecord, latest: RunRecord) -> float:
-    """Return how long to wait before the next poll. It is short only when the run may be about to end."""
-    pace = waited / max(1, latest.tally["SUCCESS"] - first.tally["SUCCESS"])
-    return max(0.002, waited / 32, min(waited, pace * latest.tally["PENDING"] / 2))
 
 
 class Status(str):
@@ -191,29 +186,22 @@ class RunHandle(PollingResult):
         is returned. After `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the
         longest pause between polls. The other arguments are `AsyncResult`'s.
         """
-        began = time.monotonic()
-        deadline = math.inf if timeout is None else began + timeout
-        engine = self._engine
-        found = self._run_result()
-        first, told = found.run, None
-        while found.run.is_live:
+        began, found, told = time.monotonic(), self._run_result(), None
+
+        def before_pause() -> None:
+            nonlocal told
             if disable_sync_subtasks:
                 compat.assert_may_block()
             if on_interval:
                 on_interval()
             if on_message and told != (news := self._news()):
                 on_message(told := news)
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise self._timed_out(timeout)
-            time.sleep(min(_pause(time.monotonic() - began, first, found.run), interval, left))
-            try:
-                engine.publisher.run_eagerly(self.id)
-                found = read_run_result(engine.store, engine.codec, self.id)
-            except StoreUnavailable:
-                # The store answered at first, so this is an outage, which the run outlasts too.
-                if time.monotonic() >= deadline:
-                    raise
+
+        if found.run.is_live:
+            deadline = math.inf if timeout is None else began + timeout
+            found = wait_for_end(self._engine, found.run, deadline, interval, before_pause, listens=not on_message)
+        if found.run.is_live:
+            raise self._timed_out(timeout)
         value = found.value_or_error
         if on_message:
             on_message({"task_id": self.id, "status": found.run.state, "result": value})

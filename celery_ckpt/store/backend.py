@@ -76,6 +76,19 @@ class BulkRecords(Protocol):
         """Remove a bulk action, if its head is still this one."""
 
 
+class Subscriber(Protocol):
+    """A connection that hears announcements."""
+
+    def change(self, add: Collection[str], drop: Collection[str]) -> None:
+        """Subscribe to some channels and leave others. What is announced after this returns is heard."""
+
+    def receive(self, timeout: float) -> Collection[str]:
+        """Return the channels that have had an announcement, waiting so long for the first."""
+
+    def close(self) -> None:
+        """Close the connection."""
+
+
 class Backend(Protocol):
     """One namespace of one database."""
 
@@ -128,6 +141,12 @@ class Backend(Protocol):
 
     def change_run(self, write: RunWrite) -> Change | None:
         """Apply a write, and move on the links that it releases or wakes. Return None if a precondition fails."""
+
+    def announce(self, channel: str) -> None:
+        """Wake those who have subscribed to a channel, if the server has a way to. This stores nothing."""
+
+    def subscriber(self) -> Subscriber | None:
+        """Open a connection that hears announcements. Return None where there can be none."""
 
     def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:
         """Read a boundary for a running attempt, in one round trip. Return None if `token` has lost the link."""

@@ -6,9 +6,11 @@ result has expired, a member of a tolerant group ends, or a run with `ckpt_input
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model import revisits, tolerance, transitions, writes
 from celery_ckpt.model.boundaries import CLEARED_ON_REWIND, WRITES
 from celery_ckpt.model.commands import (
@@ -29,6 +31,7 @@ from celery_ckpt.model.transitions import Moment
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import queries, results
 from celery_ckpt.store.backend import Backend
+from celery_ckpt.store.listener import channel_of, is_announced
 from celery_ckpt.store.view import RunView
 
 # Ends of an attempt after which the world may have changed.
@@ -173,8 +176,13 @@ class RunChanges:
 
     def _apply(self, write: RunWrite) -> Change | None:
         change = self.backend.change_run(write)
-        if change and change.event and self.observer:
-            self.observer(change)
+        if change and change.event:
+            run = change.run
+            if self.observer:
+                self.observer(change)
+            if run.state_revision == run.revision and not run.is_live and is_announced(run):
+                with suppress(StoreUnavailable):  # waiters poll too
+                    self.backend.announce(channel_of(self.backend.identity(), run.id))
         return change
 
     def _report_claim(self, claimed: Claimed) -> Claimed:

@@ -12,6 +12,7 @@ from celery_ckpt.model.writes import RunWrite
 
 _LIMITS = {"format": FORMAT, "inline_limit": INLINE_LIMIT, "claim_limit": CLAIM_LIMIT, "max_messages": MAX_MESSAGES}
 _SET_BY_BOUNDARIES = ("writes", "doubt", "resolved", "last_write", "crashes", "begun", "fingerprint")
+BOUNDARY_FIELDS = (*_SET_BY_BOUNDARIES, "done", "total", "spent")
 
 
 def of_claim(claim: Claim) -> Row:

@@ -4,6 +4,7 @@ This file has its reads. `grace` is how long a writer has to publish the message
 takes them from the outbox.
 """
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -12,7 +13,8 @@ from celery_ckpt.model.commands import BoundaryRead, Result
 from celery_ckpt.model.graph import splice_replacements
 from celery_ckpt.model.records import Cost, Event, Link, Progress, RestoreMark, RunRecord, Snapshot, ValueKey, ValueKind
 from celery_ckpt.store import queries
-from celery_ckpt.store.backend import check_usable
+from celery_ckpt.store.backend import Backend, check_usable
+from celery_ckpt.store.listener import Listener
 from celery_ckpt.store.outbox import Outbox
 from celery_ckpt.store.pages import Pages
 from celery_ckpt.store.runs import RunQueries
@@ -21,6 +23,15 @@ from celery_ckpt.store.view import RunView
 
 class Store(Outbox, RunQueries, Pages):
     """The runs of one namespace, on any backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._listeners: dict[int, Listener] = {}  # by process: a forked child must share no socket or lock
+
+    @property
+    def listener(self) -> Listener:
+        """What wakes this process's threads when their runs end."""
+        return self._listeners.get(os.getpid()) or self._listeners.setdefault(os.getpid(), Listener(self.backend))
 
     def identity(self) -> str:
         """Return the store's random id, which tickets name."""
@@ -32,6 +43,7 @@ class Store(Outbox, RunQueries, Pages):
 
     def close(self) -> None:
         """Close this process's connections."""
+        self.listener.close()
         self.backend.close()
 
     def read(self, run_id: str, links: Collection[str] | None = None) -> Snapshot:

@@ -28,6 +28,7 @@ from celery_ckpt.store.backend import (
     LinkUpdate,
     Stop,
     StoppedLink,
+    Subscriber,
     Timer,
     batches,
     check_usable,
@@ -41,6 +42,7 @@ from celery_ckpt.store.redis.listings import MAX_PAGE, indexed_ids, stopped_link
 from celery_ckpt.store.redis.operations import Scripts
 from celery_ckpt.store.redis.semaphores import Semaphores
 from celery_ckpt.store.redis.server import Server, Write
+from celery_ckpt.store.redis.subscriber import RedisSubscriber
 from celery_ckpt.store.redis.view import RedisRunView
 from celery_ckpt.store.view import RunView
 
@@ -163,6 +165,15 @@ class RedisBackend(Backend):
     def change_run(self, write: RunWrite) -> Change | None:
         (self.now if write.new else self.identity)()  # a store that has lost its data must not take a run afresh
         return self._scripts.change_run(write)
+
+    @override
+    def announce(self, channel: str) -> None:
+        with self.server.client() as client:
+            client.publish(channel, "")
+
+    @override
+    def subscriber(self) -> Subscriber:
+        return RedisSubscriber(self.server)
 
     @override
     def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:

@@ -57,6 +57,8 @@ class Client(Protocol):
     zrevrangebyscore: Callable[[str, str, str, int, int], list[bytes]]
     zrangebylex: Callable[[str, str, str, int, int], list[bytes]]
     zrevrangebylex: Callable[[str, str, str, int, int], list[bytes]]
+    publish: Callable[[str, str], int]
+    pubsub: Callable[[], redis.client.PubSub]
     config_get: Callable[[str], dict[str, str]]
     info: Callable[[], dict[str, object]]
     close: Callable[[], None]

@@ -25,6 +25,7 @@ from celery_ckpt.store.backend import (
     LinkUpdate,
     Stop,
     StoppedLink,
+    Subscriber,
     Timer,
     batches,
     unknown_run,
@@ -32,8 +33,9 @@ from celery_ckpt.store.backend import (
 from celery_ckpt.store.sql import listings, rows, schema, semaphores, tables
 from celery_ckpt.store.sql.bulk import SqlBulkRecords
 from celery_ckpt.store.sql.dialects.base import Access
+from celery_ckpt.store.sql.dialects.postgres import Postgres
 from celery_ckpt.store.sql.dialects.urls import database_of
-from celery_ckpt.store.sql.operations import Transactions
+from celery_ckpt.store.sql.operations import Operations, Transactions
 from celery_ckpt.store.sql.procedures import Procedures
 from celery_ckpt.store.sql.tables import boundaries, counts, lanes, links, pulses, restores, runs, tasks
 from celery_ckpt.store.sql.view import IN_NAMESPACE, MARK, RUN_BY_ID, SqlRunView, joined_boundaries, read_mark
@@ -73,8 +75,10 @@ class SqlBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         self.database = database_of(settings)
-        self._operations = (Procedures if self.database.has_procedures else Transactions)(
-            self.database, settings.namespace
+        self._operations: Operations = (
+            Procedures(self.database, settings.namespace)
+            if isinstance(self.database, Postgres)
+            else Transactions(self.database, settings.namespace)
         )
         self._namespace = settings.namespace
         self.bulk = SqlBulkRecords(self.database, settings.namespace, self.identity)
@@ -166,6 +170,14 @@ class SqlBackend(Backend):
     def change_run(self, write: RunWrite) -> Change | None:
         self.identity()
         return self._operations.change_run(write)
+
+    @override
+    def announce(self, channel: str) -> None:
+        self.database.announce(channel)
+
+    @override
+    def subscriber(self) -> Subscriber | None:
+        return self.database.subscriber()
 
     @override
     def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
@@ -34,15 +34,19 @@ from celery_ckpt.model.formats import (
     differences,
     state_row,
 )
-from celery_ckpt.model.records import Link, RunRecord
+from celery_ckpt.model.records import Link, RestoreMark, RunRecord
 from celery_ckpt.model.transitions import COUNTS
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store import requests
 from celery_ckpt.store.backend import Late, check_usable, saved_boundary, unknown_run
 from celery_ckpt.store.sql import rows, tables
-from celery_ckpt.store.sql.dialects.base import Database, RolledBack
+from celery_ckpt.store.sql.dialects.base import RolledBack
+from celery_ckpt.store.sql.dialects.postgres import Postgres
 from celery_ckpt.store.sql.operations import Operations, VersionedChange
 from celery_ckpt.store.sql.view import SqlRunView
+
+# A part of a reply, as the JSON parser gives it.
+Json = Any
 
 # Exact JSON whatever the server's defaults, and plans that keep to the indexes however small the tables were.
 _SETTINGS = {
@@ -54,6 +58,7 @@ _SETTINGS = {
 }
 # No operation holds a lock for long, so one who may not wait for ever gives up sooner than elsewhere.
 _LOCK_WAIT = 0.5
+_DEFAULTS = {name: value for name, value in LINK.defaults.items() if value is not None}
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=lambda data: f"\\x{data.hex()}").encode
 
 
@@ -61,6 +66,7 @@ def definitions(prefix: str) -> list[str]:
     """Return the statements that create the procedure and its functions. `prefix` goes before each name."""
     run = [column.name for column in tables.runs.c if column.name not in ("pk", "version", "namespace")]
     boundary = [name for name in BOUNDARY.names if name not in ("data", "at")]
+    event = [*(name for name in EVENT.names if name != "at"), "token"]
     counts = [*rows.TALLY.items(), *zip(COUNTS, COUNTS, strict=True)]
     lists = {
         "link state": _each('"{0}" = link."{0}"', LINK_STATE),
@@ -71,9 +77,14 @@ def definitions(prefix: str) -> list[str]:
         "run columns": _each('"{0}"', run),
         "new columns": _each('run."{0}"', run),
         "boundary columns": _each('"{0}"', boundary),
-        "given columns": _each('b."{0}"', boundary),
+        "boundary values": _each('boundary."{0}"', boundary),
+        "boundary fields": _each('"{0}" = link."{0}"', requests.BOUNDARY_FIELDS),
+        "event columns": _each('"{0}"', event),
+        "event values": _each('event."{0}"', event),
+        # Unlike =, the second keeps the planner from reading a namespace by another index while it believes that empty.
+        "named run": "r.id = request ->> 'run' AND r.namespace IS NOT DISTINCT FROM request ->> 'namespace'",
         "add counts": " ".join(
-            f"run.{column} := run.{column} + coalesce((request #> '{{counts,{name}}}')::int, 0);"
+            f"IF counts ? '{name}' THEN run.{column} := run.{column} + (counts -> '{name}')::int; END IF;"
             for name, column in counts
         ),
         "local settings": " || ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items()),
@@ -91,84 +102,76 @@ def _each(template: str, names: Iterable[str]) -> str:
 class Procedures(Operations):
     """The guarded operations on PostgreSQL."""
 
-    def __init__(self, database: Database, namespace: str) -> None:
+    def __init__(self, database: Postgres, namespace: str) -> None:
         self._database = database
         self._namespace = namespace
-        # psycopg 3 sends bytes as they are only if it is told to.
-        data = f"CAST({'%b' if database.engine.driver == 'psycopg' else '%s'} AS bytea[])"
-        self._statement = f"CALL {database.prefix}ckpt_call(%s, CAST(%s AS jsonb), {data}, {data}, NULL)"
+        self._statement = f"CALL {database.prefix}ckpt_call(%s, CAST(%s AS jsonb), CAST(%s AS bytea), NULL, NULL)"
 
     @override
     def claim(self, claim: Claim) -> Claimed | Late | None:
-        reply = self._on_run("claim", requests.of_claim(claim))
-        return None if reply is None else "late" if reply["claimed"] == "late" else _claimed(reply["claimed"])
+        reply, inputs = self._on_run("claim", requests.of_claim(claim))
+        return None if reply is None else "late" if reply == "late" else _claimed(reply, inputs)
 
     @override
     def save_boundary(self, run_id: str, write: BoundaryWrite) -> BoundaryRead | None:
-        data = [write.boundary.data] if write.boundary else []
-        if (reply := self._on_run("save boundary", requests.of_boundary(run_id, write), data)) is None:
+        data = write.boundary.data if write.boundary else None
+        reply, _ = self._on_run("save boundary", requests.of_boundary(run_id, write), data)
+        if reply is None:
             return None
-        now = float(reply["now"])
-        found = saved_boundary(write, now) if reply["saved"] else {}
-        return BoundaryRead(reply["halted"], now, RESTORE_MARK.load(reply["mark"] or {}), found)
+        now, halted, is_saved, mark = reply
+        return BoundaryRead(halted, float(now), _mark(mark), saved_boundary(write, float(now)) if is_saved else {})
 
     @override
     def change_run(self, write: RunWrite) -> Change | None:
+        data = _Slices()
         boundaries: list[Row] = [
             BOUNDARY.dump(one) if one else {"link": k[0], "name": k[1]} for k, one in write.boundaries.items()
         ]
         boundaries += [BOUNDARY.dump(write.signal) | {"at": None}] if write.signal else []
-        kept = [row.pop("data", None) for row in boundaries]
-        request = requests.of_write(write, state_row) | {
-            "new": write.new and rows.run_row(write.new),
-            "defaults": LINK.defaults if write.added else None,
+        request = requests.of_write(write, _state_of) | {
+            "new": write.new and _without_nulls(rows.run_row(write.new)),
+            "defaults": _DEFAULTS if write.added else None,
             "added": [_new_link(link, position) for position, link in enumerate(write.added)],
-            "values": list(write.values),
-            "boundaries": boundaries,
+            "values": [(*key, data.add(value)) for key, value in write.values.items()],
+            "boundaries": [row | {"data": None, "slice": data.add(row.get("data"))} for row in boundaries],
             "history": [EVENT.dump(event) for event in write.history],
         }
         # Any other write comes after a read, which has replaced a connection that was cut while idle.
         is_repeatable = bool(write.new or write.ending)
-        reply = self._on_run("change run", request, list(write.values.values()), kept, is_repeatable=is_repeatable)
+        reply, inputs = self._on_run("change run", request, data.joined(), is_repeatable=is_repeatable)
         if reply is None:
             return None
-        run, now = _run(reply["run"]), float(reply["now"])
+        now, record, known, due, claimed = reply
+        run, now = _run(record), float(now)
         check_usable(run, write=False, pruned=bool(write.new or "pruned" in write.expect))
         messages = []
-        for link, inputs, parent_id in reply["messages"]:
+        for link, small, parent_id in due:
             with suppress(RunDamaged):  # the write is stored all the same, and a sweeper reports the link
-                messages.append(OutboxMessage.of(run, _link(run.id, link), _inputs(inputs), parent_id, now))
-        event, claimed = write.event and replace(write.event, at=now), reply["claimed"] and _claimed(reply["claimed"])
-        return Change(run, tuple(messages), run.notices[reply["known"] :], event, claimed)
+                messages.append(OutboxMessage.of(run, _link(run.id, link), _inputs(small), parent_id, now))
+        event = write.event and replace(write.event, at=now)
+        return Change(run, tuple(messages), run.notices[known:], event, claimed and _claimed(claimed, inputs))
 
     @override
     def save_unchanged(self, changes: Sequence[VersionedChange]) -> list[int]:
-        return list(self._call("update links", {"links": changes})["changed"])
+        return list(self._call("update links", {"links": changes})[0])
 
     def _on_run(
-        self,
-        operation: str,
-        request: Row,
-        data: Sequence[bytes | None] = (),
-        kept: Sequence[bytes | None] = (),
-        *,
-        is_repeatable: bool = True,
-    ) -> Row | None:
-        reply = None
+        self, operation: str, request: Row, data: bytes | None = None, *, is_repeatable: bool = True
+    ) -> Sequence[Json]:
+        """Return an operation's reply and its detail. The reply to a refusal is None."""
+        answer = None
         try:
             with suppress(*[RolledBack] * is_repeatable):
-                reply = self._call(operation, request, data, kept)
-            reply = reply or self._call(operation, request, data, kept)
+                answer = self._call(operation, request, data)
+            reply, detail = answer or self._call(operation, request, data)
         except StoreRefused:
             self._raise_if_damaged(request)
             raise
-        if "refused" not in reply:
-            return reply
-        if reply["refused"]:
-            check_usable(_run(reply["refused"]), write=True, pruned="pruned" in request.get("expect", ()))
-        elif not request.get("new"):
+        if reply is None and detail:
+            check_usable(_run(detail), write=True, pruned="pruned" in request.get("expect", ()))
+        elif reply is None and not request.get("new"):
             raise unknown_run(request["run"], self._database.label, self._namespace)
-        return None
+        return reply, detail
 
     def _raise_if_damaged(self, request: Row) -> None:
         """Name the cause if a call has failed on a record that cannot be read."""
@@ -176,21 +179,44 @@ class Procedures(Operations):
         with suppress(UnknownRun), self._database.transaction("read") as connection:
             SqlRunView(self._database, connection, self._namespace, request["run"], False).links(names)
 
-    def _call(
-        self, operation: str, request: Row, data: Sequence[bytes | None] = (), kept: Sequence[bytes | None] = ()
-    ) -> Row:
+    def _call(self, operation: str, request: Row, data: bytes | None = None) -> Sequence[Json]:
         wait = self._database.claim_wait if operation == "claim" else min(self._database.lock_timeout, _LOCK_WAIT)
-        text = _encode(request | {"namespace": self._namespace, "lock_ms": round(wait * 1000)})
-        with self._database.transaction("statement") as connection:
-            reply: Row = connection.exec_driver_sql(self._statement, (operation, text, [*data], [*kept])).scalar_one()
-        return reply
+        given = {name: value for name, value in request.items() if value or isinstance(value, int | float)}
+        text = _encode(given | {"namespace": self._namespace, "lock_ms": round(wait * 1000)})
+        return self._database.call(self._statement, (operation, text, data))
+
+
+class _Slices:
+    """The values of one write, which go to the server joined. The request says where each is."""
+
+    def __init__(self) -> None:
+        self._values: list[bytes] = []
+        self._size = 0
+
+    def add(self, value: bytes | None) -> tuple[int, int] | None:
+        if value is None:
+            return None
+        self._values.append(value)
+        self._size += len(value)
+        return self._size - len(value), len(value)
+
+    def joined(self) -> bytes:
+        return b"".join(self._values)
+
+
+def _without_nulls(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _state_of(link: Link) -> Row:
+    return _without_nulls(state_row(link))
 
 
 def _new_link(link: Link, position: int) -> Row:
     return differences(LINK.defaults | {"name": None}, LINK.dump(link)) | {"position": position}
 
 
-def _converters(table: sa.Table) -> list[tuple[str, Any]]:
+def _converters(table: sa.Table) -> list[tuple[str, Callable[[Json], object]]]:
     """Return how to convert each column that JSON changes: it writes bytes as text, and a whole float as an integer."""
     kinds = {sa.LargeBinary: lambda text: bytes.fromhex(text[2:]), sa.Double: float}
     return [(column.name, kinds[kind]) for column in table.c for kind in kinds if isinstance(column.type, kind)]
@@ -200,7 +226,10 @@ _CONVERTERS = {table: _converters(table) for table in (tables.runs, tables.links
 
 
 def _typed(table: sa.Table, row: Row) -> Row:
-    return row | {name: convert(row[name]) for name, convert in _CONVERTERS[table] if row[name] is not None}
+    for name, convert in _CONVERTERS[table]:
+        if row[name] is not None:
+            row[name] = convert(row[name])
+    return row
 
 
 def _run(row: Row) -> RunRecord:
@@ -211,17 +240,21 @@ def _link(run_id: str, row: Row) -> Link:
     return rows.link_of(run_id, _typed(tables.links, row))
 
 
-def _claimed(reply: Row) -> Claimed:
-    run, following = _run(reply["run"]), reply["next_link"]
+def _mark(row: Row | None) -> RestoreMark:
+    return RESTORE_MARK.load(row) if row else RestoreMark()
+
+
+def _claimed(reply: Json, inputs: Json) -> Claimed:
+    record, link, is_repeat, following, mark = reply
+    run = _run(record)
     check_usable(run, write=True, pruned=False)
     next_link = following and (_link(run.id, following[0]), base64.b64decode(following[1]))
-    mark = RESTORE_MARK.load(reply["mark"] or {})
-    return Claimed(run, _link(run.id, reply["link"]), _inputs(reply["inputs"]), mark, reply["is_repeat"], next_link)
+    return Claimed(run, _link(run.id, link), _inputs(inputs), _mark(mark), is_repeat, next_link)
 
 
-def _inputs(found: list[Any] | None) -> Inputs | None:
+def _inputs(found: Json) -> Inputs | None:
     return None if found is None else Inputs(base64.b64decode(found[0]), tuple(map(_result, found[1:])))
 
 
-def _result(found: str | list[Any]) -> Result:
+def _result(found: Json) -> Result:
     return base64.b64decode(found) if isinstance(found, str) else tuple(map(_result, found))

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from celery_ckpt.errors import InvalidSetting, StoreUnavailable
 from celery_ckpt.store.sql import procedures, tables
 from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.sql.dialects.postgres import Postgres
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -81,7 +82,7 @@ def _config(database: Database, **attributes: object) -> "Config":
 
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    config.attributes["procedures"] = procedures.definitions(database.prefix) if database.has_procedures else []
+    config.attributes["procedures"] = procedures.definitions(database.prefix) if isinstance(database, Postgres) else []
     config.attributes.update(attributes, version_table=VERSION_TABLE, version_table_schema=database.schema)
     return config
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from celery_ckpt.errors import InvalidSetting, RunDamaged, StoreRefused, StoreUnavailable, UnknownRun
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import Locked
+from celery_ckpt.store.backend import Locked, Subscriber
 
 T = TypeVar("T")
 # A statement needs no transaction around it. One that reads sees a single point in time.
@@ -38,7 +38,6 @@ class Database(ABC):
     install_hint: ClassVar[str]
     discards_connections = True  # not where the connection is the database
     prefix = ""  # its schema, as it goes before a name in SQL text
-    has_procedures: ClassVar[bool] = False
     has_schemas: ClassVar[bool] = False
     # What to set, and a query that says whether it needs setting.
     lax_settings: ClassVar[Mapping[str, str]] = {}
@@ -119,6 +118,13 @@ class Database(ABC):
     def free_frozen_locks(self) -> None:  # noqa: B027
         """End what a frozen process holds, where the server's own timeouts can miss it."""
 
+    def announce(self, channel: str) -> None:  # noqa: B027
+        """Wake a channel's subscribers, where the server has a way to."""
+
+    def subscriber(self) -> Subscriber | None:
+        """Open a connection that hears announcements, where there can be one."""
+        return None
+
     def known_bugs(self) -> list[str]:
         """Return a warning for each bug of this version of the database that can lose commits."""
         return []
@@ -168,11 +174,15 @@ class Database(ABC):
                         connection.invalidate()
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            # What follows may quote a row.
-            cause = " ".join(re.split(r"\n(?:DETAIL|CONTEXT):", str(getattr(error, "orig", error)))[0].split())
-            ended = (working and getattr(error, "connection_invalidated", False)) or "idle-in-transaction" in cause
-            kind = RolledBack if ended else self.classify(getattr(error, "orig", None))
-            raise kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause, kind)}") from None
+            is_cut = working and getattr(error, "connection_invalidated", False)
+            raise self.unavailable(getattr(error, "orig", error), is_cut=is_cut) from None
+
+    def unavailable(self, error: BaseException, *, is_cut: bool = False) -> StoreUnavailable:
+        """Return our own error for a driver's or the pool's. `is_cut` says that it cost the work its connection."""
+        # What follows may quote a row.
+        cause = " ".join(re.split(r"\n(?:DETAIL|CONTEXT):", str(error))[0].split())
+        kind = RolledBack if is_cut or "idle-in-transaction" in cause else self.classify(error)
+        return kind(f"Cannot use the store {self.label}: {cause}. {self.advice(cause, kind)}")
 
     def _connect(self, access: Access, *, reconnect: bool = True) -> sa.Connection:
         try:

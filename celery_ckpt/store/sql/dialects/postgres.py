@@ -1,15 +1,18 @@
 """Adapts the store to PostgreSQL."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.pool import ConnectionPoolEntry
 from typing_extensions import override
 
 from celery_ckpt.errors import StoreRefused, StoreUnavailable
 from celery_ckpt.settings import Settings
-from celery_ckpt.store.backend import CONNECTION_LIFETIME, Locked
+from celery_ckpt.store.backend import CONNECTION_LIFETIME, Locked, Subscriber
 from celery_ckpt.store.sql.dialects.base import Access, Database
 
 if TYPE_CHECKING:
@@ -25,6 +28,8 @@ _LIMIT = sa.text(
     "SELECT set_config('idle_in_transaction_session_timeout', :ms, true), set_config('application_name', :name, true),"
     " set_config('lock_timeout', :lock_ms, true)"
 )
+# A commit that notifies takes a lock that the whole server shares. The app's own may hold that for long.
+_NOTIFY = "SELECT set_config('lock_timeout', '50', true), pg_notify(%s, '')"
 # A client that froze halfway through sending or receiving a statement is not idle, and no timeout ends it.
 # This touches only our own write transactions, and only after the limit that each put in its name.
 _END_FROZEN = sa.text(
@@ -42,7 +47,7 @@ class Postgres(Database):
     """A PostgreSQL database, which may be behind PgBouncer."""
 
     server_clock = sa.literal_column("date_part('epoch', clock_timestamp())", sa.Double)
-    has_schemas = has_procedures = True
+    has_schemas = True
     lax_settings: ClassVar[Mapping[str, str]] = {
         f"{name} = on": f"SELECT current_setting('{name}') = 'off'" for name in ("fsync", "synchronous_commit")
     }
@@ -63,16 +68,55 @@ class Postgres(Database):
             defaults["target_session_attrs"] = "read-write"  # or the first host that answers would do
         connect_args = {name: value for name, value in defaults.items() if name not in url.query}
         # AUTOCOMMIT, so that the driver puts no BEGIN and COMMIT around a lone statement.
-        options = {"isolation_level": "AUTOCOMMIT", "pool_recycle": CONNECTION_LIFETIME}
+        options = {"isolation_level": "AUTOCOMMIT", "pool_recycle": CONNECTION_LIFETIME, "pool_reset_on_return": None}
         super().__init__(url, settings, {"connect_args": connect_args, **options})
+        self._cuts = 0
+        sa.event.listen(self.engine, "checkout", self._replace_if_older_than_a_cut)
         # The server frees the locks of a frozen process well before anyone else's lease runs out.
         self._idle_ms = max(1, round(settings.lease * 500))
         schema = self.engine.get_execution_options().get("schema_translate_map", {}).get(None)
         self.prefix = "" if schema is None else f"{self.engine.dialect.identifier_preparer.quote_identifier(schema)}."
-        if url.get_driver_name() == "psycopg" and "prepare_threshold" not in settings.store_options.get(
-            "connect_args", ()
-        ):
-            sa.event.listen(self.engine, "connect", _prepare_unless_pooled)
+        if url.get_driver_name() == "psycopg":
+            has_threshold = "prepare_threshold" in settings.store_options.get("connect_args", ())
+            sa.event.listen(self.engine, "connect", partial(_look_for_pooler, has_threshold=has_threshold))
+
+    def call(self, statement: str, parameters: Sequence[object]) -> Sequence[object]:
+        """Run a lone statement and return its row. It goes to the driver, in a third of SQLAlchemy's time."""
+        dialect, is_cut = self.engine.dialect, False
+        try:
+            with closing(self.engine.raw_connection()) as connection:
+                try:
+                    cursor = connection.info.get("cursor") or connection.info.setdefault("cursor", connection.cursor())
+                    cursor.execute(statement, parameters)
+                    return cursor.fetchone() or ()
+                except BaseException as error:
+                    if isinstance(error, dialect.loaded_dbapi.Error):
+                        is_cut = self.is_read_only(error) or dialect.is_disconnect(error, connection, None)
+                        self._cuts += is_cut
+                    connection.invalidate()  # a signal handler may have raised in the middle of a round trip
+                    raise
+        except (dialect.loaded_dbapi.Error, sa.exc.TimeoutError) as error:
+            raise self.unavailable(error, is_cut=is_cut) from None
+
+    def _replace_if_older_than_a_cut(self, _connection: object, entry: ConnectionPoolEntry, _proxy: object) -> None:
+        # What cut one connection has most likely cut all. SQLAlchemy sees to this only for its own statements.
+        if entry.info.setdefault("cuts", self._cuts) != self._cuts:
+            raise sa.exc.DisconnectionError
+
+    @override
+    def announce(self, channel: str) -> None:
+        self.call(_NOTIFY, (channel,))
+
+    @override
+    def subscriber(self) -> Subscriber | None:
+        if self.engine.driver != "psycopg":
+            return None
+        from celery_ckpt.store.sql.dialects.postgres_listen import Listening
+
+        with self.transaction("statement") as connection:
+            if connection.info.get("is_pooled", True):  # LISTEN would stay with a connection that others get next
+                return None
+        return Listening(self)
 
     @override
     def begin(self, connection: sa.Connection, *, write: bool) -> None:
@@ -124,10 +168,14 @@ def _sqlstate(error: BaseException | None) -> str:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
 
 
-def _prepare_unless_pooled(connection: "psycopg.Connection[tuple[int]]", _record: object) -> None:
-    """Turn prepared statements off behind a pooler, which shows itself by a made-up process id."""
+def _look_for_pooler(
+    connection: "psycopg.Connection[tuple[int]]", entry: ConnectionPoolEntry, *, has_threshold: bool
+) -> None:
+    """Note a pooler, which shows itself by a made-up process id. Behind one, prepare nothing unless the app says so."""
     threshold, connection.prepare_threshold = connection.prepare_threshold, None
     [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
     connection.commit()
-    if pid == connection.info.backend_pid:
+    # One that passes the id on is known by the app's turning prepared statements off.
+    entry.info["is_pooled"] = pid != connection.info.backend_pid or threshold is None
+    if has_threshold or not entry.info["is_pooled"]:
         connection.prepare_threshold = threshold
