@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import suppress
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import get_type_hints
 
@@ -15,6 +16,7 @@ from celery_ckpt.payload.versions import KnownTask
 from celery_ckpt.settings import PREFIX, TaskOptions, setting_names, validate
 
 _NAMES = setting_names(TaskOptions)
+_attributes = attrgetter("run", *_NAMES)
 
 
 def known_task(app: App, name: str) -> KnownTask | None:
@@ -50,8 +52,8 @@ def limits_of(app: App) -> list[Limit]:
 
 def _known(task: Task) -> KnownTask:
     """Describe a task. The answer is cached until the task is changed, as a test may do."""
-    source = [task.run, dict(getattr(task, "ckpt_migrations", None) or ()), *[getattr(task, n, None) for n in _NAMES]]
-    memory: tuple[list[object], KnownTask] | None = vars(task).get("_ckpt_known")
+    source = (_attributes(task), dict(getattr(task, "ckpt_migrations", None) or ()))
+    memory: tuple[object, KnownTask] | None = vars(task).get("_ckpt_known")
     if memory is None or memory[0] != source:
         memory = vars(task)["_ckpt_known"] = (source, KnownTask(_options(task, _NAMES), _returned_fields(task)))
     return memory[1]

@@ -31,6 +31,7 @@ APPLY_ASYNC = "celery_ckpt.apply_async"
 CHILD_RUN, CHILD_UNDO = "celery_ckpt.child_run", "celery_ckpt.child_undo"
 # Is only ever called, by the process that finds such a run at rest.
 UNDO_FAILED_RUN = "celery_ckpt.undo_failed_run"
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def ticket_text(headers: Headers, callbacks: Sequence[Canvas] | None) -> str | None:
@@ -49,8 +50,7 @@ def ticket_text(headers: Headers, callbacks: Sequence[Canvas] | None) -> str | N
 
 def lane_of(options: Options) -> str:
     """Return the name of the lane, which is the queue and priority, that routed options lead to."""
-    route = [getattr(options.get(name), "name", options.get(name)) for name in ROUTING]
-    return json.dumps(route, separators=(",", ":"))
+    return _compact([getattr(value, "name", value) for value in map(options.get, ROUTING)])
 
 
 class MessageBuilder:
@@ -75,8 +75,7 @@ class MessageBuilder:
             options["shadow"] = task.shadow_name(*call, options)
         options = self._routed(message, task, call, options)
         ticket = replace(ticket, lane=lane_of(options), fuse=stored.fuse)
-        text = ticket.encode()
-        Ticket.decode(text)  # what a worker would drop is not sent
+        text = ticket.checked().encode()  # what a worker would drop is not sent
 
         # It is sent as ignored, or this process would subscribe to a result that it never reads.
         # The header then puts the link's own wish back for the worker.

@@ -23,6 +23,8 @@ from celery_ckpt.model.names import KEY_NAMESPACE
 from celery_ckpt.payload.digest import digest
 from celery_ckpt.store.store import Store
 
+SendKind = Literal["send", "addition", "kept addition"]
+
 T = TypeVar("T")
 
 _LISTED = 3
@@ -56,7 +58,7 @@ class _Series:
 class SendLog:
     """One attempt's sends of one kind. An addition is `kept` by a rewind, with the effect or block that made it."""
 
-    def __init__(self, journal: Journal, kind: Literal["send", "addition", "kept addition"]) -> None:
+    def __init__(self, journal: Journal, kind: SendKind) -> None:
         self._journal = journal
         self._kind = kind
         self._counts: Counter[str] = Counter()

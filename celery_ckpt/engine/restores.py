@@ -1,6 +1,5 @@
 """Notices a store that has lost writes which it had acknowledged, and marks it as restored."""
 
-import json
 import logging
 import os
 import random
@@ -8,6 +7,8 @@ import select
 from contextlib import suppress
 from itertools import zip_longest
 from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
 
 from celery_ckpt.errors import RunDamaged, RunPruned, UnknownRun
 from celery_ckpt.model.boundaries import Boundary
@@ -58,7 +59,7 @@ class RestoreWatch:
         if self._pipe:
             at, kind, key = (effect.at, effect.state, effect.key) if effect else (run.updated_at, "revision", None)
             write = Write(at, kind, run.id, run.created_at, run.named, run.revision, key)
-            line = json.dumps(write, ensure_ascii=False).encode() + b"\n"
+            line = to_json(write) + b"\n"
             # A longer one could mix with another child's. What does not fit is left to the pulse.
             if len(line) <= select.PIPE_BUF:
                 with suppress(BlockingIOError):
@@ -86,7 +87,7 @@ class RestoreWatch:
         with suppress(BlockingIOError):
             while self._pipe:
                 text += os.read(self._pipe[0], 1 << 16)
-        return [Write(*json.loads(line)) for line in text.splitlines()]
+        return [Write(*from_json(line)) for line in text.splitlines()]
 
     def _mark(self, store: Store, lost_at: float) -> None:
         store.mark_restored(self._who, lost_at)

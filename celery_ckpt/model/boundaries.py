@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Literal, Protocol
+
+from celery_ckpt.model.immutable import record
 
 BoundaryKind = Literal[
     "step",
@@ -51,7 +52,7 @@ ATOMIC_TABLE = "ckpt_atomic_records"
 TOMBSTONE = "tombstone"
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Boundary:
     """What is stored under one name in a link."""
 
@@ -99,7 +100,7 @@ class HookFailed(Exception):
     """An atomic block has committed, and then one of the app's own hooks raised the exception in `args[0]`."""
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class AtomicRecord:
     """The row that an atomic block commits in the app's database."""
 

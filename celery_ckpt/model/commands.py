@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, Union
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.formats import Row
+from celery_ckpt.model.immutable import record
 from celery_ckpt.model.records import (
     Cost,
     Event,
@@ -37,7 +38,7 @@ MAX_MESSAGES = 100
 Result = Union[bytes, tuple["Result", ...]]  # noqa: UP007
 
 
-@dataclass(frozen=True)
+@record()
 class Plan:
     """A compiled canvas: its links, and each one's encoded arguments."""
 
@@ -54,7 +55,7 @@ class Plan:
         return any(link.plan.child for link in self.links)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class RunOptions:
     """A run's tags, how it takes turns with others, and what happens when it fails or is late."""
 
@@ -82,7 +83,7 @@ class Parent(NamedTuple):
         return link | {"places": self.places, "texts_above": self.texts, "watched": True}
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Submission:
     """A request to store a new run."""
 
@@ -105,7 +106,7 @@ class Submission:
     parent: Parent | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Claim:
     """A request to start an attempt at the ticket's link, with a `lease` of so many seconds under a fencing `token`."""
 
@@ -122,7 +123,7 @@ class Claim:
     fused_at: int | None = None
 
 
-@dataclass(frozen=True)
+@record()
 class Inputs:
     """A link's own arguments, and the results that go before them."""
 
@@ -130,7 +131,7 @@ class Inputs:
     results: tuple[Result, ...]
 
 
-@dataclass(frozen=True)
+@record()
 class Claimed:
     """The answer to a claim that succeeded."""
 
@@ -143,7 +144,7 @@ class Claimed:
     next_link: tuple[Link, bytes] | None = None
 
 
-@dataclass(frozen=True)
+@record()
 class BoundaryWrite:
     """A write from a running attempt. It also renews the lease."""
 
@@ -173,7 +174,7 @@ class BoundaryWrite:
         return None if boundary.name == doubt else doubt
 
 
-@dataclass(frozen=True)
+@record()
 class BoundaryRead:
     """What a running attempt learns from the store, after a read or a write."""
 
@@ -210,7 +211,7 @@ class ExpiredResult(NamedTuple):
     attempt: int | None  # that made it
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Outcome:
     """How an attempt ended."""
 
@@ -247,7 +248,7 @@ class Outcome:
     retry_options: bytes | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class RunUpdate:
     """An operator's change, which applies only if the links that it `depends_on` are still as they were read.
 
@@ -281,7 +282,7 @@ class RunUpdate:
     trusted_since: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class OutboxMessage:
     """A queued link whose message must be published by whoever is handed this."""
 
@@ -313,7 +314,7 @@ class OutboxMessage:
         )
 
 
-@dataclass(frozen=True)
+@record()
 class Change:
     """A run after a write, and the messages and notices that the writer must now send."""
 
@@ -324,7 +325,7 @@ class Change:
     claimed: Claimed | None = None  # the link that a commit has fused, which needs no message
 
 
-@dataclass(frozen=True)
+@record()
 class WholeRun:
     """Everything that is stored of a run, for `export` and `check`."""
 
@@ -335,7 +336,7 @@ class WholeRun:
     events: tuple[Event, ...]
 
 
-@dataclass(frozen=True)
+@record()
 class PublishConfirm:
     """A message went to the broker."""
 
@@ -344,7 +345,7 @@ class PublishConfirm:
     age: float = 0.0  # at least this many seconds ago
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Heartbeat:
     """What a worker tells the store about the messages that it holds."""
 

@@ -62,7 +62,7 @@ class StoredForm(Generic[R]):
             if not isinstance(field, StoredForm)
         }
         self._keys = {field.name: key for key, field in fields.items()}
-        self._loads = {key: field.load for key, field in fields.items() if field.load}
+        self._loads = [(key, field.load, field.default) for key, field in fields.items() if field.load]
         self.paths = dict(self._keys)
         self.defaults: Row = {field.name: field.default for field in fields.values() if field.default is not ...}
         for key, part in self._parts.items():
@@ -89,8 +89,8 @@ class StoredForm(Generic[R]):
 
     def _build(self, row: Row) -> R:
         values = self._own(row)
-        for key, load in self._loads.items():
-            if key in values:
+        for key, load, default in self._loads:
+            if values.get(key, default) is not default:
                 try:
                     values[key] = load(values[key])
                 except DAMAGE:
@@ -101,13 +101,13 @@ class StoredForm(Generic[R]):
 
 
 def _names(stored: object) -> tuple[str, ...]:
-    if not (stored is None or (isinstance(stored, list | tuple) and all(type(name) is str for name in stored))):
+    if not (stored is None or (isinstance(stored, (list, tuple)) and set(map(type, stored)) <= {str})):
         raise TypeError("it is not a list of names")
     return tuple(stored or ())
 
 
 def _number(stored: object) -> object:
-    if not (stored is None or isinstance(stored, int | float)):
+    if not (stored is None or isinstance(stored, (int, float))):
         raise TypeError("it is not a number")
     return stored
 
@@ -224,6 +224,7 @@ LINK = StoredForm(
     extra=Field("extra", None),
 )
 LINK_STATE = tuple(name for name in LINK.names if name not in LINK_PLAN.names and name != "name")
+_state_values = attrgetter(*(LINK.paths[name] for name in LINK_STATE))
 
 RUN = StoredForm(
     RunRecord,
@@ -331,8 +332,7 @@ def differences(before: Row, after: Row) -> Row:
 
 def state_row(link: Link) -> Row:
     """Return a link's stored fields, leaving out its name and its plan."""
-    row = LINK.dump(link)
-    return {name: row[name] for name in LINK_STATE}
+    return dict(zip(LINK_STATE, _state_values(link), strict=True))
 
 
 def state_changes(before: Link, after: Link) -> Row:

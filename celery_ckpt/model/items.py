@@ -22,7 +22,7 @@ def dump_items(items: Iterable[BegunItem]) -> str:
 
 def load_items(stored: str | None) -> list[BegunItem]:
     """Decode begun items."""
-    return [BegunItem(*item) for item in json.loads(stored or "[]")]
+    return [BegunItem(*item) for item in json.loads(stored)] if stored else []
 
 
 def without_positions(stored: str | None) -> str | None:

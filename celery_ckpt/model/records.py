@@ -6,10 +6,11 @@ each record is stored, so the names here are free to change.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple
 
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
+from celery_ckpt.model.immutable import record
 from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
 
 FORMAT = 2  # the newest stored format that this release can work with
@@ -121,7 +122,7 @@ class Place(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LinkPlan:
     """A link's task and its place in the graph, as fixed at submission."""
 
@@ -141,7 +142,7 @@ class LinkPlan:
     undoes: str | None = None  # the link that it reverses. Empty for a join among such links
 
 
-@dataclass(frozen=True)
+@record()
 class Lease:
     """One attempt's right to write to a STARTED link. It is empty in every other state."""
 
@@ -150,7 +151,7 @@ class Lease:
     until: float | None = None
 
 
-@dataclass(frozen=True)
+@record()
 class OutboxEntry:
     """The progress of a link's message.
 
@@ -169,7 +170,7 @@ class OutboxEntry:
         return OutboxEntry(self.sends, self.send_failures, send_at)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class ResultInfo:
     """What is known about a link's result, besides its value."""
 
@@ -182,7 +183,7 @@ class ResultInfo:
     lost: bool | None = None  # the last attempt did its work and left none. None if format 1 ran that
 
 
-@dataclass(frozen=True)
+@record()
 class Cost:
     """The bytes that attempts have stored, and the time that they spent on work and on checkpoints."""
 
@@ -198,7 +199,7 @@ class Cost:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Link:
     """One task of a run: its `plan`, and its state, which `transitions.py` changes."""
 
@@ -330,7 +331,7 @@ class Notice(NamedTuple):
     done: int = 0  # how many of its parts have been given
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class RunRecord:
     """A run as a whole. Its `state` follows from its `tally`, and each change makes a new `revision`."""
 
@@ -477,7 +478,7 @@ class RunRecord:
         return min((notice.due_at for notice in self.notices), default=None)
 
 
-@dataclass(frozen=True)
+@record()
 class Event:
     """A line of history. The store fills in `at` and, for an attempt, all that is about its link."""
 
@@ -495,7 +496,7 @@ class Event:
     extra: str | None = None  # a later release's fields
 
 
-@dataclass(frozen=True)
+@record()
 class Snapshot:
     """A run and some or all of its links, as read at one moment."""
 
@@ -506,7 +507,7 @@ class Snapshot:
     boundaries: Mapping[BoundaryKey, Boundary] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record()
 class Lane:
     """One queue at one priority, whose messages most brokers hand out in the order that they were sent."""
 
@@ -517,7 +518,7 @@ class Lane:
     credit: int = 0  # how many overtaken messages may be resent
 
 
-@dataclass(frozen=True)
+@record()
 class RestoreMark:
     """Says that the store has gone back, so that work may have been done which it has no record of."""
 

@@ -4,12 +4,13 @@ PostgreSQL and Redis run a few of these rules themselves: `enqueue`, `release`, 
 change to one belongs in `store/sql/procedures.sql` and `store/redis/*.lua` too. `tests/store` compares the three.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from celery_ckpt.model.boundaries import WRITES
 from celery_ckpt.model.commands import BoundaryWrite, Claim, Outcome, Submission
+from celery_ckpt.model.immutable import record
 from celery_ckpt.model.records import (
     CHILD,
     FORMAT,
@@ -30,7 +31,7 @@ Move = tuple[Link | None, Link | None]
 COUNTS = ("doubts", "checks", "blocked", "tolerated")
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Moment:
     """The time of a change, on the store's clock."""
 
@@ -235,7 +236,7 @@ def _after_body(link: Link, outcome: Outcome, now: float) -> Link:
 def new_run(submission: Submission) -> RunRecord:
     """Return a run's record before its first revision, which adds its links and its times."""
     options, parent = submission.options, submission.parent
-    record = RunRecord(
+    run = RunRecord(
         id=submission.run_id,
         state="STARTED",
         tally=dict.fromkeys(LINK_STATES, 0),
@@ -269,12 +270,12 @@ def new_run(submission: Submission) -> RunRecord:
         deadline=options.deadline,
         on_deadline="cancel" if options.cancel_on_deadline else None,
     )
-    return replace(record, **parent.fields) if parent else record
+    return replace(run, **parent.fields) if parent else run
 
 
-def count_moves(moves: Sequence[Move]) -> Counter[str]:
+def count_moves(moves: Sequence[Move]) -> defaultdict[str, int]:
     """Return what these moves add to a run's count of links in each state, and to its other counts of links."""
-    counts: Counter[str] = Counter()
+    counts: defaultdict[str, int] = defaultdict(int)
     for move in moves:
         for link, step in zip(move, (-1, 1), strict=True):
             if link is not None and link.plan.kind != "join" and not link.is_bypassed:
@@ -285,7 +286,7 @@ def count_moves(moves: Sequence[Move]) -> Counter[str]:
     return counts
 
 
-def add_counts(run: RunRecord, counts: Counter[str]) -> RunRecord:
+def add_counts(run: RunRecord, counts: defaultdict[str, int]) -> RunRecord:
     """Return the run with what `count_moves` gives added."""
     tally = {state: count + counts[state] for state, count in run.tally.items()}
     return replace(run, tally=tally, **{name: getattr(run, name) + counts[name] for name in COUNTS})

@@ -4,10 +4,9 @@ A write says what it does to the links that its author has read. The store works
 so a write depends on no sibling.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from celery_ckpt.model import transitions
@@ -15,6 +14,7 @@ from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.commands import Claim, Outcome, Plan, RunUpdate, Submission
 from celery_ckpt.model.formats import Row, state_changes
 from celery_ckpt.model.graph import has_started, last_of, merge_plan, with_successors
+from celery_ckpt.model.immutable import record
 from celery_ckpt.model.names import is_name
 from celery_ckpt.model.records import Event, Link, Notice, NoticeKind, RunRecord, ValueKey
 from celery_ckpt.model.tags import Term, decode_tags, tag_terms
@@ -34,7 +34,7 @@ class Ending(NamedTuple):
     if_lapsed: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class RunWrite:
     """A change to one run, which applies whole if its preconditions hold, and otherwise not at all."""
 
@@ -66,36 +66,37 @@ class RunWrite:
     next_claim: Claim | None = None  # made in the same write, if that queues its link
     frees_room: bool = False  # a store that is full takes it
 
-    @cached_property
+    @property
     def guards(self) -> list[tuple[str, Row]]:
         """The fields that each link must still have. No heartbeat and no sibling's commit changes them."""
         return [*((link.name, _place(link)) for link in self.read), *((b.name, _progress(b)) for b, _ in self.moves)]
 
-    @cached_property
-    def counts(self) -> Counter[str]:
+    @property
+    def counts(self) -> defaultdict[str, int]:
         """What its own moves add to the run's counts. An imported run has its counts already."""
         counts = transitions.count_moves(self._all_moves if self.event else ())
-        counts.update(self.recount)
+        for name, count in self.recount.items():
+            counts[name] += count
         return counts
 
-    @cached_property
+    @property
     def new_notices(self) -> list[tuple[NoticeKind, str]]:
         """The notices that it adds, besides those for a change of the run's state."""
         return [*transitions.notices_of(self.moves), *self.notices]
 
-    @cached_property
+    @property
     def ready(self) -> list[str]:
         """The links that it queues, or leaves with nothing to wait for."""
         links = (after for _, after in self._all_moves if after and self.event)
         return [one.name for one in links if one.state == "QUEUED" or (one.state == "PENDING" and not one.blockers)]
 
-    @cached_property
+    @property
     def renewed(self) -> list[str]:
         """The links whose result is fresh again. Those that wait for one are woken."""
         revisited = ((before, after) for before, after in self.moves if before.revisit and after)
         return [b.name for b, a in revisited if a.state == "SUCCESS" and (b.result.renewable or b.revisit == "renew")]
 
-    @cached_property
+    @property
     def terms(self) -> list[Term]:
         """The terms under which it indexes the run, some of which that may be under already."""
         found: list[Term] = tag_terms(decode_tags(self.new.tags)) if self.new else []

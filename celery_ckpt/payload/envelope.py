@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from pydantic_core import from_json
+
 from celery_ckpt.errors import UnreadableValue
 
 FORMAT = 1
@@ -11,7 +13,6 @@ Header = dict[str, Any]
 
 _compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _sorted = json.JSONEncoder(sort_keys=True, check_circular=False).encode
-_parse = json.JSONDecoder().decode
 
 
 def pack(header: Header, body: bytes) -> bytes:
@@ -27,9 +28,9 @@ def join(header: Header, body: bytes) -> bytes:
 def header_of(stored: bytes) -> Header:
     """Parse a stored value's header, without verifying its checksum."""
     try:
-        header: Header = _parse(stored[: stored.index(b"\n")].decode())
+        header: Header = from_json(stored[: stored.index(b"\n")])
         found = header["format"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError):
         raise UnreadableValue("it is missing or damaged. Rewind to the link that made it.") from None
     if found != FORMAT:
         raise UnreadableValue(f"it has format {found!r} and this process reads {FORMAT}. Upgrade celery_ckpt.")

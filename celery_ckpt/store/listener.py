@@ -68,7 +68,7 @@ class Listener:
                 other.woken.set()
 
     def wait(self, waiter: Waiter, seconds: float) -> None:
-        """Return after `seconds`, or once the run is worth reading: it was announced, or has just been subscribed to."""
+        """Return after `seconds`, or once the run is worth reading: it was announced, or is newly subscribed to."""
         until = time.monotonic() + seconds
         self._take_turn(waiter, until)
         waiter.woken.wait(max(0.0, until - time.monotonic()))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 
 from celery_ckpt.model.boundaries import address_of
 from celery_ckpt.model.commands import CLAIM_LIMIT, INLINE_LIMIT, MAX_MESSAGES, BoundaryWrite, Claim
-from celery_ckpt.model.formats import BOUNDARY, EVENT, Row, state_row
-from celery_ckpt.model.records import FORMAT, Event, Link
+from celery_ckpt.model.formats import BOUNDARY, EVENT, LINK, Row
+from celery_ckpt.model.records import FORMAT, Link
 from celery_ckpt.model.transitions import apply_boundary_write
 from celery_ckpt.model.writes import RunWrite
 
 _LIMITS = {"format": FORMAT, "inline_limit": INLINE_LIMIT, "claim_limit": CLAIM_LIMIT, "max_messages": MAX_MESSAGES}
 _SET_BY_BOUNDARIES = ("writes", "doubt", "resolved", "last_write", "crashes", "begun", "fingerprint")
+_set_by_boundaries = attrgetter(*(LINK.paths[name] for name in _SET_BY_BOUNDARIES))
 BOUNDARY_FIELDS = (*_SET_BY_BOUNDARIES, "done", "total", "spent")
 
 
@@ -21,19 +23,34 @@ def of_claim(claim: Claim) -> Row:
 
 
 def _claim(claim: Claim) -> Row:
+    ticket = claim.ticket
     return {
-        **vars(claim),
-        "ticket": vars(claim.ticket),
+        "ticket": {
+            "link": ticket.link,
+            "epoch": ticket.epoch,
+            "task_id": ticket.task_id,
+            "lane": ticket.lane,
+            "fuse": ticket.fuse,
+        },
+        "token": claim.token,
+        "holder": claim.holder,
+        "worker": claim.worker,
+        "lease": claim.lease,
+        "crash_limit": claim.crash_limit,
+        "park_on_crash": claim.park_on_crash,
         "stale_after": claim.stale_after if math.isfinite(claim.stale_after) else None,
-        "event": EVENT.dump(Event("started", claim.worker, link=claim.ticket.link)),
+        "has_run": claim.has_run,
+        "fused_at": claim.fused_at,
     }
 
 
 def boundary_fields(write: BoundaryWrite) -> Row:
     """Return the stored fields that a running attempt's write gives its link."""
-    after = state_row(apply_boundary_write(write))
-    names = [*(_SET_BY_BOUNDARIES if write.number else ()), *(("done", "total") if write.progress else ())]
-    return {name: after[name] for name in names} | ({"spent": True} if after["spent"] else {})
+    after = apply_boundary_write(write)
+    fields = dict(zip(_SET_BY_BOUNDARIES, _set_by_boundaries(after), strict=True)) if write.number else {}
+    if write.progress:
+        fields |= {"done": after.done, "total": after.total}
+    return fields | {"spent": True} if after.spent else fields
 
 
 def of_boundary(run_id: str, write: BoundaryWrite) -> Row:

@@ -10,10 +10,9 @@ from celery.result import EagerResult
 from typing_extensions import override
 
 from celery_ckpt.adapter import compat, monitors, telemetry
-from celery_ckpt.adapter.catalog import options_of
 from celery_ckpt.adapter.compat import Trace, Tracer
 from celery_ckpt.adapter.context import merge_headers
-from celery_ckpt.adapter.protocols import Options, RequestFields, Task
+from celery_ckpt.adapter.protocols import Options, RequestFields
 from celery_ckpt.adapter.result import redact_error
 from celery_ckpt.engine import outbox
 from celery_ckpt.engine.attempt import Attempt, new_claim
@@ -21,6 +20,7 @@ from celery_ckpt.engine.core import Engine
 from celery_ckpt.model.commands import Claim
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.payload.codec import REDACTED
+from celery_ckpt.settings import TaskOptions
 from celery_ckpt.worker import lone
 from celery_ckpt.worker.current import inside_link
 from celery_ckpt.worker.execution import Execution
@@ -39,9 +39,9 @@ class Delivery(ABC, Generic[T]):
     worker: str
     revoked: bool = False  # the worker has been told to revoke the run's id
 
-    def claim_for(self, task: Task) -> Claim:
+    def claim_for(self, options: TaskOptions) -> Claim:
         """Build the claim that this delivery makes, with the task's crash policy."""
-        return new_claim(self.engine, self.ticket, self.holder, self.worker, options_of(task))
+        return new_claim(self.engine, self.ticket, self.holder, self.worker, options)
 
     @abstractmethod
     def trace(self, execution: Execution) -> T:

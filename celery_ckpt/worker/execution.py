@@ -20,7 +20,7 @@ from celery_ckpt.boundaries.iterate import park_if_item_missing
 from celery_ckpt.boundaries.journal import Interrupted, Journal
 from celery_ckpt.boundaries.parks import park_if_in_doubt
 from celery_ckpt.boundaries.progress import ProgressReporter
-from celery_ckpt.boundaries.sends import Send, SendLog
+from celery_ckpt.boundaries.sends import Send, SendKind, SendLog
 from celery_ckpt.engine import freshness
 from celery_ckpt.engine.attempt import Attempt
 from celery_ckpt.engine.core import Engine, encode_call, log
@@ -57,10 +57,7 @@ class Execution:
         self.guard = TransactionGuard()
         self._serializer: str = options.given.get("serializer") or task.serializer
         self.journal = Journal(attempt, self._serializer, self.guard.open_transaction)
-        self.sends = SendLog(self.journal, "send")
-        self._additions = SendLog(self.journal, "addition")
-        self._kept_additions = SendLog(self.journal, "kept addition")
-        self._replacer = Replacer(task.app, self.journal, options, self.sender_context or {}, self._serializer)
+        self._send_logs: dict[SendKind, SendLog] = {}
         self.reporter = ProgressReporter(attempt)
         self.redacts = attempt.engine.codec.cipher is not None  # its result is for the store alone
         self.context: object = None  # `self.ckpt`, made on first use
@@ -74,6 +71,11 @@ class Execution:
         # What Celery gets once the outcome is committed.
         self._value: Any = None
         self._raised: Exception | None = None
+
+    @property
+    def sends(self) -> SendLog:
+        """The runs that the body has sent."""
+        return self._send_log("send")
 
     def call(self, body: Callable[[], Any]) -> Outcome:
         """Call the body, and turn however it ends into one outcome. Only an exit of the process gets past this."""
@@ -151,7 +153,7 @@ class Execution:
         if self._asked or self.attempt.options.ttl is not None or self.attempt.link.revisit:
             raise self.journal.usage_error("add_to_chord() may not follow retry() or replace(), or go with ckpt_ttl.")
         send, identity = self._describe(self._replacer.check(member), self.attempt.engine)
-        additions = self._kept_additions if self.journal.is_inside_write else self._additions
+        additions = self._send_log("kept addition" if self.journal.is_inside_write else "addition")
         return additions.record(additions.match(replace(send, value=member), identity)).id
 
     def match_run(self, plan: Plan, engine: Engine, context: Headers) -> Send:
@@ -267,8 +269,16 @@ class Execution:
         send = Send(tasks=frozenset(called | {link.plan.task for link in tasks}), text=f"[{text}{more}]")
         return send, identity_of(engine, plan, vars(self.task.request))
 
+    def _send_log(self, kind: SendKind) -> SendLog:
+        return self._send_logs.get(kind) or self._send_logs.setdefault(kind, SendLog(self.journal, kind))
+
+    @property
+    def _replacer(self) -> Replacer:
+        return Replacer(self.task.app, self.journal, self.options, self.sender_context or {}, self._serializer)
+
     def _added_members(self) -> list[Canvas]:
-        added = [*self._kept_additions.additions(), *self._additions.additions()] if self.is_member else []
+        kinds: tuple[SendKind, ...] = ("kept addition", "addition") if self.is_member else ()
+        added = [one for kind in kinds for one in self._send_log(kind).additions()]
         return [{**one.value, "options": {**one.value["options"], "task_id": one.id}} for one in added]
 
     def _replacing(self, replacement: Canvas | None, value: Any, action: str) -> Outcome:

@@ -24,8 +24,9 @@ T = TypeVar("T")
 
 def execute(task: Task, delivery: Delivery[T]) -> T | None:
     """Claim the delivered link and have Celery run it. Return Celery's report, or None if no body ran."""
+    options = options_of(task)
     # Write 1: take the lease, under a new fencing token.
-    attempt = claim(delivery.engine, delivery.claim_for(task), limits=options_of(task).limits, revoked=delivery.revoked)
+    attempt = claim(delivery.engine, delivery.claim_for(options), limits=options.limits, revoked=delivery.revoked)
     if attempt is None:  # the message is a copy or stale, its run is cancelled, or a limit has blocked it
         return None
     execution = prepare(task, attempt)

@@ -26,8 +26,8 @@ local function claim_link()
     count('QUEUED', 'STARTED')
     run.doubts = run.doubts - (link.doubt and 1 or 0)
     if given(claim.fused_at) then run.fused[claim.holder] = name end
-    claim.event.action, claim.event.attempt = link.revisit == 'check' and 'checking' or 'started', link.attempts or 0
-    save_run(claim.event, {}, 0)
+    local action = link.revisit == 'check' and 'checking' or 'started'
+    save_run({action = action, who = claim.worker, link = name, attempt = link.attempts or 0}, {}, 0)
   end
   link.lease_until = now + claim.lease
   save_link(name, link)

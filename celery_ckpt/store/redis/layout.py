@@ -8,6 +8,8 @@ import base64
 import json
 from typing import TypeVar
 
+from pydantic_core import from_json
+
 from celery_ckpt.model import formats
 from celery_ckpt.model.boundaries import Boundary, BoundaryKey
 from celery_ckpt.model.damage import loading, stand_in
@@ -196,7 +198,7 @@ def boundary_of(boundary: Boundary) -> Row:
 def load_link(run_id: str, name: bytes, plan: bytes, state: bytes) -> tuple[int, Link]:
     """Decode a link, and return its position in the run with it."""
     with loading(run_id):
-        row = json.loads(plan.decode()) | json.loads(state.decode()) | {"name": name.decode()}
+        row = from_json(plan) | from_json(state) | {"name": name.decode()}
         return int(row.pop("position")), load(LINK, row)
 
 
@@ -211,7 +213,7 @@ def load_run(run_id: str, stored: bytes) -> RunRecord:
     """Decode a run's record. For a damaged one, return a stand-in that lacks its state and its age."""
     row = None
     try:
-        return load(formats.RUN, dict(row := json.loads(stored.decode())))
+        return load(formats.RUN, dict(row := from_json(stored)))
     except DAMAGE as error:
         return stand_in(run_id, error, None, 0.0, row.get("format") if isinstance(row, dict) else None)
 

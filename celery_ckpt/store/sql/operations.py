@@ -232,9 +232,8 @@ def _find_woken(run: RunWriter, write: RunWrite, *, has_checked: bool) -> list[L
     if signals is None:
         signals = list(run.boundaries([key for wait in waits for key in answers_to(wait)]).values())
     answered = {wait.link for wait in waits if any(is_answer(signal, wait) for signal in signals)}
-    woken = [
-        one.name for one in waiting if one.name in answered or one.needs in write.renewed or (one.needs and has_checked)
-    ]
+    renewed = write.renewed
+    woken = [one.name for one in waiting if one.name in answered or one.needs in renewed or (one.needs and has_checked)]
     return run.links(woken)
 
 

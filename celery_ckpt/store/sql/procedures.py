@@ -10,6 +10,7 @@ from importlib.resources import files
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import from_json
 from typing_extensions import override
 
 from celery_ckpt.errors import RunDamaged, StoreRefused, UnknownRun
@@ -181,9 +182,10 @@ class Procedures(Operations):
 
     def _call(self, operation: str, request: Row, data: bytes | None = None) -> Sequence[Json]:
         wait = self._database.claim_wait if operation == "claim" else min(self._database.lock_timeout, _LOCK_WAIT)
-        given = {name: value for name, value in request.items() if value or isinstance(value, int | float)}
+        given = {name: value for name, value in request.items() if value or value == 0}
         text = _encode(given | {"namespace": self._namespace, "lock_ms": round(wait * 1000)})
-        return self._database.call(self._statement, (operation, text, data))
+        answer: Json = self._database.call(self._statement, (operation, text, data))
+        return [part and from_json(part) for part in answer]
 
 
 class _Slices:

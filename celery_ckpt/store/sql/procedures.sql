@@ -559,7 +559,7 @@ END $$;
 
 -- Runs one operation and commits it. A refusal has no reply, and gives the run as its detail, if there is one.
 -- The detail of a claim is its inputs. They may be large, so they are read and sent with no lock held.
-CREATE OR REPLACE PROCEDURE ckpt_call(operation text, request jsonb, data bytea, INOUT reply json, INOUT detail json)
+CREATE OR REPLACE PROCEDURE ckpt_call(operation text, request jsonb, data bytea, INOUT reply text, INOUT detail text)
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
