@@ -40,11 +40,8 @@ def read_run_result(store: Store, codec: Codec, run_id: str) -> RunResult:
         if run.is_live:
             return RunResult(run)
         if run.state == "SUCCESS":
-            name = run.ended_by or run.last_link
-            stored = store.result(run_id, name)
-            # A rewind may have come between the two reads.
-            if store.read(run_id, ()).run.state_revision == run.state_revision:
-                return _success_result(codec, run, name, stored)
+            if (stored := store.final_result(run)) is not None:
+                return _success_result(codec, run, run.ended_by or run.last_link, stored)
         elif (snapshot := store.read(run_id)).run.state == run.state and not snapshot.run.is_live:
             return _stopped_result(codec, snapshot)
 

@@ -96,6 +96,17 @@ class Store(Outbox, RunQueries, Pages):
         """Return a link's result, gathered through joins and replacements. A missing one is empty."""
         return (self.backend.read_run(run_id, lambda run: queries.read_results(run, (link,), None)) or (b"",))[0]
 
+    def final_result(self, run: RunRecord) -> Result | None:
+        """Return the result of a run that has succeeded, or None if it has been rewound or pruned since it was read."""
+
+        def read(view: RunView) -> Result | None:
+            found = queries.read_results(view, (run.ended_by or run.last_link,), None) or (b"",)
+            latest = view.latest_record()
+            is_same = (latest.state_revision, latest.listing) == (run.state_revision, run.listing)
+            return found[0] if is_same else None
+
+        return self.backend.read_run(run.id, read)
+
     def history(self, run_id: str, revisions: range | None = None) -> list[Event]:
         """Return one event for each revision, oldest first."""
         return self.backend.read_run(

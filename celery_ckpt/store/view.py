@@ -16,6 +16,9 @@ class RunView(Protocol):
     def now(self) -> float:
         """Return the store's time."""
 
+    def latest_record(self) -> RunRecord:
+        """Return a record that is no older than anything which the view has read."""
+
     def links(self, names: Collection[str] | None) -> list[Link]:
         """Return those of the named links that exist, or all links, in the order that they were added."""
 

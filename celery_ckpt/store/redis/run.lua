@@ -18,16 +18,25 @@ end
 local function encode(value, like, name)
   if type(value) == 'number' then return exact(value) end
   if type(value) ~= 'table' then return cjson.encode(value) end
-  local parts, is_list = {}, value[1] ~= nil
+  local parts, plain, type = {}, {}, type
+  if value[1] ~= nil then
+    for index, item in ipairs(value) do parts[index] = encode(item) end
+    return '[' .. table.concat(parts, ',') .. ']'
+  end
   for field, item in pairs(value) do
-    if is_list then
-      parts[field] = encode(item)
-    else
+    local kind = type(item)
+    if kind == 'table' or (kind == 'number' and (item % 1 ~= 0 or item * item >= 1e28)) then
       parts[#parts + 1] = cjson.encode(field) .. ':' .. encode(item, like, field)
+    else
+      plain[field] = item
     end
   end
-  is_list = is_list or (#parts == 0 and not (like and like:find(cjson.encode(name) .. ':{}', 1, true)))
-  return is_list and '[' .. table.concat(parts, ',') .. ']' or '{' .. table.concat(parts, ',') .. '}'
+  if next(plain) then
+    if not parts[1] then return cjson.encode(plain) end
+    parts[#parts + 1] = cjson.encode(plain):sub(2, -2)
+  end
+  local is_list = not (parts[1] or name == 'fused' or (like and like:find(cjson.encode(name) .. ':{}', 1, true)))
+  return is_list and '[]' or '{' .. table.concat(parts, ',') .. '}'
 end
 
 local function stored(field)
@@ -164,7 +173,7 @@ local function save_run(event, notices, grace)
   end
   for _, new in ipairs(notices) do run.notices[#run.notices + 1] = {new[1], run.revision, new[2], now + grace, 0} end
   local after = indexes_of()
-  record = encode(run, '"fused":{}' .. record)
+  record = encode(run, record)
   put('run', record)
   reindex(request.run, indexes, after)
   indexes = after

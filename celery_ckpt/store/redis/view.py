@@ -50,6 +50,11 @@ class RedisRunView(RunView):
         return self._now
 
     @override
+    def latest_record(self) -> RunRecord:
+        stored = self._server.read({self._key: [RUN]})[1][self._key, RUN]
+        return layout.load_run(self._id, stored or b"")
+
+    @override
     def links(self, names: Collection[str] | None) -> list[Link]:
         if names is None and not self._is_whole:
             return self._scan("")[1] if self._all is None else self._all

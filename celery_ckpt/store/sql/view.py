@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from celery_ckpt.model.boundaries import OTHER_KINDS, WRITES, Boundary, BoundaryKey, BoundaryKind
 from celery_ckpt.model.formats import BOUNDARY, EVENT, RESTORE_MARK, Row
-from celery_ckpt.model.records import Event, Link, RestoreMark, ValueKey
+from celery_ckpt.model.records import Event, Link, RestoreMark, RunRecord, ValueKey
 from celery_ckpt.model.states import LinkListing
 from celery_ckpt.store.backend import batches, check_usable, unknown_run
 from celery_ckpt.store.sql import rows, tables
@@ -77,6 +77,10 @@ class SqlRunView(RunView):
     @override
     def now(self) -> float:
         return self._database.now(self._connection)
+
+    @override
+    def latest_record(self) -> RunRecord:
+        return self.record
 
     @override
     def links(self, names: Collection[str] | None) -> list[Link]:
