@@ -57,6 +57,15 @@ _SETTINGS = {
     "enable_seqscan": "off",
     "jit": "off",
 }
+# What the procedures may change by themselves: of a link that they release or wake, and of a run besides its counts.
+_READINESS = (
+    *("state", "blockers", "epoch", "awaits", "needs", "asked_at", "parked_by", "error", "queued_at", "due_at"),
+    *("sends", "send_failures", "send_at", "sent_at", "resend_at"),
+)
+_PROGRESS = (
+    *("state", "revision", "state_revision", "updated_at", "size", "fused", "told", "trusted_since", "continuations"),
+    *("notices", "notice_at", "listing", "shelf", "shelved_at", "changed_minute"),
+)
 # No operation holds a lock for long, so one who may not wait for ever gives up sooner than elsewhere.
 _LOCK_WAIT = 0.5
 _DEFAULTS = {name: value for name, value in LINK.defaults.items() if value is not None}
@@ -68,13 +77,20 @@ def definitions(prefix: str) -> list[str]:
     run = [column.name for column in tables.runs.c if column.name not in ("pk", "version", "namespace")]
     boundary = [name for name in BOUNDARY.names if name not in ("data", "at")]
     event = [*(name for name in EVENT.names if name != "at"), "token"]
-    counts = [*rows.TALLY.items(), *zip(COUNTS, COUNTS, strict=True)]
+    counts = rows.TALLY | {name: name for name in COUNTS}
+    progress = (*counts.values(), *_PROGRESS)
+    adding = {
+        name: f"run.{column} := run.{column} + coalesce((counts -> '{name}')::int, 0);"
+        for name, column in counts.items()
+    }
     lists = {
-        "link state": _each('"{0}" = link."{0}"', LINK_STATE),
+        "link state": _each('"{0}" = link."{0}"', (name for name in LINK_STATE if name != "blockers")),
+        "link readiness": _each('"{0}" = link."{0}"', _READINESS),
         "link columns": _each('"{0}"', LINK.names),
         "added columns": _each('l."{0}"', LINK.names),
         "new plan": _each('"{0}" = excluded."{0}"', LINK_PLAN.names),
-        "run state": _each('"{0}" = run."{0}"', (name for name in run if name not in ("id", "context", "tags"))),
+        "run progress": _each('"{0}" = run."{0}"', progress),
+        "run fields": _each('"{0}" = run."{0}"', (n for n in run if n not in (*progress, "id", "context", "tags"))),
         "run columns": _each('"{0}"', run),
         "new columns": _each('run."{0}"', run),
         "boundary columns": _each('"{0}"', boundary),
@@ -84,10 +100,9 @@ def definitions(prefix: str) -> list[str]:
         "event values": _each('event."{0}"', event),
         # Unlike =, the second keeps the planner from reading a namespace by another index while it believes that empty.
         "named run": "r.id = request ->> 'run' AND r.namespace IS NOT DISTINCT FROM request ->> 'namespace'",
-        "add counts": " ".join(
-            f"IF counts ? '{name}' THEN run.{column} := run.{column} + (counts -> '{name}')::int; END IF;"
-            for name, column in counts
-        ),
+        "ticket fits": "(l.state, l.epoch, l.task_id) = ('QUEUED', (ticket ->> 'epoch')::numeric, ticket ->> 'task_id')",
+        "usual counts": " ".join(adding.pop(name) for name in ("STARTED", "SUCCESS")),
+        "other counts": " ".join(adding.values()),
         "local settings": " || ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items()),
     }
     text = files(__package__).joinpath("procedures.sql").read_text()
@@ -133,7 +148,7 @@ class Procedures(Operations):
             "new": write.new and _without_nulls(rows.run_row(write.new)),
             "defaults": _DEFAULTS if write.added else None,
             "added": [_new_link(link, position) for position, link in enumerate(write.added)],
-            "values": [(*key, data.add(value)) for key, value in write.values.items()],
+            "values": [(*key, *data.add(value)) for key, value in write.values.items()],
             "boundaries": [row | {"data": None, "slice": data.add(row.get("data"))} for row in boundaries],
             "history": [EVENT.dump(event) for event in write.history],
         }
@@ -195,12 +210,13 @@ class _Slices:
         self._values: list[bytes] = []
         self._size = 0
 
-    def add(self, value: bytes | None) -> tuple[int, int] | None:
+    def add(self, value: bytes | None) -> tuple[int, ...]:
+        """Add a value, and return the arguments with which `substr` finds it."""
         if value is None:
-            return None
+            return ()
         self._values.append(value)
         self._size += len(value)
-        return self._size - len(value), len(value)
+        return self._size - len(value) + 1, len(value)
 
     def joined(self) -> bytes:
         return b"".join(self._values)

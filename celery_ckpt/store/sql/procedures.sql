@@ -3,39 +3,16 @@
 -- Writers of a run lock its row first, and then links. Boundaries and heartbeats lock only links.
 --
 -- PostgreSQL sets up each statement and expression anew in each transaction, at a cost for each column that it names.
--- So a row is locked as one value and not with `*`, and a request leaves out what is empty, whose steps are then passed over.
--- Replies are `json`, which takes a third of the time of `jsonb` to build.
+-- So a row is read as one value and not with `*`, and an UPDATE names only what may have changed. A request leaves out
+-- what is empty, and one test passes over all that is rare. Replies are `json`, which is quicker to build than `jsonb`.
 
--- Writes a link's state, and returns the link. Assigning that costs less than PERFORM, which is a query.
-CREATE OR REPLACE FUNCTION ckpt_save_link(link ckpt_links) RETURNS ckpt_links LANGUAGE plpgsql AS $$
-BEGIN
-  UPDATE ckpt_links AS l SET version = l.version + 1, {link state} WHERE l.pk = link.pk;
-  RETURN link;
-END $$;
-
--- Returns a namespace's restore mark, or NULL.
-CREATE OR REPLACE FUNCTION ckpt_mark(namespace text) RETURNS ckpt_restores LANGUAGE plpgsql AS $$
-#variable_conflict use_variable
-BEGIN
-  RETURN (SELECT m FROM ckpt_restores AS m WHERE m.namespace = namespace);
-END $$;
-
--- Returns a link in a new state, with no lease and no timer.
-CREATE OR REPLACE FUNCTION ckpt_moved(link ckpt_links, state text) RETURNS ckpt_links LANGUAGE plpgsql AS $$
-BEGIN
-  link.state := state;
-  link.token := NULL; link.holder := NULL; link.lease_until := NULL; link.awaits := NULL; link.needs := NULL;
-  link.send_at := NULL; link.sent_at := NULL; link.resend_at := NULL;
-  RETURN link;
-END $$;
-
--- Returns a link queued under the epoch that it has.
-CREATE OR REPLACE FUNCTION ckpt_queued(link ckpt_links, now float8, grace float8, delay float8, not_before float8)
+-- Returns a link queued under the epoch that it has. In no state that leads here does it have a lease.
+CREATE OR REPLACE FUNCTION ckpt_queued(link ckpt_links, now float8, grace float8, due_at float8)
 RETURNS ckpt_links LANGUAGE plpgsql AS $$
 BEGIN
-  link := ckpt_moved(link, 'QUEUED');
-  link.sends := 0; link.send_failures := 0; link.queued_at := now; link.due_at := greatest(now + delay, not_before);
-  link.send_at := CASE WHEN link.due_at > now THEN link.due_at ELSE now + grace END;
+  link.awaits := NULL; link.needs := NULL;
+  link.state := 'QUEUED'; link.sends := 0; link.send_failures := 0; link.queued_at := now; link.due_at := due_at;
+  link.send_at := CASE WHEN due_at > now THEN due_at ELSE now + grace END; link.sent_at := NULL; link.resend_at := NULL;
   RETURN link;
 END $$;
 
@@ -45,8 +22,8 @@ BEGIN
   RETURN run.state IN ('SUCCESS', 'UNDONE') OR (run.state = 'IGNORED' AND run.links_waiting = 0);
 END $$;
 
--- Writes a run's record, with new notices. With an event, this makes the next revision.
-CREATE OR REPLACE FUNCTION ckpt_save_run(run ckpt_runs, event ckpt_events, notices jsonb, now float8, grace float8)
+-- Returns a run's record with new notices, for the caller to save. With an event, this makes the next revision.
+CREATE OR REPLACE FUNCTION ckpt_revised(run ckpt_runs, event ckpt_events, notices jsonb, now float8, grace float8)
 RETURNS ckpt_runs LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
@@ -108,14 +85,7 @@ BEGIN
     INSERT INTO ckpt_counts (namespace, name, amount)
     VALUES (run.namespace, 'SUCCESS', CASE listed WHEN 'SUCCESS' THEN -1 ELSE 1 END);
   END IF;
-  UPDATE ckpt_runs AS r SET version = r.version + 1, {run state} WHERE r.pk = run.pk;
   RETURN run;
-END $$;
-
--- Returns the bytes that a request refers to by their start and their length.
-CREATE OR REPLACE FUNCTION ckpt_slice(data bytea, place jsonb) RETURNS bytea LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN substr(data, (place -> 0)::int + 1, (place -> 1)::int);
 END $$;
 
 -- Gives a value in base64, or a join's list of them, and takes its size from `room`. Stops once that is below 0.
@@ -164,7 +134,7 @@ CREATE OR REPLACE FUNCTION ckpt_inputs(link ckpt_links, room bigint) RETURNS jso
 #variable_conflict use_variable
 DECLARE
   kind text;
-  source text;
+  sources jsonb := link.after;
   gathered record;
   inputs json[];
 BEGIN
@@ -172,71 +142,69 @@ BEGIN
   WHERE (v.run_pk, v.link) = (link.run_pk, link.name) AND v.kind IN ('retry', 'retry keywords') ORDER BY v.kind;
   gathered := ckpt_value(link.run_pk, link.name, coalesce(kind, 'call'), room);
   inputs := ARRAY[gathered.value];
-  FOR source IN SELECT json_array_elements_text(link.after) WHERE NOT link.immutable AND kind IS DISTINCT FROM 'retry' LOOP
-    EXIT WHEN gathered.room < 0;
-    gathered := ckpt_value(link.run_pk, source, 'result', gathered.room);
+  FOR i IN 0 .. jsonb_array_length(sources) - 1 LOOP
+    EXIT WHEN gathered.room < 0 OR link.immutable OR kind = 'retry';
+    gathered := ckpt_value(link.run_pk, sources ->> i, 'result', gathered.room);
     inputs := array_append(inputs, gathered.value);
   END LOOP;
   RETURN CASE WHEN gathered.room >= 0 THEN to_json(inputs) END;
 END $$;
 
 -- Starts an attempt if the ticket is the link's newest and the link is queued, and gives the link. The reply is NULL if not.
-CREATE OR REPLACE FUNCTION ckpt_claim(run ckpt_runs, request jsonb, now float8, OUT reply json, OUT started ckpt_links)
+CREATE OR REPLACE FUNCTION ckpt_claim(INOUT run ckpt_runs, request jsonb, now float8, OUT reply json, OUT started ckpt_links)
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
   claim jsonb := request -> 'claim';
   ticket jsonb := claim -> 'ticket';
   name text := ticket ->> 'link';
-  has_run bool := claim -> 'has_run';
-  link ckpt_links := (SELECT l FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, name) FOR UPDATE);
-  is_repeat bool := link.token IS NOT DISTINCT FROM claim ->> 'token';
+  lease_end float8 := now + (claim -> 'lease')::float8;
+  may_start bool := (claim -> 'has_run')::bool OR NOT (run.cancelled OR run.ended_by IS NOT NULL);
+  found_link record;
+  is_repeat bool := false;
   event ckpt_events;
   next_link json;
 BEGIN
-  IF NOT is_repeat THEN
-    IF (link.state, link.epoch, link.task_id)
-        IS DISTINCT FROM ('QUEUED', (ticket ->> 'epoch')::numeric, ticket ->> 'task_id')
-        OR (NOT has_run AND (run.cancelled OR run.ended_by IS NOT NULL)) THEN
-      RETURN;
-    ELSIF run.guarded THEN
-      IF link.asked_at IS NULL AND link.revisit IS NULL AND NOT has_run AND now
-          - greatest(link.due_at, CASE run.checks WHEN 0 THEN run.checked_at END, 0) >= (claim ->> 'stale_after')::float8 THEN
-        reply := '"late"';
-        RETURN;
-      END IF;
-    END IF;
-    link := ckpt_moved(link, 'STARTED');
-    link.token := claim ->> 'token'; link.holder := claim ->> 'holder'; link.worker := claim ->> 'worker';
-    link.crash_limit := claim -> 'crash_limit'; link.lane := ticket ->> 'lane';
-    IF link.revisit = 'check' THEN
-      event.action := 'checking';
-    ELSE
-      event.action := 'started';
-      link.spent := coalesce(link.spent, link.attempts > 0);
-      link.redelivered := coalesce(link.redelivered, link.crashes > 0);
-      link.park_on_crash := coalesce((claim ->> 'park_on_crash')::bool, link.park_on_crash);
-      link.attempts := link.attempts + 1; link.started_at := now; link.finished_at := NULL;
-    END IF;
-    run.links_queued := run.links_queued - 1; run.links_started := run.links_started + 1;
-    IF link.doubt IS NOT NULL THEN run.doubts := run.doubts - 1; END IF;
-    IF claim ->> 'fused_at' IS NOT NULL THEN
-      run.fused := run.fused::jsonb || jsonb_build_object(link.holder, link.name);
-    END IF;
-    event.who := link.worker; event.link := name; event.attempt := link.attempts;
-    run := ckpt_save_run(run, event, '[]', now, 0);
+  IF run.guarded THEN
+    PERFORM FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, name) AND may_start AND {ticket fits}
+      AND l.asked_at IS NULL AND l.revisit IS NULL AND NOT (claim -> 'has_run')::bool
+      AND now - greatest(l.due_at, CASE run.checks WHEN 0 THEN run.checked_at END, 0) >= (claim ->> 'stale_after')::float8;
+    IF FOUND THEN reply := '"late"'; RETURN; END IF;
   END IF;
-  link.lease_until := now + (claim -> 'lease')::float8;
-  started := ckpt_save_link(link);
-  IF (ticket -> 'fuse')::bool AND link.successors ->> 1 IS NULL THEN
-    name := link.successors ->> 0;
+  UPDATE ckpt_links AS l SET version = l.version + 1, state = 'STARTED', lease_until = lease_end,
+    token = claim ->> 'token', holder = claim ->> 'holder', worker = claim ->> 'worker', lane = ticket ->> 'lane',
+    crash_limit = (claim -> 'crash_limit')::int, awaits = NULL, needs = NULL, send_at = NULL, sent_at = NULL, resend_at = NULL,
+    -- A check of its inputs is no attempt.
+    attempts = CASE l.revisit WHEN 'check' THEN l.attempts ELSE l.attempts + 1 END,
+    started_at = CASE l.revisit WHEN 'check' THEN l.started_at ELSE now END,
+    finished_at = CASE l.revisit WHEN 'check' THEN l.finished_at END,
+    spent = CASE l.revisit WHEN 'check' THEN l.spent ELSE coalesce(l.spent, l.attempts > 0) END,
+    redelivered = CASE l.revisit WHEN 'check' THEN l.redelivered ELSE coalesce(l.redelivered, l.crashes > 0) END,
+    park_on_crash = CASE l.revisit WHEN 'check' THEN l.park_on_crash ELSE coalesce((claim ->> 'park_on_crash')::bool, l.park_on_crash) END
+  WHERE (l.run_pk, l.name) = (run.pk, name) AND may_start AND {ticket fits} RETURNING l INTO found_link;
+  IF FOUND THEN
+    started := found_link.l;
+    run.links_queued := run.links_queued - 1; run.links_started := run.links_started + 1;
+    IF started.doubt IS NOT NULL THEN run.doubts := run.doubts - 1; END IF;
+    IF claim ->> 'fused_at' IS NOT NULL THEN run.fused := run.fused::jsonb || jsonb_build_object(started.holder, name); END IF;
+    event.action := CASE started.revisit WHEN 'check' THEN 'checking' ELSE 'started' END;
+    event.who := started.worker; event.link := name; event.attempt := started.attempts;
+    run := ckpt_revised(run, event, '[]', now, 0);
+  ELSE
+    UPDATE ckpt_links AS l SET version = l.version + 1, lease_until = lease_end
+    WHERE (l.run_pk, l.name, l.token) = (run.pk, name, claim ->> 'token') RETURNING l INTO found_link;
+    IF NOT FOUND THEN RETURN; END IF;
+    started := found_link.l; is_repeat := true;
+  END IF;
+  IF (ticket -> 'fuse')::bool AND started.successors ->> 1 IS NULL THEN
+    name := started.successors ->> 0;
     SELECT json_build_array(l, encode(v.data, 'base64')) INTO next_link FROM ckpt_links AS l, ckpt_values AS v
     WHERE (l.run_pk, l.name) = (run.pk, name) AND l.state = 'PENDING'
       AND (v.run_pk, v.link, v.kind, v.part) = (run.pk, name, 'call', 0)
       AND CASE l.kind WHEN 'join' THEN false ELSE l.after ->> 1 IS NULL END
       AND length(v.data) <= (request -> 'inline_limit')::int;
   END IF;
-  reply := json_build_array(run, link, is_repeat, next_link, ckpt_mark(run.namespace));
+  reply := json_build_array(run, started, is_repeat, next_link, (SELECT m FROM ckpt_restores AS m WHERE m.namespace = run.namespace));
 END $$;
 
 -- Stores a running attempt's write. Returns NULL if its token has lost the link, or a later write has come first.
@@ -261,11 +229,11 @@ BEGIN
     RETURN NULL;
   END IF;
   now := date_part('epoch', clock_timestamp());
-  mark := ckpt_mark(link.namespace);
+  SELECT * INTO mark FROM ckpt_restores AS m WHERE m.namespace = link.namespace;
   IF request ? 'marked_at' THEN
     IF link.writes IS DISTINCT FROM number AND ((halted AND request #>> '{boundary,state}' = 'open')
         OR (request -> 'marked_at')::float8 <> CASE WHEN mark.is_set THEN mark.at ELSE 0 END) THEN
-      RETURN json_build_array(now, halted, false, mark);
+      RETURN json_build_array(now, halted, false, CASE WHEN mark.at >= 0 THEN mark END);
     END IF;
   END IF;
   link := jsonb_populate_record(link, request -> 'fields');
@@ -278,7 +246,7 @@ BEGIN
     INSERT INTO ckpt_boundaries (run_pk, part, data, at, {boundary columns})
     VALUES (link.run_pk, 0, data, coalesce(boundary.at, now), {boundary values});
   END IF;
-  RETURN json_build_array(now, halted, true, mark);
+  RETURN json_build_array(now, halted, true, CASE WHEN mark.at >= 0 THEN mark END);
 END $$;
 
 -- Returns whether the run has a signal for a wait with this digest, or the link has one of its own.
@@ -320,19 +288,12 @@ BEGIN
   RETURN true;
 END $$;
 
--- Stores a write's own links, terms, values, boundaries and history. Returns the run with its own changes.
-CREATE OR REPLACE FUNCTION ckpt_store_parts(run ckpt_runs, request jsonb, data bytea, now float8)
+-- Stores the parts of a write that a link's commit seldom has. Returns the run with its new fields and notices.
+CREATE OR REPLACE FUNCTION ckpt_store_rare_parts(run ckpt_runs, request jsonb, data bytea, now float8)
 RETURNS ckpt_runs LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
-  ending jsonb := request -> 'ending';
-  moves jsonb := coalesce(request -> 'moves', '[]');
-  stored jsonb := coalesce(request -> 'values', '[]');
-  counts jsonb := request -> 'counts';
   one jsonb;
-  link_name text;
-  value_kind text;
-  link ckpt_links;
 BEGIN
   IF request ? 'added' THEN
     INSERT INTO ckpt_links (run_pk, namespace, position, {link columns})
@@ -347,36 +308,12 @@ BEGIN
     SELECT run.pk, term ->> 0, term ->> 1, run.namespace, run.created_at FROM jsonb_array_elements(request -> 'terms') AS term
     ON CONFLICT DO NOTHING;
   END IF;
-  FOR i IN 0 .. jsonb_array_length(moves) - 1 LOOP
-    one := moves -> i; link_name := one ->> 0;
-    IF one -> 1 = 'null' THEN
-      DELETE FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, link_name);
-      CONTINUE;
-    END IF;
-    link := jsonb_populate_record(NULL::ckpt_links, one -> 1);
-    SELECT l.pk, l.blockers + (one -> 2)::int INTO link.pk, link.blockers FROM ckpt_links AS l
-    WHERE (l.run_pk, l.name) = (run.pk, link_name);
-    IF link_name = ending ->> 'link' THEN
-      IF (ending -> 'ran_body')::bool THEN link.finished_at := now; END IF;
-      IF link.state = 'QUEUED' THEN
-        link := ckpt_queued(
-          link, now, (request -> 'grace')::float8, (ending -> 'delay')::float8, (ending ->> 'not_before')::float8);
-      END IF;
-    END IF;
-    link := ckpt_save_link(link);
-  END LOOP;
-  FOR i IN 0 .. jsonb_array_length(stored) - 1 LOOP
-    one := stored -> i; link_name := one ->> 0; value_kind := one ->> 1;
-    IF NOT request ? 'new' THEN DELETE FROM ckpt_values AS v WHERE (v.run_pk, v.link, v.kind) = (run.pk, link_name, value_kind); END IF;
-    CONTINUE WHEN one -> 2 = 'null';
-    INSERT INTO ckpt_values (run_pk, link, kind, part, data) VALUES (run.pk, link_name, value_kind, 0, ckpt_slice(data, one -> 2));
-  END LOOP;
   IF request ? 'boundaries' THEN
     FOR one IN SELECT jsonb_array_elements(request -> 'boundaries') WHERE NOT request ? 'new' LOOP
       DELETE FROM ckpt_boundaries AS b WHERE (b.run_pk, b.link, b.name) = (run.pk, one ->> 'link', one ->> 'name');
     END LOOP;
     INSERT INTO ckpt_boundaries (run_pk, part, data, at, {boundary columns})
-    SELECT run.pk, 0, ckpt_slice(data, given -> 'slice'), coalesce(boundary.at, now), {boundary values}
+    SELECT run.pk, 0, substr(data, (given -> 'slice' ->> 0)::int, (given -> 'slice' ->> 1)::int), coalesce(boundary.at, now), {boundary values}
     FROM jsonb_array_elements(request -> 'boundaries') AS given, jsonb_populate_record(NULL::ckpt_boundaries, given) AS boundary
     WHERE boundary.kind IS NOT NULL;
   END IF;
@@ -387,12 +324,9 @@ BEGIN
   IF request ? 'counter' THEN
     INSERT INTO ckpt_counts (namespace, name, amount) VALUES (run.namespace, request ->> 'counter', 1);
   END IF;
-
-  IF request ? 'fields' THEN run := jsonb_populate_record(run, request -> 'fields'); END IF;
-  {add counts}
-  IF run.fused::text <> '{}' AND ending IS NOT NULL THEN
-    SELECT coalesce(json_object_agg(f.key, f.value), '{}') INTO run.fused FROM json_each_text(run.fused) AS f
-    WHERE f.value <> ending ->> 'link';
+  IF request ? 'fields' THEN
+    run := jsonb_populate_record(run, request -> 'fields');
+    UPDATE ckpt_runs AS r SET {run fields} WHERE r.pk = run.pk;
   END IF;
   IF request ?| '{taken,given}' THEN
     SELECT coalesce(jsonb_agg(jsonb_build_array(n -> 0, n -> 1, n -> 2, t.due_at, greatest(n -> 4, g -> 3, '0')) ORDER BY place), '[]'), min(t.due_at)
@@ -406,26 +340,70 @@ BEGIN
   RETURN run;
 END $$;
 
--- Returns the names of the links that wait for one.
-CREATE OR REPLACE FUNCTION ckpt_successors(run_pk bigint, name text) RETURNS text[] LANGUAGE plpgsql AS $$
+-- Stores a write's own changes, and returns the run with them.
+CREATE OR REPLACE FUNCTION ckpt_store_parts(run ckpt_runs, request jsonb, data bytea, now float8)
+RETURNS ckpt_runs LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
+DECLARE
+  ending jsonb := request -> 'ending';
+  moves jsonb := request -> 'moves';
+  stored jsonb := request -> 'values';
+  counts jsonb := request -> 'counts';
+  one jsonb;
+  link ckpt_links;
 BEGIN
-  RETURN ARRAY(SELECT json_array_elements_text(l.successors) FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run_pk, name));
+  IF request ?| '{added,terms,boundaries,history,counter,fields,taken,given}' THEN
+    run := ckpt_store_rare_parts(run, request, data, now);
+  END IF;
+  FOR i IN 0 .. coalesce(jsonb_array_length(moves), 0) - 1 LOOP
+    one := moves -> i;
+    IF one -> 1 = 'null' THEN
+      DELETE FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, one ->> 0);
+      CONTINUE;
+    END IF;
+    link := jsonb_populate_record(NULL::ckpt_links, one -> 1);
+    IF one -> 0 = ending -> 'link' THEN
+      IF (ending -> 'ran_body')::bool THEN link.finished_at := now; END IF;
+      IF link.state = 'QUEUED' THEN
+        link := ckpt_queued(
+          link, now, (request -> 'grace')::float8, greatest(now + (ending -> 'delay')::float8, (ending ->> 'not_before')::float8));
+      END IF;
+    END IF;
+    UPDATE ckpt_links AS l SET version = l.version + 1, blockers = l.blockers + (one -> 2)::int, {link state}
+    WHERE (l.run_pk, l.name) = (run.pk, one ->> 0);
+  END LOOP;
+  FOR i IN 0 .. coalesce(jsonb_array_length(stored), 0) - 1 LOOP
+    one := stored -> i;
+    IF NOT request ? 'new' THEN
+      DELETE FROM ckpt_values AS v WHERE (v.run_pk, v.link, v.kind) = (run.pk, one ->> 0, one ->> 1);
+    END IF;
+    CONTINUE WHEN one -> 2 IS NULL;
+    INSERT INTO ckpt_values (run_pk, link, kind, part, data)
+    VALUES (run.pk, one ->> 0, one ->> 1, 0, substr(data, (one -> 2)::int, (one -> 3)::int));
+  END LOOP;
+  {usual counts}
+  IF counts - '{STARTED,SUCCESS}'::text[] <> '{}' THEN {other counts} END IF;
+  IF run.fused::text <> '{}' AND ending IS NOT NULL THEN
+    SELECT coalesce(json_object_agg(f.key, f.value), '{}') INTO run.fused FROM json_each_text(run.fused) AS f
+    WHERE f.value <> ending ->> 'link';
+  END IF;
+  RETURN run;
 END $$;
 
 -- Applies a write whose preconditions hold, and moves on the links that it releases or wakes. It may claim one of them.
 CREATE OR REPLACE FUNCTION ckpt_change_run(
-  run ckpt_runs, request jsonb, data bytea, now float8, OUT reply json, OUT started ckpt_links
+  INOUT run ckpt_runs, request jsonb, data bytea, now float8, OUT reply json, OUT started ckpt_links
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
   grace float8 := request -> 'grace';
   notices jsonb := coalesce(request -> 'notices', '[]');
-  releases jsonb := coalesce(request -> 'releases', '[]');
   event ckpt_events := jsonb_populate_record(NULL::ckpt_events, request -> 'event');
   was_checking bool := run.checks > 0;
   -- First those that are ready, and then a name for each blocker that a link loses.
   names text[] := '{}';
+  releases jsonb := request -> 'releases';
+  successors jsonb;
   ready int;
   next int := 0;
   name text;
@@ -433,6 +411,7 @@ DECLARE
   due ckpt_links[] := '{}';
   known int;
   claim record;
+  changed json;
   claimed json;
   messages json[] := '{}';
 BEGIN
@@ -454,12 +433,14 @@ BEGIN
     IF ckpt_has_signal(run.pk, name, event.link) THEN names := array_append(names, event.link::text); END IF;
   END IF;
   ready := cardinality(names);
-  FOR i IN 0 .. jsonb_array_length(releases) - 1 LOOP
-    names := names || ckpt_successors(run.pk, releases ->> i);
-  END LOOP;
 
-  WHILE next < cardinality(names) LOOP
-    next := next + 1; name := names[next];
+  LOOP
+    FOR i IN 0 .. coalesce(jsonb_array_length(releases), 0) - 1 LOOP
+      SELECT l.successors INTO successors FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, releases ->> i);
+      FOR j IN 0 .. coalesce(jsonb_array_length(successors), 0) - 1 LOOP names := array_append(names, successors ->> j); END LOOP;
+    END LOOP;
+    releases := NULL; next := next + 1; name := names[next];
+    EXIT WHEN name IS NULL;
     -- A join's row lists all its members, so it is read only by the last of them.
     link := (SELECT l FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, name) AND (next <= ready OR l.blockers = 1) FOR UPDATE);
     IF link.pk IS NULL THEN
@@ -469,46 +450,45 @@ BEGIN
       link.blockers := 0;
     END IF;
     IF link.state = 'PENDING' AND link.ended_member IS NOT NULL THEN
-      names := names || ckpt_successors(run.pk, name);
+      releases := jsonb_build_array(name);
     ELSIF link.kind = 'join' THEN
-      link.state := 'SUCCESS'; names := names || ckpt_successors(run.pk, name);
+      link.state := 'SUCCESS'; releases := jsonb_build_array(name);
       IF link.has_callbacks THEN notices := notices || jsonb_build_array(jsonb_build_array('callbacks', name)); END IF;
     ELSIF link.state = 'PENDING' AND link.unmatched IS NOT NULL THEN
       link.state := 'PARKED'; link.parked_by := 'unmatched'; link.error := link.unmatched;
       run.links_pending := run.links_pending - 1; run.links_parked := run.links_parked + 1;
     ELSIF link.state = 'PENDING' THEN
-      link := ckpt_queued(link, now, grace, link.delay, link.not_before); link.epoch := link.epoch + 1;
+      link := ckpt_queued(link, now, grace, greatest(now + link.delay, link.not_before)); link.epoch := link.epoch + 1;
       run.links_pending := run.links_pending - 1; run.links_queued := run.links_queued + 1;
     ELSIF link.state = 'WAITING' THEN
       IF link.needs IS NOT NULL THEN link.asked_at := coalesce(link.asked_at, now); END IF;
-      link := ckpt_queued(link, now, grace, 0, CASE WHEN link.needs IS NOT NULL THEN link.due_at END);
+      link := ckpt_queued(link, now, grace, greatest(now, CASE WHEN link.needs IS NOT NULL THEN link.due_at END));
       link.epoch := link.epoch + 1;
       run.links_waiting := run.links_waiting - 1; run.links_queued := run.links_queued + 1;
     END IF;
     IF link.state = 'QUEUED' AND run.checks > 0 AND link.revisit IS NULL THEN
-      link := ckpt_moved(link, 'WAITING'); link.needs := '#checks';
+      link.state := 'WAITING'; link.needs := '#checks'; link.send_at := NULL; link.sent_at := NULL; link.resend_at := NULL;
       run.links_queued := run.links_queued - 1; run.links_waiting := run.links_waiting + 1;
     ELSIF link.state = 'QUEUED' AND link.due_at <= now THEN
       IF cardinality(due) < (request -> 'max_messages')::int THEN due := array_append(due, link); ELSE link.send_at := now; END IF;
     END IF;
-    link := ckpt_save_link(link);
+    UPDATE ckpt_links AS l SET version = l.version + 1, {link readiness} WHERE l.pk = link.pk;
   END LOOP;
 
   known := json_array_length(run.notices);
-  run := ckpt_save_run(run, event, notices, now, grace);
+  run := ckpt_revised(run, event, notices, now, grace); changed := to_json(run);
   FOREACH link IN ARRAY due LOOP
     EXIT WHEN run.cancelled OR run.ended_by IS NOT NULL;
     IF request ? 'claim' THEN
       IF link.name = request #>> '{claim,ticket,link}' AND run.size = (request #> '{claim,fused_at}')::int THEN
         claim := ckpt_claim(run, request, now); started := claim.started;
-        IF started.pk IS NOT NULL THEN claimed := claim.reply; CONTINUE; END IF;
+        IF started.pk IS NOT NULL THEN run := claim.run; claimed := claim.reply; CONTINUE; END IF;
       END IF;
     END IF;
-    name := link.after ->> -1;
-    SELECT l.task_id INTO name FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, name);
+    SELECT l.task_id INTO name FROM ckpt_links AS l WHERE (l.run_pk, l.name) = (run.pk, link.after ->> -1);
     messages := array_append(messages, json_build_array(link, ckpt_inputs(link, (request -> 'inline_limit')::bigint), name));
   END LOOP;
-  reply := json_build_array(now, run, known, messages, claimed);
+  reply := json_build_array(now, changed, known, messages, claimed);
 END $$;
 
 -- Changes the links that still have their version, passing over those that are locked. Returns their keys.
@@ -521,40 +501,48 @@ BEGIN
   FOR one IN SELECT jsonb_array_elements(request -> 'links') LOOP
     link := (SELECT l FROM ckpt_links AS l WHERE (l.pk, l.version) = ((one -> 0)::bigint, (one -> 1)::bigint) FOR UPDATE SKIP LOCKED);
     CONTINUE WHEN link.pk IS NULL;
-    link := ckpt_save_link(jsonb_populate_record(link, one -> 2));
+    link := jsonb_populate_record(link, one -> 2);
+    UPDATE ckpt_links AS l SET version = l.version + 1, {link state} WHERE l.pk = link.pk;
     changed := array_append(changed, link.pk);
   END LOOP;
   RETURN to_json(changed);
 END $$;
 
--- Stores a new run, or locks the request's, and applies a claim or a write to it. The reply is NULL for a refusal.
-CREATE OR REPLACE FUNCTION ckpt_on_run(operation text, request jsonb, data bytea) RETURNS record LANGUAGE plpgsql AS $$
+-- Stores a new run or locks the request's, applies a claim or a write to it, and saves it. The reply is NULL for a refusal.
+CREATE OR REPLACE FUNCTION ckpt_on_run(operation text, request jsonb, data bytea, OUT reply json, OUT started ckpt_links)
+LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
   run ckpt_runs;
   now float8;
-  refusal record;
+  done record;
 BEGIN
   IF request ? 'new' THEN
     run := jsonb_populate_record(run, request -> 'new');
     IF request ? 'event' THEN run.created_at := date_part('epoch', clock_timestamp()); END IF;
     INSERT INTO ckpt_runs AS r (namespace, {run columns}) VALUES (request ->> 'namespace', {new columns})
     ON CONFLICT DO NOTHING RETURNING r.pk, r.namespace INTO run.pk, run.namespace;
+    IF NOT FOUND THEN RETURN; END IF;
     run.listing := '';
-    IF FOUND THEN RETURN ckpt_change_run(run, request, data, run.created_at); END IF;
+    done := ckpt_change_run(run, request, data, run.created_at);
   ELSE
     run := (SELECT r FROM ckpt_runs AS r WHERE {named run} FOR UPDATE);
     now := date_part('epoch', clock_timestamp());
-    IF run.format <= (request -> 'format')::int AND (run.pruned IS NULL AND run.damage IS NULL OR request -> 'expect' ? 'pruned') THEN
-      IF operation = 'claim' THEN
-        RETURN ckpt_claim(run, request, now);
-      ELSIF ckpt_may_change(run, request, now) THEN
-        RETURN ckpt_change_run(run, request, data, now);
-      END IF;
+    IF (run.format <= (request -> 'format')::int
+        AND (run.pruned IS NULL AND run.damage IS NULL OR request -> 'expect' ? 'pruned')) IS NOT TRUE THEN
+      RETURN;
+    ELSIF operation = 'claim' THEN
+      done := ckpt_claim(run, request, now);
+    ELSIF ckpt_may_change(run, request, now) THEN
+      done := ckpt_change_run(run, request, data, now);
+    ELSE
+      RETURN;
     END IF;
   END IF;
-  SELECT NULL::json AS reply, NULL::ckpt_links AS started INTO refusal;
-  RETURN refusal;
+  reply := done.reply; started := done.started; run := done.run;
+  IF operation <> 'claim' OR started.pk IS NOT NULL THEN
+    UPDATE ckpt_runs AS r SET version = r.version + 1, {run progress} WHERE r.pk = run.pk;
+  END IF;
 END $$;
 
 -- Runs one operation and commits it. A refusal has no reply, and gives the run as its detail, if there is one.
@@ -579,9 +567,7 @@ BEGIN
   ELSE
     done := ckpt_on_run(operation, request, data); reply := done.reply; started := done.started;
   END IF;
-  IF reply IS NULL AND NOT request ? 'new' THEN
-    detail := (SELECT to_json(r) FROM ckpt_runs AS r WHERE {named run});
-  END IF;
+  IF reply IS NULL AND NOT request ? 'new' THEN detail := (SELECT to_json(r) FROM ckpt_runs AS r WHERE {named run}); END IF;
   COMMIT;
   IF started.pk IS NOT NULL THEN
     settings := {local settings};
