@@ -6,7 +6,7 @@ import platform
 from contextlib import ExitStack
 from importlib.metadata import version
 
-from benchmarks import effects, footprint, groups, history, limits, pages, reads, speed
+from benchmarks import effects, footprint, groups, history, limits, pages, profile, reads, scale, speed
 from benchmarks.field import Field
 
 ON_THE_FIELD = {
@@ -15,6 +15,7 @@ ON_THE_FIELD = {
     "long": speed.long_work,
     "resume": speed.resuming,
     "load": speed.under_load,
+    "profile": profile.report,
     "footprint": footprint.report,
 }
 # Each takes minutes, and starts servers of its own.
@@ -25,6 +26,7 @@ ON_REQUEST = {
     "limits": limits.main,
     "pages": pages.main,
     "reads": reads.main,
+    "scale": scale.main,
 }
 
 

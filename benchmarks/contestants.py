@@ -24,11 +24,13 @@ CONCURRENCY = 2
 class OnCelery:
     """An app with a worker of its own."""
 
-    def __init__(self, stack: ExitStack, folder: Path, name: str, conf: dict[str, Any]) -> None:
+    def __init__(
+        self, stack: ExitStack, folder: Path, name: str, conf: dict[str, Any], module: str = "benchmarks.apps"
+    ) -> None:
         self.conf = conf | {"task_default_queue": name}
         self.tasks = apps.make(self.conf)
         self.checkpoints = "ckpt_store_url" in conf
-        command = [sys.executable, "-m", "celery", "-A", "benchmarks.apps", "worker", "-n", name, "-c", CONCURRENCY]
+        command = [sys.executable, "-m", "celery", "-A", module, "worker", "-n", name, "-c", CONCURRENCY]
         command += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         environment = os.environ | {"BENCH_CONF": json.dumps(self.conf)}
         self.worker = LocalProcess(name, command, folder / f"{name}.log", cwd=ROOT, env=environment).start()
@@ -58,7 +60,10 @@ class OnCelery:
 
     def group(self, members: int) -> None:
         kind = celery_ckpt.group if self.checkpoints else celery.group
-        assert kind([self.tasks.link.s() for _ in range(members)]).delay().get(timeout=600) == [RESULT] * members
+        sent = kind([self.tasks.link.s() for _ in range(members)]).delay()
+        # A stock `GroupResult.get()` sleeps for half a second on Redis, and its members' own do not.
+        results = sent.get(timeout=600) if self.checkpoints else [one.get(timeout=600) for one in sent.results]
+        assert results == [RESULT] * members
 
     def steps(self, count: int) -> None:
         self.run(celery_ckpt.chain(self.tasks.steps.s(count)))

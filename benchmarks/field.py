@@ -11,8 +11,9 @@ from tests.support.servers.sql import Postgres
 
 class Field:
     def __init__(self, stack: ExitStack) -> None:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        broker = stack.enter_context(Redis()).conf()
+        self.folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.broker = stack.enter_context(Redis())
+        broker = self.broker.conf()
         self.postgres = stack.enter_context(Postgres())
         self.redis = stack.enter_context(DurableRedis())
         stores = {

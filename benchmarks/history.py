@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import sqlalchemy as sa
-
 from benchmarks import apps
+from benchmarks.copies import FILLED, MODEL
 from benchmarks.timing import interleaved, seconds, table
 from celery_ckpt import Run, chain
 from celery_ckpt.adapter.apps import engine_of
@@ -17,44 +15,8 @@ from celery_ckpt.maintenance.inflight import InFlight
 from celery_ckpt.maintenance.leases import LeaseKeeper
 from celery_ckpt.maintenance.pruner import Pruner
 from celery_ckpt.maintenance.sweeper import Sweeper
-from celery_ckpt.model.formats import RUN
-from celery_ckpt.store.redis import layout
-from celery_ckpt.store.sql import tables
-from tests.support.servers.redis import DurableRedis
-from tests.support.servers.sql import Postgres
 
-MODEL, FAILED = "model", 20
-
-
-def _copy_in_postgres(backend: Any, url: str, copies: int) -> None:
-    """Each a second older than the last, with its links, values and history."""
-    with sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect() as connection:
-        model = connection.scalar(sa.select(tables.runs.c.pk).filter_by(id=MODEL))
-        older = {name: f"{name} - n" for name in ("created_at", "updated_at", "shelved_at")}
-        for copied in (tables.runs, tables.links, tables.values, tables.events):
-            key = "pk" if copied is tables.runs else "run_pk"
-            changed = {key: "1000 + n"} | (older | {"id": "'copy ' || n"} if copied is tables.runs else {})
-            names = [column.name for column in copied.c if column.name != "pk" or copied is tables.runs]
-            columns, values = (", ".join(known.get(name, f'"{name}"') for name in names) for known in ({}, changed))
-            connection.exec_driver_sql(
-                f"INSERT INTO {copied.name} ({columns}) SELECT {values} "
-                f"FROM generate_series(1, {copies}) AS n, {copied.name} WHERE {key} = {model}"
-            )
-        connection.exec_driver_sql("ANALYZE")
-
-
-def _copy_in_redis(backend: Any, url: str, copies: int) -> None:
-    [record] = backend.records([MODEL])
-    with backend.server.client() as client, client.pipeline(transaction=False) as batch:
-        fields = client.hgetall(backend.keys.run(MODEL))
-        for n in range(1, copies + 1):
-            copy = replace(record, id=f"copy {n}", created_at=record.created_at - n, updated_at=record.updated_at - n)
-            stored = layout.dump(RUN.dump(copy))
-            batch.hset(backend.keys.run(copy.id), mapping=fields | {layout.RUN.encode(): stored})
-            for index, score in backend.keys.indexes_of(copy).items():
-                batch.zadd(index, {copy.id: score})
-            if n % 1000 == 0 or n == copies:
-                batch.execute()
+FAILED = 20
 
 
 def _reads(stack: ExitStack, store: dict[str, Any], copy: Callable[..., None], size: int) -> dict[str, Any]:
@@ -87,10 +49,7 @@ def _reads(stack: ExitStack, store: dict[str, Any], copy: Callable[..., None], s
 
 def main() -> None:
     rows = []
-    for name, kind, copy, size in (
-        ("PostgreSQL", Postgres, _copy_in_postgres, 1_000_000),
-        ("Redis", DurableRedis, _copy_in_redis, 100_000),
-    ):
+    for name, kind, copy, size in FILLED:
         with ExitStack() as stack:
             sizes = (size // 10, size)
             reads = {n: _reads(stack, stack.enter_context(kind()).new_store(), copy, n) for n in sizes}

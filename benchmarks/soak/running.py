@@ -5,13 +5,14 @@ import os
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.soak.faults import Faults
-from celery_ckpt import Run, StoreUnavailable
+from celery_ckpt import StoreUnavailable
 from example_project.bank_server import Bank
 from tests.support.servers.redis import DurableRedis, Redis
 from tests.support.servers.sql import Postgres
@@ -20,6 +21,7 @@ STORES = ("postgres", "redis")
 IN_FLIGHT = 20
 TIMEOUT = 180  # for any run to end
 MAX_GROWTH = 1.05
+ACTIONS = ("signal", "cancel", "resume", "rewind", "undo", "redo")
 
 
 class Findings(NamedTuple):
@@ -48,57 +50,50 @@ def soak(store: str, runs: int, faults: int, seed: int) -> Findings:
 
 class Soak:
     def __init__(self, store: str, runs: int, faults: Faults, bank: Bank) -> None:
-        # Only now, since the example reads the environment as it is imported.
-        from example_project import books, drill, tasks
+        from benchmarks.soak import jobs  # only now, since the example reads the environment as it is imported
 
-        self._books, self._tasks, self._statement = books, tasks, drill.STATEMENT
-        self._store, self._faults, self._bank = store, faults, bank
-        self._nights = [f"night {number}" for number in range(runs)]
+        self._store, self._faults, self._bank, self._redo = store, faults, bank, jobs.REDO
+        self._jobs = [jobs.Settlement(n, bank) if n % 10 == 9 else jobs.Reconciliation(n) for n in range(runs)]
         self._memory: list[float] = []
-        entries = drill.read_statement(drill.STATEMENT).entries
-        for number, night in enumerate(self._nights):
-            books.make_up_ledger(night, entries[:12] if number % 4 else entries)  # the longer one needs approval
-        self._due = {
-            "journals": runs * len(entries),
-            "notices": runs,
-            "payments": len(books.rows_of(books.invoices, None)),
-        }
 
     def run(self, count: int, event_log: Path) -> Findings:
         began = time.monotonic()
         self._drive(self._faults.plan(count))
         minutes = (time.monotonic() - began) / 60
-        runs = [Run(night, self._tasks.app) for night in self._nights]
-        unfinished = [f"{run.id} is {run.state}: {run.status().reason}" for run in runs if not run.successful()]
-        histories = {run.id: run.history() for run in runs}
-        crashes = sum(entry.action == "crashed" for history in histories.values() for entry in history)
-        arrived = {name: len(self._books.rows_of(getattr(self._books, name), None)) for name in ("journals", "notices")}
-        arrived["payments"] = len(self._bank.payments)
+        runs = [run for job in self._jobs for run in job.runs]
+        stored = [run for run in runs if run.status != "PENDING"]
+        unfinished = [f"{run.id} is {run.state}: {run.status().reason}" for run in stored if not run.successful()]
+        histories = {run.id: run.history() for run in stored}
+        actions = Counter(entry.action for history in histories.values() for entry in history)
+        counts = {job.run.id: job.count(self._bank) for job in self._jobs}
+        due, arrived = (sum(column, Counter()) for column in zip(*counts.values(), strict=True))
         quarter = max(1, len(self._memory) // 4)
         early, late = max(self._memory[: 2 * quarter]), max(self._memory[-quarter:])
         never = {
-            "Committed links that ran again": _repeats(event_log, histories),
-            "Duplicate journals and notices": self._books.duplicates(),
-            "Duplicate payments": self._bank.duplicates(),
+            "Committed links that ran again": _repeats(event_log, histories, self._redo),
+            "Duplicate journals, notices or payments": arrived["duplicates"],
+            "Settlements whose books and bank differ": arrived["unbalanced"],
             "Workers that exited by themselves": self._faults.exits,
         }
         figures = {
-            "Runs that finished": f"{len(runs) - len(unfinished):,} of {len(runs):,}",
+            "Runs that finished, with child runs": f"{len(stored) - len(unfinished):,} of {len(runs):,}",
             **{f"Fault: {kind.replace('_', ' ')}": done for kind, done in sorted(self._faults.done.items())},
-            "Attempts that crashed": crashes,
-            **{f"{name.capitalize()} that arrived": f"{n:,} of {self._due[name]:,}" for name, n in arrived.items()},
+            "Attempts that crashed": actions["crashed"],
+            **{f"Action: {action}": actions[action] for action in ACTIONS},
+            "Times that links were blocked": actions["blocked"],
+            **{f"{name.capitalize()} that arrived": f"{arrived[name]:,} of {n:,}" for name, n in due.items()},
             **never,
             "A worker's peak MB: first half, last quarter": f"{early:.0f}, {late:.0f}",
             "Minutes": round(minutes),
         }
-        problems = [*unfinished[:20], *(f"{name}: {found}" for name, found in never.items() if found)]
-        problems += ["what arrived is not what was due"] * (arrived != self._due)
+        wrong = [f"{run} was due {pair[0]} and got {pair[1]}" for run, pair in counts.items() if pair[0] != pair[1]]
+        problems = [*unfinished[:20], *wrong[:20], *(f"{name}: {found}" for name, found in never.items() if found)]
         return Findings(figures, problems + ["memory grew"] * (late > MAX_GROWTH * early))
 
     def _drive(self, plan: list[str]) -> None:
         """Sends runs no faster than the faults come, so that every fault meets work."""
-        live: list[Run] = []
-        sent, progress_at, total, count = 0, time.monotonic(), len(self._nights), len(plan)
+        live: list[list[Callable[[], bool]]] = []  # the steps that each job has left
+        sent, progress_at, total, count = 0, time.monotonic(), len(self._jobs), len(plan)
         with ThreadPoolExecutor(1) as injector:
             fault = injector.submit(lambda: None)
             while (plan or sent < total or live) and time.monotonic() - progress_at < TIMEOUT:
@@ -112,39 +107,32 @@ class Soak:
                             f"{self._store}: {sent - len(live)} runs, {struck} faults, {self._memory[-1]:.0f} MB",
                             flush=True,
                         )
+                if sent < total and len(live) < IN_FLIGHT and sent * count < (struck + 0.5) * total:
+                    live.insert(0, self._jobs[sent].steps)
+                    sent += 1
                 with suppress(StoreUnavailable):
-                    if sent < total and len(live) < IN_FLIGHT and sent * count < (struck + 0.5) * total:
-                        night = self._nights[sent]
-                        steps = self._tasks.reconciliation(night, self._statement)
-                        live.append(steps.apply_async(run_id=night, resume=False))
-                        sent += 1
-                    elif live and _has_ended(live[0]):
-                        del live[0]
+                    while live and live[0] and live[0][0]():
+                        del live[0][0]
                         progress_at = time.monotonic()
-                        continue
-                    else:
-                        live = live[1:] + live[:1]
+                live = [steps for steps in live[1:] + live[:1] if steps]
                 time.sleep(0.02)
             fault.result()
         self._memory.append(self._faults.megabytes())
 
 
-def _has_ended(run: Run) -> bool:
-    """Also plays the person who approves."""
-    if run.state == "WAITING":
-        for link in run.status().links:
-            if link.awaits:
-                run.signal(link.awaits.signal, True, subject=link.awaits.subject)
-    return run.ready()
-
-
-def _repeats(event_log: Path, histories: dict[str, Any]) -> int:
-    """Bodies that ran under a later attempt than one which had committed, or twice under one."""
+def _repeats(event_log: Path, histories: dict[str, Any], redo: str) -> int:
+    """Bodies that ran twice under one attempt, or after their link had committed with no rewind or redo since."""
     lines = [tuple(json.loads(line)) for line in event_log.read_text().splitlines()]
-    # A process can die between a commit and its line, and a store can forget. Either account counts.
-    stored = [(one.action, run, one.link, one.attempt) for run, history in histories.items() for one in history]
-    commits = sorted((line for line in (*lines, *stored) if line[0] == "committed"), reverse=True)
-    first = {(run, link): attempt for _, run, link, attempt in commits}
+    restarts, commits = {}, [line[1:] for line in lines if line[0] == "committed"]
+    for run, history in histories.items():
+        so_far = 0
+        for one in history:
+            so_far += one.action in ("rewind", "redo") or one.why == redo
+            if one.action == "started":
+                restarts[run, one.link, one.attempt] = so_far
+            elif one.action == "committed":  # a process can die before its line, and a store can forget
+                commits.append((run, one.link, one.attempt))
+    first = {(*commit[:2], restarts.get(commit)): commit[2] for commit in sorted(commits, reverse=True)}
     # The token's link has a `ckpt_ttl`, and is meant to run again.
     bodies = Counter(line[1:] for line in lines if line[0] == "body" and line[2] != "login")
-    return sum(n - 1 + (attempt > first.get((run, link), attempt)) for (run, link, attempt), n in bodies.items())
+    return sum(n - 1 + (body[2] > first.get((*body[:2], restarts.get(body)), body[2])) for body, n in bodies.items())

@@ -62,7 +62,8 @@ class Listener:
             yield waiter
         finally:
             del self._waiters[waiter]
-            if waiter.is_subscribed:
+            # The last to leave unsubscribes, also for any who left while it had the turn.
+            while self._channels and not self._waiters and not self._turn.locked():
                 self._take_turn(None, 0.0)
             for other in list(self._waiters)[:1]:  # someone must go on reading
                 other.woken.set()
@@ -123,5 +124,6 @@ class Listener:
         subscriber, self._subscriber, self._channels = self._subscriber, None, set()
         for waiter in list(self._waiters):
             waiter.is_subscribed = False
+            waiter.woken.set()
         if subscriber:
             subscriber.close()

@@ -140,3 +140,28 @@ def test_a_sqlite_that_can_corrupt_its_file_is_a_hazard(store, monkeypatch):
     affected = [(3, 40, 1), (3, 44, 5), (3, 45, 0), (3, 50, 6), (3, 51, 2)]
     fixed = [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 53, 0)]
     assert [version for version in affected + fixed if is_hazard(*version)] == affected
+
+
+@pytest.mark.parametrize("store_conf", ["postgres"], indirect=True)
+def test_a_value_that_format_1_stored_in_parts_reaches_its_link_whole(store):
+    create(store)
+    with store.backend.database.transaction("write") as connection:
+        for part, data in ((2, b" three"), (1, b" two")):
+            connection.exec_driver_sql(
+                "INSERT INTO ckpt_values SELECT pk, 'b', 'call', %s, %s FROM ckpt_runs",
+                (part, data),
+            )
+    [message] = run_link(store, "a").messages
+    assert message.inputs.call == start(store, "b").inputs.call == b"call b two three"
+
+
+@pytest.mark.parametrize("store_conf", ["postgres"], indirect=True)
+def test_a_write_that_meets_a_cut_connection_does_not_meet_the_pools_others(store, shared_server):
+    engine = store.backend.database.engine
+    store.identity()
+    for connection in [engine.connect() for _ in range(4)]:
+        connection.close()
+    with shared_server("postgres").connect() as admin:
+        ending = "SELECT count(pg_terminate_backend(pid, 10000)) FROM pg_stat_activity WHERE datname = %s"
+        assert admin.execute(ending, [engine.url.database]).fetchone() == (4,)
+    assert create(store).run.state == "STARTED"

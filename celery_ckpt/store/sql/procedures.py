@@ -100,7 +100,7 @@ def definitions(prefix: str) -> list[str]:
         "event values": _each('event."{0}"', event),
         # Unlike =, the second keeps the planner from reading a namespace by another index while it believes that empty.
         "named run": "r.id = request ->> 'run' AND r.namespace IS NOT DISTINCT FROM request ->> 'namespace'",
-        "ticket fits": "(l.state, l.epoch, l.task_id) = ('QUEUED', (ticket ->> 'epoch')::numeric, ticket ->> 'task_id')",
+        "ticket fits": "(l.state, l.epoch, l.task_id) = ('QUEUED', (ticket ->> 'epoch')::numeric, ticket->>'task_id')",
         "usual counts": " ".join(adding.pop(name) for name in ("STARTED", "SUCCESS")),
         "other counts": " ".join(adding.values()),
         "local settings": " || ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items()),
