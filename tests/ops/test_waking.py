@@ -1,6 +1,7 @@
 """`get()` is woken by the store's announcement where there can be one, and polls where there cannot."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -71,9 +72,17 @@ def test_the_others_are_still_woken_when_the_thread_that_read_for_them_has_left(
 @pytest.mark.parametrize("store", ["postgres", "redis"])
 def test_a_run_that_ends_just_before_the_subscription_is_not_missed(make_site, waiting, store):
     site = make_site(store)
-    run, subscriber = send(site), site.store.backend.subscriber
-    with mock.patch.object(site.store.backend, "subscriber", side_effect=lambda: run.cancel() and subscriber()):
-        assert is_cancelled(waiting(run))
+    other, run, has_ended = send(site), send(site), threading.Event()
+
+    def end_and_be_subscribed_by_the_other_thread():
+        run.cancel()
+        has_ended.set()
+        until(lambda: [one.is_subscribed for one in list(site.store.listener._waiters)] == [True, True])
+
+    others = waiting(other, on_interval=has_ended.wait)
+    assert is_cancelled(waiting(run, on_interval=end_and_be_subscribed_by_the_other_thread))
+    other.cancel()
+    assert is_cancelled(others)
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
