@@ -11,6 +11,8 @@ from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.records import RunRecord
 from celery_ckpt.store.listener import channel_of, is_announced
 
+_LONGEST_PAUSE = 60.0
+
 
 def wait_for_end(
     engine: Engine, run: RunRecord, deadline: float, interval: float, before_pause: Callable[[], None], *, listens: bool
@@ -28,7 +30,7 @@ def wait_for_end(
             if (left := deadline - time.monotonic()) <= 0:
                 break
             pause = interval if waiter and waiter.is_subscribed else _pause(time.monotonic() - began, run, found.run)
-            sleep(min(pause, interval, left))
+            sleep(min(pause, interval, left, _LONGEST_PAUSE))
             try:
                 engine.publisher.run_eagerly(run.id)
                 found = read_run_result(engine.store, engine.codec, run.id)

@@ -1,7 +1,7 @@
 """Wakes the threads that wait for runs when the store announces that one has ended or stopped.
 
-An announcement is only a hint to read the run, and may be lost, so waiters poll as well. The threads of a process share
-one connection and take turns to read it, so there is no thread to start or to lose in a fork.
+An announcement is only a hint to read the run, and may be lost, so waiters poll as well. One thread listens for all of
+a process's waiters while there are any, so none of them is held up by a connection that hangs.
 """
 
 import hashlib
@@ -9,17 +9,17 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from celery_ckpt.errors import StoreUnavailable
 from celery_ckpt.model.records import RunRecord
-from celery_ckpt.store.backend import Backend, Subscriber
+from celery_ckpt.store.backend import CONNECTION_LIFETIME, Backend, Subscriber
 
 log = logging.getLogger("celery_ckpt")
 
-# The thread that reads the connection subscribes for newcomers this often.
-_TURN = 0.05
+# The thread looks for new waiters this often. Until then they poll.
+_LOOK_EVERY = 0.05
 _TRY_AGAIN_AFTER = 10.0
 
 
@@ -47,83 +47,91 @@ class Listener:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._waiters: dict[Waiter, None] = {}
-        self._turn = threading.Lock()  # its holder alone uses the connection
+        self._lock = threading.Lock()  # over the next two
+        self._waiters: set[Waiter] = set()
+        self._is_listening = False
+        # The listening thread's, while there is one.
         self._subscriber: Subscriber | None = None
         self._channels: set[str] = set()
-        self._connect_at = 0.0
+        self._connect_at = 0.0  # when to replace the connection, or to try for one
 
     @contextmanager
     def waiting_for(self, channel: str) -> Iterator[Waiter]:
         """Yield a waiter, to pass to `wait`."""
         waiter = Waiter(channel)
-        self._waiters[waiter] = None
         try:
             yield waiter
         finally:
-            del self._waiters[waiter]
-            # The last to leave unsubscribes, also for any who left while it had the turn.
-            while self._channels and not self._waiters and not self._turn.locked():
-                self._take_turn(None, 0.0)
-            for other in list(self._waiters)[:1]:  # someone must go on reading
-                other.woken.set()
+            with self._lock:
+                self._waiters.discard(waiter)
 
     def wait(self, waiter: Waiter, seconds: float) -> None:
         """Return after `seconds`, or once the run is worth reading: it was announced, or is newly subscribed to."""
-        until = time.monotonic() + seconds
-        self._take_turn(waiter, until)
-        waiter.woken.wait(max(0.0, until - time.monotonic()))
+        with self._lock:
+            self._waiters.add(waiter)
+            if not self._is_listening and (self._subscriber or time.monotonic() >= self._connect_at):
+                with suppress(RuntimeError):  # no thread can be started
+                    threading.Thread(target=self._listen, name="celery_ckpt-listener", daemon=True).start()
+                    self._is_listening = True
+        waiter.woken.wait(seconds)
         waiter.woken.clear()
 
     def close(self) -> None:
-        """Close the connection, unless a thread is reading it."""
-        if self._turn.acquire(blocking=False):
-            try:
+        """Close the connection, or have the thread that is using it do so."""
+        with self._lock:
+            self._connect_at = 0.0
+            if not self._is_listening:
                 self._disconnect()
-            finally:
-                self._turn.release()
 
-    def _take_turn(self, waiter: Waiter | None, until: float) -> None:
-        """Read the connection for all waiters until this one is woken, unless another thread does or there is none."""
-        if time.monotonic() < self._connect_at or not self._turn.acquire(blocking=False):
-            return
+    def _listen(self) -> None:
         try:
-            self._subscriber = self._subscriber or self._backend.subscriber()
-            if self._subscriber is None:
-                self._connect_at = time.monotonic() + _TRY_AGAIN_AFTER
-                return
-            self._subscribe(self._subscriber)
-            while waiter and not waiter.woken.is_set() and (left := until - time.monotonic()) > 0:
-                announced = self._subscriber.receive(min(left, _TURN))
-                for one in list(self._waiters):
-                    if one.channel in announced:
-                        one.woken.set()
-                self._subscribe(self._subscriber)
-        except StoreUnavailable as error:
+            while self._has_work():
+                self._listen_once()
+        except Exception as error:
             log.debug("Polling, since nothing can be heard from the store: %s", error)
+            self._disconnect()
             self._connect_at = time.monotonic() + _TRY_AGAIN_AFTER
-            self._disconnect()
-        except BaseException:  # a signal handler may have raised in the middle of a round trip
-            self._disconnect()
-            raise
-        finally:
-            self._turn.release()
+            with self._lock:
+                self._is_listening = False
+                self._wake(list(self._waiters))
 
-    def _subscribe(self, subscriber: Subscriber) -> None:
-        waiters = list(self._waiters)
+    def _has_work(self) -> bool:
+        """Return whether the thread must go on. If not, the next waiter starts another."""
+        if time.monotonic() >= self._connect_at:
+            self._disconnect()
+        with self._lock:
+            self._is_listening = bool(self._waiters or self._channels)
+            return self._is_listening
+
+    def _listen_once(self) -> None:
+        if self._subscriber is None:
+            if (subscriber := self._backend.subscriber()) is None:
+                raise StoreUnavailable("it announces nothing to this process.")
+            self._subscriber, self._connect_at = subscriber, time.monotonic() + CONNECTION_LIFETIME
+        with self._lock:
+            waiters = list(self._waiters)
         wanted = {waiter.channel for waiter in waiters}
+        added = wanted - self._channels
         if wanted != self._channels:
-            subscriber.change(wanted - self._channels, self._channels - wanted)
+            self._subscriber.change(added, self._channels - wanted)
             self._channels = wanted
         for waiter in waiters:
-            if not waiter.is_subscribed:
+            if waiter.channel in added or not waiter.is_subscribed:
                 waiter.is_subscribed = True
                 waiter.woken.set()  # its run may have ended just before
+        if wanted and (announced := self._subscriber.receive(_LOOK_EVERY)):
+            with self._lock:
+                self._wake([waiter for waiter in self._waiters if waiter.channel in announced])
+
+    def _wake(self, waiters: list[Waiter]) -> None:
+        """Wake waiters and forget them. One that waits again is subscribed anew."""
+        for waiter in waiters:
+            self._waiters.discard(waiter)
+            waiter.is_subscribed = False
+            waiter.woken.set()
 
     def _disconnect(self) -> None:
         subscriber, self._subscriber, self._channels = self._subscriber, None, set()
-        for waiter in list(self._waiters):
-            waiter.is_subscribed = False
-            waiter.woken.set()
         if subscriber:
-            subscriber.close()
+            with suppress(Exception):
+                subscriber.close()

@@ -1,7 +1,7 @@
 """`get()` is woken by the store's announcement where there can be one, and polls where there cannot."""
 
+import math
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -41,6 +41,12 @@ def until_subscribed(site, count=1):
     until(lambda: sum(one.is_subscribed and not one.woken.is_set() for one in list(waiters)) == count)
 
 
+def until_idle(site):
+    listener = site.store.listener
+    until(lambda: not listener._is_listening)
+    assert (listener._waiters, listener._channels) == (set(), set())
+
+
 def is_cancelled(future):
     return isinstance(future.result(30), TaskRevokedError)
 
@@ -53,12 +59,13 @@ def test_a_worker_wakes_each_thread_with_its_own_result_over_one_connection(make
         futures = [waiting(run) for run in [*runs, runs[0]]]
         until_subscribed(site, 21)
         site.worker()
-        assert [future.result(60) for future in futures] == [*range(2, 22), 2]
-    assert (opened.call_count, site.store.listener._channels) == (1, set())
+        assert [future.result(45) for future in futures] == [*range(2, 22), 2]
+    assert opened.call_count == 1
+    until_idle(site)
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
-def test_the_others_are_still_woken_when_the_thread_that_read_for_them_has_left(make_site, waiting, store):
+def test_waiters_that_come_and_go_one_by_one_are_each_woken(make_site, waiting, store):
     site = make_site(store)
     runs, futures = [send(site) for _ in range(4)], []
     for count, run in enumerate(runs, 1):
@@ -72,17 +79,58 @@ def test_the_others_are_still_woken_when_the_thread_that_read_for_them_has_left(
 @pytest.mark.parametrize("store", ["postgres", "redis"])
 def test_a_run_that_ends_just_before_the_subscription_is_not_missed(make_site, waiting, store):
     site = make_site(store)
-    other, run, has_ended = send(site), send(site), threading.Event()
+    run, subscriber, reads = send(site), site.store.backend.subscriber, []
 
-    def end_and_be_subscribed_by_the_other_thread():
+    def end_and_subscribe():
+        until(lambda: len(reads) == 2)
         run.cancel()
-        has_ended.set()
-        until(lambda: [one.is_subscribed for one in list(site.store.listener._waiters)] == [True, True])
+        return subscriber()
 
-    others = waiting(other, on_interval=has_ended.wait)
-    assert is_cancelled(waiting(run, on_interval=end_and_be_subscribed_by_the_other_thread))
-    other.cancel()
-    assert is_cancelled(others)
+    def after_each_read():
+        reads.append(1)
+        if len(reads) == 2:
+            until(lambda: any(one.is_subscribed for one in list(site.store.listener._waiters)))
+
+    with mock.patch.object(site.store.backend, "subscriber", end_and_subscribe):
+        assert is_cancelled(waiting(run, on_interval=after_each_read))
+
+
+@pytest.mark.parametrize("store", ["postgres", "redis"])
+def test_a_connection_that_is_replaced_for_its_age_misses_nothing(make_site, waiting, store):
+    site = make_site(store)
+    run, listener = send(site), site.store.listener
+    future = waiting(run, interval=math.inf, timeout=None)
+    until_subscribed(site)
+    first, listener._connect_at = listener._subscriber, 0.0
+    until(lambda: listener._subscriber not in (first, None))
+    run.cancel()
+    assert is_cancelled(future)
+
+
+@pytest.mark.parametrize("store", ["postgres", "redis"])
+def test_a_subscription_that_hangs_holds_up_no_waiter(make_site, proxy_for, waiting, store):
+    site = make_site(store)
+    run, proxy = send(site), proxy_for(site)
+    proxy.hold_at(b"LISTEN" if store == "postgres" else b"SUBSCRIBE", then=lambda: None)
+    far = Run(run.id, make_site(None, **site.conf | {"ckpt_store_url": proxy.url}).app)
+    future = waiting(far)
+    assert proxy.struck.wait(30)
+    assert isinstance(waiting(far, timeout=0.1).exception(30), CeleryTimeoutError)
+    run.cancel()
+    assert is_cancelled(future)
+
+
+def test_a_clusters_channels_are_on_the_stores_own_node(make_site, waiting):
+    site = make_site("redis-cluster")
+    run = send(site)
+    future = waiting(run)
+    until_subscribed(site)
+    with site.store.backend.server.client() as client:
+        ours = client.get_node_from_key(site.store.backend.keys.meta)
+        [channel] = client.pubsub_channels(f"*{site.conf['ckpt_namespace']}*", target_nodes=ours)
+        assert client.keyslot(channel) == client.keyslot(site.store.backend.keys.meta)
+    run.cancel()
+    assert is_cancelled(future)
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
@@ -129,11 +177,14 @@ def test_an_acl_without_channels_stops_neither_the_writer_nor_the_waiter(make_si
     assert is_cancelled(future)
 
 
-def test_listening_takes_no_place_in_a_pool_of_one(make_site, waiting):
-    site = make_site("postgres", ckpt_store_options={"pool_size": 1, "max_overflow": 0})
-    run = send(site)
-    future = waiting(run)
-    until_subscribed(site)
+@pytest.mark.parametrize(
+    ("store", "options"), [("postgres", {"pool_size": 1, "max_overflow": 0}), ("redis", {"max_connections": 1})]
+)
+def test_listening_takes_no_place_in_a_pool_of_one(make_site, waiting, store, options):
+    site = make_site(store)
+    run, narrow = send(site), make_site(None, **site.conf | {"ckpt_store_options": options})
+    future = waiting(Run(run.id, narrow.app))
+    until_subscribed(narrow)
     run.cancel()
     assert is_cancelled(future)
 
@@ -162,7 +213,7 @@ def test_a_timeout_ends_the_wait_and_its_subscription(make_site, store):
     site = make_site(store)
     with pytest.raises(CeleryTimeoutError):
         send(site).get(timeout=0.2, interval=NEVER)
-    assert site.store.listener._channels == set()
+    until_idle(site)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

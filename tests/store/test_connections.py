@@ -1,11 +1,13 @@
 """Every store, with many processes."""
 
+import gc
 import json
 import os
 import sqlite3
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -165,3 +167,15 @@ def test_a_write_that_meets_a_cut_connection_does_not_meet_the_pools_others(stor
         ending = "SELECT count(pg_terminate_backend(pid, 10000)) FROM pg_stat_activity WHERE datname = %s"
         assert admin.execute(ending, [engine.url.database]).fetchone() == (4,)
     assert create(store).run.state == "STARTED"
+
+
+@pytest.mark.parametrize("store_conf", ["postgres", "pgbouncer-psycopg2"], indirect=True)
+def test_no_connection_holds_on_to_a_large_value(store):
+    create(store)
+    tracemalloc.start()
+    try:
+        run_link(store, "a", result=os.urandom(8 << 20))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 4 << 20
+    finally:
+        tracemalloc.stop()

@@ -169,11 +169,11 @@ class RedisBackend(Backend):
     @override
     def announce(self, channel: str) -> None:
         with self.server.client() as client:
-            client.publish(channel, "")
+            client.publish(self.keys.prefix + channel, "")  # in a cluster, the prefix leads to the store's own node
 
     @override
     def subscriber(self) -> Subscriber:
-        return RedisSubscriber(self.server)
+        return RedisSubscriber(self.server, self.keys.prefix)
 
     @override
     def read_boundary(self, run_id: str, link: str, token: str, key: BoundaryKey | None) -> BoundaryRead | None:

@@ -59,17 +59,23 @@ class Server:
     """A Redis server or cluster, with one client for each process."""
 
     def __init__(self, settings: Settings) -> None:
-        self.label, self._connect = connector(settings)
+        self.label, self.connect = connector(settings)
         # By process: a forked child must share neither sockets nor locks with its parent.
         self._clients: dict[int, Client] = {}
 
     @contextmanager
     def client(self) -> Iterator[Client]:
         """Yield this process's client. A Redis error inside the block becomes `StoreUnavailable`."""
-        try:
+        with self.errors_mapped():
             if os.getpid() not in self._clients:
-                self._clients[os.getpid()] = self._connect()
+                self._clients[os.getpid()] = self.connect()
             yield self._clients[os.getpid()]
+
+    @contextmanager
+    def errors_mapped(self) -> Iterator[None]:
+        """Turn a Redis error inside the block into `StoreUnavailable`."""
+        try:
+            yield
         except (redis.RedisError, RedisClusterException, OSError) as error:
             # Some of redis-py's messages show a whole connection pool, with its arguments.
             cause = str(error).partition("<")[0].strip(" .:") or type(error).__name__

@@ -12,21 +12,24 @@ _CONFIRM_WITHIN = 2.0
 
 
 class RedisSubscriber(Subscriber):
-    """A connection in Redis's subscriber mode."""
+    """A client of its own, since the store's may have room for only one connection."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, prefix: str) -> None:
+        """Connect. `prefix` goes before each channel."""
         self._server = server
+        self._prefix = prefix
         self._heard: list[str] = []
-        with server.client() as client:
-            self._pubsub = client.pubsub()
+        with server.errors_mapped():
+            self._client = server.connect()
+            self._pubsub = self._client.pubsub()
 
     @override
     def change(self, add: Collection[str], drop: Collection[str]) -> None:
-        with self._server.client():
+        with self._server.errors_mapped():
             if drop:
-                self._pubsub.unsubscribe(*drop)
+                self._pubsub.unsubscribe(*(self._prefix + channel for channel in drop))
             if add:
-                self._pubsub.subscribe(*add)
+                self._pubsub.subscribe(*(self._prefix + channel for channel in add))
         unconfirmed = len(add)
         while unconfirmed:
             if (kind := self._read(_CONFIRM_WITHIN)) is None:
@@ -43,11 +46,12 @@ class RedisSubscriber(Subscriber):
     @override
     def close(self) -> None:
         self._pubsub.close()
+        self._client.close()
 
     def _read(self, timeout: float) -> str | None:
         """Read one message, and return its type."""
-        with self._server.client():
+        with self._server.errors_mapped():
             message = self._pubsub.get_message(timeout=timeout)
         if message and message["type"] == "message":
-            self._heard.append(message["channel"].decode())
+            self._heard.append(message["channel"].decode().removeprefix(self._prefix))
         return message["type"] if message else None

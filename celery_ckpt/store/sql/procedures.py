@@ -199,8 +199,7 @@ class Procedures(Operations):
         wait = self._database.claim_wait if operation == "claim" else min(self._database.lock_timeout, _LOCK_WAIT)
         given = {name: value for name, value in request.items() if value or value == 0}
         text = _encode(given | {"namespace": self._namespace, "lock_ms": round(wait * 1000)})
-        answer: Json = self._database.call(self._statement, (operation, text, data))
-        return [part and from_json(part) for part in answer]
+        return [part and from_json(part) for part in self._database.call(self._statement, (operation, text, data))]
 
 
 class _Slices:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _MIGRATION_LOCK = int.from_bytes(b"ckpt", "big")
 # SQLSTATEs: bad data, a constraint, a missing schema, object or right, a full disk, a limit, a trigger, corruption.
 _REFUSALS = ("22", "23", "3F", "42", "53100", "54", "P0", "XX001", "XX002")
+_KEPT_BY_A_CURSOR = 256 * 1024
 _WRITER = "celery_ckpt write "
 
 # These last for the transaction only, so they are safe behind PgBouncer.
@@ -80,15 +81,19 @@ class Postgres(Database):
             has_threshold = "prepare_threshold" in settings.store_options.get("connect_args", ())
             sa.event.listen(self.engine, "connect", partial(_look_for_pooler, has_threshold=has_threshold))
 
-    def call(self, statement: str, parameters: Sequence[object]) -> Sequence[object]:
+    def call(self, statement: str, parameters: Sequence[str | bytes | None]) -> Sequence[str | None]:
         """Run a lone statement and return its row. It goes to the driver, in a third of SQLAlchemy's time."""
         dialect, is_cut = self.engine.dialect, False
         try:
             with closing(self.engine.raw_connection()) as connection:
                 try:
-                    cursor = connection.info.get("cursor") or connection.info.setdefault("cursor", connection.cursor())
+                    cursor = connection.info.pop("cursor", None) or connection.cursor()
                     cursor.execute(statement, parameters)
-                    return cursor.fetchone() or ()
+                    row: Sequence[str | None] = cursor.fetchone() or ()
+                    # A cursor is quicker the second time, but holds on to what it last sent and got.
+                    if sum(len(value or "") for value in (*parameters, *row)) < _KEPT_BY_A_CURSOR:
+                        connection.info["cursor"] = cursor
+                    return row
                 except BaseException as error:
                     if isinstance(error, dialect.loaded_dbapi.Error):
                         is_cut = self.is_read_only(error) or dialect.is_disconnect(error, connection, None)
