@@ -1,5 +1,7 @@
 """What a store's server has done so far."""
 
+from contextlib import suppress
+
 import psutil
 
 from tests.support.servers.redis import Redis
@@ -11,7 +13,10 @@ COLUMNS = ("Server CPU, ms", "Durable writes", "Log, kB", "Growth, kB")
 def cpu_seconds(pid: int) -> float:
     """With its children, also those that have ended."""
     first = psutil.Process(pid)
-    return sum(sum(process.cpu_times()[:4]) for process in (first, *first.children(recursive=True)))
+    while first.is_running():
+        with suppress(psutil.NoSuchProcess):  # a child has just ended, and its time has gone to its parent
+            return sum(sum(process.cpu_times()[:4]) for process in (first, *first.children(recursive=True)))
+    raise psutil.NoSuchProcess(pid)
 
 
 def of_postgres(server: Postgres) -> tuple[float, ...]:
