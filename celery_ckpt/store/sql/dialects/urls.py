@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from pkgutil import resolve_name
 from urllib.parse import unquote
 
 import sqlalchemy as sa
@@ -10,13 +9,15 @@ import sqlalchemy as sa
 from celery_ckpt.errors import InvalidSetting
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.sql.dialects.base import Database
+from celery_ckpt.store.sql.dialects.mysql import MySql
+from celery_ckpt.store.sql.dialects.postgres import Postgres
+from celery_ckpt.store.sql.dialects.sqlite import Sqlite
 
-# By name, so that a process loads only its own.
-_DATABASES = {
-    "sqlite": "sqlite:Sqlite",
-    "postgresql": "postgres:Postgres",
-    "mysql": "mysql:MySql",
-    "mariadb": "mysql:MySql",
+_DATABASES: dict[str, Callable[[sa.URL, Settings], Database]] = {
+    "sqlite": Sqlite,
+    "postgresql": Postgres,
+    "mysql": MySql,
+    "mariadb": MySql,
 }
 
 
@@ -27,9 +28,8 @@ def database_of(settings: Settings) -> Database:
         url = _parse(re.sub(r"^postgres://", "postgresql://", settings.store_url.removeprefix("db+")))
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    name = url.get_backend_name() if url else ""
-    if url and name in _DATABASES and (name == "sqlite" or not _has_stray_at(settings.store_url)):
-        kind: Callable[[sa.URL, Settings], Database] = resolve_name(f"{__package__}.{_DATABASES[name]}")
+    kind = _DATABASES.get(url.get_backend_name()) if url else None
+    if url and kind and (kind is Sqlite or not _has_stray_at(settings.store_url)):
         return kind(url, settings)
     raise InvalidSetting(
         "ckpt_store_url is not a SQLite, PostgreSQL, MySQL or Redis URL. Write it as 'sqlite:///ckpt.db' or "
