@@ -303,6 +303,15 @@ def test_the_undo_of_a_link_that_replaced_itself_does_not_get_its_members_result
     assert (given, sorted(shop.names("reverse"))) == ([None], ["A", "B"])
 
 
+def test_a_redo_drops_the_links_that_an_undo_replaced_itself_with(lab, shop):
+    shop.replacement = lambda: group(shop.fetch.si(name) for name in "XY")
+    run = lab.start(shop.post.si("A").set(ckpt_undo=shop.fan.si()))
+    run.undo()
+    assert (run.state, sorted(shop.names("fetch"))) == ("UNDONE", ["X", "Y"])
+    run.redo()
+    assert (run.get(), shop.names("post"), shop.states()) == ("A", "AA", {"post": "SUCCESS"})
+
+
 @pytest.mark.parametrize("in_a_fan_out", [False, True])
 @pytest.mark.parametrize("was_reversed", [False, True])
 def test_a_redo_asks_about_a_link_whose_undo_failed_and_was_skipped(lab, shop, in_a_fan_out, was_reversed):

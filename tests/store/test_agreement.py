@@ -78,7 +78,8 @@ def complete(dice, store, run_id, endings=ENDINGS):
     if not (link.revisit or link.plan.parent) and dice.random() < 0.15:
         members = {f"{link.name}/1": [link.name], f"{link.name}/2": [link.name]}
         graph = members | {f"#{link.name}": list(members)}
-        links = [Link(name=name, plan=driving.plan_of(name, graph[name], parent=link.name)) for name in graph]
+        inherited = {"parent": link.name, "undoes": link.plan.undoes}  # as the planner has it
+        links = [Link(name=name, plan=driving.plan_of(name, graph[name], **inherited)) for name in graph]
         replacement = Plan(connect_links(links), dict.fromkeys(members, b"call"), links[-1].name)
         state, options = "SUCCESS", {"result": None, "replacement": replacement}
     elif link.plan.successors and dice.random() < 0.5:
