@@ -39,7 +39,7 @@ def inside_link(execution: Execution) -> Iterator[None]:
         execution.fail_if_not_ended(error)
         raise
     finally:
-        execution.reporter.close()
+        execution.close()
         executions.discard(execution)
         current_execution.reset(previous)
 

@@ -208,6 +208,11 @@ class Execution:
             cause = error if isinstance(error, Exception) else self._problem("Celery did not run its body.")
             self.attempt.finish(self._ending(cause)[1])
 
+    def close(self) -> None:
+        """Stop reporting progress, and drop what refers back here. Such a cycle would keep the arguments in memory."""
+        self.reporter.close()
+        self.context = self._raised = self._asked = None
+
     def _success_of(self, body: Callable[[], Any]) -> Outcome:
         """Call the body and encode its result. Every other ending is raised."""
         request, link = self.task.request, self.attempt.link

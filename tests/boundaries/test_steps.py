@@ -1,6 +1,8 @@
 """`step`, `result_of`, `progress`, and the rules that all boundaries share."""
 
 import dataclasses
+import gc
+import weakref
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -11,6 +13,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_ckpt import InvalidBoundary, UnstorableValue
 from celery_ckpt.model.names import idempotency_key
 from celery_ckpt.payload.digest import digest
+from celery_ckpt.worker.current import current_execution
 from tests.support.canvas_tasks import Invoice
 from tests.support.kinds import on_each_store
 from tests.support.waiting import until
@@ -229,3 +232,19 @@ def test_digests_and_keys_are_a_stored_format():
     assert (
         idempotency_key("default", "recon:2026-12-24", "pay", "invoice:7", 1) == "35985b05-03e9-57a0-b10d-267850c5e8ee"
     )
+
+
+def test_a_link_that_has_used_its_context_is_freed_without_the_garbage_collector(lab):
+    executions = []
+
+    @lab.task
+    def work(task):
+        executions.append(weakref.ref(current_execution.get()))
+        return task.ckpt.step("one", int)
+
+    gc.disable()
+    try:
+        assert lab.start(work.si(), work.si()).get() == 0
+        assert [execution() for execution in executions] == [None, None]
+    finally:
+        gc.enable()
