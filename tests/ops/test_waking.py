@@ -32,6 +32,12 @@ def waiting():
     pool.shutdown(wait=False)
 
 
+@pytest.fixture
+def with_settings(make_site):
+    """Makes another app on a site's store and broker, as another process would have."""
+    return lambda site, **conf: make_site(None, **site.conf | conf)
+
+
 def send(site, number=0):
     return chain(site.tasks.count.s(number), site.tasks.count.s()).delay()
 
@@ -108,11 +114,11 @@ def test_a_connection_that_is_replaced_for_its_age_misses_nothing(make_site, wai
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
-def test_a_subscription_that_hangs_holds_up_no_waiter(make_site, proxy_for, waiting, store):
+def test_a_subscription_that_hangs_holds_up_no_waiter(make_site, with_settings, proxy_for, waiting, store):
     site = make_site(store)
     run, proxy = send(site), proxy_for(site)
     proxy.hold_at(b"LISTEN" if store == "postgres" else b"SUBSCRIBE", then=lambda: None)
-    far = Run(run.id, make_site(None, **site.conf | {"ckpt_store_url": proxy.url}).app)
+    far = Run(run.id, with_settings(site, ckpt_store_url=proxy.url).app)
     future = waiting(far)
     assert proxy.struck.wait(30)
     assert isinstance(waiting(far, timeout=0.1).exception(30), CeleryTimeoutError)
@@ -145,10 +151,10 @@ def test_a_lost_announcement_costs_one_interval(make_site, waiting, store):
 
 
 @pytest.mark.parametrize("store", ["postgres", "redis"])
-def test_a_waiter_whose_connection_is_cut_polls(make_site, proxy_for, waiting, store):
+def test_a_waiter_whose_connection_is_cut_polls(make_site, with_settings, proxy_for, waiting, store):
     site = make_site(store)
     run, proxy = send(site), proxy_for(site)
-    far = make_site(None, **site.conf | {"ckpt_store_url": proxy.url})
+    far = with_settings(site, ckpt_store_url=proxy.url)
     future = waiting(Run(run.id, far.app))
     until_subscribed(far)
     proxy.cut_all()
@@ -180,9 +186,9 @@ def test_an_acl_without_channels_stops_neither_the_writer_nor_the_waiter(make_si
 @pytest.mark.parametrize(
     ("store", "options"), [("postgres", {"pool_size": 1, "max_overflow": 0}), ("redis", {"max_connections": 1})]
 )
-def test_listening_takes_no_place_in_a_pool_of_one(make_site, waiting, store, options):
+def test_listening_takes_no_place_in_a_pool_of_one(make_site, with_settings, waiting, store, options):
     site = make_site(store)
-    run, narrow = send(site), make_site(None, **site.conf | {"ckpt_store_options": options})
+    run, narrow = send(site), with_settings(site, ckpt_store_options=options)
     future = waiting(Run(run.id, narrow.app))
     until_subscribed(narrow)
     run.cancel()

@@ -68,7 +68,6 @@ _PROGRESS = (
 )
 # No operation holds a lock for long, so one who may not wait for ever gives up sooner than elsewhere.
 _LOCK_WAIT = 0.5
-_DEFAULTS = {name: value for name, value in LINK.defaults.items() if value is not None}
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=lambda data: f"\\x{data.hex()}").encode
 
 
@@ -146,7 +145,7 @@ class Procedures(Operations):
         boundaries += [BOUNDARY.dump(write.signal) | {"at": None}] if write.signal else []
         request = requests.of_write(write, _state_of) | {
             "new": write.new and _without_nulls(rows.run_row(write.new)),
-            "defaults": _DEFAULTS if write.added else None,
+            "defaults": _without_nulls(LINK.defaults) if write.added else None,
             "added": [_new_link(link, position) for position, link in enumerate(write.added)],
             "values": [(*key, *data.add(value)) for key, value in write.values.items()],
             "boundaries": [row | {"data": None, "slice": data.add(row.get("data"))} for row in boundaries],

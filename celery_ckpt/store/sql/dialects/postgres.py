@@ -82,7 +82,7 @@ class Postgres(Database):
             sa.event.listen(self.engine, "connect", partial(_look_for_pooler, has_threshold=has_threshold))
 
     def call(self, statement: str, parameters: Sequence[str | bytes | None]) -> Sequence[str | None]:
-        """Run a lone statement and return its row. It goes to the driver, in a third of SQLAlchemy's time."""
+        """Run a lone statement and return its row. It goes straight to the driver, which is quicker."""
         dialect, is_cut = self.engine.dialect, False
         try:
             with closing(self.engine.raw_connection()) as connection:
