@@ -20,7 +20,7 @@ from kombu.messaging import Producer
 from celery_ckpt.adapter import compat
 from celery_ckpt.adapter.context import DELIVERY
 from celery_ckpt.adapter.protocols import App, Headers
-from celery_ckpt.engine.core import BrokerUnavailable
+from celery_ckpt.engine.core import BrokerUnavailable, log
 
 _SQS_REFUSALS = ("InvalidParameterValue", "InvalidMessageContents", "MissingParameter")
 _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
@@ -71,6 +71,19 @@ def check_unblocked(app: App) -> None:
     """Raise `BrokerUnavailable` if RabbitMQ takes no messages now."""
     with confirming(app), acquire_producer(app):
         pass
+
+
+def declare_reply_queue(app: App) -> None:
+    """Declare the queue for this thread's results, if the backend has one. Celery does so as it sends a task."""
+    if app.current_worker_task or not (queue := compat.reply_queue(app)):
+        return
+    try:
+        with confirming(app), acquire_producer(app) as producer, _dropped_on_error(producer):
+            producer.maybe_declare(queue)
+    except Exception as error:
+        log.warning(
+            "The rpc:// queue was not declared, so AsyncResult may miss this run's end: %r", error
+        )
 
 
 def send_copy(app: App, message: Message, queue: str) -> None:

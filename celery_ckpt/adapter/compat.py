@@ -403,6 +403,11 @@ def reply_address(app: Celery) -> str | None:
     return None if isinstance(app.backend, DisabledBackend) else cast(str, app.thread_oid)
 
 
+def reply_queue(app: Celery) -> Queue | None:
+    """Return the queue that `rpc://` sends this thread's results to, if the broker drops them while it is missing."""
+    return app.backend.binding if isinstance(app.backend, RPCBackend) and not reorders_states(app) else None
+
+
 def reorders_states(app: Celery) -> bool:
     """Return whether a poll of the result backend can put an unfinished state behind a later one, and so lose that."""
     # `rpc://` requeues what it has polled, and only AMQP puts that back in its place.

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from celery.result import EagerResult
 
-from celery_ckpt.adapter import compat, telemetry
+from celery_ckpt.adapter import broker, compat, telemetry
 from celery_ckpt.adapter.apps import contexts_of, engine_of
 from celery_ckpt.adapter.context import CORRECTION, DELIVERY, switched_headers
 from celery_ckpt.adapter.continuations import CHAIN_TYPE, continuation_of
@@ -120,6 +120,8 @@ class Prepared:
         if self._transaction is None or self._send:
             refuse_own_lock(engine.settings.store_url)
         self.record()
+        if submission.reply_to:  # before anyone can run it. Its first message may be late, or another process's
+            broker.declare_reply_queue(self._app)
         if self._sender:
             parent, mark = self._sender.attempt.run, self._sender.attempt.answer.mark
             since = (parent.trusted_since or parent.created_at) if mark.covers(parent) else None

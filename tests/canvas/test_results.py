@@ -15,6 +15,7 @@ from celery_ckpt import NotSupported, Run, RunParked, UnknownRun, chain, chord, 
 from celery_ckpt.adapter.apps import engine_of
 from celery_ckpt.engine import outbox
 from tests.canvas.test_events import monitor
+from tests.support.servers.base import free_port
 from tests.support.site import link_of, result, stopped
 from tests.support.waiting import until
 
@@ -183,6 +184,31 @@ def test_progress_outlasts_a_notice_that_a_sweeper_gives_late(site):
     assert seen.state == "PROGRESS"
     site.out.set("finish")
     assert result(seen) is None
+
+
+@pytest.mark.parametrize("options", [{}, {"countdown": 0.1}])
+def test_rpc_keeps_the_result_of_a_run_that_ends_before_its_sender_looks(make_site, options):
+    site = make_site(broker="classic", result_backend="rpc://")
+    site.worker()
+    run = site.chain("ab").apply_async(**options)
+    until(lambda: (stored := site.store.run_record(run.id)).state == "SUCCESS" and not stored.notices)
+    assert result(site.app.AsyncResult(run.id)) == ["a", "b"]
+
+
+def test_rpc_keeps_the_result_of_a_stock_chain_that_begins_with_a_run(make_site):
+    site = make_site(broker="classic", result_backend="rpc://")
+    worker = site.worker()
+    sent = celery.chain(site.chain("ab"), site.tasks.show.s()).delay()
+    until(lambda: f"[{sent.id}] succeeded" in worker.logs())
+    assert result(sent) == "['a', 'b']"
+
+
+def test_a_run_is_stored_though_its_rpc_queue_cannot_be_declared(make_site, caplog):
+    site = make_site(broker="classic", result_backend="rpc://")
+    site.worker()
+    site.app.conf.broker_write_url = f"amqp://127.0.0.1:{free_port()}//"
+    assert result(site.chain("ab").delay()) == ["a", "b"]
+    assert "AsyncResult may miss" in caplog.text
 
 
 def test_rpc_over_redis_gets_no_state_that_a_poll_could_put_behind_the_result(make_site):
