@@ -191,8 +191,10 @@ def ignore_info(*, requeue: bool = False) -> ExceptionInfo:
 
 
 def release_frames(error: object) -> None:
-    """Drop the frames of an `Ignore` or `Reject`. They hold Celery's large copy of the traceback, in a cycle."""
-    if isinstance(error, Ignore | Reject):
+    """Drop the frames of an error that has been traced. They hold Celery's large copy of the traceback, in a cycle."""
+    if isinstance(error, Retry):
+        release_frames(error.exc)
+    if isinstance(error, BaseException):
         error.__traceback__ = error.__cause__ = error.__context__ = None
 
 

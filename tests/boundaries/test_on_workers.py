@@ -171,6 +171,15 @@ def test_a_waiting_run_holds_no_slot_and_outlives_the_broker_and_the_workers(mak
     assert (history[-1].when - history[1].when).total_seconds() >= 2 * LEASE
 
 
+def test_failures_and_retries_leave_no_garbage_in_a_worker(site):
+    site.worker()
+    before = result(site.tasks.count_tracebacks.delay())
+    for _ in range(5):
+        stopped(site.chain("a", a={"fail_until": "fixed"}).delay())
+        result(chain(site.tasks.retrying.s(0, 2)).delay())
+    assert result(site.tasks.count_tracebacks.delay()) <= before + 1
+
+
 def test_waits_and_dropped_messages_leave_no_garbage_in_a_worker(site):
     worker = site.worker()
     before = result(site.tasks.count_tracebacks.delay())
