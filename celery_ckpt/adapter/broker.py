@@ -81,9 +81,7 @@ def declare_reply_queue(app: App) -> None:
         with confirming(app), acquire_producer(app) as producer, _dropped_on_error(producer):
             producer.maybe_declare(queue)
     except Exception as error:
-        log.warning(
-            "The rpc:// queue was not declared, so AsyncResult may miss this run's end: %r", error
-        )
+        log.warning("The rpc:// queue was not declared, so AsyncResult may miss this run's end: %r", error)
 
 
 def send_copy(app: App, message: Message, queue: str) -> None:

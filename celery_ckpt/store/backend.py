@@ -16,7 +16,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.damage import damage_error
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
-from celery_ckpt.model.states import LinkState, RunState
+from celery_ckpt.model.states import RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.store.view import RunView
 
@@ -193,12 +193,12 @@ class Backend(Protocol):
         """Return the latest links that have stopped in this way, in runs that are in these states. None is for all."""
 
     def update_links(
-        self, keys: Collection[LinkKey], change: LinkUpdate, state: LinkState | None = None
+        self, keys: Collection[LinkKey], change: LinkUpdate, *, only_queued: bool = False
     ) -> list[tuple[LinkKey, Link]]:
         """Change links without changing their state, each atomically, and return those that changed.
 
         It never waits. It passes over a link that is damaged, or that someone else is writing and so dealing with.
-        Given a `state` other than PENDING, it does not even load links that are in another.
+        With `only_queued`, it need not even load the links that are not queued.
         """
 
     def expired(self, timer: Timer, limit: int, skipped: Collection[str]) -> list[LinkKey]:

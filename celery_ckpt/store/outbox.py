@@ -13,7 +13,6 @@ from celery_ckpt.errors import RunPruned, StoreRefused
 from celery_ckpt.model.commands import Heartbeat, OutboxMessage, PublishConfirm
 from celery_ckpt.model.lanes import record_arrivals
 from celery_ckpt.model.records import Lane, Link, Notice, OutboxEntry
-from celery_ckpt.model.states import LinkState
 from celery_ckpt.model.ticket import Ticket
 from celery_ckpt.model.transitions import renew_lease, schedule_send
 from celery_ckpt.model.writes import RunWrite
@@ -135,7 +134,7 @@ class Outbox(RunChanges):
         lanes = {confirm.ticket.lane for confirm in confirms}
         self._add_lanes(lanes)
         # In a busy app, most have been claimed by now.
-        self._update_links(by_link, in_broker, Turns("note the sent messages of"), "QUEUED")
+        self._update_links(by_link, in_broker, Turns("note the sent messages of"), only_queued=True)
         self._add_lanes(lanes)  # in case this process stalled in between
 
     def record_send_failure(self, ticket: Ticket, error: bytes) -> None:
@@ -196,15 +195,17 @@ class Outbox(RunChanges):
             self._apply(replace(write, notices=(("state", uuid.uuid4().hex),)))
 
     def _update_links(
-        self, keys: Collection[LinkKey], change: LinkUpdate, turns: Turns, state: LinkState | None = None
+        self, keys: Collection[LinkKey], change: LinkUpdate, turns: Turns, *, only_queued: bool = False
     ) -> list[tuple[LinkKey, Link]]:
         """Update the links of many runs at once. If the store refuses, find out for which, and set those aside."""
         with suppress(StoreRefused):
-            return self.backend.update_links(keys, change, state)
+            return self.backend.update_links(keys, change, only_queued=only_queued)
         changed = []
         for run_id, names in _by_run(keys).items():
             with turns.working_on(run_id):
-                changed += self.backend.update_links([(run_id, name) for name in names], change, state)
+                changed += self.backend.update_links(
+                    [(run_id, name) for name in names], change, only_queued=only_queued
+                )
         return changed
 
     def _resend(self, lane: str, sent_before: float | None, limit: int, turns: Turns) -> int:

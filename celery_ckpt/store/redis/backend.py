@@ -17,7 +17,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, StoredForm
 from celery_ckpt.model.records import FORMAT, Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf
 from celery_ckpt.model.semaphores import Semaphore
-from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, LinkState, RunState
+from celery_ckpt.model.states import LIVE_STATES, RUN_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -258,9 +258,9 @@ class RedisBackend(Backend):
 
     @override
     def update_links(
-        self, keys: Collection[LinkKey], change: LinkUpdate, state: LinkState | None = None
+        self, keys: Collection[LinkKey], change: LinkUpdate, *, only_queued: bool = False
     ) -> list[tuple[LinkKey, Link]]:
-        now, found = self._links(keys, state)
+        now, found = self._links(keys, only_queued=only_queued)
         touched, writes = [], []
         for key, (before, stored) in found.items():
             if after := change(key, before, now):
@@ -444,7 +444,7 @@ class RedisBackend(Backend):
         return run
 
     def _links(
-        self, keys: Collection[LinkKey], only: LinkState | None = None
+        self, keys: Collection[LinkKey], *, only_queued: bool = False
     ) -> tuple[float, dict[LinkKey, tuple[Link, bytes]]]:
         """Return the time, and each link that exists and may be written, with its state as stored."""
         wanted: dict[str, list[str]] = defaultdict(lambda: [RUN])
@@ -456,7 +456,7 @@ class RedisBackend(Backend):
             record, plan, state = (
                 stored[self.keys.run(run_id), field] for field in (RUN, plan_field(name), state_field(name))
             )
-            is_wanted = state and record and (only or "").encode() in state
+            is_wanted = state and record and (b"QUEUED" in state or not only_queued)
             if is_wanted and not ((run := load_run(run_id, record)).needs_newer_release or run.damage):
                 with suppress(RunDamaged):
                     found[run_id, name] = (layout.load_link(run_id, name.encode(), plan, state)[1], state)

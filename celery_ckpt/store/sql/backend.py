@@ -13,7 +13,7 @@ from celery_ckpt.model.commands import BoundaryRead, BoundaryWrite, Change, Clai
 from celery_ckpt.model.formats import LANE, RESTORE_MARK, state_changes
 from celery_ckpt.model.records import Lane, Link, Listing, Progress, RestoreMark, RunRecord, Shelf, progress_of
 from celery_ckpt.model.semaphores import Entry, Semaphore, load_semaphore
-from celery_ckpt.model.states import LIVE_STATES, LinkState, RunState
+from celery_ckpt.model.states import LIVE_STATES, RunState
 from celery_ckpt.model.writes import RunWrite
 from celery_ckpt.settings import Settings
 from celery_ckpt.store.backend import (
@@ -50,7 +50,7 @@ _CANDIDATES = _LINKS.with_only_columns(runs.c.id, links).where(
     runs.c.damage.is_(None),
     runs.c.id.in_(sa.bindparam("ids", expanding=True)),
     links.c.name.in_(sa.bindparam("names", expanding=True)),
-    links.c.state.like(sa.bindparam("its_state")),
+    sa.or_(links.c.state == "QUEUED", sa.bindparam("in_any_state", type_=sa.Boolean)),
 )
 _LISTINGS = sa.select(runs.c.id, runs.c.listing).where(IN_NAMESPACE, runs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _WANTED = (boundaries.c.link == sa.bindparam("its_link"), boundaries.c.name == sa.bindparam("its_name"))
@@ -261,21 +261,21 @@ class SqlBackend(Backend):
 
     @override
     def update_links(
-        self, keys: Collection[LinkKey], change: LinkUpdate, state: LinkState | None = None
+        self, keys: Collection[LinkKey], change: LinkUpdate, *, only_queued: bool = False
     ) -> list[tuple[LinkKey, Link]]:
         touched: dict[LinkKey, Link] = {}
         for some in map(set, batches(keys)):
             changed, changes = {}, []
-            for key, before, row in self._links(some, state):
+            for key, before, row in self._links(some, only_queued=only_queued):
                 if after := change(key, before, float(row["now"])):
                     changed[row["pk"]] = (key, after)
                     changes.append((row["pk"], row["version"], state_changes(before, after)))
             touched.update(changed[pk] for pk in (self._operations.save_unchanged(changes) if changes else ()))
         return [(key, touched[key]) for key in keys if key in touched]
 
-    def _links(self, keys: set[LinkKey], state: LinkState | None = None) -> list[tuple[LinkKey, Link, sa.RowMapping]]:
+    def _links(self, keys: set[LinkKey], *, only_queued: bool = False) -> list[tuple[LinkKey, Link, sa.RowMapping]]:
         found, ids, names = [], list({key[0] for key in keys}), list({key[1] for key in keys})
-        for row in self._select(self._candidates, ids=ids, names=names, its_state=state or "%"):
+        for row in self._select(self._candidates, ids=ids, names=names, in_any_state=not only_queued):
             if (key := (row["id"], row["name"])) in keys:
                 with suppress(RunDamaged):
                     found.append((key, rows.link_of(row["id"], row), row))

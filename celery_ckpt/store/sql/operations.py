@@ -145,8 +145,10 @@ def _save_boundary(run: RunWriter, write: BoundaryWrite) -> BoundaryRead | None:
 
 
 def _change_run(run: RunWriter, write: RunWrite, now: float) -> Change | None:
-    stored = {link.name: link for link in run.links({name for name, _ in write.guards})}
-    if not _may_change(run, write, stored, now):
+    guards = write.guards
+    stored = {link.name: link for link in run.links({name for name, _ in guards})}
+    is_unchanged = all(name in stored and is_as_expected(stored[name], expected) for name, expected in guards)
+    if not (is_unchanged and _may_change(run, write, stored, now)):
         return None
     at, was_checking = Moment(now, write.grace), run.record.checks > 0
     known = _store_parts(run, write, stored, at)
@@ -175,7 +177,6 @@ def _may_change(run: RunWriter, write: RunWrite, stored: dict[str, Link], now: f
     return (
         all(getattr(record, name) == value for name, value in write.expect.items())
         and not (write.if_not_ended and record.has_ended)
-        and all(name in stored and is_as_expected(stored[name], expected) for name, expected in write.guards)
         and not (ending and ending.if_lapsed and (stored[ending.link].lease.until or 0.0) > now)
         and not (write.signal and run.boundaries({write.signal.key, signal_key(address_of(write.signal)[0])}))
         and all(notice[:3] in due for notice in write.taken)
