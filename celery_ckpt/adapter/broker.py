@@ -75,7 +75,7 @@ def check_unblocked(app: App) -> None:
 
 def declare_reply_queue(app: App) -> None:
     """Declare the queue for this thread's results, if the backend has one. Celery does so as it sends a task."""
-    if app.current_worker_task or not (queue := compat.reply_queue(app)):
+    if not (queue := compat.reply_queue(app)):
         return
     try:
         with confirming(app), acquire_producer(app) as producer, _dropped_on_error(producer):

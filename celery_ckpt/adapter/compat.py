@@ -191,11 +191,12 @@ def ignore_info(*, requeue: bool = False) -> ExceptionInfo:
 
 
 def release_frames(error: object) -> None:
-    """Drop the frames of an error that has been traced. They hold Celery's large copy of the traceback, in a cycle."""
-    if isinstance(error, Retry):
-        release_frames(error.exc)
-    if isinstance(error, BaseException):
-        error.__traceback__ = error.__cause__ = error.__context__ = None
+    """Drop the frames of a traced error and its causes. They hold Celery's large copy of the traceback, in a cycle."""
+    errors = [error]
+    for one in errors:
+        if isinstance(one, BaseException) and one.__traceback__:
+            one.with_traceback(None)
+            errors += [one.__cause__, one.__context__, one.exc if isinstance(one, Retry) else None]
 
 
 def is_replacement(ignore: BaseException) -> bool:
@@ -406,8 +407,12 @@ def reply_address(app: Celery) -> str | None:
 
 
 def reply_queue(app: Celery) -> Queue | None:
-    """Return the queue that `rpc://` sends this thread's results to, if the broker drops them while it is missing."""
-    return app.backend.binding if isinstance(app.backend, RPCBackend) and not reorders_states(app) else None
+    """Return the queue that `rpc://` sends this thread's results to, if the broker drops them while it is missing.
+
+    As in Celery, a task that may not wait for results has none.
+    """
+    is_needed = isinstance(app.backend, RPCBackend) and not (reorders_states(app) or _state.task_join_will_block())
+    return app.backend.binding if is_needed else None
 
 
 def reorders_states(app: Celery) -> bool:

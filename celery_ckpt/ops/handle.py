@@ -183,8 +183,9 @@ class RunHandle(PollingResult):
 
         A failed run raises its link's exception, a parked one `RunParked`, one whose link raised `Ignore` `RunStopped`,
         an undone one `RunUndone`, and a cancelled one Celery's `TaskRevokedError`. With `propagate=False` the exception
-        is returned. After `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. `interval` is the
-        longest pause between polls. The other arguments are `AsyncResult`'s.
+        is returned. After `timeout` seconds this raises Celery's `TimeoutError`, and the run goes on. A read of the
+        store is not cut short for that. `interval` is the longest pause between polls. The other arguments are
+        `AsyncResult`'s.
         """
         began, found, told = time.monotonic(), self._run_result(), None
 

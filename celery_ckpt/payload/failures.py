@@ -77,7 +77,8 @@ class Failure:
             link=link,
         )
         if self.traceback:
-            error.__cause__ = RemoteTraceback(f"in link {link!r}\n{self.traceback}")
+            # Its class may refuse assignment, as a frozen dataclass does.
+            Exception.__setattr__(error, "__cause__", RemoteTraceback(f"in link {link!r}\n{self.traceback}"))
         return error
 
     def _instance(self) -> Exception | None:

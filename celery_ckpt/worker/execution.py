@@ -90,7 +90,6 @@ class Execution:
             self._raised, outcome = self._ending(error)
             if self._raised is not error:
                 self._raised.__cause__ = error
-            self._raised.__suppress_context__ = True
         return replace(outcome, progress=self.reporter.latest, begun=self.journal.begun)
 
     def next_claim(self, outcome: Outcome) -> Claim | None:

@@ -175,7 +175,7 @@ def test_failures_and_retries_leave_no_garbage_in_a_worker(site):
     site.worker()
     before = result(site.tasks.count_tracebacks.delay())
     for _ in range(5):
-        stopped(site.chain("a", a={"fail_until": "fixed"}).delay())
+        stopped(site.chain("a", a={"fail_until": "fixed", "error": "in a handler"}).delay())
         result(chain(site.tasks.retrying.s(0, 2)).delay())
     assert result(site.tasks.count_tracebacks.delay()) <= before + 1
 

@@ -203,6 +203,16 @@ def test_rpc_keeps_the_result_of_a_stock_chain_that_begins_with_a_run(make_site)
     assert result(sent) == "['a', 'b']"
 
 
+def test_rpc_keeps_the_result_of_a_run_that_a_task_sends_under_gevent(make_site):
+    site = make_site("postgres", "classic", result_backend="rpc://")
+    site.worker(pool="gevent", concurrency=4)
+    outer = chain(site.tasks.await_a_run.s()).delay()
+    [sent] = until(lambda: site.out.effects("sent"))
+    until(lambda: (stored := site.store.run_record(sent["run"])).state == "SUCCESS" and not stored.notices)
+    site.out.set("look")
+    assert result(outer) == 2
+
+
 def test_a_run_is_stored_though_its_rpc_queue_cannot_be_declared(make_site, caplog):
     site = make_site(broker="classic", result_backend="rpc://")
     site.worker()

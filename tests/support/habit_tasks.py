@@ -79,6 +79,12 @@ def add_habit_tasks(app, task, tasks, out):
         self.update_state(state="PROGRESS")
         out.wait_for("finish")
 
+    def await_a_run(self):
+        run = chain(tasks.count.s(1)).delay()
+        out.record("sent", run=run.id)
+        out.wait_for("look")
+        return app.AsyncResult(run.id).get(timeout=30)
+
     def mail(self, to, gate=None):
         out.record("mail", to=to)
         if gate:
@@ -102,6 +108,7 @@ def add_habit_tasks(app, task, tasks, out):
     tasks.told = app.task(told, name="tests.told", shared=False, lazy=False)
     for function in (send_runs, send_for_tenants, note_tenant, add_members, start_others, describe_message, approved):
         task(function.__name__, function)
+    task("await_a_run", await_a_run)
     task("abortable", report, base=base(AbortableTask, CheckpointTask))
     called = {"ckpt_call_apply_async": True}
     task("signed", describe_message, base=base(CheckpointTask, Signing), **called)

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from types import SimpleNamespace
@@ -39,6 +40,18 @@ class Declined(Exception):
         self.code = code
 
 
+@dataclass(frozen=True)
+class Closed(Exception):
+    account: str
+
+
+def error_in_a_handler():
+    try:
+        return {}["iban"]
+    except KeyError:
+        raise Declined(14)  # noqa: B904
+
+
 def awkward_error():
     return Declined(threading.Lock())
 
@@ -53,6 +66,8 @@ VALUES = {
 ERRORS = {
     "declined": lambda: Declined(51),
     "awkward": awkward_error,
+    "frozen": lambda: Closed("CH93"),
+    "in a handler": error_in_a_handler,
     "ignore": Ignore,
     "reject": lambda: Reject("no", requeue=False),
     "requeue": lambda: Reject("later", requeue=True),

@@ -4,7 +4,7 @@ import pytest
 
 from celery_ckpt import CheckpointError, RunParked, UnstorableValue, chain
 from tests.support.site import link_of, result, stopped
-from tests.support.tasks import Declined
+from tests.support.tasks import Closed, Declined
 from tests.support.waiting import until
 
 
@@ -31,6 +31,21 @@ def test_an_exception_that_cannot_be_stored_keeps_its_type_text_and_traceback(si
     site.out.set("fixed")
     run.resume()
     assert result(run) == ["a", "b"]
+
+
+def test_an_exception_that_is_frozen_fails_its_link_like_any_other(site):
+    worker = site.worker()
+    run = site.chain("a", a={"fail_until": "fixed", "error": "frozen"}).delay()
+    assert stopped(run) == Closed("CH93")
+    until(lambda: site.app.AsyncResult(run.id).state == "FAILURE" and "raised unexpected" in worker.logs())
+    assert "FrozenInstanceError" not in worker.logs()
+
+
+def test_the_log_has_the_error_that_a_failing_body_was_handling(site):
+    worker = site.worker()
+    site.chain("a", a={"fail_until": "fixed", "error": "in a handler"}).delay()
+    until(lambda: "raised unexpected" in worker.logs())
+    assert "KeyError: 'iban'" in worker.logs()
 
 
 def test_an_input_that_the_worker_may_not_decode_parks_the_run(make_site):
