@@ -235,9 +235,9 @@ class Machine(RuleBasedStateMachine):
                 assert len(timers) == (link.state in ("STARTED", "QUEUED"))
 
 
+@pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("store_conf", ["sqlite", *SERVER_STORES], indirect=True)
-def test_the_store_follows_the_model(store):
+def test_the_store_follows_the_model(store, graph):
     ids = map(str, itertools.count())
     effort = settings(max_examples=50 if THOROUGH else 5, stateful_step_count=50)
-    for graph in GRAPHS:
-        run_machine(partial(Machine, store, ids, graph), settings=effort)
+    run_machine(partial(Machine, store, ids, graph), settings=effort)
