@@ -1,9 +1,12 @@
 """A primary turns read-only and keeps its connections, while the store's address comes to name another server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import redis
 import sqlalchemy as sa
 
 from celery_ckpt import InvalidSetting, StoreUnavailable
@@ -192,3 +195,16 @@ def test_any_number_of_threads_can_wait_for_redis(new_store, connect, kind):
     with store.backend.server.client() as client, ThreadPoolExecutor(150) as threads:
         waits = [threads.submit(client.blpop, f"{store.backend.keys.prefix}nothing", 2) for _ in range(150)]
         assert [wait.result() for wait in waits] == [None] * 150
+
+
+def test_a_thread_finds_the_primary_though_another_has_just_reordered_the_sentinels(new_store, connect):
+    store, ask, overtaken = connect(new_store("redis-sentinel")), redis.Redis.sentinel_masters, Event()
+
+    def ask_slowly(sentinel):
+        if not overtaken.is_set():  # at the first sentinel, which is down
+            overtaken.set()
+            threads.submit(store.identity).result()
+        return ask(sentinel)
+
+    with ThreadPoolExecutor(1) as threads, mock.patch.object(redis.Redis, "sentinel_masters", ask_slowly):
+        assert create(store)

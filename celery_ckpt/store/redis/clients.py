@@ -1,5 +1,6 @@
 """Makes a redis-py client from a URL: plain, TLS, Sentinel or Cluster."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
@@ -87,6 +88,21 @@ class _FollowingPrimary(redis.Redis):
         self.connection_pool.disconnect(inuse_connections=False)
 
 
+class _Sentinels(redis.Sentinel):
+    """Sentinels that several threads can ask at once.
+
+    redis-py reorders its list in place as it asks. Another thread then passes over a sentinel, or drops one for good.
+    """
+
+    @override
+    def discover_master(self, service_name: str) -> object:
+        own = copy.copy(self)
+        own.sentinels = list(self.sentinels)
+        address = redis.Sentinel.discover_master(own, service_name)
+        self.sentinels = own.sentinels
+        return address
+
+
 def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
     """Return a name for the store that holds no secret, and a function that makes a client."""
     scheme = settings.store_url.partition("://")[0]
@@ -121,9 +137,7 @@ def connector(settings: Settings) -> tuple[str, Callable[[], Client]]:
             return _FollowingPrimary(*nodes[0], **once | options)
         trust = {name: value for name, value in options.items() if tls and name.startswith("ssl")}
         asking = {"socket_timeout": timeout, **_UNCAPPED, **once, **trust}
-        manager = redis.Sentinel(
-            nodes, sentinel["min_other_sentinels"] or 0, asking | (sentinel["sentinel_kwargs"] or {})
-        )
+        manager = _Sentinels(nodes, sentinel["min_other_sentinels"] or 0, asking | (sentinel["sentinel_kwargs"] or {}))
         return manager.master_for(sentinel["master_name"], **once | options)
 
     return label, cast(Callable[[], Client], connect)
