@@ -15,6 +15,12 @@ def create_table(name: str, *parts: SchemaItem) -> None:
     op.create_table(name, *parts, schema=_schema(), if_not_exists=True, mysql_engine="InnoDB", mariadb_engine="InnoDB")
 
 
+def use_innodb_for_version() -> None:
+    """On MySQL, move Alembic's own table off the server's default engine, which a crash may leave unreadable."""
+    if op.get_context().dialect.name in ("mysql", "mariadb"):
+        op.execute(f"ALTER TABLE {context.config.attributes['version_table']} ENGINE = InnoDB")
+
+
 def add_columns(table: str, *columns: sa.Column[Any]) -> None:
     """Add the columns that a table lacks."""
     present = [] if context.is_offline_mode() else sa.inspect(op.get_bind()).get_columns(table, _schema())

@@ -15,6 +15,7 @@ from celery_ckpt.store.sql.migrations.steps import (
     partial_index,
     sweep_index,
     table,
+    use_innodb_for_version,
 )
 
 revision = "0002"
@@ -23,6 +24,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     """Take the schema from format 1 to format 2."""
+    use_innodb_for_version()
     add_columns(
         "ckpt_runs",
         sa.Column("format", sa.Integer, nullable=False, server_default="1"),
