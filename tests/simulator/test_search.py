@@ -32,7 +32,7 @@ FOUND = {
     "rate-forgotten": (4, "a rate is never exceeded"),
     "slot-leaked": (4, "a free slot is used"),
     "place-not-taken-again": (47, "a group keeps to its concurrency"),
-    "text-freed-while-asleep": (41, "exclusive runs go one at a time"),
+    "text-freed-while-asleep": (107, "exclusive runs go one at a time"),
     "payer-tolerated": (24, "only what may be is tolerated"),
     "undo-in-any-order": (29, "reversed in order"),
     "undo-past-no-return": (92, "no undo past a point of no return"),
@@ -61,10 +61,11 @@ def histories(output):
     return {int(seed): lines.strip() for seed, lines in zip(parts[1::2], parts[2::2], strict=True)}
 
 
-@pytest.mark.parametrize(("store", "faults"), [("sqlite", 200), ("postgres", 200), ("redis", 200)])
-def test_fixed_seeds_pass_and_the_last_gives_the_same_history_alone(store, faults):
-    faults *= 20 if THOROUGH else 1
-    output = simulate("--store", store, "--faults", faults, "--seed", 0, "--history")
+@pytest.mark.parametrize("first", range(0, 400, 100) if THOROUGH else [0])
+@pytest.mark.parametrize("store", ["sqlite", "postgres", "redis"])
+def test_fixed_seeds_pass_and_the_last_gives_the_same_history_alone(store, first):
+    faults = 1000 if THOROUGH else 200
+    output = simulate("--store", store, "--faults", faults, "--seed", first, "--history")
     runs, struck, violations = map(int, LAST_LINE.fullmatch(output.splitlines()[-1]).groups())
     assert (struck >= faults, violations) == (True, 0)
     assert output.count(" PAID ") > runs

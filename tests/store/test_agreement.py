@@ -19,6 +19,7 @@ from tests.store import driving
 from tests.store.driving import CHAIN, DIAMOND, LONG
 from tests.support.selection import THOROUGH
 
+SEEDS = [range(first, first + 50) for first in range(0, 400, 50)] if THOROUGH else [range(8)]
 GRAPHS = [CHAIN, DIAMOND, {"a": "", "b": "", "c": "", "#": "abc", "d": "#", "e": "d"}]
 PLANS = [{}, {}, {"has_callbacks": True, "has_errbacks": True}, {"immutable": True}, {"delay": LONG}]
 ENDINGS = [
@@ -177,6 +178,7 @@ def played(store, run_id, dice, steps):
         yield step.__name__, *comparable((answer, whole), store.backend.now())
 
 
+@pytest.mark.parametrize("seeds", SEEDS, ids=lambda seeds: f"from {seeds.start}")
 @pytest.mark.parametrize("store_conf", ["postgres", "redis"], indirect=True)
 @pytest.mark.parametrize(
     ("play", "wanted"),
@@ -186,11 +188,11 @@ def played(store, run_id, dice, steps):
     ],
     ids=["story", "night"],
 )
-def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store, request, play, wanted):
+def test_a_server_that_runs_the_rules_itself_agrees_with_python(store, new_store, request, play, wanted, seeds):
     reference = open_store(validate(Settings, new_store("sqlite"), "the test"))
     request.addfinalizer(reference.close)
     seen = Counter()
-    for seed in range(400 if THOROUGH else 8):
+    for seed in seeds:
         for expected, found in zip(play(reference, seed), play(store, seed), strict=True):
             assert found == expected, f"seed {seed}"
         seen.update(event[field] for event in found[2]["events"] for field in ("action", "detail"))
