@@ -63,6 +63,13 @@ def test_a_lane_that_the_store_has_lost_is_added_again_by_a_process_that_knew_it
     assert [lane.name for lane in store.overdue_lanes()] == ["lane"]
 
 
+def test_each_lane_is_overdue_by_its_own_links(store):
+    for lane, resend_after in [("a", LONG), ("b", 0), ("c", LONG), ("d", 0)]:
+        create(store, lane)
+        mark_sent(store, "a", lane, resend_after, lane)
+    assert sorted(lane.name for lane in store.overdue_lanes()) == ["b", "d"]
+
+
 def test_a_late_publish_confirm_changes_nothing(store):
     create(store)
     old = PublishConfirm(ticket(store, "a"), 0)

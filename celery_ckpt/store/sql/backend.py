@@ -300,10 +300,16 @@ class SqlBackend(Backend):
 
     @override
     def overdue_lanes(self) -> list[Lane]:
-        overdue = (links.c.namespace == self._namespace, links.c.lane == lanes.c.name, links.c.resend_at <= self._clock)
-        one = sa.select(links.c.pk).where(*overdue).limit(1).scalar_subquery()
-        query = sa.select(lanes).where(lanes.c.namespace == self._namespace, one.is_not(None))
-        return [LANE.load(row) for row in self._select(query)]
+        # In a correlated subquery MySQL reads every link that the lane ever had. Without the order, so may PostgreSQL.
+        overdue = (links.c.lane == sa.bindparam("its_name"), links.c.resend_at <= self._clock)
+        first = sa.select(links.c.pk).filter_by(namespace=self._namespace).where(*overdue)
+        first = first.order_by(links.c.resend_at).limit(1)
+
+        def read(connection: sa.Connection) -> list[Lane]:
+            found = connection.execute(sa.select(lanes).filter_by(namespace=self._namespace)).mappings().all()
+            return [LANE.load(row) for row in found if connection.execute(first, {"its_name": row["name"]}).all()]
+
+        return self._run("statement", read)
 
     @override
     def add_lanes(self, names: Iterable[str]) -> None:
